@@ -1,0 +1,1 @@
+"""The YAML that Hydra composes, shipped as `baton.configs`."""

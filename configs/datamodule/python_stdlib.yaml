@@ -1,0 +1,1 @@
+source: python_stdlib

@@ -1,0 +1,3 @@
+tensorboard:
+  _target_: baton.training.loggers.TensorBoard
+  run_dir: ${run_dir}

@@ -1,0 +1,2 @@
+name: cosine
+min_lr_ratio: 0.1

@@ -1,0 +1,2 @@
+name: linear
+min_lr_ratio: 0.0

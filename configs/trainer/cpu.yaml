@@ -1,0 +1,2 @@
+# Stay off the GPUs of a machine that has some.
+accelerator: cpu

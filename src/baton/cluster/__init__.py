@@ -1,0 +1,1 @@
+"""Processes and the scheduler: signals, ranks, SLURM and the code snapshot."""

@@ -1,0 +1,212 @@
+"""Every config key, with its type, default, meaning and allowed values.
+
+A key either changes a run's result, or only how the result is reached (`changes_result=False`).
+The first kind names the run and is fixed once it has started.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def key(
+    default: Any,
+    doc: str,
+    *,
+    changes_result: bool = True,
+    choices: tuple[str, ...] = (),
+    at_least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
+) -> Any:
+    """Declare a key. `config.checks` enforces the bounds, and `docs/config.md` lists them."""
+    metadata = {
+        "doc": doc,
+        "changes_result": changes_result,
+        "choices": choices,
+        "bounds": {"at least": at_least, "above": above, "below": below, "at most": at_most},
+    }
+    if isinstance(default, list | dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def operational(default: Any, doc: str, **limits: Any) -> Any:
+    """Declare a key that may differ from one attempt of a run to the next."""
+    return key(default, doc, changes_result=False, **limits)
+
+
+@dataclass
+class RopeScaling:
+    """Llama 3's stretching of the slow rotary frequencies."""
+
+    factor: float = key(8.0, "How far the slow frequencies are stretched.", above=0)
+    low_freq_factor: float = key(1.0, "Sets where stretching is complete.", above=0)
+    high_freq_factor: float = key(4.0, "Sets where stretching begins.", above=0)
+    original_context: int = key(8192, "The context before stretching.", at_least=1)
+
+
+@dataclass
+class ModelConfig:
+    dim: int = key(384, "Width of the residual stream.", at_least=1)
+    n_layers: int = key(12, "Transformer blocks.", at_least=1)
+    n_heads: int = key(6, "Query heads.", at_least=1)
+    n_kv_heads: int = key(3, "Key and value heads; divides `n_heads`.", at_least=1)
+    head_dim: int | None = key(None, "Width of a head; null is `dim / n_heads`.", at_least=2)
+    mlp_dim: int = key(1024, "Hidden width of the SwiGLU layer.", at_least=1)
+    vocab_size: int | None = key(None, "Null takes the tokenizer's size.", at_least=1)
+    tie_embeddings: bool = key(True, "Use the embedding as the output head.")
+    qk_norm: bool = key(False, "Normalise queries and keys, as Qwen3 does.")
+    rope_theta: float = key(10_000.0, "Base of the rotary frequencies.", above=0)
+    rope_scaling: RopeScaling | None = key(None, "Llama 3's RoPE scaling; `init_from` sets it.")
+    norm_eps: float = key(1e-5, "RMSNorm's epsilon.", above=0)
+    dropout: float = key(0.0, "Dropout on each block's two outputs.", at_least=0, below=1)
+    init_std: float = key(0.02, "Standard deviation of the initial weights.", above=0)
+    zero_init: bool = key(False, "Start each block's output projections at zero.")
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.dim // self.n_heads
+
+
+@dataclass
+class DataConfig:
+    source: str = key(
+        "python_stdlib",
+        "Where the text comes from; `datamodule=` sets it.",
+        choices=("python_stdlib", "huggingface", "files"),
+    )
+    path: str | None = key(None, "A Hub dataset id, or a local file, folder or glob.")
+    val_path: str | None = key(None, "Local validation files; null uses `val_split` or holds out.")
+    test_path: str | None = key(None, "Local test files, for `baton eval --split test`.")
+    config: str | None = key(None, "The Hub dataset's configuration.")
+    revision: str | None = key(None, "The Hub revision; pinned to a commit at the first start.")
+    train_split: str = key("train", "The Hub split to train on.")
+    val_split: str | None = key("validation", "The Hub split to validate on.")
+    test_split: str | None = key("test", "The Hub split for `baton eval --split test`.")
+    text_field: str = key("text", "The column or JSON field that holds the text.")
+    rows: str = key(
+        "documents",
+        "What a row is; `wikitext` joins lines back into articles.",
+        choices=("documents", "wikitext"),
+    )
+    encoding: str | None = key(None, "The files' encoding; null is UTF-8, or what a mark says.")
+    tokenizer: str = key("bytes", "`bytes`, a Hub id or a folder.")
+    seq_len: int = key(1024, "Tokens a sequence: the model's context.", at_least=1)
+    batch_size: int = key(16, "Sequences a step, over all ranks.", at_least=1)
+    val_tokens: int = key(262_144, "The most tokens that a validation scores.", at_least=1)
+    micro_batch_size: int | None = operational(
+        None, "Sequences a forward pass on one rank; null takes what fits.", at_least=1
+    )
+    cache_dir: str | None = operational(
+        None, "The token cache; null is `$BATON_CACHE`, or `baton` in the user's cache folder."
+    )
+    retry_minutes: float = operational(
+        30.0, "How long a started run waits out a Hub outage.", at_least=0
+    )
+
+
+@dataclass
+class OptimizerConfig:
+    name: str = key("adamw", "`optimizer=` sets it.", choices=("adamw", "muon"))
+    lr: float = key(3e-4, "Peak learning rate; with Muon, that of the blocks' matrices.", at_least=0)
+    weight_decay: float = key(0.1, "Decoupled decay of matrices; norms have none.", at_least=0)
+    betas: list[float] = key([0.9, 0.95], "AdamW's two betas.", at_least=0, below=1)
+    eps: float = key(1e-8, "AdamW's epsilon.", above=0)
+    momentum: float = key(0.95, "Muon's momentum.", at_least=0, below=1)
+    adamw_lr: float = key(0.01, "With Muon: the rate of embedding, head and norms.", at_least=0)
+
+
+@dataclass
+class SchedulerConfig:
+    name: str = key(
+        "cosine", "`scheduler=` sets it.", choices=("cosine", "wsd", "linear", "constant")
+    )
+    warmup_steps: int = key(50, "Steps of linear warm-up.", at_least=0)
+    min_lr_ratio: float = key(0.1, "The last rate, as a share of the peak.", at_least=0, at_most=1)
+    decay_fraction: float = key(0.65, "With `wsd`: the share of steps in decay.", above=0, at_most=1)
+
+
+@dataclass
+class TrainerConfig:
+    max_steps: int | None = key(500, "Optimizer steps in the run; null or -1 sets no limit.")
+    max_epochs: int | None = key(None, "Passes over the data; null or -1 sets no limit.")
+    precision: str = key(
+        "auto",
+        "`auto` is bf16 with fp32 weights on GPUs that have it, otherwise fp32.",
+        choices=("auto", "32-true", "32", "bf16-mixed", "bf16"),
+    )
+    gradient_clip_val: float | None = key(1.0, "Largest gradient norm; null is off.", at_least=0)
+    max_time: Any = operational(
+        None, "Training time of one attempt: `DD:HH:MM:SS`, `HH:MM:SS`, seconds or `{hours: 4}`."
+    )
+    accelerator: str = operational(
+        "auto", "`auto` takes CUDA where there is one.", choices=("auto", "cpu", "cuda", "gpu")
+    )
+    devices: Any = operational(
+        None, "Ranks a node; null follows the launcher, or is 1; `auto` is every visible GPU."
+    )
+    num_nodes: int | None = operational(None, "Nodes; null follows the launcher.", at_least=1)
+    strategy: str = operational(
+        "auto",
+        "`auto` is `fsdp` on more than one rank; `hsdp` shards inside a node.",
+        choices=("auto", "fsdp", "hsdp", "ddp"),
+    )
+    compile: bool | None = operational(None, "Compile blocks and loss; null does so on GPUs.")
+    activation_checkpointing: bool = operational(False, "Recompute blocks to save memory.")
+    deterministic: bool = operational(True, "Use only kernels that repeat bit for bit.")
+    log_every_n_steps: int = operational(1, "Steps between rows of metrics.", at_least=1)
+    val_check_interval: int = operational(
+        100, "Steps between validations; the last step has one too.", at_least=1
+    )
+    sample_tokens: int = operational(64, "Length of each validation's text sample.", at_least=0)
+    max_skipped_steps: int = operational(
+        5, "Non-finite steps in a row that end the run.", at_least=1
+    )
+    watchdog_minutes: float | None = operational(
+        30.0, "Give up when no step ends in this time; null is off.", above=0
+    )
+    profile: bool = operational(False, "Write a profiler trace of a few steps to `profile/`.")
+
+
+@dataclass
+class CheckpointConfig:
+    every_n_steps: int | None = operational(100, "Steps between saves; null is off.", at_least=1)
+    every_n_minutes: float | None = operational(15.0, "Time between saves; null is off.", above=0)
+    keep_last: int = operational(3, "How many of the newest checkpoints stay.", at_least=1)
+    keep_every_n_steps: int | None = operational(
+        None, "Also save and keep each multiple of this step.", at_least=1
+    )
+    keep_epochs: bool = operational(False, "Also save and keep each epoch's last step.")
+    keep_best: bool = operational(False, "Also save and keep the lowest validation loss.")
+    asynchronous: bool = operational(True, "Write periodic saves while training goes on.")
+
+
+@dataclass
+class RequeueConfig:
+    max_timeouts: int = operational(
+        1000, "Requeues of one job for lack of time; preemptions are free.", at_least=0
+    )
+    max_crashes: int = operational(
+        3, "Retries of one job after a killed rank, a failed node or the watchdog.", at_least=0
+    )
+    max_stalls: int = operational(
+        3, "Attempts in a row with no new checkpoint that end a job.", at_least=1
+    )
+
+
+@dataclass
+class Config:
+    experiment_name: str = operational("default", "The folder under `logs/`; `experiment=` sets it.")
+    run_dir: str | None = operational(None, "The run's directory; null names it by its config.")
+    seed: int = key(0, "Seeds weights, data order and dropout.", at_least=0, below=2**63)
+    init_from: str | None = key(None, "Take shape, tokenizer and first weights from this model.")
+    model: ModelConfig = field(default_factory=ModelConfig)
+    datamodule: DataConfig = field(default_factory=DataConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    requeue: RequeueConfig = field(default_factory=RequeueConfig)
+    logger: dict[str, Any] = operational({}, "Lightning loggers by name, each with a `_target_`.")
+    callbacks: dict[str, Any] = operational({}, "Lightning callbacks, in the same form.")

@@ -1,0 +1,19 @@
+"""Failures with a known cause. The command line shows them as one message, with no traceback."""
+
+
+class BatonError(Exception):
+    """A failure that the message explains in full."""
+
+    exit_code = 1
+
+
+class InputError(BatonError):
+    """The user's config, files or arguments are wrong."""
+
+    exit_code = 2
+
+
+class SourceOutage(BatonError):
+    """The data's source stayed unreachable. The run can be resumed once it is back."""
+
+    exit_code = 75

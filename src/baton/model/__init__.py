@@ -1,0 +1,1 @@
+"""The network, its loss, sampling and Hugging Face conversion, in plain torch."""

@@ -1,0 +1,81 @@
+"""The output head and cross-entropy as one operation, so that the full logits never exist.
+
+Each chunk of tokens is scored and differentiated at once, while its logits are at hand.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+IGNORE = -100
+# Logits in one chunk. A GPU needs large products to stay busy.
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+
+ChunkLoss = Callable[[Tensor, Tensor, int, bool], Tensor]
+
+
+def chunk_loss(logits: Tensor, targets: Tensor, vocab_size: int, differentiate: bool) -> Tensor:
+    """Sum the loss. With `differentiate`, overwrite `logits` with its gradient in each row."""
+    scores = logits.float()  # in fp32 this is `logits` itself, and nothing below allocates
+    scores[:, vocab_size:] = -torch.inf
+    columns = targets.clamp(min=0)[:, None]
+    scores -= scores.amax(dim=1, keepdim=True)
+    chosen = scores.gather(1, columns)
+    totals = scores.exp_().sum(dim=1, keepdim=True)
+    if differentiate:
+        scores.div_(totals).scatter_(1, columns, chosen.exp() / totals - 1)
+        logits.copy_(scores)
+    return torch.where(targets == IGNORE, 0, (totals.log() - chosen)[:, 0]).sum()
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,  # (N, D)
+        weight: Tensor,  # (padded V, D)
+        targets: Tensor,  # (N,)
+        vocab_size: int,
+        score: ChunkLoss,
+        differentiate: bool,
+    ) -> Tensor:
+        size = min(len(hidden), max(1, CHUNK_LOGITS.get(hidden.device.type, 2**25) // len(weight)))
+        buffer = hidden.new_empty(size, len(weight))
+        loss = hidden.new_zeros((), dtype=torch.float32)
+        weight = weight.to(hidden.dtype)
+        if differentiate:
+            hidden_grad = torch.empty_like(hidden)
+            weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+            ctx.gradients = hidden_grad, weight_grad
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
+            loss += score(logits, targets[rows], vocab_size, differentiate)
+            if differentiate:
+                scored = (targets[rows] != IGNORE)[:, None]  # cheaper to mask D columns than V
+                torch.mm(logits, weight, out=hidden_grad[rows]).mul_(scored)
+                if logits.dtype == weight_grad.dtype:
+                    weight_grad.addmm_(logits.T, hidden[rows] * scored)
+                else:
+                    weight_grad += logits.T @ (hidden[rows] * scored)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, weight_grad = ctx.gradients
+        del ctx.gradients  # they are scaled in place, so a second backward pass must fail
+        return hidden_grad.mul_(scale), weight_grad.mul_(scale), None, None, None, None
+
+
+def head_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, score: ChunkLoss = chunk_loss
+) -> Tensor:
+    """The summed cross-entropy of `hidden @ weight.T`, over the first `vocab_size` columns."""
+    differentiate = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    with torch.autocast(hidden.device.type, enabled=False):
+        loss: Tensor = _HeadLoss.apply(
+            hidden.flatten(0, -2), weight, targets.flatten(), vocab_size, score, differentiate
+        )
+    return loss

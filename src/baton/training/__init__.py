@@ -1,0 +1,1 @@
+"""Training under Lightning: the module, optimizers, sharding, saving and reporting."""

@@ -1,0 +1,1 @@
+"""Hydra launchers. Hydra accepts them only from the `hydra_plugins` namespace."""
