@@ -109,7 +109,9 @@ class DataConfig:
 @dataclass
 class OptimizerConfig:
     name: str = key("adamw", "`optimizer=` sets it.", choices=("adamw", "muon"))
-    lr: float = key(3e-4, "Peak learning rate; with Muon, that of the blocks' matrices.", at_least=0)
+    lr: float = key(
+        3e-4, "Peak learning rate; with Muon, that of the blocks' matrices.", at_least=0
+    )
     weight_decay: float = key(0.1, "Decoupled decay of matrices; norms have none.", at_least=0)
     betas: list[float] = key([0.9, 0.95], "AdamW's two betas.", at_least=0, below=1)
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
@@ -124,7 +126,9 @@ class SchedulerConfig:
     )
     warmup_steps: int = key(50, "Steps of linear warm-up.", at_least=0)
     min_lr_ratio: float = key(0.1, "The last rate, as a share of the peak.", at_least=0, at_most=1)
-    decay_fraction: float = key(0.65, "With `wsd`: the share of steps in decay.", above=0, at_most=1)
+    decay_fraction: float = key(
+        0.65, "With `wsd`: the share of steps in decay.", above=0, at_most=1
+    )
 
 
 @dataclass
@@ -168,6 +172,10 @@ class TrainerConfig:
     )
     profile: bool = operational(False, "Write a profiler trace of a few steps to `profile/`.")
 
+    def shards(self, world_size: int, ranks_a_node: int) -> int:
+        """Among how many ranks one copy of the model is split."""
+        return {"ddp": 1, "hsdp": ranks_a_node}.get(self.strategy, world_size)
+
 
 @dataclass
 class CheckpointConfig:
@@ -193,11 +201,16 @@ class RequeueConfig:
     max_stalls: int = operational(
         3, "Attempts in a row with no new checkpoint that end a job.", at_least=1
     )
+    warning_seconds: float | None = operational(
+        None, "How early the job is warned; a slower save is reported. The launcher sets it."
+    )
 
 
 @dataclass
 class Config:
-    experiment_name: str = operational("default", "The folder under `logs/`; `experiment=` sets it.")
+    experiment_name: str = operational(
+        "default", "The folder under `logs/`; `experiment=` sets it."
+    )
     run_dir: str | None = operational(None, "The run's directory; null names it by its config.")
     seed: int = key(0, "Seeds weights, data order and dropout.", at_least=0, below=2**63)
     init_from: str | None = key(None, "Take shape, tokenizer and first weights from this model.")

@@ -1,0 +1,79 @@
+"""A run is named by what it computes: the keys that change its result."""
+
+import hashlib
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from baton.config.parse import LOCATION_KEYS, absolute, keys
+from baton.config.schema import Config
+
+LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
+_LONGEST_NAME = 80
+
+Changes = dict[str, tuple[Any, Any]]
+
+
+def result_values(config: Config) -> dict[str, Any]:
+    """The keys that change the result. Paths under the working directory are made relative."""
+    values = {name: value for name, value, key in keys(config) if key.metadata["changes_result"]}
+    for name in LOCATION_KEYS:
+        if values[name]:
+            path = Path(absolute(values[name]))
+            inside = path.is_relative_to(Path.cwd())
+            values[name] = str(path.relative_to(Path.cwd()) if inside else path)
+    return values
+
+
+def changes(old: Config, new: Config) -> Changes:
+    """The old and new value of each result-changing key that differs."""
+    before, after = result_values(old), result_values(new)
+    pairs = {name: (before.get(name), after.get(name)) for name in sorted(before | after)}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def run_name(changed: Changes) -> str:
+    """For example `optimizer.lr-0.001__seed-1`: no character that a shell or Hydra would parse."""
+    if not changed:
+        return "default"
+    values = {name: new for name, (_, new) in changed.items()}
+    exact = "__".join(f"{name}-{_spell(value)}" for name, value in values.items())
+    safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", exact)
+    if safe == exact and len(safe) <= _LONGEST_NAME:
+        return safe
+    digest = hashlib.sha256(json.dumps(values).encode()).hexdigest()[:10]
+    return f"{safe[: _LONGEST_NAME - 12]}__{digest}"
+
+
+def changes_to_run(stored: Config, config: Config) -> Changes:
+    """How `config` differs from the one that a run was started with."""
+    changed = changes(stored, config)
+    if config.model.vocab_size is None:
+        changed.pop("model.vocab_size", None)
+    # Local files are compared by content when the run starts, so they may move.
+    for name in ("path", "val_path", "test_path", "tokenizer"):
+        places = getattr(stored.datamodule, name), getattr(config.datamodule, name)
+        if all(place and Path(place).is_absolute() for place in places):
+            changed.pop(f"datamodule.{name}", None)
+    return changed
+
+
+def only_lengthens(changed: Changes) -> bool:
+    return all(
+        name in LENGTH_KEYS and (new or math.inf) > (old or math.inf)
+        for name, (old, new) in changed.items()
+    )
+
+
+def describe(changed: Changes) -> str:
+    return ", ".join(f"{name}: {_spell(a)} -> {_spell(b)}" for name, (a, b) in changed.items())
+
+
+def as_overrides(changed: Changes) -> str:
+    return " ".join(f"{name}={_spell(new)}" for name, (_, new) in changed.items())
+
+
+def _spell(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

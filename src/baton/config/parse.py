@@ -1,0 +1,117 @@
+"""Plain data to a typed `Config`, and back."""
+
+import dataclasses
+import difflib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from baton.config.schema import Config
+from baton.errors import InputError
+
+# Keys that may name a local file or folder, or else something on the Hub.
+LOCATION_KEYS = (
+    "init_from",
+    "datamodule.path",
+    "datamodule.val_path",
+    "datamodule.test_path",
+    "datamodule.tokenizer",
+)
+_SYNONYMS: dict[str, dict[Any, Any]] = {
+    "precision": {"32": "32-true", "bf16": "bf16-mixed"},
+    "accelerator": {"gpu": "cuda"},
+    "max_steps": {-1: None},
+    "max_epochs": {-1: None},
+    "gradient_clip_val": {0: None},
+}
+
+
+def literal(value: Any) -> Any:
+    """Escape `${` at any depth, so that OmegaConf takes text as text."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    if isinstance(value, dict):
+        return {name: literal(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [literal(item) for item in value]
+    return value
+
+
+def from_dict(values: Any) -> Config:
+    """Check keys and types against the schema. Nothing is interpolated or instantiated."""
+    try:
+        merged = OmegaConf.merge(OmegaConf.structured(Config), literal(values))
+        config = cast(Config, OmegaConf.to_object(merged))
+    except OmegaConfBaseException as error:
+        raise InputError(explain(error)) from None
+    for name, synonyms in _SYNONYMS.items():
+        value = getattr(config.trainer, name)
+        setattr(config.trainer, name, synonyms.get(value, value))
+    return config
+
+
+def explain(error: OmegaConfBaseException) -> str:
+    """One line that names the key."""
+    if isinstance(error, KeyError | AttributeError):
+        return unknown_key(str(error.full_key))
+    return f"{error.full_key or 'config'}: {str(error).splitlines()[0]}"
+
+
+def unknown_key(name: str) -> str:
+    known = [key for key, _, _ in keys(Config())]
+    same_leaf = [key for key in known if key.split(".")[-1] == name.split(".")[-1]]
+    guesses = same_leaf or difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+    hint = f"Did you mean {' or '.join(guesses)}?" if guesses else "`--cfg job` lists the keys."
+    return f"{name} is not a config key. {hint}"
+
+
+def keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
+    """Each key's dotted name, value and declaration."""
+    for declared in dataclasses.fields(section):
+        value = getattr(section, declared.name)
+        if dataclasses.is_dataclass(value):
+            yield from keys(value, f"{prefix}{declared.name}.")
+        else:
+            yield prefix + declared.name, value, declared
+
+
+def absolute(path: str) -> str:
+    """Links are not followed: `checkpoints/latest` names the same run wherever it points."""
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+
+
+def anchor_paths(config: Config) -> None:
+    """Make local paths absolute, so that the config means the same from any directory."""
+
+    def if_local(name: str) -> str:
+        return absolute(name) if os.path.exists(absolute(name)) else name  # noqa: PTH110
+
+    data = config.datamodule
+    if data.path:
+        data.path = absolute(data.path) if data.source == "files" else if_local(data.path)
+    data.val_path = data.val_path and absolute(data.val_path)
+    data.test_path = data.test_path and absolute(data.test_path)
+    data.cache_dir = data.cache_dir and absolute(data.cache_dir)
+    if data.tokenizer != "bytes":
+        data.tokenizer = if_local(data.tokenizer)
+    config.init_from = config.init_from and if_local(config.init_from)
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def read_config(path: Path) -> Config:
+    try:
+        values = yaml.safe_load(path.read_bytes())
+        if not isinstance(values, dict) or "experiment_name" not in values:
+            raise InputError("it has no `experiment_name`")
+        return from_dict(values)
+    except (OSError, yaml.YAMLError, InputError) as error:
+        raise InputError(f"{path} is not a run's config: {error}") from None

@@ -1,0 +1,95 @@
+"""The history of a run: one JSON file for each time that it was started."""
+
+import json
+import os
+import socket
+import threading
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from baton.runs.files import write_text
+
+# An attempt's cause is one of these, or the name of the signal that stopped it.
+FINISHED, MAX_TIME, OUTAGE, ERROR = "finished", "max_time", "outage", "error"
+KILLED, LOST_RANK, WATCHDOG = "killed", "lost rank", "watchdog"
+CRASHES = (KILLED, LOST_RANK, WATCHDOG)
+
+
+@dataclass
+class Attempt:
+    number: int
+    started: float
+    # While it runs, or if it was killed: when it was last known to be alive.
+    ended: float = field(default_factory=time.time)
+    # Stands until the attempt records another cause, which a killed one never does.
+    cause: str = KILLED
+    message: str = ""
+    preempted: bool = False
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    job_id: str | None = None
+    restart_count: int = 0
+    world_size: int = 1
+    start_step: int = 0
+    step: int = 0
+    saved_step: int = 0
+    steps_redone: int = 0
+    max_steps: int | None = None
+    train_loss: float | None = None
+    val_loss: float | None = None
+    seconds_starting: float = 0.0
+    seconds_training: float = 0.0
+    seconds_validating: float = 0.0
+    seconds_saving: float = 0.0
+
+    @property
+    def steps_done(self) -> int:
+        return self.step - self.start_step
+
+
+class History:
+    def __init__(self, run_dir: Path) -> None:
+        self.folder = run_dir / "attempts"
+        self._writing = threading.Lock()
+
+    def read(self) -> list[Attempt]:
+        attempts = []
+        for path in self.folder.glob("[0-9]*.json"):
+            try:
+                attempt = Attempt(**json.loads(path.read_bytes()))
+                for failure in sorted(self.folder.glob(f"{attempt.number}.rank*.failure"))[:1]:
+                    attempt.cause, attempt.message = json.loads(failure.read_bytes())
+            except (ValueError, TypeError):
+                continue  # a damaged record must not keep the run from resuming
+            attempts.append(attempt)
+        return sorted(attempts, key=lambda attempt: attempt.number)
+
+    def next_number(self) -> int:
+        return max((int(path.stem) for path in self.folder.glob("[0-9]*.json")), default=0) + 1
+
+    def write(self, attempt: Attempt) -> None:
+        with self._writing:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_text(
+                self.folder / f"{attempt.number}.json", json.dumps(asdict(attempt), indent=1)
+            )
+
+    def write_failure(self, number: int, rank: int, cause: str, message: str) -> None:
+        """Any rank may say why it fails. That outranks rank 0, which sees only a lost peer."""
+        write_text(self.folder / f"{number}.rank{rank}.failure", json.dumps([cause, message]))
+
+
+def goodput(attempts: list[Attempt], running: bool) -> float | None:
+    """The share of the attempts' time that went into steps which were kept."""
+    allocated = sum(attempt.ended - attempt.started for attempt in attempts)
+    if not allocated > 0:
+        return None
+    useful = 0.0
+    kept_through = attempts[-1].step if running else attempts[-1].saved_step
+    for attempt in reversed(attempts):
+        if attempt.steps_done > 0:
+            kept = max(0, min(attempt.step, kept_through) - attempt.start_step)
+            useful += attempt.seconds_training * kept / attempt.steps_done
+        kept_through = min(kept_through, attempt.start_step)
+    return useful / allocated

@@ -1,0 +1,80 @@
+"""Sharded tensors on disk, through `torch.distributed.checkpoint`, with no open unpickling."""
+
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from baton.errors import InputError
+
+_ALLOWED = {
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", "float32", "bfloat16"},
+}
+
+# Each rank reads its own shards, and one process saves alone: neither needs a process group.
+warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name == "PosixPath":
+            return Path  # its module depends on the version of Python that wrote it
+        if name not in _ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):  # type: ignore[misc, name-defined]
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        with (Path(self.path) / ".metadata").open("rb") as stream:
+            metadata: Metadata = _MetadataUnpickler(stream).load()
+        # DCP would unpickle any entry that is not a tensor.
+        if not all(type(e) is TensorStorageMetadata for e in metadata.state_dict_metadata.values()):
+            raise pickle.UnpicklingError("it lists something other than tensors")
+        return metadata
+
+
+def save_tensors(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup | None) -> None:
+    """Write and sync this rank's shards. Every rank of `group` calls this together."""
+    try:
+        dcp.save(tensors, checkpoint_id=folder, process_group=group, no_dist=group is None)
+    except dcp.CheckpointException as error:
+        cause = _first_failure(error)
+        # torch.save reports a failed write as a RuntimeError, raised while handling the OSError.
+        raise (cause.__context__ if isinstance(cause.__context__, OSError) else cause) from None
+
+
+def load_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """Fill whole or sharded tensors in place, however the saved ones were sharded."""
+    reader = _Reader(folder)
+    try:
+        reader.read_metadata()  # DCP would log a traceback for a refusal, and then try other files
+        with torch.no_grad():
+            dcp.load(tensors, storage_reader=reader, no_dist=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(f"Refused to load {folder / '.metadata'}: {error}.") from None
+    except dcp.CheckpointException as error:
+        reason = str(_first_failure(error)).splitlines()[0]
+        raise InputError(f"Could not load {folder}: {reason}") from None
+
+
+def _first_failure(error: Any) -> BaseException:
+    failure: BaseException = next(iter(error.failures.values()))[0]
+    return failure

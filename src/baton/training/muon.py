@@ -1,0 +1,88 @@
+"""Muon (Jordan and others, 2024): momentum whose update is made nearly orthogonal."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from baton.training.sharding import local
+
+# The most numbers that one rank orthogonalises at a time.
+_STACK_NUMBERS = 2**26
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Push each singular value of (N, rows, columns) towards 1, by Newton-Schulz iteration."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+    return x.mT if tall else x
+
+
+def _orthogonalise_shards(shards: list[Tensor], rows: int, group: dist.ProcessGroup) -> Tensor:
+    """Trade shards so that each rank holds some matrices whole, and trade the results back."""
+    ranks, (own_rows, columns) = group.size(), shards[0].shape
+    each, shard_rows = -(-len(shards) // ranks), -(-rows // ranks)
+    outgoing = shards[0].new_zeros(ranks * each, shard_rows, columns)
+    outgoing[: len(shards), :own_rows] = torch.stack(shards)
+    incoming = torch.empty_like(outgoing)
+    dist.all_to_all_single(incoming, outgoing, group=group)
+    whole = incoming.unflatten(0, (ranks, each)).transpose(0, 1).flatten(1, 2)
+    whole[:, :rows] = orthogonalise(whole[:, :rows])
+    results = whole.unflatten(1, (ranks, shard_rows)).transpose(0, 1).flatten(0, 1).contiguous()
+    dist.all_to_all_single(outgoing, results, group=group)
+    return outgoing[: len(shards), :own_rows]
+
+
+class Muon(torch.optim.AdamW):
+    """Muon for the groups that have a `momentum`, and AdamW for the rest.
+
+    They are one optimizer because Lightning would count the steps of two twice.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
+        if closure:
+            with torch.enable_grad():
+                closure()
+        for group in self.param_groups:
+            if "momentum" not in group:
+                continue
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_shape[parameter.shape].append(parameter)
+            for shape, alike in by_shape.items():
+                ranks = alike[0].device_mesh.shape[-1] if isinstance(alike[0], DTensor) else 1
+                count = ranks * max(1, _STACK_NUMBERS // shape.numel())
+                for start in range(0, len(alike), count):
+                    self._update(alike[start : start + count], group)
+        super().step()
+
+    def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        first = parameters[0]
+        rows, columns = first.shape
+        # Most processors emulate bf16, many times slower than fp32.
+        dtype = torch.bfloat16 if first.is_cuda else torch.float32
+        directions = []
+        for parameter in parameters:
+            assert parameter.grad is not None
+            gradient, average = local(parameter.grad), local(self.state[parameter]["momentum"])
+            average.lerp_(gradient, 1 - group["momentum"])
+            directions.append(gradient.lerp_(average, group["momentum"]).to(dtype))  # Nesterov
+            parameter.grad = None  # so that AdamW passes it by
+        if isinstance(first, DTensor):
+            updates = _orthogonalise_shards(directions, rows, first.device_mesh.get_group("shard"))
+        else:
+            updates = orthogonalise(torch.stack(directions))
+        rate = group["lr"] * max(1, rows / columns) ** 0.5
+        for parameter, update in zip(parameters, updates, strict=True):
+            local(parameter).mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
