@@ -8,10 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.errors import BatonError
-from baton.model.gpt import GPT, Cache
-
-# What `GPT.hidden` does: (tokens, positions, cache) to the last layer's output.
-Hidden = Callable[[Tensor, Tensor, Cache], Tensor]
+from baton.model.fused import FusedStep
+from baton.model.gpt import GPT
 
 
 class KVCache:
@@ -72,7 +70,7 @@ def window_start(length: int, context: int) -> int:
 
 
 def pick(logits: Tensor, draws: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    """One token for each row of `logits` (B, V), given `draws` (B, 1) that are uniform in [0, 1)."""
+    """One token for each row of `logits` (B, V), given `draws` (B, 1), uniform in [0, 1)."""
     if temperature == 0:
         return logits.argmax(dim=1)
     ids = None
@@ -96,10 +94,10 @@ def continue_texts(
     max_tokens: int,
     context: int,
     eos_id: int,
-    hidden: Hidden | None = None,
+    fused: bool = False,
 ) -> Iterator[tuple[int, int]]:
     """Yield (row, new token) until each row has ended or has `max_tokens`; never `eos_id`."""
-    hidden = hidden or model.hidden
+    step = FusedStep(model) if fused else model.hidden
     device = model.embedding.device
     texts = [list(prompt) for prompt in prompts]
     cache = KVCache(len(texts), min(context, max(map(len, texts)) + max_tokens), device)
@@ -110,13 +108,13 @@ def continue_texts(
             start = window_start(len(texts[row]), context)
             if start != starts[row] and (earlier := texts[row][start:-1]):
                 positions = cache.begin_fill(row, len(earlier))
-                hidden(torch.tensor([earlier], device=device), positions, cache)
+                model.hidden(torch.tensor([earlier], device=device), positions, cache)
             starts[row] = start
         # A row that has ended repeats its last step, and its result is dropped.
         positions = cache.begin_step([len(t) - s - 1 for t, s in zip(texts, starts, strict=True)])
         last = torch.tensor([text[-1:] for text in texts], device=device)
-        logits = model.logits(hidden(last, positions, cache)[:, 0])
-        if not logits.amax().isfinite():
+        logits = model.logits(step(last, positions, cache)[:, 0])
+        if not math.isfinite(logits.amax()):
             raise BatonError("The model's output is not finite: its weights have diverged.")
         chosen = choose(logits).tolist()
         going = [row for row in going if chosen[row] != eos_id]

@@ -60,10 +60,8 @@ def _check(source: str, stored: dict[str, Any], model: GPT) -> None:
             raise InputError(f"The weights of {source} lack {key}.")
         if stored[key].get_dtype() not in PLAIN_DTYPES:
             raise UnsupportedModel(source, f"quantised weights ({stored[key].get_dtype()})")
-        if stored[key].get_shape() != shape:
-            raise InputError(
-                f"{key} in {source} has shape {stored[key].get_shape()}, but the config says {shape}."
-            )
+        if (found := stored[key].get_shape()) != shape:
+            raise InputError(f"{key} in {source} has shape {found}, but its config says {shape}.")
     for key in sorted(stored.keys() - shapes.keys()):
         if not key.endswith("rotary_emb.inv_freq"):  # old files store what the config implies
             raise UnsupportedModel(source, f"the extra tensor {key}")

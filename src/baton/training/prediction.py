@@ -32,6 +32,7 @@ class Request:
     seed: int = 0
     context: int | None = None  # None is the model's own
     batch_size: int = 16
+    fused: bool = False  # faster, but it bypasses the modules: not for a sharded model
     # Called with (prompt's index, new text), prompt after prompt; each begins with "".
     on_text: Callable[[int, str], None] | None = None
 
@@ -141,6 +142,7 @@ def _complete(
         max_tokens=request.max_tokens,
         context=context,
         eos_id=tokenizer.eos_id,
+        fused=request.fused,
     ):
         results[row].tokens.append(token)
         extend(row, streams[row].add(token))

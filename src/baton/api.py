@@ -1,0 +1,98 @@
+"""Baton from Python.
+
+    from baton import api
+
+    module = api.load("logs/quickstart/default")
+    print(api.generate(module, "def ", max_tokens=50)[0].completion)
+
+`docs/using-the-model.md` also shows `predict` and `validate` with your own `Trainer`.
+"""
+
+import os
+import signal
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+
+from baton.data.datamodule import TextDataModule
+from baton.errors import InputError
+from baton.training.internals import inference_trainer, quiet_lightning
+from baton.training.module import GPTModule
+from baton.training.prediction import Completion, Request
+from baton.training.pretrained import Pretrained, open_pretrained
+
+__all__ = [
+    "Completion",
+    "GPTModule",
+    "Request",
+    "TextDataModule",
+    "generate",
+    "load",
+    "load_datamodule",
+]
+
+Source = str | os.PathLike[str] | Pretrained
+
+
+def _open(source: Source) -> Pretrained:
+    return source if isinstance(source, Pretrained) else open_pretrained(source)
+
+
+def load(source: Source, dtype: torch.dtype = torch.float32) -> GPTModule:
+    """Load a run directory, a checkpoint, a link to one, a Hugging Face folder or a Hub id.
+
+    The module is on the CPU and in eval mode, and has `.model`, `.tokenizer` and `.config`.
+    """
+    pretrained = _open(source)
+    return GPTModule(
+        pretrained.config(), pretrained.load_tokenizer(), pretrained.load(dtype)
+    ).eval()
+
+
+def generate(
+    module: GPTModule,
+    prompts: str | Sequence[str] | Request = "",
+    *,
+    accelerator: str = "auto",
+    **options: Any,
+) -> list[Completion]:
+    """One completion for each prompt, through `Trainer.predict`. `options` are `Request`'s."""
+    if not isinstance(prompts, Request):
+        prompts = Request([prompts] if isinstance(prompts, str) else list(prompts))
+    request = replace(prompts, **{"fused": True, **options})
+    quiet_lightning()
+    trainer = inference_trainer(accelerator)
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        batches = trainer.predict(module, iter([request]))
+    except SystemExit as error:
+        if not isinstance(error.__context__, KeyboardInterrupt):
+            raise
+        # On Ctrl-C Lightning exits and ignores the next one. A notebook or a prompt loop goes on.
+        signal.signal(signal.SIGINT, on_interrupt)
+        raise KeyboardInterrupt from None
+    return cast(list[list[Completion]], batches)[0]
+
+
+def load_datamodule(source: Source, /, **changes: Any) -> TextDataModule:
+    """A run's data, tokenized for its model. `changes` replace keys of the `datamodule` config.
+
+    For other data, and for a Hugging Face model, give `source="files", path=...`.
+    """
+    pretrained = _open(source)
+    config = pretrained.config()
+    if not pretrained.checkpoint and "source" not in changes:
+        raise InputError('A Hugging Face model has no data: give source="files" and path=...')
+    # The pin names the run's own text, so it holds only while the same text is meant.
+    same_text = changes.keys() <= {
+        "seq_len",
+        "batch_size",
+        "micro_batch_size",
+        "cache_dir",
+        "val_tokens",
+    }
+    pin = pretrained.checkpoint.pin() if pretrained.checkpoint and same_text else None
+    data = replace(config.datamodule, **changes)
+    return TextDataModule(data, config.seed, tokenizer=pretrained.load_tokenizer(), pin=pin)

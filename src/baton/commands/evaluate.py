@@ -1,0 +1,160 @@
+"""Score a model on held-out text: loss, perplexity and bits a byte.
+
+baton eval logs/hf_wikitext/default --split test --stride 512
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from baton.commands.model_arguments import add_device, add_model, choose_device, require_positive
+from baton.errors import InputError
+
+if TYPE_CHECKING:
+    from baton.model.scoring import SummedLoss
+    from baton.runs.checkpoints import Checkpoint
+
+# Published models declare contexts of 100,000 tokens and more, which nobody means by default.
+PUBLISHED_CONTEXT = 8192
+SECONDS_BETWEEN_LINES = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    add = parser.add_argument
+    add("--data", metavar="PATH", help="a file, folder or glob, or a run whose split to use")
+    add("--split", choices=("validation", "test"), help="of a run's data (default: validation)")
+    add("--text_field", help="with --data: the field that holds the text (default: the run's)")
+    add("--encoding", help="with --data: the files' encoding (default: UTF-8, or as marked)")
+    add("--context", type=int, help="tokens in a window (default: the model's context)")
+    add("--stride", type=int, help="tokens between windows (default: the context)")
+    add("--json", action="store_true", help="print loss, perplexity, bits_per_byte and tokens")
+    add_device(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from baton.model.files import ModelFiles
+    from baton.model.huggingface import UnsupportedModel
+    from baton.training.pretrained import open_pretrained
+
+    require_positive(args, "context", "stride")
+    if args.context:
+        choose_stride(args, args.context)
+    try:
+        pretrained = open_pretrained(args.model)
+    except UnsupportedModel:
+        pretrained = None
+    checkpoint = pretrained.checkpoint if pretrained else None
+    documents = read_documents(args, checkpoint)
+
+    import torch
+
+    from baton.model.scoring import score
+
+    device, dtype = torch.device(choose_device(args.device)), getattr(torch, args.dtype)
+    model: SummedLoss
+    try:
+        if pretrained:
+            tokenizer, own_context = pretrained.load_tokenizer(), pretrained.context
+            model = pretrained.load(dtype).to(device)
+    except UnsupportedModel:  # only its weights showed it
+        pretrained = None
+    if not pretrained:
+        from baton.data.tokenizer import load_tokenizer
+        from baton.model.baseline import Baseline
+
+        name = ModelFiles(args.model).name
+        model = baseline = Baseline(name, device, dtype)
+        tokenizer = load_tokenizer(name)
+        own_context = baseline.context or args.context or PUBLISHED_CONTEXT
+        if tokenizer.vocab_size > baseline.vocab_size:
+            raise InputError(f"The tokenizer of {name} has more tokens than the model.")
+
+    context = args.context or (own_context if checkpoint else min(own_context, PUBLISHED_CONTEXT))
+    if context > own_context:
+        excess = f"--context {context} is more than the model's {own_context}"
+        if not pretrained:  # it may have no position beyond; RoPE has
+            raise InputError(f"{excess}.")
+        print(f"{excess}: expect a higher loss.", file=sys.stderr)
+    stride = choose_stride(args, context)
+    with progress(sum(len(text.encode()) for text in documents)) as advance:
+        result = score(
+            model,
+            tokenizer.encode,
+            documents,
+            context=context,
+            stride=stride,
+            device=device,
+            advance=advance,
+        )
+    if args.json:
+        print(json.dumps(asdict(result)))
+        return
+    print(f"loss         {result.loss:.5f} nats a token")
+    print(f"perplexity   {result.perplexity:.3f}")
+    print(f"bits a byte  {result.bits_per_byte:.5f}")
+    print(f"tokens       {result.tokens:,} (context {context:,}, stride {stride:,})")
+
+
+def choose_stride(args: argparse.Namespace, context: int) -> int:
+    stride: int = args.stride or context
+    if stride > context:
+        raise InputError(
+            f"--stride {stride} is more than the context, {context}: text would be skipped."
+        )
+    return stride
+
+
+def read_documents(args: argparse.Namespace, checkpoint: Checkpoint | None) -> list[str]:
+    from baton.config.schema import DataConfig
+    from baton.data.documents import documents, documents_at
+    from baton.data.tokenizer import load_tokenizer
+    from baton.runs.checkpoints import find_checkpoint
+
+    if args.data == "":
+        raise InputError("--data is empty.")
+    run = find_checkpoint(Path(args.data).expanduser()) if args.data else checkpoint
+    if run:
+        if args.text_field or args.encoding:
+            raise InputError("--text_field and --encoding describe the files given with --data.")
+        tokenizer = load_tokenizer(str(run.tokenizer_dir))
+        split = args.split or "validation"
+        return list(documents(run.config().datamodule, tokenizer, run.pin(), split))
+    if not args.data:
+        raise InputError(f"{args.model} is not a run, so it has no data of its own: give --data.")
+    if args.split:
+        raise InputError(f"--split chooses among a run's data, and {args.data} is not a run.")
+    own = checkpoint.config().datamodule if checkpoint else DataConfig()
+    text_field = args.text_field or own.text_field
+    files = DataConfig(source="files", text_field=text_field, encoding=args.encoding)
+    return list(documents_at(args.data, files))
+
+
+@contextmanager
+def progress(total: int) -> Iterator[Callable[[float], None]]:
+    """A bar on a terminal, and otherwise a plain line now and then."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    last_line = time.monotonic()
+    bar = Progress(console=console, transient=True)
+    task = bar.add_task("Scoring", total=total)
+
+    def advance(amount: float) -> None:
+        nonlocal last_line
+        bar.advance(task, amount)
+        if not console.is_terminal and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            print(f"Scored {bar.tasks[0].percentage:.0f}% of the text", file=sys.stderr)
+
+    with bar if console.is_terminal else nullcontext():
+        yield advance

@@ -1,0 +1,111 @@
+"""Write a model as a Hugging Face folder, which `transformers` loads with no custom code.
+
+baton export logs/quickstart/default my-model
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from baton import __version__
+from baton.commands.model_arguments import add_model, require_positive
+from baton.errors import InputError
+
+if TYPE_CHECKING:
+    from baton.training.pretrained import Pretrained
+
+CARD = """\
+---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [baton]
+---
+
+# {name}
+
+A causal language model with the {family} architecture, exported by Baton {version}.
+
+| | |
+|---|---|
+{rows}
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained({name!r})
+tokenizer = AutoTokenizer.from_pretrained({name!r})
+```
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("out_dir", metavar="OUT_DIR", type=Path, help="a new or empty folder")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
+    parser.add_argument("--context", type=int, help="the context to declare (default: as trained)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from baton.training.pretrained import open_pretrained
+
+    require_positive(args, "context")
+    target = check_target(args.out_dir, args.overwrite)
+    pretrained = open_pretrained(args.model)
+    context = args.context or pretrained.context
+
+    import torch
+
+    from baton.model.export import whole_folder, write_model
+    from baton.model.weights import real_shape
+
+    with whole_folder(target, args.overwrite) as folder:
+        tokenizer, model = pretrained.load_tokenizer(), pretrained.load(getattr(torch, args.dtype))
+        write_model(folder, model, context, tokenizer.eos_id)
+        tokenizer.save(folder)
+        size = sum(torch.Size(real_shape(model, name)).numel() for name in model.state_dict())
+        card = model_card(target.name, pretrained, size, context)
+        (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
+    print(args.out_dir)
+
+
+def check_target(path: Path, overwrite: bool) -> Path:
+    try:
+        target = path.expanduser().resolve()
+        held = [entry.name for entry in target.iterdir()] if target.exists() else []
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"{path} cannot be used as a folder: {error}") from error
+    if target == Path.cwd():
+        raise InputError("OUT_DIR is the working directory. Name a new folder inside it.")
+    if held and "config.json" not in held:
+        raise InputError(f"{path} is not empty, and is not an earlier export. Choose a new folder.")
+    if held and not overwrite:
+        raise InputError(f"{path} already holds a model. Choose a new folder, or add --overwrite.")
+    return target
+
+
+def model_card(name: str, pretrained: Pretrained, parameters: int, context: int) -> str:
+    shape = pretrained.model_config
+    facts = {
+        "Parameters": f"{parameters:,}",
+        "Shape": f"{shape.n_layers} layers of width {shape.dim}, {shape.n_heads} heads",
+        "Vocabulary": f"{shape.vocab_size:,} tokens",
+        "Context": f"{context:,} tokens",
+    }
+    if pretrained.checkpoint:
+        config, progress = pretrained.config(), pretrained.checkpoint.progress()
+        if config.init_from:
+            facts["Started from"] = public_name(config.init_from)
+        facts["Data"] = public_name(config.datamodule.path or config.datamodule.source)
+        facts["Training"] = f"{progress.step:,} steps, {progress.tokens:,} tokens"
+        if progress.val_loss is not None:
+            facts["Last validation loss"] = f"{progress.val_loss:.4f} nats a token"
+    rows = "\n".join(f"| {key} | {value} |" for key, value in facts.items())
+    family = "Qwen3" if shape.qk_norm else "Llama"
+    return CARD.format(name=name, family=family, version=__version__, rows=rows)
+
+
+def public_name(source: str) -> str:
+    """A card gets published, so of a path it gives no more than a Hub id has: two parts."""
+    return "/".join(Path(source).parts[-2:])

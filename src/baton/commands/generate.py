@@ -1,0 +1,157 @@
+"""Continue a prompt with a trained model.
+
+baton generate logs/quickstart/default --prompt "def " --max_tokens 200 --temperature 0.8
+"""
+
+import argparse
+import codecs
+import json
+import re
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from baton.commands.model_arguments import add_device, add_model, choose_device, require_positive
+from baton.errors import InputError
+from baton.training.prediction import Request, printable
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt", default="", help="the text to continue (default: none)")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help="a prompt on each line")
+    source.add_argument("--interactive", action="store_true", help="ask for prompts in a loop")
+    for flag, kind, default, meaning in (
+        ("max_tokens", int, Request.max_tokens, "the most new tokens"),
+        ("temperature", float, Request.temperature, "0 is greedy"),
+        ("top_k", int, Request.top_k, "sample from the K likeliest tokens; 0 is off"),
+        ("top_p", float, Request.top_p, "sample from the fewest tokens that reach this mass"),
+        ("num_samples", int, 1, "completions of each prompt"),
+        ("batch_size", int, Request.batch_size, "completions made at once"),
+    ):
+        parser.add_argument(
+            f"--{flag}", type=kind, default=default, help=f"{meaning} (default: {default})"
+        )
+    parser.add_argument("--seed", type=int, help="makes sampling repeatable (default: random)")
+    parser.add_argument("--context", type=int, help="the most tokens seen (default: as trained)")
+    parser.add_argument("--json", action="store_true", help="print prompt, completion and tokens")
+    add_device(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    require_positive(args, "num_samples")
+    request = Request(
+        read_prompts(args.prompts) if args.prompts else [args.prompt],
+        max_tokens=args.max_tokens,
+        temperature=args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        seed=secrets.randbits(32) if args.seed is None else args.seed,
+        context=args.context,
+        batch_size=args.batch_size,
+    )
+    from baton.training.pretrained import open_pretrained
+
+    pretrained = open_pretrained(args.model)
+
+    import torch
+
+    from baton import api
+
+    device = choose_device(args.device)
+    module = api.load(pretrained, getattr(torch, args.dtype))
+    context = args.context or pretrained.context
+
+    def answer(prompts: list[str], seed: int) -> None:
+        longest = max(len(module.tokenizer.encode(prompt)) for prompt in prompts)
+        if longest > context:
+            note = f"A prompt has {longest:,} tokens, and the context is {context:,}"
+            print(f"{note}: the model sees only its end.", file=sys.stderr)
+        prompts = [prompt for prompt in prompts for _ in range(args.num_samples)]
+        printer = None if args.json else Printer(prompts)
+        turn = replace(request, prompts=prompts, seed=seed, on_text=printer)
+        try:
+            completions = api.generate(module, turn, accelerator=device)
+        finally:
+            if printer:
+                print(flush=True)
+        if args.json:
+            print(json.dumps([asdict(completion) for completion in completions]), flush=True)
+
+    if not args.interactive:
+        answer(request.prompts, request.seed)
+        return
+    for count, prompt in enumerate(typed_prompts()):
+        try:
+            with suppress(KeyboardInterrupt):  # it stops this answer, not the loop
+                answer([prompt], request.seed + count)
+        except InputError as error:
+            print(error, file=sys.stderr)
+
+
+class Printer:
+    """Shows each prompt, and then its completion as it is made."""
+
+    def __init__(self, prompts: list[str]) -> None:
+        self.prompts = prompts
+        self.index = -1
+
+    def __call__(self, index: int, text: str) -> None:
+        if index != self.index:
+            self.index = index
+            text = ("\n---\n" if index else "") + self.prompts[index] + text
+        encoding = sys.stdout.encoding or "utf-8"
+        shown = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        print(shown, end="", flush=True)
+
+
+def read_prompts(path: Path) -> list[str]:
+    """The file's lines that are not blank."""
+    try:
+        content = path.expanduser().read_bytes()
+        marked = (name for name, marks in BYTE_ORDER_MARKS.items() if content.startswith(marks))
+        text = content.decode(next(marked, "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read --prompts {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = content[: error.start].count(b"\n") + 1
+        raise InputError(
+            f"{path}, line {line}, is not {error.encoding}. Save it as UTF-8."
+        ) from error
+    if "\0" in text:
+        raise InputError(
+            f"{path} holds NUL bytes: it is binary, or UTF-16 with no mark. Use UTF-8."
+        )
+    prompts = [line for line in re.split("\r\n?|\n", text) if line.strip()]
+    if not prompts:
+        raise InputError(f"{path} holds no prompts.")
+    return prompts
+
+
+def typed_prompts() -> Iterator[str]:
+    on_terminal = sys.stdin.isatty()
+    if on_terminal:
+        print("Type a prompt. Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
+    editable = on_terminal and sys.stdout.isatty()
+    if editable:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing and history)
+    while True:
+        if on_terminal and not editable:  # keep the marker out of redirected results
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            yield input("> " if editable else "").removesuffix("\r")
+        except UnicodeDecodeError as error:
+            raise InputError(f"The input is not {error.encoding} text.") from error
+        except EOFError:
+            return

@@ -1,0 +1,37 @@
+"""The arguments that `generate`, `eval` and `export` share."""
+
+import argparse
+
+from baton.errors import InputError
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a run directory, a checkpoint, a link to one, a Hugging Face folder or a Hub id",
+    )
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), default="float32", help="default: float32"
+    )
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: CUDA if present"
+    )
+
+
+def require_positive(args: argparse.Namespace, *flags: str) -> None:
+    for flag in flags:
+        value = getattr(args, flag)
+        if value is not None and value < 1:
+            raise InputError(f"--{flag} must be 1 or more, not {value}.")
+
+
+def choose_device(name: str) -> str:
+    import torch
+
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device is cuda, but torch finds no GPU.")
+    return "cuda" if name != "cpu" and torch.cuda.is_available() else "cpu"
