@@ -1,6 +1,6 @@
 """Any causal model of `transformers`, scored the way that ours are."""
 
-import inspect
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,8 @@ from baton.model.loss import IGNORE
 
 # The most logits to hold. A longer window goes through the model's own cache in pieces.
 MOST_LOGITS = 2**27
+# How far rounding may move a logit, as a share of the largest.
+ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
 
 
 def _load(auto_class: Any, name: str, **options: Any) -> Any:
@@ -42,25 +44,35 @@ class Baseline:
         config = model.config.get_text_config()
         self.vocab_size: int = config.vocab_size
         self.context: int | None = getattr(config, "max_position_embeddings", None)
-        takes_cache = "past_key_values" in inspect.signature(model.forward).parameters
-        self.piecewise = takes_cache and not getattr(model, "_is_stateful", False)
-        # BERT loads as a causal model, and would score well by reading the answer.
+        self.piecewise = False
         with torch.inference_mode():
-            one, other = (model(torch.tensor([[5, i]], device=device)).logits[0, 0] for i in (6, 7))
-        if not torch.allclose(one, other, atol=10 * torch.finfo(dtype).resolution, rtol=1e-3):
-            raise InputError(f"{name} sees later tokens, so it is not a causal language model.")
+            probe = torch.arange(5, 11, device=device)
+            [whole], [start] = self._logits(probe, 6), self._logits(probe[:3], 6)
+            tolerance = ROUNDING[dtype] * whole.abs().max()
+            # BERT loads as a causal model, and would score well by reading the answer.
+            if (whole[:3] - start).abs().max() > tolerance:
+                raise InputError(f"{name} sees later tokens, so it is not a causal language model.")
+            with suppress(Exception):  # not every family can go on from its cache
+                pieces = torch.cat([*self._logits(probe, 3)])
+                self.piecewise = bool((whole - pieces).abs().max() <= tolerance)
 
     def __call__(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """The summed loss of the targets that are not IGNORE."""
-        length = inputs.shape[1]
-        size = max(1, MOST_LOGITS // self.vocab_size) if self.piecewise else length
+        size = max(1, MOST_LOGITS // self.vocab_size) if self.piecewise else inputs.shape[1]
         loss = torch.zeros((), device=inputs.device)
         for row, row_targets in zip(inputs, targets, strict=True):
-            past: dict[str, Any] = {}
-            for piece, piece_targets in zip(row.split(size), row_targets.split(size), strict=True):
-                output = self.model(piece[None], use_cache=size < length, **past)
-                if size < length:
-                    past = {"past_key_values": output.past_key_values}
-                logits = output.logits[0].float()
-                loss += F.cross_entropy(logits, piece_targets, ignore_index=IGNORE, reduction="sum")
+            for logits, wanted in zip(
+                self._logits(row, size), row_targets.split(size), strict=True
+            ):
+                loss += F.cross_entropy(logits, wanted, ignore_index=IGNORE, reduction="sum")
         return loss
+
+    def _logits(self, tokens: Tensor, size: int) -> Iterator[Tensor]:
+        """The logits of `size` tokens at a time."""
+        past: dict[str, Any] = {}
+        for piece in tokens.split(size):
+            output = self.model(piece[None], use_cache=size < len(tokens), **past)
+            # The cache's name depends on the version of transformers.
+            key = "cache" if "cache" in output else "past_key_values"
+            past = {key: output[key]} if size < len(tokens) else {}
+            yield output.logits[0].float()

@@ -32,7 +32,7 @@ def read_weights(
 ) -> None:
     """Fill the part of each parameter that `local_rows` says this process holds."""
     with ExitStack() as stack:
-        stored = {}  # lazy slices: nothing is read until one is indexed
+        stored: dict[str, Any] = {}  # lazy slices: nothing is read until one is indexed
         for path in files:
             try:
                 file = stack.enter_context(safe_open(path, framework="pt"))

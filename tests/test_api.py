@@ -1,0 +1,62 @@
+import signal
+
+import pytest
+import torch
+from lightning import Trainer
+from torch.utils.data import DataLoader
+
+from baton import api
+from baton.errors import InputError
+from baton.training.pretrained import open_pretrained
+from tests.model.tiny import greedy, save_tiny
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    return Trainer(accelerator="cpu", logger=False, default_root_dir=tmp_path)
+
+
+def test_load_and_generate(tmp_path):
+    reference = save_tiny(tmp_path)
+    [result] = api.generate(api.load(tmp_path), "Once", max_tokens=10, temperature=0)
+    assert (result.prompt, result.tokens) == ("Once", greedy(reference, list(b"Once"), 10))
+
+
+def test_predict_with_ones_own_trainer(trained_run, trainer):
+    module = api.GPTModule.load_from_checkpoint(trained_run / "checkpoints/latest")
+    prompts = ["def ", "import os"]
+    expected = api.generate(api.load(trained_run), prompts)
+    assert trainer.predict(module, DataLoader(prompts, batch_size=2)) == [expected]
+    requests = DataLoader([api.Request(prompts, max_tokens=3)], batch_size=None)
+    [short] = trainer.predict(module, requests)
+    assert [result.tokens for result in short] == [result.tokens[:3] for result in expected]
+
+
+def test_validate_with_ones_own_trainer_gives_the_runs_loss(trained_run, trainer):
+    data = api.load_datamodule(trained_run)
+    [metrics] = trainer.validate(api.load(trained_run), datamodule=data, verbose=False)
+    recorded = open_pretrained(trained_run).checkpoint.progress().val_loss
+    assert metrics["val/loss"] == pytest.approx(recorded, abs=1e-5)
+
+
+def test_validate_a_hugging_face_model_on_files(tmp_path, trainer):
+    save_tiny(tmp_path / "model")
+    with pytest.raises(InputError, match="no data"):
+        api.load_datamodule(tmp_path / "model")
+    (tmp_path / "text.txt").write_text("Some words to score.\n" * 200)
+    path = str(tmp_path / "text.txt")
+    data = api.load_datamodule(tmp_path / "model", source="files", path=path, val_path=path)
+    [metrics] = trainer.validate(api.load(tmp_path / "model"), datamodule=data, verbose=False)
+    assert 4 < metrics["val/loss"] < 9  # near ln(257): the weights are random
+
+
+def test_ctrl_c_ends_a_call_and_not_the_process(trained_run):
+    def interrupt(index, text):
+        raise KeyboardInterrupt
+
+    module, handler = api.load(trained_run), signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        api.generate(module, "a", on_text=interrupt)
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert torch.is_grad_enabled()
+    assert len(api.generate(module, "a", max_tokens=2, temperature=0)[0].tokens) == 2
