@@ -91,6 +91,10 @@ class DataConfig:
         choices=("documents", "wikitext"),
     )
     encoding: str | None = key(None, "The files' encoding; null is UTF-8, or what a mark says.")
+    delimiter: str | None = key(None, "The CSV delimiter; null finds it in the header.")
+    token_dtype: str = key(
+        "uint16", "The ids' type in `.bin` files with no header.", choices=("uint16", "uint32")
+    )
     tokenizer: str = key("bytes", "`bytes`, a Hub id or a folder.")
     seq_len: int = key(1024, "Tokens a sequence: the model's context.", at_least=1)
     batch_size: int = key(16, "Sequences a step, over all ranks.", at_least=1)

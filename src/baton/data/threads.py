@@ -1,10 +1,12 @@
 """Background work that can be walked away from: nothing here keeps a process from exiting."""
 
+import atexit
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
 
@@ -13,7 +15,7 @@ class Stopped(Exception):
     """Unwinds a background thread whose result nobody wants any more."""
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
+def _in_background(work: Callable[[], T]) -> tuple[threading.Thread, Future[T]]:
     """Like `ThreadPoolExecutor.submit`, but the interpreter does not wait for it at exit."""
     future: Future[T] = Future()
 
@@ -23,12 +25,20 @@ def in_background(work: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="baton-data", daemon=True).start()
-    return future
+    thread = threading.Thread(target=run, name="baton-data", daemon=True)
+    thread.start()
+    return thread, future
 
 
 class Stop(threading.Event):
     """The flag that ends a data path's threads, with waits that it cuts short."""
+
+    def spawn(self, work: Callable[[], T]) -> Future[T]:
+        """Start work that checks this flag often. At exit it is stopped and briefly waited for."""
+        thread, future = _in_background(work)
+        with _spawned_lock:
+            _spawned[thread] = self
+        return future
 
     def check(self) -> None:
         if self.is_set():
@@ -41,9 +51,26 @@ class Stop(threading.Event):
     def call(self, work: Callable[[], T], timeout: float = float("inf")) -> T:
         """Run a call that cannot be interrupted, such as a name lookup, as if it could be."""
         self.check()
-        future, deadline = in_background(work), time.monotonic() + timeout
+        _, future = _in_background(work)
+        deadline = time.monotonic() + timeout
         while not wait([future], 0.05).done:
             self.check()
             if time.monotonic() > deadline:
                 raise TimeoutError(f"no answer in {timeout:g} s")
         return future.result()
+
+
+_spawned: WeakKeyDictionary[threading.Thread, Stop] = WeakKeyDictionary()
+_spawned_lock = threading.Lock()
+
+
+@atexit.register
+def _stop_all() -> None:
+    # A thread that is still inside Arrow when the interpreter shuts down can abort the process.
+    with _spawned_lock:
+        spawned = dict(_spawned)
+    for stop in spawned.values():
+        stop.set()
+    deadline = time.monotonic() + 5
+    for thread in spawned:
+        thread.join(max(0, deadline - time.monotonic()))

@@ -1,0 +1,4 @@
+source: huggingface
+path: Salesforce/wikitext
+config: wikitext-103-raw-v1
+rows: wikitext

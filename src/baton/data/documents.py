@@ -1,0 +1,66 @@
+"""Whole documents, for scoring a model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from baton.config.schema import DataConfig
+from baton.data.corpus import Pin, hub_split, pin_corpus
+from baton.data.files import File, find_files, find_splits
+from baton.data.hub import Downloader
+from baton.data.parts import Parts
+from baton.data.stream import Stream
+from baton.data.text_source import TextSource
+from baton.data.threads import Stop
+from baton.data.tokenizer import Tokenizer
+from baton.errors import InputError
+
+
+def documents(config: DataConfig, tokenizer: Tokenizer, pin: Pin, split: str) -> Iterator[str]:
+    """The documents of a run's `validation` (held out or not) or `test` split."""
+    stop = Stop()
+    path = config.val_path if split == "validation" else config.test_path
+    try:
+        if path:
+            yield from _read(find_files(path), config)
+        elif split in pin.get("hub", {}):
+            # Through the cache, so that a node with no network can score what training fetched.
+            remote, downloader = (
+                hub_split(config, pin, split),
+                Downloader(config.retry_minutes, stop),
+            )
+            yield from TextSource(remote, config, tokenizer, downloader, stop).documents()
+        elif files := find_splits(config).get(split):
+            yield from _read(files, config)
+        elif split == "validation":
+            stream = Stream(config, 0, tokenizer, pin_corpus(config, tokenizer, pin), stop)
+            if not isinstance(source := stream.sources["train"], TextSource):
+                raise _not_text(stream.splits["train"].files[0])
+            for block in source.held_out_blocks():
+                yield from block.documents
+        else:
+            raise InputError(f"The run's data has no {split} split. Name files with --data PATH.")
+    finally:
+        stop.set()
+
+
+def documents_at(path: str, config: DataConfig) -> Iterator[str]:
+    """The documents of a file, folder or glob. A text file is one document, whatever it holds."""
+    return _read(find_files(path), replace(config, rows="documents"))
+
+
+def _read(files: list[File], config: DataConfig) -> Iterator[str]:
+    if tokens := [file for file in files if file.format == "tokens"]:
+        raise _not_text(tokens[0])
+    parts = Parts(files, config, Downloader(config.retry_minutes, Stop()))
+    texts = []
+    for unit in range(len(parts.units)):
+        for part in range(parts.count(unit)):
+            for piece in filter(None, parts.pieces(unit, part)):
+                texts.append(piece.text)
+                if piece.ends_document:
+                    yield "".join(texts)
+                    texts = []
+
+
+def _not_text(file: File) -> InputError:
+    return InputError(f"{file} holds tokens, and scoring needs text. Name some with --data PATH.")

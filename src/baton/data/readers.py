@@ -1,0 +1,247 @@
+"""Reading text, JSON Lines and CSV, as people save them."""
+
+import codecs
+import csv
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
+
+from baton.config.schema import DataConfig
+from baton.data.files import File
+from baton.data.hub import Downloader, RemoteFile
+from baton.errors import InputError
+
+LONGEST_RECORD = 64 << 20
+PIECE_CHARS = 64 << 10
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_NOT_TEXT = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"%PDF-", b"PAR1\x15", b"\xfd7zXZ")
+_UNDECODABLE = "\udfff"  # No decoder produces a lone surrogate, so it can mark a bad byte.
+codecs.register_error("baton.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
+
+
+class Piece(NamedTuple):
+    """A document, or some lines of a long text file."""
+
+    text: str
+    ends_document: bool = True
+
+
+class Bookmark(NamedTuple):
+    file: int = 0
+    offset: int = 0  # What `tell` gave for the decoded stream.
+    line: int = 0
+
+
+class Reader:
+    """The pieces of some files, from a bookmark on. An empty or null text comes as None."""
+
+    def __init__(
+        self, files: list[File], config: DataConfig, downloader: Downloader, start: Bookmark
+    ) -> None:
+        self._files, self._config, self._downloader = files, config, downloader
+        self._index, self._offset, self._line = start
+        self._stream: IO[str] | None = None
+
+    def bookmark(self) -> Bookmark:
+        """Where the next piece starts. It holds in text and JSON Lines that are not compressed."""
+        if self._stream is None:
+            return Bookmark(self._index + 1)
+        return Bookmark(self._index, self._stream.tell(), self._line)
+
+    def __iter__(self) -> Iterator[Piece | None]:
+        for self._index in range(self._index, len(self._files)):  # noqa: B020
+            file = self._files[self._index]
+            try:
+                with self._open(file) as stream:
+                    self._stream = stream
+                    if self._offset:
+                        stream.seek(self._offset)
+                    read = {"text": self._text, "jsonl": self._json, "csv": self._csv}[file.format]
+                    yield from read(stream)
+            except UnicodeError as error:
+                raise self._undecodable(file, error) from error
+            except OSError as error:
+                raise InputError(f"Cannot read {file}: {error.strerror or error}.") from error
+            self._stream, self._offset, self._line = None, 0, 0
+
+    def _text(self, stream: IO[str]) -> Iterator[Piece | None]:
+        if self._config.rows == "wikitext":
+            yield from map(Piece, self._lines(stream))
+            return
+        is_empty = not self._offset
+        while len(text := stream.read(PIECE_CHARS)) == PIECE_CHARS:
+            self._line += text.count("\n")
+            is_empty = False
+            yield Piece(text + self._read_line(stream), ends_document=False)
+        self._stream = None
+        yield None if is_empty and not text else Piece(text)
+
+    def _json(self, stream: IO[str]) -> Iterator[Piece | None]:
+        is_first = not self._offset
+        for line in self._lines(stream):
+            # Files joined by `cat` keep their byte-order marks.
+            if not (line := line.lstrip("\ufeff")) or line.isspace():
+                continue
+            if is_first and line.lstrip().startswith("[") and self._is_plain_json():
+                yield from self._json_array(line + stream.read(LONGEST_RECORD + 1))
+                return
+            is_first = False
+            yield self._text_field(self._parse(line))
+
+    def _is_plain_json(self) -> bool:
+        return ".json." in self._files[self._index].name.lower() + "."
+
+    def _json_array(self, text: str) -> Iterator[Piece | None]:
+        if len(text) > LONGEST_RECORD:
+            raise self._too_long("the JSON array, which JSON Lines could replace,")
+        for number, record in enumerate(self._parse(text), 1):
+            yield self._text_field(record, f"record {number} of the array")
+
+    def _parse(self, text: str) -> Any:
+        try:
+            return json.loads(text)
+        except json.JSONDecodeError as error:
+            self._line += min(error.lineno - 1, text.rstrip().count("\n"))
+            raise self._error(
+                f"broken JSON ({error.msg}, column {error.colno}). Each line must hold one object"
+            ) from error
+        except (RecursionError, ValueError) as error:
+            raise self._error(f"broken JSON ({error})") from error
+
+    def _text_field(self, record: Any, what: str = "the record") -> Piece | None:
+        field = self._config.text_field
+        if not isinstance(record, dict):
+            raise self._error(f"{what} is not a JSON object")
+        if field not in record:
+            raise self._error(missing_field(what, field, list(record)))
+        if (text := record[field]) is None or text == "":
+            return None
+        if not isinstance(text, str):
+            raise self._error(f"the field '{field}' of {what} is {type(text).__name__}, not text")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise self._error(f"{what} holds half of a surrogate pair") from error
+        return Piece(text)
+
+    def _csv(self, stream: IO[str]) -> Iterator[Piece | None]:
+        lines = self._lines(stream)
+        delimiter, header = self._csv_header(lines)
+        column = header.index(self._config.text_field)
+        csv.field_size_limit(LONGEST_RECORD)
+        last_line = self._line
+        try:
+            for row in csv.reader(lines, delimiter=delimiter, strict=True):
+                if not any(row):
+                    yield None
+                elif len(row) < len(header) or any(row[len(header) :]):
+                    raise csv.Error(
+                        f"the row has {len(row)} fields and the header {len(header)}. Quote texts "
+                        f"that hold {delimiter!r}, or set datamodule.delimiter"
+                    )
+                else:
+                    yield Piece(row[column]) if row[column] else None
+                last_line = self._line
+        except csv.Error as error:
+            self._line = last_line + 1
+            if "field limit" in str(error):
+                raise self._too_long("the record") from error
+            raise self._error(f"broken CSV: {error}") from error
+
+    def _csv_header(self, lines: Iterator[str]) -> tuple[str, list[str]]:
+        field, given = self._config.text_field, self._config.delimiter
+        delimiters = given.replace("\\t", "\t") if given else ",;\t|"
+        if ".tsv" in self._files[self._index].name.lower() and not given:
+            delimiters = "\t"
+        line = next((line for line in lines if line.strip(",;\t| \n")), field)
+        if line.lower().startswith("sep=") and len(line.rstrip("\n")) == 5:  # Excel's hint
+            delimiters, line = line[4], next(lines, field)
+        readings = {
+            d: [name.strip() for name in next(csv.reader([line[:PIECE_CHARS]], delimiter=d))]
+            for d in delimiters
+        }
+        delimiter = max(readings, key=lambda d: (field in readings[d], len(readings[d])))
+        header = readings[delimiter]
+        if field not in header:
+            raise self._error(missing_field("the header", field, header))
+        if header.count(field) > 1:
+            raise self._error(f"the header has the field '{field}' more than once")
+        return delimiter, header
+
+    def _lines(self, stream: IO[str]) -> Iterator[str]:
+        while line := self._read_line(stream):
+            yield line
+
+    def _read_line(self, stream: IO[str]) -> str:
+        # In slices, so that a line past the limit is never held twice.
+        slices = [stream.readline(PIECE_CHARS)]
+        self._line += bool(slices[0])
+        while len(slices[-1]) == PIECE_CHARS and not slices[-1].endswith("\n"):
+            if len(slices) * PIECE_CHARS > LONGEST_RECORD:
+                raise self._too_long("the line")
+            slices.append(stream.readline(PIECE_CHARS))
+        return "".join(slices)
+
+    @contextmanager
+    def _open(self, file: File, errors: str = "strict") -> Iterator[IO[str]]:
+        raw: Any = (
+            RemoteFile(file, self._downloader, ahead=512 << 10, until=None)
+            if file.remote
+            else io.FileIO(file.location)
+        )
+        if file.compression:
+            import pyarrow  # Its codecs report a file that was cut short; not all others do.
+
+            raw = pyarrow.CompressedInputStream(pyarrow.PythonFile(raw, "r"), file.compression)
+        with io.BufferedReader(raw, 1 << 16) as stream:
+            encoding = self._encoding(file, stream.peek(1024)[:1024])
+            yield io.TextIOWrapper(stream, encoding, errors)
+
+    def _encoding(self, file: File, head: bytes) -> str:
+        for mark, encoding in _MARKS.items():
+            if head.startswith(mark):
+                return encoding
+        if head.startswith(_NOT_TEXT) or (b"\0" in head and not self._config.encoding):
+            raise InputError(
+                f"{file}, line 1: this is not UTF-8 text, but an archive, another binary format or "
+                "UTF-16 with no byte-order mark. For the last, set datamodule.encoding=utf-16-le."
+            )
+        if head.startswith(b"version https://git-lfs"):
+            raise InputError(f"{file} is a Git LFS pointer. Fetch the data with `git lfs pull`.")
+        try:
+            "".encode(encoding := self._config.encoding or "utf-8")
+        except LookupError as error:
+            raise InputError(f"datamodule.encoding={encoding} is not an encoding.") from error
+        return encoding
+
+    def _undecodable(self, file: File, error: UnicodeError) -> InputError:
+        """Decoding runs ahead of the lines, so the line at fault takes a second pass to find."""
+        self._line = 1
+        if isinstance(error, UnicodeDecodeError):
+            with self._open(file, errors="baton.mark") as stream:
+                while (text := stream.read(PIECE_CHARS)) and _UNDECODABLE not in text:
+                    self._line += text.count("\n")
+                self._line += text.partition(_UNDECODABLE)[0].count("\n")
+            cause = f"the byte 0x{error.object[error.start]:02x} is not {error.encoding.upper()}"
+        else:
+            cause = str(error)
+        return self._error(f"{cause}. Name the file's encoding, as in datamodule.encoding=cp1252")
+
+    def _too_long(self, what: str) -> InputError:
+        return self._error(f"{what} is longer than the limit of {LONGEST_RECORD >> 20} MB")
+
+    def _error(self, cause: str) -> InputError:
+        return InputError(f"{self._files[self._index]}, line {self._line}: {cause}.")
+
+
+def missing_field(what: str, field: str, fields: list[str]) -> str:
+    names = ", ".join(repr(name[:40]) for name in fields[:30]) or "none"
+    return f"{what} has no field '{field}'. Its fields are {names}; set datamodule.text_field"

@@ -1,0 +1,247 @@
+"""A split's text as blocks of tokens, made on demand and shared through the cache."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import zstandard
+
+from baton.config.schema import DataConfig
+from baton.data.blocks import BLOCK_CHARS, Block, Tokens, cut_blocks, token_dtype
+from baton.data.cache import Cache, cache_root, fingerprint
+from baton.data.corpus import FORMAT_VERSION, Split
+from baton.data.hub import Downloader
+from baton.data.order import Address, front_to_back, held_out_shares
+from baton.data.parts import Parts
+from baton.data.readers import Bookmark, Piece
+from baton.data.threads import Stop
+from baton.data.tokenizer import Tokenizer
+from baton.errors import BatonError
+
+# How long another process may hold a claim before this one does the work as well.
+TOKENIZING_PATIENCE = 20.0
+READING_PATIENCE = 120.0
+REREAD_BYTES = 8 << 20  # A local Parquet part this small is read again for each of its blocks.
+
+
+class TextSource:
+    """A part is scanned once, to find its blocks; a block is tokenized once, when it is wanted.
+
+    The scan leaves an index. Where the file cannot be entered at a block, because it is remote,
+    compressed or CSV, the scan also leaves each block's text in the cache as it goes.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        downloader: Downloader,
+        stop: Stop,
+        holds_out: bool = False,
+        threads: int = 2,
+    ) -> None:
+        reading = (config.text_field, config.rows, config.encoding, config.delimiter)
+        name = fingerprint(FORMAT_VERSION, split.digest, config.source, reading)
+        self.cache = Cache(cache_root(config) / name)
+        self._tokenizer, self._stop, self._threads = tokenizer, stop, threads
+        self._parts = Parts(split.files, config, downloader, self._remember)
+        self._indexes: dict[tuple[int, int], dict[str, Any]] = {}
+        self._scans: dict[tuple[int, int], Future[None]] = {}
+        self.units = len(self._parts.units)
+        self.streams = config.source == "huggingface"
+        self.skipped = 0
+        self._held_out = held_out_shares(self.units) if holds_out else {}
+
+    def part_count(self, unit: int) -> int:
+        return self._parts.count(unit)
+
+    def block_count(self, unit: int, part: int) -> int:
+        return len(self._scanned(unit, part)["chars"])
+
+    def block_chars(self, address: Address) -> int | None:
+        unit, part, block = address
+        # A copy of the text answers before the scan, and so the download, has ended.
+        found = self._await(unit, part, lambda: self._index(unit, part) or self._copy(address))
+        if isinstance(found, Block):
+            return found.chars
+        if block < len(found["chars"]):
+            return int(found["chars"][block])
+        return None
+
+    def finish_part(self, unit: int, part: int) -> None:
+        self.skipped += self._scanned(unit, part)["skipped"]
+
+    def tokens(self, addresses: list[Address]) -> list[Tokens]:
+        """Ranks want the same blocks together. Each takes what is unclaimed, then the others'."""
+        keys = [self._token_key(address) for address in addresses]
+        found = [self.cache.get(key) for key in keys]
+        deadline = time.monotonic() + TOKENIZING_PATIENCE
+        while missing := [index for index, data in enumerate(found) if data is None]:
+            insist = time.monotonic() > deadline
+            with ThreadPoolExecutor(self._threads) as pool:
+                attempts = {
+                    index: pool.submit(
+                        self._try_making,
+                        keys[index],
+                        partial(self._encode, addresses[index]),
+                        insist,
+                    )
+                    for index in missing
+                }
+            for index, attempt in attempts.items():
+                found[index] = attempt.result()
+            if None in found:
+                self._stop.sleep(0.02)
+        return [np.frombuffer(data or b"", token_dtype(self._tokenizer)) for data in found]
+
+    def documents(self) -> Iterator[str]:
+        head = ""
+        for block in map(self._text, front_to_back(self)):
+            texts = [head + block.documents[0], *block.documents[1:]]
+            head = texts.pop() if block.unfinished else ""
+            yield from texts
+
+    def held_out_blocks(self) -> Iterator[Block]:
+        for unit in self._held_out:
+            if self.part_count(unit) and self.block_chars((unit, 0, 0)) is not None:
+                yield self._hold_out(unit)[1]
+
+    def held_out_tokens(self) -> Iterator[Tokens]:
+        def encode() -> bytes:
+            return b"".join(b.tokenize(self._tokenizer).tobytes() for b in self.held_out_blocks())
+
+        data = self._remember(f"held-out/{self._tokenizer.fingerprint}", encode)
+        yield np.frombuffer(data, token_dtype(self._tokenizer))
+
+    def _is_shared_with_validation(self, address: Address) -> bool:
+        return address[0] in self._held_out and address[1:] == (0, 0)
+
+    def _token_key(self, address: Address) -> str:
+        kind = "kept" if self._is_shared_with_validation(address) else "tokens"
+        return f"{kind}/{self._tokenizer.fingerprint}/{address}"
+
+    def _encode(self, address: Address) -> bytes:
+        shared = self._is_shared_with_validation(address)
+        block = self._hold_out(address[0])[0] if shared else self._text(address)
+        return block.tokenize(self._tokenizer).tobytes()
+
+    def _hold_out(self, unit: int) -> tuple[Block, Block]:
+        block = self._text((unit, 0, 0))
+        if self.streams or self._parts.is_parquet(unit):
+            size = max(block.chars, sum(file.size for file in self._parts.units[unit]))
+        else:
+            size = sum(self._scanned(unit, 0)["chars"])  # The same in any encoding.
+        return block.hold_out(max(1, min(BLOCK_CHARS, int(size * self._held_out[unit]))))
+
+    def _text(self, address: Address) -> Block:
+        unit, part, block = address
+        if self._needs_copy(unit, part):
+            copy: Block = self._await(unit, part, lambda: self._copy(address))
+            return copy
+        self._check_unchanged(unit)
+        if self._parts.is_parquet(unit):
+            return next(
+                islice(cut_blocks(filter(None, self._parts.pieces(unit, part))), block, None)
+            )
+        start = Bookmark(*self._scanned(unit, part)["bookmarks"][block])
+        return next(cut_blocks(filter(None, self._parts.reader(unit, start))))
+
+    def _needs_copy(self, unit: int, part: int) -> bool:
+        if self._parts.is_parquet(unit) and not self._parts.units[unit][0].remote:
+            return self._parts.parquet(unit).part_bytes[part] > REREAD_BYTES
+        return not self._parts.takes_bookmarks(unit)
+
+    def _copy(self, address: Address) -> Block | None:
+        data = self.cache.get(f"text/{address}")
+        return None if data is None else Block.from_bytes(zstandard.decompress(data))
+
+    def _index(self, unit: int, part: int) -> dict[str, Any] | None:
+        index = self._indexes.get((unit, part)) or self.cache.get_json(f"index/{unit}/{part}")
+        if index:
+            if len(self._indexes) > 64:
+                self._indexes.clear()
+            self._indexes[unit, part] = index
+        return index or None
+
+    def _scanned(self, unit: int, part: int) -> dict[str, Any]:
+        index: dict[str, Any] = self._await(unit, part, lambda: self._index(unit, part))
+        return index
+
+    def _await(self, unit: int, part: int, look: Callable[[], Any]) -> Any:
+        """Wait for something that a scan of the part leaves, here or in another process."""
+        started = time.monotonic()
+        while (found := look()) is None:
+            if (scan := self._scans.get((unit, part))) is None:
+                insist = time.monotonic() - started > READING_PATIENCE
+                scan = self._stop.spawn(partial(self._scan_if_unclaimed, unit, part, look, insist))
+                self._scans[unit, part] = scan
+            # A scan that failed further on has still left the blocks before the fault.
+            if wait([scan], 0.02).done:
+                self._scans.pop((unit, part), None)
+                if look() is None:
+                    scan.result()
+            self._stop.check()
+        if (scan := self._scans.get((unit, part))) and scan.done() and not scan.exception():
+            self._scans.pop((unit, part), None)
+        return found
+
+    def _scan_if_unclaimed(
+        self, unit: int, part: int, look: Callable[[], Any], insist: bool
+    ) -> None:
+        with self.cache.claim(f"scan/{unit}/{part}") as ours:
+            if not (ours or insist):
+                self._stop.sleep(0.05)
+            elif look() is None:
+                self._scan(unit, part)
+                if look() is None:
+                    raise BatonError(
+                        f"The cache in {self.cache.folder} loses what is written to it."
+                    )
+
+    def _scan(self, unit: int, part: int) -> None:
+        index: dict[str, Any] = {"chars": [], "bookmarks": [Bookmark()], "skipped": 0}
+
+        def texts(pieces: Iterable[Piece | None]) -> Iterator[Piece]:
+            for piece in pieces:
+                if piece is None:
+                    index["skipped"] += 1
+                else:
+                    yield piece
+
+        self._check_unchanged(unit)
+        reader = self._parts.reader(unit, Bookmark()) if self._parts.takes_bookmarks(unit) else None
+        needs_copy, compressor = self._needs_copy(unit, part), zstandard.ZstdCompressor(level=-1)
+        for number, block in enumerate(cut_blocks(texts(reader or self._parts.pieces(unit, part)))):
+            self._stop.check()
+            index["chars"].append(block.chars)
+            if reader:
+                index["bookmarks"].append(reader.bookmark())
+            elif needs_copy and self.cache.get(key := f"text/{(unit, part, number)}") is None:
+                self.cache.put(key, compressor.compress(block.to_bytes()))
+        self.cache.put_json(f"index/{unit}/{part}", index)
+
+    def _check_unchanged(self, unit: int) -> None:
+        for file in self._parts.units[unit]:
+            file.check_unchanged()
+
+    def _remember(self, key: str, make: Callable[[], bytes]) -> bytes:
+        deadline = time.monotonic() + READING_PATIENCE
+        data = self.cache.get(key)
+        while data is None:
+            if (data := self._try_making(key, make, insist=time.monotonic() > deadline)) is None:
+                self._stop.sleep(0.02)
+        return data
+
+    def _try_making(self, key: str, make: Callable[[], bytes], insist: bool) -> bytes | None:
+        """The entry, unless another process is making it."""
+        self._stop.check()
+        with self.cache.claim(key) as ours:
+            data = self.cache.get(key)
+            if data is None and (ours or insist):
+                self.cache.put(key, data := make())
+        return data
