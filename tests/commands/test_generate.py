@@ -46,7 +46,8 @@ def test_samples_of_a_file_of_prompts(baton, trained_run, tmp_path):
     assert [sample["prompt"] for sample in samples] == ["one"] * 2 + ["a longer one"] * 2
     assert samples[0] != samples[1]
     shown = baton("generate", trained_run, *flags, "--seed", "3").out
-    assert shown == printable("\n---\n".join(s["prompt"] + s["completion"] for s in samples)) + "\n"
+    texts = [s["prompt"] + s["completion"].removesuffix("\ufffd") for s in samples]
+    assert shown == printable("\n---\n".join(texts)) + "\n"
 
 
 def test_control_characters_never_leave_raw(baton, tmp_path):

@@ -129,7 +129,8 @@ def test_streamed_text_is_the_completion_and_comes_before_the_end(model):
     assert events.index(pieces[1]) < 20
     for index, result in enumerate(completions):
         streamed = "".join(text for i, text in pieces if i == index)
-        assert streamed == result.completion == BYTES.decode(result.tokens)
+        assert result.completion == BYTES.decode(result.tokens)
+        assert streamed == result.completion.removesuffix("\ufffd")
 
 
 def test_control_characters_are_escaped():

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # C0 and C1 controls but tab and newline, and the marks that reorder a line.
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# What a tokenizer decodes the first bytes of a character to.
+UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Request:
     context: int | None = None  # None is the model's own
     batch_size: int = 16
     fused: bool = False  # faster, but it bypasses the modules: not for a sharded model
-    # Called with (prompt's index, new text), prompt after prompt; each begins with "".
+    # Called with (prompt's index, new text), prompt after prompt, at least once for each.
     on_text: Callable[[int, str], None] | None = None
 
     def __post_init__(self) -> None:
@@ -74,7 +76,7 @@ class TextStream:
     def add(self, token: int) -> str:
         self.held.append(token)
         text = self.rest()
-        if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):
+        if not text or text.endswith(UNFINISHED):
             return ""
         self.shown, self.held = self.held, []
         return text
@@ -129,11 +131,6 @@ def _complete(
         known = logits[:, : tokenizer.vocab_size]  # published models pad their vocabulary too
         return pick(known, draws, request.temperature, request.top_k, request.top_p)
 
-    def extend(row: int, text: str) -> None:
-        results[row].completion += text
-        if row == 0 and text:  # the other rows wait for their turn
-            show(indices[0], text)
-
     show(indices[0], "")
     for row, token in continue_texts(
         model,
@@ -145,10 +142,12 @@ def _complete(
         fused=request.fused,
     ):
         results[row].tokens.append(token)
-        extend(row, streams[row].add(token))
-    for row, stream in enumerate(streams):
-        extend(row, stream.rest())
-    for index, result in zip(indices[1:], results[1:], strict=True):
-        show(index, "")
-        show(index, result.completion)
+        results[row].completion += (text := streams[row].add(token))
+        if row == 0 and text:  # the other rows wait for their turn
+            show(indices[0], text)
+    for index, result, stream in zip(indices, results, streams, strict=True):
+        if index != indices[0]:
+            show(index, result.completion)
+        result.completion += (rest := stream.rest())
+        show(index, rest.removesuffix(UNFINISHED))  # `max_tokens` may cut a character in two
     return results
