@@ -17,3 +17,11 @@ class SourceOutage(BatonError):
     """The data's source stayed unreachable. The run can be resumed once it is back."""
 
     exit_code = 75
+
+
+class Reported(BatonError):
+    """A run ended early and has already said why."""
+
+    def __init__(self, exit_code: int) -> None:
+        super().__init__(exit_code)
+        self.exit_code = exit_code

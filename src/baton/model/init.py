@@ -30,7 +30,9 @@ def initial_rows(model: GPT, seed: int, name: str, rows: range) -> Tensor:
     blocks = range(rows.start // BLOCK_ROWS, rows.stop // BLOCK_ROWS + 1)
     values = torch.empty(len(blocks), BLOCK_ROWS, *row_shape)
     for block, part in zip(blocks, values, strict=True):
-        part.normal_(0, std, generator=torch.Generator().manual_seed(derive_seed(seed, name, block)))
+        part.normal_(
+            0, std, generator=torch.Generator().manual_seed(derive_seed(seed, name, block))
+        )
     values = values.flatten(0, 1)[rows.start % BLOCK_ROWS :][: len(rows)]
     if name in ("embedding", "head"):
         values[max(0, model.vocab_size - rows.start) :] = 0

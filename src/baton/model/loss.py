@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton.model.cost import CHUNK_LOGITS
+
 IGNORE = -100
-# Logits in one chunk. A GPU needs large products to stay busy.
-CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
 
 ChunkLoss = Callable[[Tensor, Tensor, int, bool], Tensor]
 
@@ -41,7 +41,8 @@ class _HeadLoss(torch.autograd.Function):
         score: ChunkLoss,
         differentiate: bool,
     ) -> Tensor:
-        size = min(len(hidden), max(1, CHUNK_LOGITS.get(hidden.device.type, 2**25) // len(weight)))
+        most = max(1, CHUNK_LOGITS["cuda" if hidden.is_cuda else "cpu"] // len(weight))
+        size = min(len(hidden), 2 ** (most.bit_length() - 1))  # a power of two splits most evenly
         buffer = hidden.new_empty(size, len(weight))
         loss = hidden.new_zeros((), dtype=torch.float32)
         weight = weight.to(hidden.dtype)

@@ -25,7 +25,8 @@ class Attempt:
     # Stands until the attempt records another cause, which a killed one never does.
     cause: str = KILLED
     message: str = ""
-    preempted: bool = False
+    preempted: bool = False  # or requeued or cancelled by hand: SLURM ended it
+    got_sigterm: bool = False
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
     job_id: str | None = None
@@ -34,7 +35,7 @@ class Attempt:
     start_step: int = 0
     step: int = 0
     saved_step: int = 0
-    steps_redone: int = 0
+    furthest_before: int = 0
     max_steps: int | None = None
     train_loss: float | None = None
     val_loss: float | None = None
@@ -46,6 +47,10 @@ class Attempt:
     @property
     def steps_done(self) -> int:
         return self.step - self.start_step
+
+    @property
+    def steps_redone(self) -> int:
+        return max(0, min(self.step, self.furthest_before) - self.start_step)
 
 
 class History:
@@ -78,6 +83,22 @@ class History:
     def write_failure(self, number: int, rank: int, cause: str, message: str) -> None:
         """Any rank may say why it fails. That outranks rank 0, which sees only a lost peer."""
         write_text(self.folder / f"{number}.rank{rank}.failure", json.dumps([cause, message]))
+
+    def furthest_step(self, before: int, logged_step: int) -> int:
+        """How far the earlier attempts got. A killed one's record lags behind its metrics."""
+        earlier = [attempt for attempt in self.read() if attempt.number < before]
+        if earlier and earlier[-1].cause in CRASHES and logged_step > earlier[-1].step:
+            earlier[-1].step = logged_step
+            self.write(earlier[-1])
+        return max((attempt.step for attempt in earlier), default=0)
+
+    def settle_as_finished(self, step: int, val_loss: float | None) -> None:
+        """Mend the record of an attempt that was killed just after its last save."""
+        for last in self.read()[-1:]:
+            if last.cause != FINISHED:
+                last.cause, last.step, last.saved_step = FINISHED, step, step
+                last.val_loss = val_loss
+                self.write(last)
 
 
 def goodput(attempts: list[Attempt], running: bool) -> float | None:

@@ -51,6 +51,11 @@ class Progress:
     def epochs_done(self) -> int:
         return self.epoch + self.ends_epoch
 
+    @property
+    def logged_step(self) -> int:
+        """The last step whose metrics are complete."""
+        return self.step - (self.open_row is not None)
+
     def at_end(self, trainer: TrainerConfig) -> bool:
         return (
             self.stopped_early

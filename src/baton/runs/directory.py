@@ -54,9 +54,12 @@ class Run:
     def history(self) -> History:
         return History(self.path)
 
+    def has_checkpoint(self) -> bool:
+        return bool(saved_steps(self.checkpoints))
+
     def has_begun(self) -> bool:
         """Whether there is any work to lose."""
-        return self.metrics.exists() or bool(saved_steps(self.checkpoints))
+        return self.metrics.exists() or self.has_checkpoint()
 
     def stored_config(self) -> Config | None:
         copies = [saved.path / "config.yaml" for saved in saved_steps(self.checkpoints).values()]
@@ -105,10 +108,16 @@ class Run:
                 log.warning("torch was %s at the last attempt, so rounding may differ.", before)
         write_text(path, json.dumps(versions, indent=1))
 
+    def val_loss(self) -> float | None:
+        return next((attempt.val_loss for attempt in reversed(self.history.read())), None)
+
     def submitted_job(self) -> str | None:
         with suppress(OSError):
             return (self.path / "job_id").read_text()
         return None
+
+    def submitted_at(self) -> float:
+        return (self.path / "job_id").stat().st_mtime
 
     def record_submission(self, job_id: str) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
-from baton.config.schema import Config, DataConfig
+from baton.config.schema import Config
 from baton.data.datamodule import Batch
-from baton.data.tokenizer import Tokenizer, load_tokenizer
+from baton.data.tokenizer import Tokenizer
 from baton.model.gpt import GPT
 from baton.model.init import derive_seed
 from baton.model.loss import IGNORE
@@ -32,6 +32,7 @@ class GPTModule(LightningModule):
         self.config = config
         self.tokenizer = tokenizer
         self.progress = Progress()
+        self.resuming = False
         self.shards = 1
         if model is None:
             with torch.device("meta"):
@@ -44,12 +45,7 @@ class GPTModule(LightningModule):
     ) -> "GPTModule":
         """One whole model from a run directory, a checkpoint or a Hugging Face model."""
         source = open_pretrained(str(checkpoint_path))
-        if source.checkpoint:
-            config = source.checkpoint.config()
-        else:
-            data = DataConfig(tokenizer=source.tokenizer, seq_len=source.context)
-            config = Config(model=source.model_config, datamodule=data)
-        return cls(config, load_tokenizer(source.tokenizer), source.load()).to(map_location)
+        return cls(source.config(), source.load_tokenizer(), source.load()).to(map_location)
 
     def configure_model(self) -> None:
         """Shard first and allocate second, so that no rank ever holds the whole model."""
@@ -67,9 +63,7 @@ class GPTModule(LightningModule):
             mesh = sharding.make_mesh(device.type, trainer.world_size, self.shards)
             sharding.shard(self.model, mesh, bf16=trainer.precision == "bf16-mixed")
         self.model.to_empty(device=device)
-
-    def on_train_start(self) -> None:
-        if self.trainer.ckpt_path:
+        if self.resuming:
             return  # the run's own checkpoint wins over `init_from`
         if self.config.init_from:
             open_pretrained(self.config.init_from).load_into(self.model)

@@ -1,0 +1,7 @@
+# `baton resume` puts the run's own config in place of `stored`.
+defaults:
+  - base
+  - stored
+  - logger: null
+  - callbacks: null
+  - _self_

@@ -1,0 +1,63 @@
+"""The one owner of signals. A handler only sets a flag, which the ranks read between steps."""
+
+import ctypes
+import os
+import signal
+import sys
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
+# Set for the ranks that `spawn` starts: the process id of their launcher.
+LAUNCHER_PID = "BATON_LAUNCHER_PID"
+
+_received = 0
+_interrupts = 0
+
+
+def received() -> int:
+    """The first stop signal that came, or 0."""
+    return _received
+
+
+def listen() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, _note)
+    # `spawn` blocks them until here, so that none is lost while Python starts.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    if LAUNCHER_PID in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
+        _die_with_launcher()
+
+
+def release() -> None:
+    """Restore the usual behaviour, for work that has nothing to save."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if _received:
+        raise SystemExit(128 + _received)
+
+
+def ignore() -> None:
+    """Once the outcome is settled, a late signal must not change the exit code."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _note(number: int, frame: FrameType | None) -> None:
+    global _received, _interrupts
+    _received = _received or number
+    # A spawned rank gets each Ctrl+C twice, from the terminal and from its launcher.
+    if number == signal.SIGINT and LAUNCHER_PID not in os.environ:
+        _interrupts += 1
+        if _interrupts > 1:
+            os._exit(128 + number)
+        os.write(2, b"\nStopping after this step. Press Ctrl+C again to exit without saving.\n")
+
+
+def _die_with_launcher() -> None:
+    """An orphaned rank would go on writing checkpoints."""
+    if sys.platform == "linux":
+        pr_set_pdeathsig = 1
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+    if os.getppid() != int(os.environ.get(LAUNCHER_PID, os.getppid())):
+        os._exit(1)

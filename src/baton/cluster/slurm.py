@@ -1,0 +1,96 @@
+"""Questions to SLURM: through its environment variables, and through its commands."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterable
+from contextlib import suppress
+
+from baton.errors import BatonError, InputError
+
+# SLURM numbers its own steps (batch, interactive) from here up.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+
+
+def job_id() -> str | None:
+    """An array task is `<array>_<task>`, since the last task's plain id names the whole array."""
+    env = os.environ
+    if "SLURM_ARRAY_TASK_ID" in env:
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env.get("SLURM_JOB_ID")
+
+
+def batch_job_id() -> str | None:
+    """This job's id if it came from `sbatch`. No other kind can be requeued."""
+    return job_id() if os.environ.get("ENVIRONMENT") == "BATCH" else None
+
+
+def restart_count() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def in_step() -> bool:
+    """Whether `srun` started this as a task. A shell from `salloc` or `srun --pty` is not one."""
+    step = int(os.environ.get("SLURM_STEP_ID", -1))
+    return 0 <= step < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in os.environ
+
+
+def forget_enclosing_job() -> None:
+    """A job submitted from inside another would inherit its task counts and memory."""
+    if "SLURM_JOB_ID" in os.environ:
+        for name in [name for name in os.environ if name.startswith("SLURM_")]:
+            if not name.startswith("SLURM_CONF"):
+                del os.environ[name]
+
+
+def require() -> None:
+    if not shutil.which("sbatch"):
+        raise InputError(
+            "hydra/launcher=submitit_slurm needs sbatch, which is not on this machine's PATH. "
+            "Submit from a login node, or use hydra/launcher=submitit_local."
+        )
+
+
+def run(*command: str, timeout: float = 60) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BatonError(f"Could not run {command[0]}: {error}") from None
+    if done.returncode:
+        raise BatonError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def job_state(job: str) -> tuple[str, bool]:
+    """The job's state, and whether it has been chosen for preemption."""
+    shown = run("scontrol", "show", "job", job)
+    # Matched at the start of a line, where the job's name and comment cannot be.
+    state = re.search(r"^\s*JobState=(\S+)", shown, re.MULTILINE)
+    preempted = re.search(r"^\s*(PreemptEligibleTime=\S+ )?PreemptTime=\d", shown, re.MULTILINE)
+    return state[1] if state else "UNKNOWN", bool(preempted)
+
+
+def queue(jobs: Iterable[str], timeout: float = 60) -> dict[str, str] | None:
+    """The states of those jobs that have not ended, or None if SLURM does not answer."""
+    if not (wanted := set(jobs)):
+        return {}
+    listed = ",".join({job.split("_")[0] for job in wanted})
+    try:
+        rows = run("squeue", "--noheader", "--array", "-o", "%i %T", "-j", listed, timeout=timeout)
+    except BatonError as error:
+        return {} if "Invalid job id" in str(error) else None
+    states = dict(row.split() for row in rows.splitlines())
+    return {job: state for job, state in states.items() if job in wanted}
+
+
+def partition_has_gpus(partition: str | None) -> bool | None:
+    """For a list of partitions, or the default one. None if SLURM does not answer."""
+    with suppress(BatonError):
+        rows = [row.split() for row in run("sinfo", "--noheader", "-o", "%P %G").splitlines()]
+        return any(
+            "gpu" in resources
+            for name, resources in rows
+            if (name.rstrip("*") in partition.split(",") if partition else name.endswith("*"))
+        )
+    return None

@@ -1,0 +1,239 @@
+"""One attempt at a run, on one rank: from taking the lock to deciding on a requeue."""
+
+import errno
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from baton.cluster import requeue, signals, slurm
+from baton.cluster.layout import Layout, share_cores
+from baton.cluster.ranks import Ranks, is_lost_peer
+from baton.cluster.watchdog import Watchdog
+from baton.commands.opening import Opening, open_run, pin_inputs
+from baton.config.schema import Config
+from baton.data.cache import cache_root
+from baton.errors import BatonError, InputError, SourceOutage
+from baton.runs import attempts, lock, shelf
+from baton.runs import log as run_log
+from baton.runs.attempts import Attempt
+from baton.runs.directory import Run
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 10
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG)
+# When the work began: the process's start, or for a sweep's later members the last one's end.
+_began = psutil.Process().create_time()
+
+
+def run_attempt(config: Config, layout: Layout) -> int:
+    """Returns the exit code. Whatever went wrong has been logged and recorded."""
+    global _began
+    run_log.to_console(layout.rank)
+    share_cores(layout)
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root(config.datamodule) / "compile"))
+    sys.path.append(str(Path.cwd()))  # a user's own callbacks
+    with ExitStack() as cleanup:
+        code = _Attempt(config, Ranks.join(layout, config.trainer), cleanup).run_to_end()
+    _began = time.time()
+    return code
+
+
+class _Attempt:
+    def __init__(self, config: Config, ranks: Ranks, cleanup: ExitStack) -> None:
+        self.config, self.ranks, self.cleanup = config, ranks, cleanup
+        self.run = Run.of(config)
+        self.history = self.run.history
+        self.job_id = slurm.batch_job_id()
+        self.record: Attempt | None = None  # until this attempt holds the lock and has work to do
+        self._ended = threading.Event()
+
+    def run_to_end(self) -> int:
+        """A `BatonError` is raised on all ranks alike; anything else may be this rank's alone."""
+        try:
+            code = self._train()
+        except BatonError as error:
+            code = self._fail(error)
+        except Exception as error:
+            return self._crash(error)
+        self.ranks.leave()
+        return code
+
+    def _train(self) -> int:
+        ranks = self.ranks
+        self.record = record = ranks.on_first(self._claim)
+        if record is None:
+            return 0
+        if not ranks.is_first:
+            self.cleanup.enter_context(run_log.to_file(self.run.log_file, ranks.layout.rank))
+        watchdog = Watchdog(
+            self.config.trainer.watchdog_minutes,
+            self.run.log_file,
+            lambda message: self._record_failure(attempts.WATCHDOG, message),
+        )
+        self.cleanup.callback(watchdog.stop)
+        opening = ranks.on_first(self._open)
+        from baton.training.fit import assemble
+
+        training = assemble(
+            opening.config,
+            opening.tokenizer(),
+            opening.pin,
+            opening.progress.position,
+            ranks,
+            record,
+            watchdog,
+        )
+        training.fit(opening.checkpoint and opening.checkpoint.path)
+        watchdog.feed(starting=True)
+        cause = training.conductor.cause
+        if cause == attempts.FINISHED:
+            self._end(cause)
+            if ranks.is_first:
+                self._celebrate(training.conductor.sample)
+            return 0
+        ranks.on_first(lambda: self._stop(cause))
+        return 128 + signal.Signals[cause] if cause.startswith("SIG") else SourceOutage.exit_code
+
+    def _claim(self) -> Attempt | None:
+        """Lock the run and begin a record; or None, if the run is finished."""
+        run = self.run
+        try:
+            run.path.mkdir(parents=True, exist_ok=True)
+            self.cleanup.enter_context(lock.acquire(run.path))
+        except OSError as error:
+            raise InputError(f"Cannot write to run_dir={run}: {error.strerror}.") from None
+        self.cleanup.enter_context(run_log.to_file(run.log_file, rank=0))
+        run.check(self.config)
+        self.checkpoint = shelf.recover(run.checkpoints)
+        progress = Opening(self.config, self.checkpoint, {}).progress
+        if progress.finished(self.config.trainer):
+            log.info("Run %s is already finished, at step %d.", run, progress.step)
+            self.history.settle_as_finished(progress.step, progress.val_loss)
+            return None
+        return Attempt(
+            self.history.next_number(),
+            _began,
+            job_id=self.job_id,
+            restart_count=slurm.restart_count(),
+            world_size=self.ranks.layout.world_size,
+            start_step=progress.step,
+            step=progress.step,
+            saved_step=progress.step,
+            max_steps=self.config.trainer.max_steps,
+            val_loss=progress.val_loss,
+        )
+
+    def _open(self) -> Opening:
+        assert self.record
+        if self.job_id:
+            # SLURM requeues a job by itself when a node fails, so the bounds apply here too.
+            requeue.check_budget(self.history, self.job_id, self.config.requeue)
+            if not shutil.which("scontrol"):
+                log.warning("There is no scontrol here, so this job cannot requeue itself.")
+        self.history.write(self.record)
+        threading.Thread(target=self._keep_record_fresh, daemon=True).start()
+        self.cleanup.callback(self._ended.set)
+        opening = pin_inputs(self.config, self.checkpoint)
+        logged_step = open_run(self.run, opening)
+        self.record.furthest_before = self.history.furthest_step(self.record.number, logged_step)
+        return opening
+
+    def _keep_record_fresh(self) -> None:
+        """For `baton status`, and so that a killed attempt leaves a true record."""
+        record = self.record
+        assert record
+        while not self._ended.wait(0.2):
+            # A job that is being preempted may be killed before its step ends.
+            terminated = signals.received() == signal.SIGTERM and not record.got_sigterm
+            if terminated or time.time() - record.ended > _HEARTBEAT_SECONDS:
+                record.got_sigterm |= terminated
+                record.ended = time.time()
+                with suppress(OSError):
+                    self.history.write(record)
+
+    def _end(self, cause: str, message: str = "") -> None:
+        self._ended.set()
+        if self.record and self.ranks.is_first:
+            self.record.cause, self.record.message, self.record.ended = cause, message, time.time()
+            with suppress(OSError):
+                self.history.write(self.record)
+
+    def _stop(self, cause: str) -> None:
+        assert self.record
+        self._end(cause)
+        step = self.record.saved_step
+        path = Run(self.run.checkpoints / f"step_{step}")
+        log.info("Stopped by %s at step %d. Emergency checkpoint: %s", cause, step, path)
+        log.info("To continue, run the same command again, or: baton resume %s", self.run)
+        if self.job_id and shutil.which("scontrol"):
+            requeue.decide(self.history, self.record, self.config.requeue)
+
+    def _celebrate(self, sample: str) -> None:
+        record, run = self.record, self.run
+        assert record
+        loss = (
+            "" if record.val_loss is None else f", with a validation loss of {record.val_loss:.4f}"
+        )
+        log.info("Finished at step %d%s.", record.step, loss)
+        if sample:
+            log.info("A sample:\n")
+            print(sample, flush=True)
+        scripts = Path(sys.executable).parent  # `make train` leaves its environment inactive
+        on_path = shutil.which("baton") or not (scripts / "baton").exists()
+        prefix = "" if on_path else f"{Run(scripts)}/"
+        log.info("\nNext:\n  %sbaton generate %s --prompt 'import '", prefix, run)
+        log.info(
+            "  %stensorboard --logdir %s", prefix, "logs" if str(run).startswith("logs/") else run
+        )
+        if record.max_steps == record.step:
+            log.info("  %sbaton resume %s trainer.max_steps=%d", prefix, run, 2 * record.step)
+
+    def _fail(self, error: BatonError) -> int:
+        if self.ranks.is_first:
+            log.error("%s", error)
+            self._end(attempts.ERROR, str(error))
+        return error.exit_code
+
+    def _crash(self, error: Exception) -> int:
+        if is_lost_peer(error):
+            log.error("Rank %d lost contact with another rank.", self.ranks.layout.rank)
+            log.warning("The collective's error:", exc_info=True, extra={"file_only": True})
+            self._end(attempts.LOST_RANK)
+            return 1
+        message = _known_cause(error)
+        log.error("%s", message or "The run failed:", exc_info=not message)
+        message = message or f"{type(error).__name__}: {error}"
+        self._record_failure(attempts.ERROR, message)
+        self._end(attempts.ERROR, message)
+        return 1
+
+    def _record_failure(self, cause: str, message: str) -> None:
+        if self.record:
+            with suppress(OSError):
+                self.history.write_failure(
+                    self.record.number, self.ranks.layout.rank, cause, message
+                )
+
+
+def _known_cause(error: Exception) -> str | None:
+    """A message for the failures whose traceback would not help."""
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return f"{error}. Make room or mend the folder, then run the same command to resume."
+    if isinstance(error, MemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    ):
+        return (
+            "Out of memory. Lower datamodule.micro_batch_size, set "
+            "trainer.activation_checkpointing=true, or raise trainer.devices; none of them changes "
+            "the result. `baton plan` estimates what fits."
+        )
+    return None

@@ -1,0 +1,89 @@
+"""Estimate a run's memory, checkpoint size, hours and SLURM jobs, without building the model.
+
+baton plan experiment=fineweb_1b trainer.devices=8 --gpu h100 --mfu 0.4 --job_hours 4
+"""
+
+import argparse
+import math
+
+from hydra.core.hydra_config import HydraConfig
+
+from baton.cluster.gpus import GPUS
+from baton.cluster.jobs import job_layout
+from baton.cluster.layout import host_memory
+from baton.commands.opening import with_vocabulary
+from baton.config.checks import check_batch
+from baton.config.schema import Config
+from baton.data.tokenizer import load_tokenizer
+from baton.errors import InputError
+from baton.model import cost
+
+# Of each job, this goes to starting up and to the warning before its limit.
+_OVERHEAD_HOURS = 3 / 60
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpu", type=str.lower, choices=[*GPUS, "cpu"], help="default: h100; cpu is this machine"
+    )
+    parser.add_argument("--mfu", type=float, default=0.4, help="assumed MFU (default: 0.4)")
+    parser.add_argument("--job_hours", type=float, help="a job's limit (default: the launcher's)")
+
+
+def plan(config: Config, args: argparse.Namespace) -> None:
+    launcher = HydraConfig.get().launcher
+    shape = {key: launcher.get(key) for key in ("nodes", "tasks_per_node", "gpus_per_node")}
+    layout = job_layout(config.trainer, shape)
+    job_hours = launcher.get("timeout_min", 60) / 60 if args.job_hours is None else args.job_hours
+    if not 0 < args.mfu <= 1:
+        raise InputError(f"--mfu is a share above 0 and at most 1, not {args.mfu}.")
+    if not job_hours > _OVERHEAD_HOURS:
+        raise InputError(f"--job_hours must be above {_OVERHEAD_HOURS}, the time a job loses.")
+    check_batch(config, layout.world_size)
+    if config.model.vocab_size is None:
+        config = with_vocabulary(config, load_tokenizer(config.datamodule.tokenizer))
+    trainer, data = config.trainer, config.datamodule
+    name = args.gpu or ("cpu" if trainer.accelerator == "cpu" else "h100")
+    gpu = GPUS.get(name)
+    hardware = cost.Hardware(
+        "cuda" if gpu else "cpu",
+        gpu.memory if gpu else host_memory(layout),
+        trainer.precision == "bf16-mixed" or (trainer.precision == "auto" and gpu is not None),
+        layout.world_size,
+        trainer.shards(layout.world_size, layout.devices),
+    )
+    micro_batch_size = cost.micro_batch_size(config, hardware)
+    memory = cost.memory(config, hardware, micro_batch_size)
+    tokens = (trainer.max_steps or 0) * data.batch_size * data.seq_len
+    lines = {
+        "Parameters": f"{cost.parameters(config.model):,}",
+        "Tokens a step": f"{data.batch_size * data.seq_len:,}",
+        "Tokens": f"{tokens:,}" if tokens else "depend on the corpus: no trainer.max_steps",
+        "Devices": f"{layout.world_size} x {name}, on {layout.nodes} node(s)",
+        "Micro-batch": f"{micro_batch_size} x {data.seq_len} tokens",
+        "Memory a device": _gigabytes(sum(memory.values())),
+        **{f"  {kind}": _gigabytes(size) for kind, size in memory.items()},
+        "Fits": _verdict(cost.fits(config, hardware, micro_batch_size), hardware),
+        "Checkpoint": f"{_gigabytes(cost.checkpoint_bytes(config))} each",
+    }
+    if gpu and tokens:
+        flops = tokens * cost.flops_per_token(config.model, data.seq_len)
+        hours = flops / (gpu.flops * args.mfu * layout.world_size) / 3600
+        lines["Hours"] = f"{hours:,.2f} at {args.mfu:.0%} MFU"
+        jobs = math.ceil(hours / (job_hours - _OVERHEAD_HOURS))
+        lines["SLURM jobs"] = f"{jobs:,} of {job_hours:.3g} h"
+    for label, value in lines.items():
+        print(f"{label:<19}{value}")
+
+
+def _verdict(fits: bool, hardware: cost.Hardware) -> str:
+    if fits:
+        return f"yes, in {_gigabytes(hardware.memory)}"
+    return (
+        f"no, not safely in {_gigabytes(hardware.memory)}: raise trainer.devices, lower "
+        "datamodule.micro_batch_size, or set trainer.activation_checkpointing=true"
+    )
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / 1e9:.2f} GB"

@@ -1,0 +1,41 @@
+"""One rank that `trainer.devices=N` or submitit started, with its config already resolved."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from baton.cluster import signals
+from baton.cluster.layout import Layout
+from baton.commands.exits import exit_code, leave
+from baton.errors import SourceOutage
+
+# submitit's local executor starts the tasks again when one exits with this.
+_LOCAL_REQUEUE = 144
+
+
+def run_rank(config_yaml: str) -> NoReturn:
+    leave(_train(config_yaml))
+
+
+def run_local_task(config_yaml: str, port: int) -> NoReturn:
+    """submitit's local executor sets none of torchrun's variables, and warns with USR2."""
+    rank, tasks = (int(os.environ[f"SUBMITIT_LOCAL_{name}"]) for name in ("LOCALID", "NTASKS"))
+    os.environ.update(Layout(1, tasks, rank, rank).environment())
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    code = _train(config_yaml)
+    leave(_LOCAL_REQUEUE if code in (128 + signal.SIGUSR2, SourceOutage.exit_code) else code)
+
+
+def _train(config_yaml: str) -> int:
+    signals.listen()
+    import yaml
+
+    from baton.commands.train import train
+    from baton.config.parse import from_dict
+
+    return exit_code(lambda: train(from_dict(yaml.safe_load(config_yaml))))
+
+
+if __name__ == "__main__":
+    run_rank(sys.stdin.buffer.read().decode())

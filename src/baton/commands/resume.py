@@ -1,0 +1,54 @@
+"""Continue a run from its own stored config, whatever the YAML says today.
+
+baton resume logs/quickstart/default
+baton resume logs/quickstart/default trainer.max_steps=400 trainer.devices=2
+baton resume logs/hf_wikitext/default -m hydra/launcher=submitit_slurm
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+from baton.commands.compose import run_hydra
+from baton.commands.train import train
+from baton.config.parse import absolute, literal
+from baton.errors import InputError
+from baton.runs.directory import Run
+
+_FIXED = ("experiment", "model", "datamodule", "optimizer", "scheduler", "trainer", "run_dir")
+
+
+def resume(argv: Sequence[str]) -> None:
+    if not argv or argv[0].startswith("-"):
+        raise InputError("Name the run first: baton resume RUN [OVERRIDES...]")
+    run, overrides = Run(Path(absolute(argv[0]))), argv[1:]
+    if run.path.parent.name == "checkpoints" or run.path.name.startswith("hpc_ckpt_"):
+        raise InputError(f"{run} is a checkpoint. Give its run's directory, or use init_from=.")
+    if (stored := run.stored_config()) is None:
+        raise InputError(f"{run} is not a run: it has no config.yaml. `baton status` lists runs.")
+    values = asdict(stored)
+    for group in ("logger", "callbacks"):
+        values[group] = _moved(values[group], str(stored.run_dir), str(run.path))
+    for key in (override.split("=")[0].lstrip("+~") for override in overrides):
+        if key in _FIXED:
+            raise InputError(
+                f"{key}= cannot be changed when resuming. Override single keys, or start a new "
+                f"run from this one's weights with init_from={run}."
+            )
+        if key in ("logger", "callbacks"):
+            values[key] = {}
+    values["run_dir"] = str(run.path)
+    ConfigStore.instance().store(name="stored", node=literal(values))
+    run_hydra(train, overrides, trains=True, root="resume")
+
+
+def _moved(node: Any, old: str, new: str) -> Any:
+    """Follow the run, if it has been moved or copied since `${run_dir}` was resolved."""
+    if isinstance(node, dict):
+        return {name: _moved(item, old, new) for name, item in node.items()}
+    if isinstance(node, str) and Path(node).is_relative_to(old):
+        return new + node.removeprefix(old)
+    return node

@@ -1,0 +1,47 @@
+"""In an sbatch script: requeue the job if its run crashed and has retries left.
+
+A rank that was killed cannot requeue itself, so the script does it:
+
+    srun python run.py experiment=hf_wikitext || python run.py retry $?
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+from baton.cluster import requeue, slurm
+from baton.config.schema import RequeueConfig
+from baton.errors import InputError, Reported
+from baton.runs.attempts import CRASHES, Attempt
+from baton.runs.directory import Run, find_runs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("status", type=int, help="srun's exit code, which this command passes on")
+    parser.add_argument("dir", nargs="?", default="logs", help="where the run is (default: logs)")
+
+
+def run(args: argparse.Namespace) -> None:
+    if not (job_id := slurm.batch_job_id()):
+        raise InputError("`baton retry` belongs in an sbatch script, after srun.")
+    for candidate in find_runs(Path(args.dir).absolute()):
+        last = candidate.history.read()[-1:]
+        if job_id in (candidate.submitted_job(), *(attempt.job_id for attempt in last)):
+            _retry(candidate, job_id, args.status)
+    raise Reported(args.status)
+
+
+def _retry(run: Run, job_id: str, status: int) -> None:
+    history, restarts = run.history, slurm.restart_count()
+    own = [a for a in history.read() if (a.job_id, a.restart_count) == (job_id, restarts)]
+    if not own and status > 128:  # killed before it could begin a record
+        saved = max((attempt.saved_step for attempt in history.read()[-1:]), default=0)
+        steps = {"start_step": saved, "step": saved, "saved_step": saved}
+        own = [
+            Attempt(
+                history.next_number(), time.time(), job_id=job_id, restart_count=restarts, **steps
+            )
+        ]  # type: ignore[arg-type]
+    if own and own[-1].cause in CRASHES:
+        stored = run.stored_config()
+        requeue.decide(history, own[-1], stored.requeue if stored else RequeueConfig())

@@ -1,0 +1,175 @@
+"""`-m`: check and prepare every member, submit those with work to do, and follow them."""
+
+import logging
+import os
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from baton.cluster import jobs, signals, slurm, snapshot
+from baton.cluster.layout import Layout, launched_layout, requested_layout
+from baton.cluster.spawn import free_port
+from baton.commands import status
+from baton.commands.opening import pin_inputs
+from baton.commands.rank import run_local_task, run_rank
+from baton.config.checks import check_batch
+from baton.config.parse import to_yaml
+from baton.config.schema import Config
+from baton.errors import InputError
+from baton.runs import lock
+from baton.runs.checkpoints import newest_whole
+from baton.runs.directory import Run
+
+log = logging.getLogger(__name__)
+
+# SLURM is asked ever less often, until the questions are this many seconds apart.
+_LONGEST_PAUSE = 30
+
+
+@dataclass
+class Member:
+    config: Config
+    settings: jobs.Settings  # `hydra.launcher`
+
+    @property
+    def run(self) -> Run:
+        return Run.of(self.config)
+
+    @property
+    def layout(self) -> Layout:
+        return jobs.job_layout(self.config.trainer, self.settings)
+
+
+def check_local(members: Sequence[Member]) -> None:
+    _check_runs(members)
+    for config in (member.config for member in members):
+        layout = launched_layout(config.trainer) or requested_layout(config.trainer)
+        check_batch(config, layout.world_size)
+
+
+def show_results(members: Sequence[Member]) -> None:
+    status.show_runs([status.summarise(member.run, {}) for member in members])
+
+
+def submit(members: Sequence[Member], cluster: str, folder: str) -> Sequence[status.Summary | None]:
+    """`cluster` is "slurm" or "local". Returns each member's result, if it is awaited."""
+    signals.release()
+    sys.path.append(str(Path.cwd()))  # a user's own callbacks, for the snapshot
+    _check_runs(members)
+    for member in members:
+        check_batch(member.config, member.layout.world_size)
+        member.config.requeue.warning_seconds = jobs.warning_seconds(member.settings)
+    if cluster == "slurm":
+        slurm.require()
+    arrays = defaultdict(list)  # members that ask for the same resources share an array
+    for member in members:
+        if _needs_a_job(member):
+            arrays[
+                repr((member.settings, member.layout, member.config.trainer.accelerator))
+            ].append(member)
+    code = Path(folder, "code").absolute()
+    if arrays and not code.exists():  # a sweeper's later batches keep the first one's code
+        snapshot.freeze(code, [member.config for member in members])
+    started = [job for array in arrays.values() for job in _submit_array(array, cluster, code)]
+    if not members[0].settings["wait"]:
+        return [None] * len(members)
+    try:
+        return _follow([member.run for member in members], started if cluster == "local" else [])
+    except KeyboardInterrupt:
+        if cluster == "slurm":
+            log.info("\nThe jobs go on. `baton status` shows them, and scancel stops them.")
+        raise
+
+
+def _check_runs(members: Sequence[Member]) -> None:
+    run, count = Counter(member.run for member in members).most_common(1)[0]
+    if count > 1:
+        raise InputError(
+            f"{count} members of this sweep would share {run}. Sweep over keys that change "
+            "the result, and leave run_dir unset or make it depend on them."
+        )
+    for member in members:
+        member.run.check(member.config)
+
+
+def _needs_a_job(member: Member) -> bool:
+    """Whether it is neither finished nor under way. If so, its inputs are made ready."""
+    from baton.commands.prepare import prepare
+
+    config, run, job = member.config, member.run, status.job_of(member.run)
+    state = (slurm.queue(filter(None, [job])) or {}).get(job or "")
+    if state not in (None, "COMPLETING") or lock.is_held(run.path):
+        log.info("%s is already under way%s.", run, f", as job {job}" if state else "")
+        return False
+    checkpoint, _ = newest_whole(run.checkpoints)
+    if checkpoint and checkpoint.progress().finished(config.trainer):
+        log.info("%s is already finished.", run)
+        return False
+    if member.settings["prepare"]:
+        opening = pin_inputs(config, checkpoint)
+        with redirect_stdout(sys.stderr):
+            prepare(
+                config,
+                max_download_bytes=int(member.settings["max_download_gb"] * 1e9),
+                pin=checkpoint and opening.pin,
+                position=opening.progress.position,
+                steps_done=opening.progress.step,
+            )
+    return True
+
+
+def _submit_array(members: Sequence[Member], cluster: str, code: Path) -> list[Any]:
+    import submitit
+
+    settings, trainer = members[0].settings, members[0].config.trainer
+    executor = submitit.AutoExecutor(settings["submitit_folder"], cluster=cluster)
+    if cluster == "slurm":
+        for member in members:
+            member.config.requeue.max_timeouts = settings["max_num_timeout"]
+        parameters = jobs.slurm_parameters(trainer, settings)
+        parameters["slurm_setup"] = [*(settings["setup"] or []), *jobs.frozen_code_lines(code)]
+        parameters["slurm_teardown"] = jobs.retry_lines([member.run.path for member in members])
+        slurm.forget_enclosing_job()
+    else:
+        parameters = jobs.local_parameters(trainer, settings)
+        os.environ.update(PYTHONPATH=snapshot.search_path(code), PYTHONSAFEPATH="1")
+    executor.update_parameters(**parameters)
+    configs = [to_yaml(member.config) for member in members]
+    try:
+        if cluster == "slurm":
+            submitted = executor.map_array(run_rank, configs)
+        else:
+            submitted = executor.map_array(run_local_task, configs, [free_port() for _ in configs])
+    except submitit.core.utils.FailedJobError as error:
+        raise InputError(f"SLURM refused the job: {str(error).strip()}") from None
+    for member, job in zip(members, submitted, strict=True):
+        if cluster == "slurm":
+            member.run.record_submission(job.job_id)
+        print(
+            f"Submitted job {job.job_id}: {member.run}\n  log: {Run(job.paths.stdout)}", flush=True
+        )
+    return list(submitted)
+
+
+def _follow(runs: Sequence[Run], local_jobs: Sequence[Any]) -> list[status.Summary]:
+    """Report each change of state until no job is left, then show the results."""
+    reported: dict[Run, object] = {}
+    pause = 0.5
+    while True:
+        alive = any(job.state == "RUNNING" for job in local_jobs)
+        queue = slurm.queue(filter(None, map(status.job_of, runs)))  # None: SLURM did not answer
+        results = [status.summarise(run, queue or {}) for run in runs]
+        if queue == {} and not alive and not any(lock.is_held(run.path) for run in runs):
+            status.show_runs(results)
+            return results
+        for run, result in zip(runs, results, strict=True):
+            if result["state"] in ("queued", "running") and reported.get(run) != result["state"]:
+                log.info("%s is %s, at step %d.", run, result["state"], result["step"])
+                reported[run] = result["state"]
+        time.sleep(pause)
+        pause = min(_LONGEST_PAUSE, pause * 1.03)

@@ -1,0 +1,29 @@
+"""Training: check the layout, then be one of the ranks or start them."""
+
+from baton.cluster.layout import launched_layout, requested_layout
+from baton.cluster.spawn import spawn
+from baton.config.checks import check_batch
+from baton.config.parse import to_yaml
+from baton.config.schema import Config
+from baton.errors import Reported
+from baton.runs.directory import Run
+
+
+def train(config: Config) -> float | None:
+    """Train until the run ends or is stopped. Returns its validation loss, for sweepers."""
+    launched = launched_layout(config.trainer)
+    layout = launched or requested_layout(config.trainer)
+    check_batch(config, layout.world_size)
+    run = Run.of(config)
+    run.check(config)
+    if launched or layout.world_size == 1:
+        from baton.commands.attempt import run_attempt
+
+        code = run_attempt(config, layout)
+    else:
+        code = spawn("baton.commands.rank", to_yaml(config), layout.devices)
+    if code > 128:
+        raise SystemExit(code)  # a signal is meant for the whole sweep, not just this member
+    if code:
+        raise Reported(code)
+    return run.val_loss()

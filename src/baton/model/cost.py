@@ -1,0 +1,104 @@
+"""What a model costs in parameters, arithmetic and memory, worked out from its config alone."""
+
+from dataclasses import dataclass
+
+from baton.config.schema import Config, ModelConfig
+
+# Logits in one chunk of the fused loss. A GPU needs large products to stay busy.
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+# The rest is left for fragmentation, and for the estimate's own error.
+_USABLE_SHARE = 0.8
+# Past this many tokens a forward pass gets no faster, only larger.
+_ENOUGH_TOKENS = {"cpu": 2**12, "cuda": 2**16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What one rank has to work with."""
+
+    device_type: str
+    memory: int
+    bf16: bool
+    world_size: int
+    shards: int
+
+
+def block_matrices(model: ModelConfig) -> int:
+    attention = 2 * (model.n_heads + model.n_kv_heads) * model.head_width
+    return model.dim * (attention + 3 * model.mlp_dim)
+
+
+def embedding_size(model: ModelConfig) -> int:
+    assert model.vocab_size, "the tokenizer gives the vocabulary's size"
+    return model.vocab_size * model.dim
+
+
+def parameters(model: ModelConfig) -> int:
+    """Without the vocabulary's padding."""
+    block = block_matrices(model) + 2 * model.dim + 2 * model.head_width * model.qk_norm
+    return model.n_layers * block + model.dim + embedding_size(model) * (2 - model.tie_embeddings)
+
+
+def flops_per_token(model: ModelConfig, seq_len: int) -> int:
+    """Forward and backward. Attention counts only the half that the causal mask leaves."""
+    attention = model.n_heads * model.head_width * seq_len
+    return 6 * (model.n_layers * (block_matrices(model) + attention) + embedding_size(model))
+
+
+def optimizer_bytes(config: Config) -> int:
+    """Two fp32 moments a parameter, or one where Muon applies."""
+    muon = config.model.n_layers * block_matrices(config.model) * (config.optimizer.name == "muon")
+    return 8 * parameters(config.model) - 4 * muon
+
+
+def checkpoint_bytes(config: Config) -> int:
+    return 4 * parameters(config.model) + optimizer_bytes(config)
+
+
+def memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[str, int]:
+    """One rank's peak in bytes, by kind."""
+    model, count = config.model, parameters(config.model)
+    width = 2 if hardware.bf16 else 4
+    tokens = micro_batch_size * config.datamodule.seq_len
+    heads = (model.n_heads + model.n_kv_heads) * model.head_width
+    # The numbers that one block keeps for the backward pass, for each token.
+    block = 6 * model.dim + heads * (2 + 2 * model.qk_norm) + 4 * model.mlp_dim
+    kept = model.dim if config.trainer.activation_checkpointing else block
+    logits = min(CHUNK_LOGITS[hardware.device_type], tokens * embedding_size(model) // model.dim)
+    if hardware.world_size > 1:  # the embedding and two blocks, gathered, with their gradients
+        gathered = count - (model.n_layers - 2) * block_matrices(model)
+        working = gathered * (2 * width + 4)
+    else:
+        working = 2 * count * hardware.bf16
+    kinds = {
+        "weights": 4 * count // hardware.shards,
+        "gradients": 4 * count // hardware.shards,
+        "optimizer": optimizer_bytes(config) // hardware.shards,
+        "working copies": working,
+        "activations": tokens * width * (model.n_layers * kept + block),
+        "loss": logits * (6 if hardware.bf16 else 4) + 4 * embedding_size(model),
+        "runtime": 2**30 if hardware.device_type == "cuda" else 450 * 2**20,
+    }
+    if hardware.device_type == "cpu" and config.checkpoint.asynchronous:
+        kinds["checkpoint copy"] = checkpoint_bytes(config) // hardware.shards
+    return kinds
+
+
+def fits(config: Config, hardware: Hardware, micro_batch_size: int) -> bool:
+    return sum(memory(config, hardware, micro_batch_size).values()) <= (
+        _USABLE_SHARE * hardware.memory
+    )
+
+
+def micro_batch_size(config: Config, hardware: Hardware) -> int:
+    """The stated size, or the largest that fits and divides a rank's share of the batch.
+
+    It rests on the device's total memory and not on what is free, so each resume picks the same.
+    """
+    data = config.datamodule
+    rows = data.batch_size // hardware.world_size
+    if data.micro_batch_size:
+        return min(rows, data.micro_batch_size)
+    enough = _ENOUGH_TOKENS[hardware.device_type] // data.seq_len
+    sizes = (size for size in range(1, min(rows, enough) + 1) if rows % size == 0)
+    return max((size for size in sizes if fits(config, hardware, size)), default=1)

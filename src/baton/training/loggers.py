@@ -1,0 +1,58 @@
+"""Lightning loggers that keep one series for a run, however many attempts it takes."""
+
+import textwrap
+import uuid
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
+from torch.utils.tensorboard.summary import hparams
+
+from baton.errors import InputError
+from baton.runs.files import write_text
+
+
+class TensorBoard(TensorBoardLogger):
+    """Always `<run>/tensorboard`, where the stock logger would begin a new `version_N`."""
+
+    def __init__(self, run_dir: str, **options: Any) -> None:
+        super().__init__(run_dir, name="", version="tensorboard", **{"flush_secs": 10, **options})
+
+    @rank_zero_only
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """Tie the table to the real curves. The stock logger would add a made-up point to them."""
+        cells = {k: v if isinstance(v, int | float) else str(v) for k, v in params.items()}
+        for summary in hparams(cells, {"val/loss": 0, "train/loss": 0}):
+            self.experiment.file_writer.add_summary(summary)
+
+    @rank_zero_only
+    def log_text(self, key: str, text: str, step: int) -> None:
+        # TensorBoard renders Markdown, in which indented text stays as it is.
+        self.experiment.add_text(key, textwrap.indent(text, "    ", lambda line: True), step)
+
+    @rank_zero_only
+    def save(self) -> None:
+        self.experiment.flush()
+
+
+class Wandb(WandbLogger):
+    """One W&B run for all attempts: its id is kept in the run directory."""
+
+    def __init__(self, run_dir: str, **options: Any) -> None:
+        folder = Path(run_dir)
+        defaults: dict[str, Any] = {"name": f"{folder.parent.name}/{folder.name}"}
+        if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
+            if not (folder / "wandb_id").exists():
+                write_text(folder / "wandb_id", uuid.uuid4().hex[:16])
+            defaults["id"] = (folder / "wandb_id").read_text()
+        try:
+            super().__init__(save_dir=run_dir, **defaults | options)
+        except ModuleNotFoundError:
+            raise InputError("logger=wandb needs the wandb package: pip install wandb") from None
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        """Close the run, or the next member of a local sweep would write into it."""
+        super().finalize(status)
+        self.experiment.finish(exit_code=int(status != "success"))

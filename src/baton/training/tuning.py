@@ -1,0 +1,34 @@
+"""Settings that follow from the hardware: precision, compilation and micro-batch."""
+
+import copy
+import os
+
+import torch
+
+from baton.cluster.layout import Layout, host_memory
+from baton.config.schema import Config
+from baton.model import cost
+
+
+def tune(config: Config, layout: Layout, device: torch.device) -> Config:
+    """Set up this process, and return a copy of `config` with nothing left on automatic."""
+    config = copy.deepcopy(config)
+    trainer, on_gpu = config.trainer, device.type == "cuda"
+    if trainer.precision == "auto":
+        bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        trainer.precision = "bf16-mixed" if bf16 else "32-true"
+    if trainer.compile is None:
+        trainer.compile = on_gpu
+    hardware = cost.Hardware(
+        device.type,
+        torch.cuda.get_device_properties(device).total_memory if on_gpu else host_memory(layout),
+        trainer.precision == "bf16-mixed",
+        layout.world_size,
+        trainer.shards(layout.world_size, layout.devices),
+    )
+    config.datamodule.micro_batch_size = cost.micro_batch_size(config, hardware)
+    if on_gpu and trainer.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    return config

@@ -1,0 +1,52 @@
+"""What `hydra/launcher=basic`, `submitit_slurm` and `submitit_local` mean under Baton."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from hydra_plugins.hydra_submitit_launcher.config import LocalQueueConf, SlurmQueueConf
+
+from hydra_plugins.baton_launcher import _launchers
+
+
+@dataclass
+class _Shared:
+    submitit_folder: str = "${hydra.sweep.dir}/%j"
+    name: str = "${experiment_name}"
+    stderr_to_stdout: bool = True
+    # State these or trainer.num_nodes and trainer.devices. Null follows the other.
+    nodes: int | None = None
+    tasks_per_node: int | None = None
+    # Follow the jobs to their end.
+    wait: bool = True
+    # Fetch and tokenize before submitting, unless that would download more than the limit.
+    prepare: bool = True
+    max_download_gb: float = 5.0
+
+
+@dataclass
+class SlurmSettings(_Shared, SlurmQueueConf):  # type: ignore[misc]
+    _target_: str = f"{_launchers.__name__}.Slurm"
+    # Null is 120 s, or a quarter of a shorter job.
+    signal_delay_s: int | None = None
+    max_num_timeout: int = "${requeue.max_timeouts}"  # type: ignore[assignment]
+    srun_args: list[str] = field(default_factory=list)
+
+
+@dataclass
+class LocalSettings(_Shared, LocalQueueConf):  # type: ignore[misc]
+    _target_: str = f"{_launchers.__name__}.Local"
+
+
+def register() -> None:
+    plugins = Plugins.instance()  # first, since it stores the stock settings under the same names
+    nodes: dict[str, Any] = {
+        "basic": {"_target_": f"{_launchers.__name__}.Basic"},
+        "submitit_slurm": SlurmSettings,
+        "submitit_local": LocalSettings,
+    }
+    for name, node in nodes.items():
+        ConfigStore.instance().store(group="hydra/launcher", name=name, node=node)
+    for launcher in (_launchers.Basic, _launchers.Slurm, _launchers.Local):
+        plugins.register(launcher)
