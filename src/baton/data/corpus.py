@@ -38,7 +38,7 @@ def pin_corpus(
     A pin holds the Hub's commit and files under `revision` and `hub`, and the content hashes of
     local files under `local`.
     """
-    pin: Pin = {"version": FORMAT_VERSION, "tokenizer": tokenizer.fingerprint, "local": {}}
+    pin: Pin = {"version": FORMAT_VERSION, "tokenizer": tokenizer.fingerprint}
     if previous and previous["version"] != FORMAT_VERSION:
         raise InputError(
             f"The run's data order has format {previous['version']}, and this Baton has "
@@ -49,21 +49,12 @@ def pin_corpus(
             f"The tokenizer {config.tokenizer} is not the one that the run started with. "
             "Restore that one (each checkpoint holds a copy), or start another run."
         )
-    records = _records(config)
-    for split, files in find_splits(config).items():
-        if split != "test":
-            hashes = _hash_files(files, records)
-            digest = fingerprint(hashes)
-            pin["local"][split] = {"digest": digest}
-            if len(files) <= MOST_FILES_IN_A_PIN:
-                pin["local"][split]["files"] = hashes
-            elif records.get(digest) is None:
-                records.put_json(digest, hashes)
+    pin["local"] = _identify(find_splits(config), config)
     if previous:
-        _refuse_changes(previous, pin, config)
+        _refuse_changes(previous["local"], pin["local"], config)
         return previous
     if config.source == "huggingface" and not is_local(str(config.path)):
-        pin |= _list_on_hub(config, records, preparing)
+        pin |= _list_on_hub(config, _records(config), preparing)
     return pin
 
 
@@ -71,12 +62,8 @@ def open_splits(config: DataConfig, pin: Pin) -> dict[str, Split]:
     """The files of `train`, and of `validation` where there is one, as found from here."""
     splits = {name: hub_split(config, pin, name) for name in pin.get("hub", {}) if name != "test"}
     found = find_splits(config)
-    for name, pinned in pin["local"].items():
-        hashes = _pinned_hashes(pinned, config)
-        for file in found[name]:
-            file.digest = hashes.get(file.name)
-        splits[name] = Split(found[name], pinned["digest"])
-    return splits
+    _refuse_changes(pin["local"], _identify(found, config), config)
+    return splits | {name: Split(found[name], of["digest"]) for name, of in pin["local"].items()}
 
 
 def hub_split(config: DataConfig, pin: Pin, name: str) -> Split:
@@ -110,6 +97,20 @@ def _list_on_hub(config: DataConfig, records: Cache, preparing: bool) -> Pin:
     return listing
 
 
+def _identify(splits: dict[str, list[File]], config: DataConfig) -> dict[str, Any]:
+    """Each split's digest and, to name what changes, its files' hashes."""
+    records, identities = _records(config), {}
+    for split in sorted(splits.keys() - {"test"}):
+        hashes = _hash_files(splits[split], records)
+        identity: dict[str, Any] = {"digest": fingerprint(hashes)}
+        if len(hashes) <= MOST_FILES_IN_A_PIN:
+            identity["files"] = hashes
+        elif records.get(identity["digest"]) is None:
+            records.put_json(identity["digest"], hashes)
+        identities[split] = identity
+    return identities
+
+
 def _hash_files(files: list[File], records: Cache) -> dict[str, str]:
     """Content hashes by name. A file with the size and time that it had before is not read."""
     key = fingerprint(files[0].location, files[-1].location)
@@ -122,7 +123,7 @@ def _hash_files(files: list[File], records: Cache) -> dict[str, str]:
     settled = time.time_ns() - 50_000_000
     hashes, remembered = {}, {}
     for file, stamp in zip(files, stamps, strict=True):
-        hashes[file.name] = known.get(stamp) or file.hash_content()
+        hashes[file.name] = file.digest = known.get(stamp) or file.hash_content()
         if file.modified < settled:
             remembered[stamp] = hashes[file.name]
     if remembered != known:
@@ -136,9 +137,9 @@ def _pinned_hashes(pinned: dict[str, Any], config: DataConfig) -> dict[str, str]
     return pinned.get("files") or _records(config).get_json(pinned["digest"]) or {}
 
 
-def _refuse_changes(previous: Pin, pin: Pin, config: DataConfig) -> None:
-    for split in sorted(previous["local"].keys() | pin["local"].keys()):
-        then, now = previous["local"].get(split, {}), pin["local"].get(split, {})
+def _refuse_changes(pinned: dict[str, Any], found: dict[str, Any], config: DataConfig) -> None:
+    for split in sorted(pinned.keys() | found.keys()):
+        then, now = pinned.get(split, {}), found.get(split, {})
         if then.get("digest") == now.get("digest"):
             continue
         old, new = _pinned_hashes(then, config), _pinned_hashes(now, config)

@@ -163,9 +163,8 @@ class ValidationBatches:
         def share(ids: Tokens, padding: int) -> tuple[Tensor, ...]:
             padded = np.full(per_rank * world_size * seq_len, padding, np.int64)
             padded[:scored] = ids
-            return torch.from_numpy(padded.reshape(-1, seq_len)[rank::world_size].copy()).split(
-                rows
-            )
+            ours = torch.from_numpy(padded.reshape(-1, seq_len)[rank::world_size].copy())
+            return tuple(ours.split(rows))
 
         self._batches = list(
             zip(share(tokens[:-1], 0), share(tokens[1:], IGNORED_TARGET), strict=True)

@@ -42,7 +42,7 @@ class File:
     location: str  # A path or a URL.
     size: int
     modified: int = 0
-    digest: str | None = None
+    digest: str | None = None  # Of the content, once the corpus has been pinned.
 
     @property
     def remote(self) -> bool:
@@ -103,12 +103,13 @@ def find_files(path: str) -> list[File]:
         for name in _walk(root, match):
             (names if _known_format(name) else unknown).add(name)
     unknown -= names
-    if not names:
-        hint = (
-            f" It holds {min(unknown)}, but in a folder only {', '.join(FORMATS)} are read. "
-            "A glob such as 'FOLDER/**/*.py' reads other files as text."
+    if not names and unknown:
+        raise InputError(
+            f"No files matched {path}. It holds {min(unknown)}, but in a folder only "
+            f"{', '.join(FORMATS)} are read. A glob such as 'FOLDER/**/*.py' reads others as text."
         )
-        raise InputError(f"No files matched {path}.{hint if unknown else ''}")
+    if not names:
+        raise InputError(f"No files matched {path}.")
     if unknown:
         log.info(
             "%s: passed over %d files of other types, such as %s", path, len(unknown), min(unknown)

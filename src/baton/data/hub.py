@@ -93,7 +93,7 @@ class Downloader:
             reraise=True,
         )
         try:
-            return retry(self._stop.call, request, timeout)
+            return retry(lambda: self._stop.call(request, timeout))
         except (Stopped, BatonError):
             raise
         except Exception as error:

@@ -93,7 +93,7 @@ class Order:
         taken = fields.pop("taken")
         cursor, reported = Cursor(**fields), 0
         while True:
-            addresses, after, ends_epoch = self._plan(cursor)
+            addresses, after, ends_epoch = self.plan(cursor)
             blocks = self.source.tokens(addresses)
             carry = np.frombuffer(base64.b64decode(cursor.carry), "<u4")
             tokens = np.concatenate([carry, *blocks], dtype="<u4")
@@ -130,7 +130,7 @@ class Order:
                     yield GlobalBatch(np.concatenate(rows), window.start.epoch, False, after)
                     rows, needed = [], self.batch_size
 
-    def _plan(self, start: Cursor) -> tuple[list[Address], Cursor, bool]:
+    def plan(self, start: Cursor) -> tuple[list[Address], Cursor, bool]:
         """A window's blocks, the cursor after them, and whether they are the epoch's last."""
         cursor = replace(start, window=start.window + 1, lanes=list(start.lanes))
         blocks = FIRST_WINDOW_BLOCKS << min(start.window, 8) if start.epoch == 0 else WINDOW_BLOCKS

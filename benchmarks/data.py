@@ -1,0 +1,161 @@
+"""Measure the data path: `python benchmarks/data.py [--megabytes 1000]` prints a Markdown table.
+
+The text is the Python standard library's lines in random order. Every figure comes from a new
+process, and leaves out the time and memory of its imports.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from baton.config.schema import DataConfig
+from baton.data.corpus import pin_corpus
+from baton.data.files import find_splits
+from baton.data.order import Cursor
+from baton.data.stream import Stream
+from baton.data.threads import Stop
+from baton.data.tokenizer import load_tokenizer
+
+RATE_MEGABYTES = 12
+GROUP_ROWS = 1000
+
+
+def row_groups(megabytes: float) -> Iterator[list[str]]:
+    files, rng = find_splits(DataConfig())["train"], random.Random(0)
+    lines = [line for file in files for line in Path(file.location).read_text("utf-8").split("\n")]
+    passages = ["\n".join(rng.choices(lines, k=10)) + "\n" for _ in range(50_000)]
+    while megabytes > 0:
+        yield (group := ["".join(rng.choices(passages, k=10)) for _ in range(GROUP_ROWS)])
+        megabytes -= sum(map(len, group)) / 1e6
+
+
+def write_corpus(path: Path, megabytes: float) -> None:
+    if path.suffix == ".parquet":
+        with pq.ParquetWriter(path, pa.schema({"text": pa.string()})) as writer:
+            for group in row_groups(megabytes):
+                writer.write_table(pa.table({"text": group}))
+    else:
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(map("".join, row_groups(megabytes)))
+
+
+def bare_rate(name: str, megabytes: float) -> float:
+    """Tokens a second from `tokenizers` alone, with the text in memory already."""
+    backend, groups = load_tokenizer(name)._backend, list(row_groups(megabytes))
+    start = time.perf_counter()
+    tokens = sum(len(e.ids) for group in groups for e in backend.encode_batch_fast(group))
+    return tokens / (time.perf_counter() - start)
+
+
+def one_epoch(config: DataConfig, rank: int = 0, world_size: int = 1) -> tuple[float, float]:
+    """Tokens a second, and processor seconds."""
+    from baton.data.datamodule import TextDataModule
+
+    module = TextDataModule(config, rank=rank, world_size=world_size)
+    start, processor, tokens = time.perf_counter(), time.process_time(), 0
+    for batch in module.train_dataloader():
+        tokens += config.batch_size * config.seq_len
+        if batch.ends_epoch:
+            break
+    module.close()
+    return tokens / (time.perf_counter() - start), time.process_time() - processor
+
+
+def first_batch(config: DataConfig, position: dict[str, Any] | None = None) -> tuple[float, float]:
+    """Seconds to pin the corpus and get a batch, and the peak megabytes over two more windows."""
+    from baton.data.datamodule import TextDataModule
+
+    process, done = psutil.Process(), threading.Event()
+    memory = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            memory.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
+    module = TextDataModule(config, position=position)
+    batches = iter(module.train_dataloader())
+    next(batches)
+    seconds = time.perf_counter() - start
+    if position is None:
+        list(islice(batches, 128))
+    module.close()
+    done.set()
+    return seconds, (max(memory) - memory[0]) / 1e6
+
+
+def positions(config: DataConfig) -> list[dict[str, Any]]:
+    """Positions at 1% and 99% of an epoch, found without tokenizing what lies before them."""
+    tokenizer = load_tokenizer(config.tokenizer)
+    order = Stream(config, 0, tokenizer, pin_corpus(config, tokenizer), Stop()).order
+    cursors, ended = [Cursor(carry="AAAAAA==", epoch_tokens=1 << 30)], False
+    while not ended:
+        _, cursor, ended = order.plan(cursors[-1])
+        cursors.append(cursor)
+    return [asdict(cursors[int((len(cursors) - 1) * at)]) | {"taken": 0} for at in (0.01, 0.99)]
+
+
+def in_new_processes(function: Callable[..., Any], *calls: tuple[Any, ...]) -> list[Any]:
+    with ProcessPoolExecutor(len(calls), multiprocessing.get_context("spawn")) as pool:
+        return [future.result() for future in [pool.submit(function, *call) for call in calls]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=float, default=1000, help="the larger corpus's size")
+    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    arguments = parser.parse_args()
+
+    def row(*cells: str) -> None:
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+    row(f"Measure ({os.cpu_count()} cores, {arguments.tokenizer})", "Result", "Target")
+    row("---", "---", "---")
+    with tempfile.TemporaryDirectory() as folder:
+        base = DataConfig(source="files", tokenizer=arguments.tokenizer, cache_dir=f"{folder}/a")
+        size = min(RATE_MEGABYTES, arguments.megabytes)
+        write_corpus(path := Path(folder, "rate.parquet"), size)
+        config = replace(base, path=str(path))
+        [bare] = in_new_processes(bare_rate, (arguments.tokenizer, size))
+        [(rate, work)] = in_new_processes(one_epoch, (config,))
+        share = f"{rate / bare:.0%} ({rate / 1e6:.2f}M of {bare / 1e6:.2f}M tokens/s)"
+        row("Streaming, against the bare tokenizer", share, "at least 80%")
+        cold = replace(config, cache_dir=f"{folder}/b")
+        ranks = in_new_processes(one_epoch, *[(cold, rank, 4) for rank in range(4)])
+        ratio = sum(seconds for _, seconds in ranks) / work
+        row("Processor time of 4 ranks, against 1", f"{ratio:.2f}", "at most 1.2")
+        [(rate, _)] = in_new_processes(one_epoch, (config,))
+        row("From the cache", f"{rate / 1e6:.0f}M tokens/s", "at least 20M")
+
+        for suffix in ("parquet", "txt"):
+            for size in (arguments.megabytes / 10, arguments.megabytes):
+                write_corpus(path := Path(folder, f"{size:g}.{suffix}"), size)
+                config, name = replace(base, path=str(path)), f"{size:g} MB of {suffix}"
+                [(seconds, memory)] = in_new_processes(first_batch, (config,))
+                row(f"{name}: first batch", f"{seconds:.1f} s", "within 10 s")
+                row(f"{name}: peak memory", f"{memory:.0f} MB", "under 500 MB, at any size")
+                resumes = [
+                    in_new_processes(first_batch, (config, p))[0][0] for p in positions(config)
+                ]
+                times = " and ".join(f"{seconds:.1f} s" for seconds in resumes)
+                row(f"{name}: resume at 1% and 99%, tokenizing if need be", times, "within 3 s")
+                path.unlink()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,195 @@
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from baton.commands.prepare import prepare
+from baton.config.schema import Config, TrainerConfig
+from baton.data import hub, stream
+from baton.data.corpus import pin_corpus
+from baton.data.documents import documents
+from baton.data.tokenizer import load_tokenizer
+from baton.errors import InputError, SourceOutage
+from tests.data.corpora import digests, file_bytes, files_config, make_texts, opened, take, write
+from tests.hub_stand_in import DROP, wikitext_files
+
+BYTES = load_tokenizer("bytes")
+CONFIG = files_config("acme/text", source="huggingface", seq_len=64)
+pytestmark = pytest.mark.usefixtures("small_blocks")
+
+
+@pytest.fixture(autouse=True)
+def short_lookahead(monkeypatch):
+    monkeypatch.setattr(stream, "LOOKAHEAD_TOKENS", 0)
+
+
+def shards(count=3, suffix="parquet", rows=60, seed=0):
+    names = [f"data/train-{index:05}.{suffix}" for index in range(count)]
+    return {name: file_bytes(name, make_texts(rows, seed + i)) for i, name in enumerate(names)}
+
+
+def cold(tmp_path, config=CONFIG):
+    return replace(config, cache_dir=str(tmp_path / "cold"))
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl.gz", "csv"])
+def test_streamed_prepared_and_copied_data_agree(stand_in, tmp_path, suffix, capsys):
+    stand_in.publish("acme/text", files := shards(suffix=suffix))
+    streamed = digests(cold(tmp_path), 150)
+    prepare(Config(datamodule=CONFIG, trainer=TrainerConfig(max_steps=None)))
+    assert "of the cache in" in capsys.readouterr().out
+    stand_in.requests.clear()
+    assert digests(CONFIG, 150) == streamed
+    assert not stand_in.requests
+    for name, data in files.items():
+        write(tmp_path / "copy" / name, data)
+    assert digests(replace(CONFIG, path=str(tmp_path / "copy")), 150) == streamed
+
+
+def test_prepare_goes_as_far_as_the_run_reads(stand_in):
+    stand_in.publish("acme/text", shards(40))
+    config = Config(datamodule=CONFIG, trainer=TrainerConfig(max_steps=20))
+    with pytest.raises(InputError, match="baton prepare"):
+        prepare(config, max_download_bytes=100)
+    prepare(config)
+    assert len({request.file for request in stand_in.downloads()}) < 20
+    stand_in.requests.clear()
+    prepare(config, max_download_bytes=100, pin=pin_corpus(CONFIG, BYTES))
+    digests(CONFIG, 20)
+    assert not stand_in.requests
+
+
+def test_wikitext_rows_become_articles_across_row_groups_and_files(stand_in, tmp_path):
+    body = " \n = = Part = = \n \n Let k \n = 1 ohm and L = \n 2 henry . \n" + " Words . \n" * 290
+    articles = [f" = Title {number} = \n{body} \n" for number in range(15)]
+    text = " \n" + "".join(articles)
+    stand_in.publish("acme/text", wikitext_files("raw", train=text, validation=text, test=text))
+    config = replace(CONFIG, config="raw", rows="wikitext")
+    for split in ("train", "valid", "test"):
+        write(tmp_path / "copy" / f"wiki.{split}.raw", text.encode())
+    for source in (config, replace(config, path=str(tmp_path / "copy"))):
+        pin = pin_corpus(source, BYTES)
+        assert list(documents(source, BYTES, pin, "test")) == articles
+        rows = take(replace(source, seq_len=1, batch_size=sum(map(len, articles)) + 15), 1)[
+            0
+        ].tokens
+        assert rows[rows[:, 0] == 256, 1].tolist() == [ord(" ")] * 15
+
+
+def test_the_first_batch_comes_before_the_download_ends(stand_in, monkeypatch):
+    texts = [os.urandom(200).hex() for _ in range(2000)]
+    stand_in.publish("acme/text", {"train.jsonl": file_bytes("train.jsonl", texts)})
+    released = threading.Event()
+    stand_in.fault = lambda request: None if request.start == 0 or released.wait() else 500
+    try:
+        assert take(CONFIG, 1)
+    finally:
+        released.set()
+
+
+def test_resume_keeps_the_revision_and_fetches_no_finished_file(stand_in, tmp_path):
+    stand_in.publish("acme/text", shards(20))
+    pin = pin_corpus(CONFIG, BYTES)
+    reference = [batch for batch in take(CONFIG, 500) if batch.epoch == 0]
+    step = len(reference) * 9 // 10
+    stand_in.publish("acme/text", shards(20, seed=50))
+    stand_in.requests.clear()
+    assert pin_corpus(cold(tmp_path), BYTES, pin) == pin
+    assert not stand_in.requests
+    resumed = digests(cold(tmp_path), 3, pin=pin, position=reference[step].position)
+    assert resumed == [batch.digest for batch in reference[step + 1 : step + 4]]
+    assert len({request.file for request in stand_in.downloads()}) <= 12  # Four are held out from.
+    assert pin_corpus(CONFIG, BYTES)["revision"] != pin["revision"]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl.zst"])
+def test_faults_change_no_batch_and_ranks_add_no_requests(stand_in, tmp_path, suffix):
+    stand_in.publish("acme/text", shards(suffix=suffix))
+    pin = pin_corpus(CONFIG, BYTES)
+    reference, requests = digests(CONFIG, 100, pin=pin), len(stand_in.downloads())
+    stand_in.requests.clear()
+    stand_in.fail(*(faults := (429, 429, 503, DROP, 500)))
+    with ThreadPoolExecutor(3) as pool:
+        ranks = pool.map(
+            lambda r: digests(cold(tmp_path), 100, pin=pin, rank=r, world_size=3), range(3)
+        )
+    assert list(ranks) == [reference] * 3
+    assert len(stand_in.downloads()) == requests + len(faults)
+
+
+@pytest.mark.parametrize(
+    ("status", "error"), [(503, SourceOutage), (403, InputError), (404, InputError)]
+)
+def test_a_lasting_fault_comes_after_the_batches_before_it(stand_in, status, error):
+    stand_in.publish("acme/text", shards(20))
+    with opened(replace(CONFIG, retry_minutes=0.002)) as module:
+        module.next_batch()
+        stand_in.fault = lambda request: status
+        stand_in.requests.clear()
+        module.next_batch()
+        with pytest.raises(error, match=f"HTTP {status}"):
+            list(module.train_dataloader())
+    assert (len(stand_in.requests) > 1) == (status == 503)
+
+
+def test_a_gated_dataset_needs_the_token(stand_in, monkeypatch):
+    stand_in.publish("acme/text", shards())
+    stand_in.token = "hf_stand_in"
+    with pytest.raises(InputError, match=r"401.*HF_TOKEN"):
+        pin_corpus(CONFIG, BYTES)
+    monkeypatch.setenv("HF_TOKEN", stand_in.token)
+    assert stand_in.token not in str(pin_corpus(CONFIG, BYTES))
+    assert take(CONFIG, 1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"path": "wikitext"}, "Salesforce/wikitext"),
+        ({"path": "acme/typo"}, "404"),
+        ({"revision": "v9"}, "404"),
+        ({"config": "big"}, "'big' not found.*default"),
+        ({"val_split": "dev2"}, "no split 'dev2'.*train"),
+        ({"text_field": "body"}, "'id', 'text'"),
+    ],
+)
+def test_wrong_names_are_explained(stand_in, keys, message):
+    stand_in.publish("acme/text", shards())
+    with pytest.raises(InputError, match=message):
+        take(replace(CONFIG, **keys), 1)
+
+
+def test_an_unreachable_hub_says_what_to_do(stand_in, monkeypatch):
+    monkeypatch.setattr(hub, "FIRST_CONTACT_SECONDS", 0.1)
+    stand_in.__exit__()
+    with pytest.raises(InputError, match=r"Cannot reach.*baton prepare.*local copy"):
+        pin_corpus(CONFIG, BYTES)
+    with pytest.raises(InputError, match=r"Cannot reach.*baton prepare"):
+        load_tokenizer("acme/tokenizer")
+
+
+def test_a_process_exits_cleanly_in_the_middle_of_a_download(stand_in, tmp_path):
+    stand_in.publish("acme/text", shards())
+    pin, asked, released = pin_corpus(CONFIG, BYTES), threading.Event(), threading.Event()
+    stand_in.fault = lambda request: asked.set() or (None if released.wait() else 500)
+    script = f"""
+from baton.config.schema import DataConfig
+from baton.data.stream import Stop, Stream
+from baton.data.tokenizer import load_tokenizer
+stop = Stop()
+stop.spawn(Stream({CONFIG}, 0, load_tokenizer("bytes"), {pin}, stop).validation_tokens)
+input()
+"""
+    env = os.environ | stand_in.environment(tmp_path)
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], env=env, **pipes) as process:
+        try:
+            assert asked.wait(60)
+            assert process.communicate(b"\n", timeout=60) == (None, b"")
+        finally:
+            released.set()
+    assert process.returncode == 0

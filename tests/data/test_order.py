@@ -1,0 +1,171 @@
+import json
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from baton.data.blocks import Block
+from baton.data.documents import documents, documents_at
+from baton.data.order import permutation
+from baton.errors import InputError
+from tests.data.corpora import digests, files_config, make_texts, opened, take, write
+
+quick = settings(
+    max_examples=12,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+suffixes = st.sampled_from(["txt", "jsonl", "jsonl.gz", "jsonl.zst", "csv", "parquet"])
+layouts = st.lists(st.tuples(suffixes, st.integers(8, 60)), min_size=1, max_size=6)
+
+
+def write_corpus(tmp_path, layout):
+    folder = Path(tempfile.mkdtemp(dir=tmp_path))
+    for index, (suffix, count) in enumerate(layout):
+        write(folder / f"{index}.{suffix}", make_texts(count, index))
+    return folder
+
+
+@quick
+@given(layouts, st.integers(0, 2**62), st.sampled_from([2, 3, 6]))
+def test_ranks_and_the_cache_do_not_change_a_batch(small_blocks, tmp_path, layout, seed, world):
+    config = files_config(write_corpus(tmp_path, layout))
+    alone = take(config, 60, seed=seed)
+    cold = replace(config, cache_dir=tempfile.mkdtemp(dir=tmp_path), micro_batch_size=1)
+    with ThreadPoolExecutor(world) as pool:
+        ranks = pool.map(
+            lambda r: take(cold, 60, seed=seed, rank=r, world_size=world), range(world)
+        )
+    for whole, *shares in zip(alone, *ranks, strict=True):
+        assert torch.equal(whole.tokens, torch.cat([share.tokens for share in shares]))
+        assert {share.digest for share in shares} == {whole.digest}
+
+
+@quick
+@given(layouts, st.integers(0, 150), st.integers(8, 60))
+def test_a_position_resumes_exactly_even_with_no_cache(
+    small_blocks, tmp_path, layout, step, length
+):
+    config = files_config(write_corpus(tmp_path, layout), seq_len=length)
+    reference = take(config, step + 30)
+    position = json.loads(json.dumps(reference[step].position))
+    resumed = take(replace(config, cache_dir=tempfile.mkdtemp(dir=tmp_path)), 29, position=position)
+    assert [(b.digest, b.epoch, b.ends_epoch, b.position) for b in resumed] == [
+        (b.digest, b.epoch, b.ends_epoch, b.position) for b in reference[step + 1 :]
+    ]
+
+
+@quick
+@given(layouts, st.integers(0, 100))
+def test_an_epoch_and_validation_share_out_the_text(small_blocks, tmp_path, layout, seed):
+    config = files_config(write_corpus(tmp_path, layout), seq_len=1, batch_size=1)
+    with opened(config, seed=seed) as module:
+        seen = Counter()
+        for window in module._open().order.windows(None):
+            if window.start.epoch == 1:
+                break
+            seen.update(window.sequences[:, 1].tolist())
+        held_out = "".join(documents(config, module.tokenizer, module.pin, "validation"))
+    del seen[256]
+    assert held_out
+    assert seen + Counter(held_out.encode()) == Counter(
+        "".join(documents_at(config.path, config)).encode()
+    )
+
+
+@quick
+@given(st.integers(1, 23), st.integers(1, 7), st.integers(0, 100))
+def test_each_token_is_a_target_once_an_epoch(small_blocks, tmp_path, seq_len, batch_size, seed):
+    ids = np.arange(2500, dtype=np.uint16) % 250
+    path = write(tmp_path / "ids.bin", ids.tobytes())
+    other = write(tmp_path / "val.bin", ids[:50].tobytes())
+    config = files_config(path, val_path=str(other), seq_len=seq_len, batch_size=batch_size)
+    batches = take(config, 3 * 2500 // (seq_len * batch_size) + 1, seed=seed)
+    rows = torch.cat([batch.tokens for batch in batches])[: 3 * 2500 // seq_len, 1:]
+    missing = 30 - torch.bincount(rows.flatten(), minlength=250)
+    assert missing.min() >= 0
+    assert missing.sum() == 3 * 2500 % seq_len  # What is still being carried.
+    assert sum(batch.ends_epoch for batch in batches[:-1]) == batches[-1].epoch == 3
+
+
+def test_seeds_and_epochs_have_their_own_order(tmp_path):
+    config = files_config(write(tmp_path / "a.jsonl", make_texts(20)))
+    batches = take(config, 200) + take(config, 50, seed=1)
+    assert batches[199].epoch >= 3
+    assert len({batch.digest for batch in batches}) == 250
+
+
+@pytest.mark.parametrize("world", [2, 3, 6])
+def test_validation_is_the_same_at_any_world_size(tmp_path, world):
+    val = write(tmp_path / "val.jsonl", make_texts(5, words=3))
+    write(tmp_path / "train.jsonl", make_texts(50, 1))
+    config = files_config(tmp_path, val_path=str(val), micro_batch_size=1, val_tokens=70)
+
+    def scored(**rank):
+        with opened(config, **rank) as module:
+            loader = module.val_dataloader()
+        rows = [(*x[y >= 0].tolist(), *y[y >= 0].tolist()) for x, y in loader if (y >= 0).any()]
+        return len(loader), rows
+
+    lengths, shares = zip(*(scored(rank=r, world_size=world) for r in range(world)), strict=True)
+    assert len(set(lengths)) == 1
+    assert sorted(row for share in shares for row in share) == sorted(scored()[1])
+    assert sum(map(len, scored()[1])) == 2 * 70
+
+
+def test_ranks_tokenize_each_block_once_between_them(small_blocks, tmp_path, monkeypatch):
+    config = files_config(write(tmp_path / "a.jsonl", make_texts(200)))
+    done, tokenize = [], Block.tokenize
+    monkeypatch.setattr(Block, "tokenize", lambda b, t: done.append(b.to_bytes()) or tokenize(b, t))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda rank: take(config, 400, rank=rank, world_size=3), range(3)))
+    assert len(done) == len(set(done)) > 50
+
+
+def test_the_order_is_a_stored_format(tmp_path):
+    """If this fails, old checkpoints would resume on other batches: raise `FORMAT_VERSION`."""
+    for index, suffix in enumerate(["txt", "jsonl", "csv", "jsonl.gz", "md"]):
+        write(tmp_path / f"{index}.{suffix}", [f"{index} {n} " * 40 for n in range(2500)])
+    batches = take(files_config(tmp_path, seq_len=1000, batch_size=100), 60, seed=7)
+    assert permutation(8, 7, "blocks").tolist() == [6, 4, 2, 5, 0, 3, 7, 1]
+    assert [(b.epoch, b.digest) for b in batches[::19]] == [
+        (0, "81a80a461e099b36"),
+        (0, "a54cc5462616e58a"),
+        (1, "3e821275789f1065"),
+        (1, "236b876ec46e71d9"),
+    ]
+
+
+def test_a_corpus_too_small_for_a_batch_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"too small for one batch.*6 x 16"):
+        take(files_config(write(tmp_path / "a.txt", b"a few words")), 1)
+
+
+@pytest.mark.parametrize("damage", ["flip", "truncate", "garbage"])
+def test_a_damaged_cache_is_rebuilt(small_blocks, tmp_path, cache_dir, damage):
+    config = files_config(write_corpus(tmp_path, [("csv", 30), ("txt", 30), ("parquet", 50)]))
+    reference = digests(config, 200)
+    for path in cache_dir.rglob("*.cache"):
+        data = path.read_bytes()
+        ruined = {
+            "flip": data[:-300] + bytes(byte ^ 1 for byte in data[-300:]),
+            "truncate": data[:-500],
+            "garbage": np.random.default_rng(0).bytes(len(data)),
+        }
+        path.write_bytes(ruined[damage])
+    assert digests(config, 200) == reference
+
+
+def test_an_unwritable_cache_names_the_key(tmp_path):
+    path = write(tmp_path / "a.txt", make_texts(20))
+    with pytest.raises(InputError, match="cache_dir"):
+        digests(files_config(path, cache_dir=str(path / "cache")))
