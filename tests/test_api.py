@@ -43,9 +43,10 @@ def test_validate_a_hugging_face_model_on_files(tmp_path, trainer):
     save_tiny(tmp_path / "model")
     with pytest.raises(InputError, match="no data"):
         api.load_datamodule(tmp_path / "model")
-    (tmp_path / "text.txt").write_text("Some words to score.\n" * 200)
-    path = str(tmp_path / "text.txt")
-    data = api.load_datamodule(tmp_path / "model", source="files", path=path, val_path=path)
+    paths = {key: str(tmp_path / f"{key}.txt") for key in ("path", "val_path")}
+    for key in paths:
+        (tmp_path / f"{key}.txt").write_text(f"Some words for {key}.\n" * 200)
+    data = api.load_datamodule(tmp_path / "model", source="files", **paths)
     [metrics] = trainer.validate(api.load(tmp_path / "model"), datamodule=data, verbose=False)
     assert 4 < metrics["val/loss"] < 9  # near ln(257): the weights are random
 

@@ -52,7 +52,7 @@ def test_samples_of_a_file_of_prompts(baton, trained_run, tmp_path):
 
 def test_control_characters_never_leave_raw(baton, tmp_path):
     save_tiny(tmp_path)
-    flags = ("generate", tmp_path, "--seed", "0", "--num_samples", "4")
+    flags = ("generate", tmp_path, "--seed", "0", "--num_samples", "16", "--temperature", "100")
     assert any("\x1b" in sample["completion"] for sample in results(baton(*flags, "--json")))
     shown = baton(*flags).out
     assert "\\x1b" in shown
