@@ -107,5 +107,6 @@ def model_card(name: str, pretrained: Pretrained, parameters: int, context: int)
 
 
 def public_name(source: str) -> str:
-    """A card gets published, so of a path it gives no more than a Hub id has: two parts."""
-    return "/".join(Path(source).parts[-2:])
+    """A Hub id as it is, and of a path only its last part: a card gets published."""
+    path = Path(source)
+    return source if len(path.parts) == 2 and not path.is_absolute() else path.name
