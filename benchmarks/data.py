@@ -24,6 +24,7 @@ import pyarrow.parquet as pq
 
 from baton.config.schema import DataConfig
 from baton.data.corpus import pin_corpus
+from baton.data.datamodule import TextDataModule
 from baton.data.files import find_splits
 from baton.data.order import Cursor
 from baton.data.stream import Stream
@@ -63,8 +64,6 @@ def bare_rate(name: str, megabytes: float) -> float:
 
 def one_epoch(config: DataConfig, rank: int = 0, world_size: int = 1) -> tuple[float, float]:
     """Tokens a second, and processor seconds."""
-    from baton.data.datamodule import TextDataModule
-
     module = TextDataModule(config, rank=rank, world_size=world_size)
     start, processor, tokens = time.perf_counter(), time.process_time(), 0
     for batch in module.train_dataloader():
@@ -77,8 +76,6 @@ def one_epoch(config: DataConfig, rank: int = 0, world_size: int = 1) -> tuple[f
 
 def first_batch(config: DataConfig, position: dict[str, Any] | None = None) -> tuple[float, float]:
     """Seconds to pin the corpus and get a batch, and the peak megabytes over two more windows."""
-    from baton.data.datamodule import TextDataModule
-
     process, done = psutil.Process(), threading.Event()
     memory = [process.memory_info().rss]
 
@@ -111,7 +108,9 @@ def positions(config: DataConfig) -> list[dict[str, Any]]:
 
 
 def in_new_processes(function: Callable[..., Any], *calls: tuple[Any, ...]) -> list[Any]:
-    with ProcessPoolExecutor(len(calls), multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["baton.data.datamodule", "baton.data.parquet"])
+    with ProcessPoolExecutor(len(calls), context) as pool:
         return [future.result() for future in [pool.submit(function, *call) for call in calls]]
 
 

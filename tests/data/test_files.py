@@ -49,6 +49,7 @@ def test_each_format_gives_its_documents(small_blocks, tmp_path, suffix):
     [
         ("a.csv", b'id;text\n1;a, b\n\n2;\n3;"c\nd"\n'),
         ("a.csv", b'sep=;\ntext\na, b\n"c\nd"'),
+        ("a.csv", b'ID, TEXT\n1, "a, b"\n  \n2, "c\nd"\n'),
         ("a.tsv", b'text\tid\na, b\t1\n"c\nd"\t2\n'),
         ("a.jsonl", b'\n{"text": "a, b"}\n \n{"text": null}\n{"text": "c\\nd"}'),
         ("a.json", b'[\n {"text": "a, b"},\n {"text": "c\\nd"}\n]'),

@@ -80,7 +80,7 @@ class Downloader:
             return max(0.0, min(max(backoff, int(asked) if asked.isdigit() else 0), left))
 
         def warn(state: tenacity.RetryCallState) -> None:
-            if state.attempt_number > 1:
+            if state.attempt_number > 1 and has_started(_error(state)):
                 cause = _cause(_error(state))
                 log.warning("%s: %s. Trying again in %.0f s.", what, cause, state.upcoming_sleep)
 

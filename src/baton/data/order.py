@@ -35,12 +35,12 @@ Address = tuple[int, int, int]  # unit, part, block
 
 class Source(Protocol):
     units: int
-    streams: bool  # The first epoch reads each part from front to back, as it downloads.
     skipped: int  # Empty texts in the parts that were finished.
 
     def part_count(self, unit: int) -> int: ...
     def block_count(self, unit: int, part: int) -> int: ...
     def block_chars(self, address: Address) -> int | None: ...
+    def first_stretch(self, unit: int) -> int | None: ...
     def finish_part(self, unit: int, part: int) -> None: ...
     def tokens(self, addresses: list[Address]) -> list[Tokens]: ...
     def held_out_tokens(self) -> Iterator[Tokens]: ...
@@ -165,11 +165,15 @@ class Order:
             cursor.group, cursor.parts_opened = cursor.group + 1, 0
 
     def _nth_block(self, unit: int, part: int, taken: int, epoch: int) -> int:
-        if self.source.streams and epoch == 0:
-            return taken
-        count = self.source.block_count(unit, part)
+        """The first epoch may shuffle a stretch at a time, and so start before a part is read."""
+        stretch = self.source.first_stretch(unit) if epoch == 0 else None
+        start = taken - taken % stretch if stretch else 0
+        if stretch and self.source.block_chars((unit, part, start + stretch - 1)) is not None:
+            count = stretch
+        else:
+            count = self.source.block_count(unit, part) - start
         order = _cached_permutation(count, self.seed, "blocks", epoch, unit, part)
-        return int(order[taken]) if taken < count else taken
+        return start + int(order[taken - start]) if taken - start < count else taken
 
     def _check_size(self, tokens: int) -> None:
         if tokens < (needed := self.batch_size * self.seq_len):

@@ -29,6 +29,7 @@ class ParquetText:
 
     def __init__(self, file: File, footer: bytes, field: str, downloader: Downloader) -> None:
         self._file, self._field, self._downloader = file, field, downloader
+        self._footer = footer
         self._metadata = pq.read_metadata(pa.BufferReader(footer))
         schema = self._metadata.schema.to_arrow_schema()
         if schema.names.count(field) != 1:
@@ -55,10 +56,10 @@ class ParquetText:
         end = (last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size
         row = sum(self._metadata.row_group(group).num_rows for group in range(groups[0]))
         with _open(self._file, self._downloader, 1 << (16 if glance else 21), end) as stream:
+            # Its own metadata, since Arrow's readers run in several threads without the GIL.
+            metadata = pq.read_metadata(pa.BufferReader(self._footer))
             # Page by page: a single row group may be larger than memory.
-            table = pq.ParquetFile(
-                stream, metadata=self._metadata, buffer_size=1 << 16, pre_buffer=False
-            )
+            table = pq.ParquetFile(stream, metadata=metadata, buffer_size=1 << 16, pre_buffer=False)
             for group in groups:
                 row_bytes = (
                     self._chunk(group).total_uncompressed_size / self._chunk(group).num_values

@@ -134,13 +134,15 @@ class Reader:
 
     def _csv(self, stream: IO[str]) -> Iterator[Piece | None]:
         lines = self._lines(stream)
-        delimiter, header = self._csv_header(lines)
-        column = header.index(self._config.text_field)
+        delimiter, names = self._csv_header(lines)
+        header = [name.strip() for name in names]
+        column = self._csv_column(header)
+        padded = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
         csv.field_size_limit(LONGEST_RECORD)
         last_line = self._line
         try:
-            for row in csv.reader(lines, delimiter=delimiter, strict=True):
-                if not any(row):
+            for row in csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=padded):
+                if all(not cell or cell.isspace() for cell in row):
                     yield None
                 elif len(row) < len(header) or any(row[len(header) :]):
                     raise csv.Error(
@@ -164,17 +166,20 @@ class Reader:
         line = next((line for line in lines if line.strip(",;\t| \n")), field)
         if line.lower().startswith("sep=") and len(line.rstrip("\n")) == 5:  # Excel's hint
             delimiters, line = line[4], next(lines, field)
-        readings = {
-            d: [name.strip() for name in next(csv.reader([line[:PIECE_CHARS]], delimiter=d))]
-            for d in delimiters
-        }
-        delimiter = max(readings, key=lambda d: (field in readings[d], len(readings[d])))
-        header = readings[delimiter]
-        if field not in header:
+        readings = {d: next(csv.reader([line[:PIECE_CHARS]], delimiter=d)) for d in delimiters}
+        return max(
+            readings.items(), key=lambda item: (field in map(str.strip, item[1]), len(item[1]))
+        )
+
+    def _csv_column(self, header: list[str]) -> int:
+        field = self._config.text_field
+        exact = [index for index, name in enumerate(header) if name == field]
+        columns = exact or [i for i, name in enumerate(header) if name.lower() == field.lower()]
+        if not columns:
             raise self._error(missing_field("the header", field, header))
-        if header.count(field) > 1:
+        if len(columns) > 1:
             raise self._error(f"the header has the field '{field}' more than once")
-        return delimiter, header
+        return columns[0]
 
     def _lines(self, stream: IO[str]) -> Iterator[str]:
         while line := self._read_line(stream):

@@ -25,6 +25,7 @@ from baton.errors import BatonError
 # How long another process may hold a claim before this one does the work as well.
 TOKENIZING_PATIENCE = 20.0
 READING_PATIENCE = 120.0
+ROW_GROUP_STRETCH = 512  # Blocks: a larger row group would take too long to decode at the start.
 REREAD_BYTES = 8 << 20  # A local Parquet part this small is read again for each of its blocks.
 
 
@@ -53,7 +54,7 @@ class TextSource:
         self._indexes: dict[tuple[int, int], dict[str, Any]] = {}
         self._scans: dict[tuple[int, int], Future[None]] = {}
         self.units = len(self._parts.units)
-        self.streams = config.source == "huggingface"
+        self._streams = config.source == "huggingface"
         self.skipped = 0
         self._held_out = held_out_shares(self.units) if holds_out else {}
 
@@ -72,6 +73,11 @@ class TextSource:
         if block < len(found["chars"]):
             return int(found["chars"][block])
         return None
+
+    def first_stretch(self, unit: int) -> int | None:
+        if self._streams:
+            return 1
+        return ROW_GROUP_STRETCH if self._parts.is_parquet(unit) else None
 
     def finish_part(self, unit: int, part: int) -> None:
         self.skipped += self._scanned(unit, part)["skipped"]
@@ -132,7 +138,7 @@ class TextSource:
 
     def _hold_out(self, unit: int) -> tuple[Block, Block]:
         block = self._text((unit, 0, 0))
-        if self.streams or self._parts.is_parquet(unit):
+        if self._streams or self._parts.is_parquet(unit):
             size = max(block.chars, sum(file.size for file in self._parts.units[unit]))
         else:
             size = sum(self._scanned(unit, 0)["chars"])  # The same in any encoding.

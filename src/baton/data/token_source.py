@@ -28,7 +28,6 @@ class _Layout:
 class TokenSource:
     """Maps one block at a time, straight from the files: they need no cache."""
 
-    streams = False
     skipped = 0
 
     def __init__(
@@ -52,6 +51,9 @@ class TokenSource:
     def block_chars(self, address: Address) -> int | None:
         left = self._layouts[address[0]].length - address[2] * BLOCK_TOKENS
         return min(left, BLOCK_TOKENS) * CHARS_A_TOKEN if left > 0 else None
+
+    def first_stretch(self, unit: int) -> int | None:
+        return None
 
     def finish_part(self, unit: int, part: int) -> None:
         """Token files have no empty texts to count."""
