@@ -1,17 +1,21 @@
 import io
 import os
+import signal
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
 import pytest
 
 from baton import cli
+from baton.cluster import signals
 from baton.commands.dispatch import dispatch
 from baton.commands.exits import exit_code
 
 # Bit-for-bit comparisons need one thread count, in this process and in those that it starts.
 os.environ["OMP_NUM_THREADS"] = "1"
 pytest.register_assert_rewrite("tests.support")
+
+from tests.support import small_run, write_corpus  # noqa: E402
 
 
 @dataclass
@@ -52,3 +56,41 @@ def trained_run(tmp_path_factory, private_cache):
         result = call_baton("experiment=debug")
     assert result.code == 0, result.err
     return folder / "logs" / "debug" / "default"
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """Overrides for a short run with dropout, accumulation and several epochs."""
+    return small_run(write_corpus(tmp_path_factory.mktemp("corpus")))
+
+
+@pytest.fixture(scope="session")
+def reference(base, tmp_path_factory, private_cache):
+    """`reference(*overrides)` is the run of `base` with those overrides, never interrupted."""
+    runs = {}
+
+    def undisturbed(*overrides):
+        if overrides not in runs:
+            run = tmp_path_factory.mktemp("reference")
+            result = call_baton(*base, *overrides, f"run_dir={run}")
+            assert result.code == 0, result.err
+            runs[overrides] = run
+        return runs[overrides]
+
+    return undisturbed
+
+
+@pytest.fixture
+def stoppable(monkeypatch):
+    """The command line in this process, with Baton's signal handlers, as a fresh start has them."""
+    before = {number: signal.getsignal(number) for number in signals.STOP_SIGNALS}
+
+    def call(*argv):
+        monkeypatch.setattr(signals, "_received", 0)
+        monkeypatch.setattr(signals, "_interrupts", 0)
+        signals.listen()
+        return call_baton(*argv)
+
+    yield call
+    for number, handler in before.items():
+        signal.signal(number, handler)

@@ -14,6 +14,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -22,7 +23,7 @@ from baton.config import identity, parse
 from baton.config.checks import check
 from baton.config.schema import Config, ModelConfig
 from baton.data.tokenizer import load_tokenizer
-from baton.errors import InputError
+from baton.errors import BatonError, InputError
 from baton.runs.directory import Run
 from baton.training.pretrained import open_pretrained
 
@@ -38,24 +39,46 @@ def run_hydra(
 
     ConfigStore.instance().store(name="schema", node=Config)
     register_launchers()
+    ConfigSource._get_header_dict = staticmethod(_read_header)  # type: ignore[method-assign, assignment]
+
+    failures: list[Exception] = []
 
     def run_task(composed: DictConfig) -> Any:
         settings = HydraConfig.get()
-        if trains and settings.mode == RunMode.RUN and "timeout_min" in settings.launcher:
-            raise InputError("Hydra uses hydra/launcher only with -m. Add -m to submit the job.")
-        return task(resolve(composed))
+        if settings.mode == RunMode.MULTIRUN:
+            return task(resolve(composed))
+        try:
+            if trains and "timeout_min" in settings.launcher:
+                raise InputError(
+                    "Hydra uses hydra/launcher only with -m. Add -m to submit the job."
+                )
+            return task(resolve(composed))
+        except (BatonError, OmegaConfBaseException) as error:
+            failures.append(error)  # if it were raised here, Hydra would add a line of its own
 
     run_task.trains = trains  # type: ignore[attr-defined]
     main = hydra.main("pkg://baton.configs", config_name=root, version_base="1.3")(run_task)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print the error itself, and exit with 1
-    real_argv, sys.argv = sys.argv, [sys.argv[0], *argv]
+    real_argv, sys.argv = sys.argv, [sys.argv[0], *sorted(argv, key=_is_override)]
     try:
         main()
+        if failures:
+            raise failures[0]
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         raise InputError(_explain(error)) from None
     finally:
         sys.argv = real_argv
+
+
+def _read_header(text: str, read: Any = ConfigSource._get_header_dict) -> Any:
+    """Hydra misses `# @package` behind the byte-order mark that Windows editors write."""
+    return read(text.removeprefix("\ufeff"))
+
+
+def _is_override(word: str) -> bool:
+    """Hydra takes no flag between two overrides, so flags are moved to the front."""
+    return re.match(r"[+~]*[\w.@]+(/[\w@]+)*=|~\w", word) is not None
 
 
 def resolve(composed: DictConfig) -> Config:
@@ -80,9 +103,8 @@ def launcher_settings(composed: DictConfig) -> dict[str, Any]:
 
 
 def _typed(composed: DictConfig) -> Config:
-    values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    values.pop("hydra", None)
-    config = parse.from_dict(values)
+    own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    config = parse.from_dict(OmegaConf.to_container(own, resolve=True, throw_on_missing=True))
     parse.anchor_paths(config)
     return config
 
@@ -103,7 +125,8 @@ def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:
     assert config.init_from
     run = Run.of(config)
     stored = run.stored_config() if run.has_checkpoint() else None
-    if stored and stored.init_from == config.init_from:
+    if stored and stored.init_from in (config.init_from, parse.absolute(config.init_from)):
+        config.init_from = stored.init_from  # which may be gone by now
         shape, tokenizer = stored.model, stored.datamodule.tokenizer
     else:
         source = open_pretrained(config.init_from)

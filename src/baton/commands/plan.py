@@ -69,7 +69,7 @@ def plan(config: Config, args: argparse.Namespace) -> None:
     if gpu and tokens:
         flops = tokens * cost.flops_per_token(config.model, data.seq_len)
         hours = flops / (gpu.flops * args.mfu * layout.world_size) / 3600
-        lines["Hours"] = f"{hours:,.2f} at {args.mfu:.0%} MFU"
+        lines["Hours"] = f"{hours:,.{3 if hours < 1 else 1}f} at {args.mfu:.0%} MFU"
         jobs = math.ceil(hours / (job_hours - _OVERHEAD_HOURS))
         lines["SLURM jobs"] = f"{jobs:,} of {job_hours:.3g} h"
     for label, value in lines.items():

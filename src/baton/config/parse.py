@@ -64,6 +64,8 @@ def explain(error: OmegaConfBaseException) -> str:
 
 
 def unknown_key(name: str) -> str:
+    if name == "experiment":
+        return "an experiment's YAML must begin with the line `# @package _global_`."
     known = [key for key, _, _ in keys(Config())]
     same_leaf = [key for key in known if key.split(".")[-1] == name.split(".")[-1]]
     guesses = same_leaf or difflib.get_close_matches(name, known, n=1, cutoff=0.7)

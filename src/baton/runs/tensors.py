@@ -28,8 +28,10 @@ _ALLOWED = {
     "torch": {"Size", "float32", "bfloat16"},
 }
 
-# Each rank reads its own shards, and one process saves alone: neither needs a process group.
-warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+
+def _allow_no_group() -> None:
+    """Each rank reads its own shards, and a lone process saves alone. DCP warns of both."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -53,6 +55,7 @@ class _Reader(dcp.FileSystemReader):  # type: ignore[misc, name-defined]
 
 def save_tensors(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup | None) -> None:
     """Write and sync this rank's shards. Every rank of `group` calls this together."""
+    _allow_no_group()
     try:
         dcp.save(tensors, checkpoint_id=folder, process_group=group, no_dist=group is None)
     except dcp.CheckpointException as error:
@@ -63,6 +66,7 @@ def save_tensors(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup |
 
 def load_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
     """Fill whole or sharded tensors in place, however the saved ones were sharded."""
+    _allow_no_group()
     reader = _Reader(folder)
     try:
         reader.read_metadata()  # DCP would log a traceback for a refusal, and then try other files

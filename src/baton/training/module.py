@@ -169,8 +169,9 @@ class GPTModule(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         total, tokens = self.trainer.strategy.reduce(self._val_sums, reduce_op="sum").tolist()
+        alone = self.trainer.state.fn != "fit"  # in `fit`, it is logged with the step's row
         # Already the same on every rank, which "max" keeps exact.
-        self.log("val/loss", total / tokens, logger=False, sync_dist=True, reduce_fx="max")
+        self.log("val/loss", total / tokens, logger=alone, sync_dist=True, reduce_fx="max")
         self._reshard()
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> list[Completion]:

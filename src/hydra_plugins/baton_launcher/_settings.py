@@ -13,7 +13,7 @@ from hydra_plugins.baton_launcher import _launchers
 @dataclass
 class _Shared:
     submitit_folder: str = "${hydra.sweep.dir}/%j"
-    name: str = "${experiment_name}"
+    name: str = "${oc.select:hydra.runtime.choices.experiment,baton}"
     stderr_to_stdout: bool = True
     # State these or trainer.num_nodes and trainer.devices. Null follows the other.
     nodes: int | None = None

@@ -1,0 +1,11 @@
+#!/bin/bash
+# One task a device, with no submitit. Arguments are Baton's overrides:
+#   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 examples/srun.sbatch experiment=hf_wikitext
+#SBATCH --job-name=baton
+#SBATCH --time=01:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Baton requeues the job after a warning or a preemption; `retry` does so after a crash.
+srun --kill-on-bad-exit=1 python run.py requeue.warning_seconds=120 "$@" || python run.py retry $?

@@ -1,0 +1,19 @@
+#!/bin/bash
+# One torchrun a node, which starts DEVICES ranks (default: one a GPU). Arguments are Baton's overrides:
+#   sbatch --nodes=2 --gpus-per-node=4 --cpus-per-task=16 examples/torchrun.sbatch experiment=hf_wikitext
+#SBATCH --job-name=baton
+#SBATCH --ntasks-per-node=1
+#SBATCH --time=01:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+# Left to itself, torchrun dies of USR1, and kills ranks that take over 30 s to save.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120
+srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" torchrun \
+    --nnodes="$SLURM_JOB_NUM_NODES" --nproc_per_node="${DEVICES:-gpu}" \
+    --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" \
+    --rdzv-endpoint="$first_node:$((15000 + SLURM_JOB_ID % 15000))" \
+    --signals-to-handle=SIGTERM,SIGINT,SIGUSR1,SIGUSR2 \
+    run.py requeue.warning_seconds=120 "$@" || python run.py retry $?

@@ -1,0 +1,105 @@
+import sys
+
+import pytest
+
+from baton.config.checks import max_seconds
+from tests.support import ROOT, run_process
+
+EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs" / "experiment").glob("*.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("model.dimm=3", "Did you mean model.dim?"),
+        ("+model.typo=3", "model.typo"),
+        ("lr=1e-3", "optimizer.lr"),
+        ("model.dim=wide", "model.dim"),
+        ("model.n_heads=5", "model.n_heads=5"),
+        ("model.n_kv_heads=3", "model.n_kv_heads=3"),
+        ("model.dim=12", "even width"),
+        ("model.dropout=1", "model.dropout"),
+        ("optimizer.lr=nan", "optimizer.lr"),
+        ("optimizer.betas=[0.9]", "optimizer.betas"),
+        ("optimizer=sgd", "muon"),
+        ("experiment=nope", "hf_wikitext"),
+        ("trainer.devices=5", "datamodule.batch_size=12"),
+        ("trainer.devices=[0,1]", "trainer.devices"),
+        ("trainer.num_nodes=2", "needs a launcher"),
+        ("trainer.strategy=deepspeed", "fsdp"),
+        ("trainer.max_steps=0", "trainer.max_steps"),
+        ("trainer.max_steps=null", "no end"),
+        ("trainer.max_time=soon", "trainer.max_time"),
+        ("checkpoint.keep_last=0", "checkpoint.keep_last"),
+        ("datamodule=files", "datamodule.path"),
+        ("datamodule.path=notes.txt", "datamodule=files"),
+        ("datamodule.path=a=b", "quote"),
+        ("+callbacks.mine=3", "callbacks.mine"),
+        ("hydra/launcher=submitit_slurm", "-m"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_nothing(baton, workdir, override, named):
+    result = baton("experiment=debug", override)
+    assert result.code == 2
+    assert result.err.startswith("error: ") and result.err.count("rror") == 1
+    assert named in result.err
+    assert not list(workdir.iterdir())
+
+
+def test_a_decaying_schedule_needs_max_steps(baton, workdir):
+    result = baton("experiment=debug", "trainer.max_steps=null", "trainer.max_epochs=1")
+    assert result.code == 2 and "scheduler=constant" in result.err
+
+
+@pytest.mark.parametrize(
+    "argv", [["model.n_heads=5"], ["trainer.devices=5"], ["status"], ["--help"]]
+)
+def test_mistakes_help_and_status_need_no_torch(workdir, argv):
+    done = run_process(sys.executable, "-X", "importtime", "-m", "baton", *argv)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == (2 if "=" in argv[0] else 0)
+    assert "baton.cli" in imported and not imported & {"torch", "lightning", "transformers"}
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_every_experiment_takes_the_documented_keys_without_a_plus(baton, workdir, experiment):
+    keys = "run_dir=x seed=1 init_from=null model.qk_norm=true datamodule=files datamodule.path=x"
+    keys += " datamodule.val_path=y datamodule.micro_batch_size=1 optimizer=muon scheduler=linear"
+    keys += " trainer.max_epochs=2 trainer.max_time=60 checkpoint.every_n_minutes=1 logger=none"
+    result = baton(f"experiment={experiment}", *keys.split(), "--cfg", "job")
+    assert result.code == 0 and "source: files" in result.out and "name: muon" in result.out
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("01:02:03:04", 93784), ("02:00:30", 7230), (90, 90), ({"hours": 4}, 14400)],
+)
+def test_max_time(text, seconds):
+    assert max_seconds(text) == seconds
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_users_experiment_as_editors_save_it(baton, workdir, encoding, newline):
+    path = workdir / "conf" / "experiment" / "mine.yaml"
+    path.parent.mkdir(parents=True)
+    text = "# @package _global_\ndefaults:\n  - debug\ntrainer:\n  max_steps: 2\n"
+    path.write_text(text, encoding=encoding, newline=newline)
+    result = baton("--config-dir", "conf", "experiment=mine")
+    assert result.code == 0, result.err
+    assert (workdir / "logs/mine/default/checkpoints/step_2").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("# @package _global_\ntrainer:\n  max_step: 2\n", "trainer.max_step"),
+        ("# @package _global_\ntrainer: [\n", "mine.yaml"),
+        ("trainer:\n  max_steps: 2\n", "# @package _global_"),
+    ],
+)
+def test_a_mistake_in_a_users_experiment(baton, workdir, text, named):
+    (workdir / "conf" / "experiment").mkdir(parents=True)
+    (workdir / "conf" / "experiment" / "mine.yaml").write_text(text)
+    result = baton("--config-dir", "conf", "experiment=mine")
+    assert result.code == 2 and named in result.err

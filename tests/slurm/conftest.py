@@ -1,0 +1,79 @@
+"""A real, private, two-node SLURM cluster. If it cannot start, these tests fail: none skips."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import RUN_PY, run_process, wait_for
+
+SANDBOX = Path(__file__).with_name("sandbox")
+
+
+class Cluster:
+    def __init__(self, folder):
+        path = f"{folder}/bin:{Path(sys.executable).parent}:/usr/bin:/bin"
+        self.variables = {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": path}
+
+    def run(self, *command, cwd=None, **extra):
+        return run_process(*command, cwd=cwd, **self.variables | extra)
+
+    def ask(self, *command, **options):
+        done = self.run(*command, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def baton(self, *argv, **options):
+        return self.run(*RUN_PY, "-m", "hydra/launcher=submitit_slurm", *argv, **options)
+
+    def submit(self, *argv, **options):
+        """The ids of the jobs that were queued."""
+        done = self.baton("hydra.launcher.wait=false", *argv, **options)
+        assert done.returncode == 0, done.stderr
+        lines = done.stdout.splitlines()
+        return [line.split()[2].rstrip(":") for line in lines if line.startswith("Submitted")]
+
+    def field(self, job, name):
+        return self.ask("squeue", "-h", "--array", "--states=all", "-j", job, "-O", f"{name}:200")
+
+    def restarts(self, job):
+        return int(self.field(job, "RestartCnt"))
+
+    def until(self, job, condition):
+        """Wait, and meanwhile spare a requeued job SLURM's delay."""
+
+        def poll():
+            if condition():
+                return True
+            if self.field(job, "Reason") == "BeginTime":
+                time.sleep(1.5)  # a node refuses a job in the second in which it killed it
+                self.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+            return False
+
+        wait_for(poll, seconds=240, pause=0.4)
+
+    def final_state(self, job):
+        active = ("PENDING", "RUNNING", "COMPLETING", "REQUEUED", "CONFIGURING")
+        self.until(job, lambda: self.field(job, "State") not in active)
+        return self.field(job, "State")
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    folder = tempfile.mkdtemp(prefix="slurm-", dir="/tmp")  # short, for the sake of socket paths
+    Path(folder).chmod(0o755)
+    subprocess.run([SANDBOX, "up", folder], check=True)
+    yield Cluster(folder)
+    subprocess.run([SANDBOX, "down", folder], check=True)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def cluster(sandbox, workdir):
+    yield sandbox
+    sandbox.run("scancel", "--me")
+    wait_for(lambda: not sandbox.ask("squeue", "-h"), pause=0.4)
