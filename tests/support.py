@@ -11,7 +11,8 @@ from pathlib import Path
 
 import psutil
 import torch
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event
 
 from baton.training.pretrained import open_pretrained
 
@@ -112,9 +113,9 @@ def losses(run):
 def events(run):
     """Every (tag, step, value) as it is on disk, with none of TensorBoard's own tidying."""
     return [
-        (value.tag, event.step, value.simple_value or value.tensor.string_val[:])
+        (value.tag, event.step, (value.simple_value, *value.tensor.string_val))
         for path in sorted(Path(run, "tensorboard").glob("events.*"))
-        for event in LegacyEventFileLoader(str(path)).Load()
+        for event in map(Event.FromString, RawEventFileLoader(str(path)).Load())
         for value in event.summary.value
     ]
 

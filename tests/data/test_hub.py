@@ -58,7 +58,9 @@ def test_prepare_goes_as_far_as_the_run_reads(stand_in):
     prepare(config)
     assert len({request.file for request in stand_in.downloads()}) < 20
     stand_in.requests.clear()
-    prepare(config, max_download_bytes=100, pin=pin_corpus(CONFIG, BYTES))
+    prepare(config, max_download_bytes=100)
+    assert not stand_in.downloads()
+    stand_in.requests.clear()
     digests(CONFIG, 20)
     assert not stand_in.requests
 

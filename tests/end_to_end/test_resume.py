@@ -189,7 +189,8 @@ def test_a_format_1_run_still_resumes(baton, workdir):
     """Stopped at step 5 of 8 on two ranks. Never regenerate it: users have runs like it."""
     fixture = ROOT / "tests" / "fixtures" / "format_1"
     shutil.copytree(fixture / "run", RUN, symlinks=True)
-    result = baton("resume", "run", f"datamodule.path={fixture / 'corpus.jsonl'}")
+    here = [f"datamodule.path={fixture / 'corpus.jsonl'}", "trainer.devices=1"]
+    result = baton("resume", "run", *here, "trainer.max_time=null")
     assert result.code == 0 and "resuming from step 5" in result.err
     assert column(RUN, "batch_digest") == column(fixture / "expected", "batch_digest")
     assert losses(RUN) == pytest.approx(losses(fixture / "expected"), abs=1e-4)
@@ -213,4 +214,5 @@ def test_what_a_healthy_run_shows(baton, workdir, recwarn):
     assert tags >= {"train/loss", "val/loss", "val/perplexity", "lr", "grad_norm", "tokens_per_s"}
     assert tags >= {"memory_gb", "config/text_summary", "_hparams_/session_start_info"}
     assert [step for tag, step, _ in events(run) if tag == "sample/text_summary"] == [10, 20]
+    assert [value[0] for tag, _, value in events(run) if tag == "train/loss"] == losses(run)
     assert losses(run)[-1] < losses(run)[0] - 1

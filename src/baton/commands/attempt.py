@@ -87,12 +87,11 @@ class _Attempt:
             opening.config,
             opening.tokenizer(),
             opening.pin,
-            opening.progress.position,
             ranks,
             record,
             watchdog,
         )
-        training.fit(opening.checkpoint and opening.checkpoint.path)
+        training.fit(opening.checkpoint.path if opening.checkpoint else None)
         watchdog.feed(starting=True)
         cause = training.conductor.cause
         if cause == attempts.FINISHED:

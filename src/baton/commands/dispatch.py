@@ -21,11 +21,11 @@ _HYDRA_COMMANDS = ("prepare", "plan", "resume")
 
 
 class _Parser(argparse.ArgumentParser):
-    def add_argument(self, *names: str, **options: Any) -> argparse.Action:  # type: ignore[override]
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
         action = super().add_argument(*names, **options)
         if dashed := [name.replace("_", "-") for name in names if re.match("--.*_", name)]:
-            hidden = {"dest": action.dest, "help": argparse.SUPPRESS, "required": False}
-            super().add_argument(*dashed, **options | hidden)
+            options.update(dest=action.dest, help=argparse.SUPPRESS, required=False)
+            super().add_argument(*dashed, **options)
         return action
 
     def error(self, message: str) -> NoReturn:

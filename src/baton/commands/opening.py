@@ -38,7 +38,7 @@ class Opening:
         return load_tokenizer(saved or self.config.datamodule.tokenizer)
 
 
-def pin_inputs(config: Config, checkpoint: Checkpoint | None) -> Opening:
+def pin_inputs(config: Config, checkpoint: Checkpoint | None, preparing: bool = False) -> Opening:
     """Fetch what a new run needs, or check that a resumed one still has the same inputs."""
     name = config.datamodule.tokenizer
     tokenizer = Opening(config, checkpoint, {}).tokenizer()
@@ -51,7 +51,8 @@ def pin_inputs(config: Config, checkpoint: Checkpoint | None) -> Opening:
     config = with_vocabulary(config, tokenizer)
     if config.init_from and not checkpoint:
         open_pretrained(config.init_from).fetch()
-    pin = pin_corpus(config.datamodule, tokenizer, checkpoint.pin() if checkpoint else None)
+    previous = checkpoint.pin() if checkpoint else None
+    pin = pin_corpus(config.datamodule, tokenizer, previous, preparing=preparing)
     return Opening(config, checkpoint, pin)
 
 

@@ -1,37 +1,36 @@
-"""`baton prepare`: fetch and tokenize what a run will read, so that it needs no network."""
+"""Fetch and tokenize what a run will read, so that it then needs no network.
+
+baton prepare experiment=hf_wikitext trainer.max_steps=20000
+"""
 
 import math
 import os
-from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+from baton.commands.opening import pin_inputs
 from baton.config.schema import Config
 from baton.data.cache import cache_root
-from baton.data.corpus import Pin, pin_corpus
 from baton.data.stream import Stream, lookahead_batches
 from baton.data.text_source import TextSource
 from baton.data.threads import Stop
-from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
+from baton.runs.checkpoints import newest_whole
+from baton.runs.directory import Run
 
 
-def prepare(
-    config: Config,
-    *,
-    max_download_bytes: int | None = None,
-    pin: Pin | None = None,
-    position: dict[str, Any] | None = None,
-    steps_done: int = 0,
-) -> None:
-    """Fill the cache from `position` to the run's end. What it already holds is kept."""
+def prepare(config: Config, *, max_download_bytes: int | None = None) -> None:
+    """Fill the cache from where the run stands to its end. What it already holds is kept."""
     data, stop = config.datamodule, Stop()
-    tokenizer = load_tokenizer(data.tokenizer)
-    pin = pin_corpus(data, tokenizer, pin, preparing=True)
+    checkpoint = (
+        newest_whole(Run.of(config).checkpoints, weights_only=True)[0] if config.run_dir else None
+    )
+    opening = pin_inputs(config, checkpoint, preparing=True)
+    tokenizer, pin, position = opening.tokenizer(), opening.pin, opening.progress.position
     stream = Stream(data, config.seed, tokenizer, pin, stop, threads=min(16, os.cpu_count() or 1))
-    wanted, tokens = _tokens_wanted(config, steps_done), 0
+    wanted, tokens = _tokens_wanted(config, opening.progress.step), 0
     # After one whole epoch every block is there. An epoch that was entered midway is not whole.
     end_epoch = position["epoch"] + 2 if position else 1
 

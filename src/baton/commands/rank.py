@@ -29,6 +29,7 @@ def run_local_task(config_yaml: str, port: int) -> NoReturn:
 
 def _train(config_yaml: str) -> int:
     signals.listen()
+    signal.signal(signal.SIGCONT, signal.SIG_DFL)  # submitit's handler only logs a warning
     import yaml
 
     from baton.commands.train import train

@@ -35,13 +35,10 @@ def _retry(run: Run, job_id: str, status: int) -> None:
     history, restarts = run.history, slurm.restart_count()
     own = [a for a in history.read() if (a.job_id, a.restart_count) == (job_id, restarts)]
     if not own and status > 128:  # killed before it could begin a record
-        saved = max((attempt.saved_step for attempt in history.read()[-1:]), default=0)
-        steps = {"start_step": saved, "step": saved, "saved_step": saved}
-        own = [
-            Attempt(
-                history.next_number(), time.time(), job_id=job_id, restart_count=restarts, **steps
-            )
-        ]  # type: ignore[arg-type]
+        unborn = Attempt(history.next_number(), time.time(), job_id=job_id, restart_count=restarts)
+        for last in history.read()[-1:]:
+            unborn.start_step = unborn.step = unborn.saved_step = last.saved_step
+        own = [unborn]
     if own and own[-1].cause in CRASHES:
         stored = run.stored_config()
         requeue.decide(history, own[-1], stored.requeue if stored else RequeueConfig())

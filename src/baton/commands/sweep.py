@@ -15,7 +15,6 @@ from baton.cluster import jobs, signals, slurm, snapshot
 from baton.cluster.layout import Layout, launched_layout, requested_layout
 from baton.cluster.spawn import free_port
 from baton.commands import status
-from baton.commands.opening import pin_inputs
 from baton.commands.rank import run_local_task, run_rank
 from baton.config.checks import check_batch
 from baton.config.parse import to_yaml
@@ -111,15 +110,8 @@ def _needs_a_job(member: Member) -> bool:
         log.info("%s is already finished.", run)
         return False
     if member.settings["prepare"]:
-        opening = pin_inputs(config, checkpoint)
         with redirect_stdout(sys.stderr):
-            prepare(
-                config,
-                max_download_bytes=int(member.settings["max_download_gb"] * 1e9),
-                pin=checkpoint and opening.pin,
-                position=opening.progress.position,
-                steps_done=opening.progress.step,
-            )
+            prepare(config, max_download_bytes=int(member.settings["max_download_gb"] * 1e9))
     return True
 
 

@@ -59,7 +59,7 @@ class TextDataModule(LightningDataModule):
         self.config, self.seed, self.rank, self.world_size = config, seed, rank, world_size
         self.tokenizer = tokenizer or load_tokenizer(config.tokenizer)
         self.pin = pin or pin_corpus(config, self.tokenizer)
-        self._position = position
+        self.position = position  # Where to start; read when the first batch is asked for.
         self._stop = Stop()
         self._changed = threading.Condition()
         self._ready: deque[tuple[GlobalBatch, str]] = deque()
@@ -118,14 +118,14 @@ class TextDataModule(LightningDataModule):
     def _produce(self) -> None:
         try:
             stream = self._open()
-            stream.downloader.started = self._position is not None
+            stream.downloader.started = self.position is not None
             validation = stream.validation_tokens()
             with self._changed:
                 self._validation = validation
                 self._changed.notify_all()
             depth = lookahead_batches(self.config)
             rows = self.config.batch_size // self.world_size
-            for batch in stream.order.batches(self._position):
+            for batch in stream.order.batches(self.position):
                 stream.downloader.started = True
                 digest = xxhash.xxh3_64_hexdigest(batch.tokens.tobytes())
                 batch.tokens = batch.tokens[self.rank * rows : (self.rank + 1) * rows].copy()

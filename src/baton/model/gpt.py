@@ -105,8 +105,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rope: Rotation, cache: Cache | None = None) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), rope, cache))
-        x = x + self.dropout(self.mlp(self.mlp_norm(x)))
-        return x  # noqa: RET504
+        output: Tensor = x + self.dropout(self.mlp(self.mlp_norm(x)))
+        return output
 
 
 class GPT(nn.Module):

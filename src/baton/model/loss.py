@@ -76,7 +76,7 @@ def head_loss(
     """The summed cross-entropy of `hidden @ weight.T`, over the first `vocab_size` columns."""
     differentiate = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     with torch.autocast(hidden.device.type, enabled=False):
-        loss: Tensor = _HeadLoss.apply(
+        loss: Tensor = _HeadLoss.apply(  # type: ignore[no-untyped-call]
             hidden.flatten(0, -2), weight, targets.flatten(), vocab_size, score, differentiate
         )
     return loss

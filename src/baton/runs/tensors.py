@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from baton.errors import InputError
 
@@ -43,7 +46,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Reader(dcp.FileSystemReader):  # type: ignore[misc, name-defined]
+class _Reader(FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         with (Path(self.path) / ".metadata").open("rb") as stream:
             metadata: Metadata = _MetadataUnpickler(stream).load()
@@ -57,8 +60,8 @@ def save_tensors(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup |
     """Write and sync this rank's shards. Every rank of `group` calls this together."""
     _allow_no_group()
     try:
-        dcp.save(tensors, checkpoint_id=folder, process_group=group, no_dist=group is None)
-    except dcp.CheckpointException as error:
+        save(tensors, checkpoint_id=folder, process_group=group, no_dist=group is None)
+    except CheckpointException as error:
         cause = _first_failure(error)
         # torch.save reports a failed write as a RuntimeError, raised while handling the OSError.
         raise (cause.__context__ if isinstance(cause.__context__, OSError) else cause) from None
@@ -71,10 +74,10 @@ def load_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
     try:
         reader.read_metadata()  # DCP would log a traceback for a refusal, and then try other files
         with torch.no_grad():
-            dcp.load(tensors, storage_reader=reader, no_dist=True)
+            load(tensors, storage_reader=reader, no_dist=True)
     except pickle.UnpicklingError as error:
         raise InputError(f"Refused to load {folder / '.metadata'}: {error}.") from None
-    except dcp.CheckpointException as error:
+    except CheckpointException as error:
         reason = str(_first_failure(error)).splitlines()[0]
         raise InputError(f"Could not load {folder}: {reason}") from None
 

@@ -54,6 +54,7 @@ class Conductor(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.trainer, self.progress = trainer, self.module.progress
+        self.data.position = self.progress.position
         self.report = Reporter(self.config, trainer)
         self.report.open(self.progress.step)
         if self.progress.logged_step == 0:

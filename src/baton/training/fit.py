@@ -54,7 +54,6 @@ def assemble(
     config: Config,
     tokenizer: Tokenizer,
     pin: dict[str, Any],
-    position: dict[str, Any] | None,
     ranks: Ranks,
     attempt: Attempt,
     watchdog: Watchdog,
@@ -71,7 +70,6 @@ def assemble(
         config.seed,
         tokenizer=tokenizer,
         pin=pin,
-        position=position,
         rank=layout.rank,
         world_size=layout.world_size,
     )

@@ -19,6 +19,11 @@ class TensorBoard(TensorBoardLogger):
     def __init__(self, run_dir: str, **options: Any) -> None:
         super().__init__(run_dir, name="", version="tensorboard", **{"flush_secs": 10, **options})
 
+    @property
+    def log_dir(self) -> str:
+        """The stock one would expand a `$` in the path."""
+        return str(Path(self.save_dir, "tensorboard"))
+
     @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Tie the table to the real curves. The stock logger would add a made-up point to them."""

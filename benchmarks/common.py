@@ -1,0 +1,39 @@
+"""What the benchmarks share: a way to train, and a way to state figures."""
+
+import csv
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+BATON = [sys.executable, str(ROOT / "run.py")]
+# So that a run can name the callbacks in this folder.
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+# The 39M model with its real tokenizer, on text that every machine has.
+GPT_40M = ["experiment=hf_wikitext", "datamodule=python_stdlib", "trainer.sample_tokens=0"]
+
+
+def train(run: Path, *overrides: str) -> None:
+    command = [*BATON, *overrides, f"run_dir='{run}'"]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+
+
+def rows(run: Path) -> list[dict[str, str]]:
+    path = run / "metrics.csv"
+    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
+
+def spread(values: Sequence[float], style: str = ".3g") -> str:
+    """The median, with the least and the greatest."""
+    return f"{statistics.median(values):{style}} ({min(values):{style}}-{max(values):{style}})"
+
+
+def print_table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
+    for cells in (header, ["---"] * len(header), *lines):
+        print("| " + " | ".join(map(str, cells)) + " |")
+    print(flush=True)

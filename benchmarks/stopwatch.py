@@ -1,0 +1,27 @@
+"""A callback that writes how long each `training_step` took, and the gap until the next."""
+
+import json
+import time
+from pathlib import Path
+
+from lightning.pytorch import Callback
+
+
+class Stopwatch(Callback):
+    def on_train_start(self, trainer, module) -> None:
+        self.spans, training_step = [], module.training_step
+
+        def timed(batch, batch_idx):
+            began = time.perf_counter()
+            loss = training_step(batch, batch_idx)
+            self.spans.append((began, time.perf_counter()))
+            return loss
+
+        module.training_step = timed
+
+    def on_train_end(self, trainer, module) -> None:
+        steps = [
+            {"inside": ended - began, "after": following[0] - ended}
+            for (began, ended), following in zip(self.spans, self.spans[1:], strict=False)
+        ]
+        Path(trainer.default_root_dir, "stopwatch.json").write_text(json.dumps(steps))

@@ -1,0 +1,144 @@
+"""Tokens a second and peak memory: a whole Baton step beside its peers in a bare loop.
+
+Each contender is a process of its own. They take turns, so a noisy machine slows them alike.
+It runs on CUDA where there is one:
+
+    make bench
+    python -m benchmarks.throughput --shapes gpt_124m gpt_1b --batch_size 16 --steps 20
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+
+import torch
+import yaml
+
+from baton.cluster.gpus import peak_flops
+from baton.config.schema import ModelConfig
+from baton.model import cost
+from benchmarks.common import BATON, ENVIRONMENT, GPT_40M, ROOT, print_table, spread
+from benchmarks.contenders import DEVICE, now
+
+SEQ_LEN, VOCAB_SIZE = 1024, 50257
+SHAPES = {p.stem: yaml.safe_load(p.read_text()) for p in ROOT.glob("configs/model/*.yaml")}
+SHAPES["77m"] = {"dim": 512, "n_layers": 8, "n_heads": 8, "n_kv_heads": 4, "mlp_dim": 1536}
+SHAPES["77m"]["tie_embeddings"] = False
+# (peer, compiled). litgpt's chunked head saves memory by hand, which a compiler does not need.
+PEERS = [("transformers", False), ("transformers", True), ("litgpt", False), ("litgpt", True)]
+PEERS.append(("litgpt, chunked head", False))
+
+
+def best_matrix_rate() -> float:
+    """FLOP/s of the fastest of a few large products."""
+    dtype, scale = (torch.bfloat16, 4) if DEVICE == "cuda" else (torch.float32, 1)
+    best = 0.0
+    for m, k, n in ((2048, 2048, 2048), (4096, 512, 1536), (4096, 1024, 1024)):
+        a, b, c = (
+            torch.randn(rows * scale, columns * scale, dtype=dtype, device=DEVICE)
+            for rows, columns in ((m, k), (k, n), (m, n))
+        )
+        for _ in range(5):
+            began = now()
+            torch.mm(a, b, out=c)
+            best = max(best, 2 * m * k * n * scale**3 / (now() - began))
+    return best
+
+
+def commands(shape: dict, batch_size: int, folder: str) -> dict[str, list[str]]:
+    ours = [*BATON, *GPT_40M, *(f"model.{key}={value}" for key, value in shape.items())]
+    ours += [f"datamodule.{key}={batch_size}" for key in ("batch_size", "micro_batch_size")]
+    ours += ["trainer.max_steps=100000", "trainer.val_check_interval=100000"]
+    ours += ["checkpoint.every_n_steps=null", "checkpoint.every_n_minutes=null"]
+    ours += ["+callbacks.turnstile._target_=benchmarks.contenders.Turnstile"]
+    found = {
+        f"Baton, {mode}": [
+            *ours,
+            f"trainer.compile={mode == 'compiled'}",
+            f"run_dir={folder}/{mode}",
+        ]
+        for mode in ("eager", "compiled")
+    }
+    for peer, compiled in PEERS:
+        work = json.dumps([peer, compiled, shape | {"vocab_size": VOCAB_SIZE}, batch_size, SEQ_LEN])
+        name = f"{peer}, {'compiled' if compiled else 'eager'}"
+        found[name] = [sys.executable, "-m", "benchmarks.contenders", work]
+    return found
+
+
+def take_turn(name: str, process: subprocess.Popen, steps: int) -> dict:
+    print(steps, file=process.stdin, flush=True)
+    if not (line := process.stdout.readline()):
+        raise SystemExit(f"{name} failed: {process.args}")
+    return json.loads(line)
+
+
+def race(shape_name: str, args: argparse.Namespace) -> None:
+    shape, processes, limits = SHAPES[shape_name], {}, []
+    # Baton turns this on for itself. It is no part of the model, so the peers get it too.
+    environment = ENVIRONMENT | {"THP_MEM_ALLOC_ENABLE": "1"}
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        for name, command in commands(shape, args.batch_size, folder).items():
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            process = subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL, **pipes)
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            processes[name] = process
+            take_turn(name, process, args.steps)  # to warm up, and to compile
+        turns: dict[str, list[dict]] = {name: [] for name in processes}
+        for _ in range(args.repeats):
+            limits.append(best_matrix_rate())
+            for name, process in processes.items():
+                turns[name].append(take_turn(name, process, args.steps))
+
+    tokens = args.steps * args.batch_size * SEQ_LEN
+    rates = {name: [tokens / turn["seconds"] for turn in taken] for name, taken in turns.items()}
+    median = {name: statistics.median(values) for name, values in rates.items()}
+    fastest = max((name for name in median if not name.startswith("Baton")), key=median.get)
+    model = ModelConfig(**shape, vocab_size=VOCAB_SIZE)
+    flops = cost.flops_per_token(model, SEQ_LEN)
+    device = (
+        torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} cores"
+    )
+    peak = peak_flops(device)
+    print(
+        f"{shape_name}: {cost.parameters(model):,} parameters, {args.batch_size} x {SEQ_LEN} tokens,"
+    )
+    print(
+        f"{device}. The limit is {max(limits) / 1e9:,.0f} GFLOP/s, or {max(limits) / flops:,.0f} tokens/s.\n"
+    )
+    print_table(
+        ["", "Tokens/s", "To the fastest peer", "Of the limit", "MFU", "Peak GB", "To that peer"],
+        (
+            [
+                name,
+                spread(rates[name], ",.0f"),
+                f"{median[name] / median[fastest]:.2f}",
+                f"{median[name] * flops / max(limits):.0%}",
+                f"{median[name] * flops / peak:.1%}" if peak else "n/a",
+                f"{turns[name][-1]['memory'] / 1e9:.2f}",
+                f"{turns[name][-1]['memory'] / turns[fastest][-1]['memory']:.2f}",
+            ]
+            for name in rates
+        ),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["gpt_40m", "77m"])
+    parser.add_argument("--batch_size", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=20 if DEVICE == "cuda" else 1, help="a turn")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    for shape in args.shapes:
+        race(shape, args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+import re
+
+import pytest
+
+
+def plan(baton, *argv):
+    result = baton("plan", "model.vocab_size=50257", *argv)
+    assert result.code == 0, result.err
+    return dict(re.split(r"  +", line.strip(), maxsplit=1) for line in result.out.splitlines())
+
+
+def test_hf_wikitext(baton, workdir):
+    said = plan(baton, "experiment=hf_wikitext")
+    assert (said["Parameters"], said["Tokens"]) == ("38,772,480", "8,192,000")
+    assert said["Checkpoint"] == "0.47 GB each" and not list(workdir.iterdir())
+
+
+@pytest.mark.parametrize(("size", "nodes"), [("124m", 1), ("1b", 1), ("8b", 2)])
+def test_each_preset_fits_its_h100s(baton, size, nodes):
+    said = plan(
+        baton, f"experiment=fineweb_{size}", "trainer.devices=8", f"trainer.num_nodes={nodes}"
+    )
+    assert said["Fits"].startswith("yes")
+
+
+def test_8b_does_not_fit_one_gpu_and_hours_follow_mfu(baton):
+    slow = plan(
+        baton, "experiment=fineweb_8b", "--mfu", "0.25", "--job-hours", "4", "--gpu", "A100"
+    )
+    fast = plan(baton, "experiment=fineweb_8b", "--mfu=0.5", "--gpu=a100")
+    hours = [float(said["Hours"].split()[0].replace(",", "")) for said in (slow, fast)]
+    assert slow["Fits"].startswith("no") and hours[0] == pytest.approx(2 * hours[1], rel=1e-3)
+    assert int(slow["SLURM jobs"].split()[0].replace(",", "")) == pytest.approx(
+        hours[0] / 4, rel=0.02
+    )
+
+
+def test_plan_with_a_launcher_submits_nothing(baton, workdir):
+    launcher = ["-m", "hydra/launcher=submitit_slurm", "hydra.launcher.tasks_per_node=4"]
+    assert plan(baton, "experiment=debug", *launcher)["Devices"].startswith("4 x")
+    assert not (workdir / "logs" / "debug").exists()

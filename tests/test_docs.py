@@ -1,0 +1,62 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests import config_page
+from tests.hub_stand_in import HubStandIn, wikitext_files
+from tests.support import ROOT, column, fault
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_config_page_matches_the_schema():
+    assert config_page.PAGE.read_text(encoding="utf-8") == config_page.render()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in re.findall(r"\]\((?!http)([^)#]*)(#([^)]*))?\)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+@pytest.mark.parametrize(
+    "command", ["prepare", "plan", "resume", "status", "generate", "eval", "export"]
+)
+def test_each_help_shows_an_example(baton, command):
+    result = baton(command, "--help")
+    assert result.code == 0 and re.search(rf"^ *baton {command} \S", result.out, re.MULTILINE)
+
+
+def test_the_walkthrough_at_a_tiny_size(stoppable, workdir, monkeypatch):
+    tiny = [
+        "model=tiny",
+        "datamodule.tokenizer=bytes",
+        "datamodule.seq_len=32",
+        "trainer.max_steps=4",
+    ]
+    tiny += [
+        "trainer.sample_tokens=2",
+        "run_dir=logs/hf_wikitext/default",
+        fault("backward@2@SIGINT"),
+    ]
+    text = "".join(f"\n = Title {n} = \n\n Some text , {n} .\n" for n in range(200))
+    commands = re.findall(
+        r"^\$ baton (.*)", (ROOT / "docs/walkthrough.md").read_text(), re.MULTILINE
+    )
+    with HubStandIn() as hub:
+        hub.publish(
+            "Salesforce/wikitext",
+            wikitext_files("wikitext-103-raw-v1", train=text, validation=text[:600]),
+        )
+        hub.redirect(monkeypatch, workdir)
+        monkeypatch.setenv("BATON_CACHE", str(workdir / "cache"))
+        codes = [stoppable(*shlex.split(c), *tiny * ("experiment=" in c)).code for c in commands]
+    assert codes == [0, 130, 0, 0, 0, 0]
+    assert column("logs/hf_wikitext/default", "step") == ["1", "2", "3", "4"]
+    assert Path("my-model/model.safetensors").exists()

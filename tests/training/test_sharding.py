@@ -1,0 +1,77 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+import yaml
+from torch._dynamo.utils import counters
+from torch._subclasses import FakeTensorMode
+from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from baton.config.schema import ModelConfig, OptimizerConfig, TrainerConfig
+from baton.model import cost
+from baton.model.gpt import GPT
+from baton.training import sharding
+from baton.training.optimizers import build_optimizer, optimizer_tensors
+from tests.support import ROOT, assert_same_run, fault, losses
+
+
+@pytest.fixture
+def sixty_four_ranks():
+    dist.init_process_group("fake", rank=9, world_size=64, store=FakeStore())
+    yield SimpleNamespace(world_size=64, ranks_a_node=8)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(("strategy", "shards"), [("fsdp", 64), ("hsdp", 8)])
+def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shards):
+    shape = yaml.safe_load((ROOT / "configs/model/llama_8b.yaml").read_text())
+    config = ModelConfig(**shape, vocab_size=128_256)
+    count = cost.parameters(config)
+    assert round(count / 1e9, 2) == 8.03
+    mesh = sharding.make_mesh("cpu", 64, TrainerConfig(strategy=strategy).shards(64, 8))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model = GPT(config)  # fake tensors, like the meta device's, have no storage
+        sharding.shard(model, mesh, bf16=True)
+        optimizer = build_optimizer(model, OptimizerConfig())
+        tokens = torch.zeros(1, 129, dtype=torch.long)
+        with FSDPMemTracker(model, optimizer) as tracker:
+            model(tokens[:, :-1], tokens[:, 1:]).backward()
+            gradients = sum(sharding.local(p.grad).numel() for p in model.parameters())
+        optimizer.step()  # untracked: DTensor works out its shapes on fake tensors of full size
+        weights = sum(sharding.local(p).numel() for p in model.parameters())
+        state = sum(sharding.local(t).numel() for t in optimizer_tensors(model, optimizer).values())
+    assert weights == gradients == count // shards
+    assert state == pytest.approx(2 * count / shards, rel=1e-4)
+    (peak,) = tracker.get_tracker_snapshot("peak").values()
+    whole_model_in_bf16 = 2 * count
+    assert 0 < peak["Total"] - 16 * count / shards < 0.75 * whole_model_in_bf16
+
+
+def test_compiled_blocks_and_loss_never_recompile_and_resume_exactly(
+    stoppable, base, reference, workdir, monkeypatch
+):
+    """`fullgraph` makes any graph break an error. Graphs are traced, but not turned into C++."""
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **kw: compile(f, backend="aot_eager", **kw))
+    torch.compiler.reset()
+    counters.clear()
+    argv = [*base, "trainer.compile=true", "trainer.activation_checkpointing=true"]
+    assert stoppable(*argv, "run_dir=whole").code == 0
+    assert counters["stats"]["unique_graphs"] == 2  # one for all the blocks, and the loss
+    assert losses("whole") == pytest.approx(losses(reference()), abs=1e-4)
+    assert stoppable(*argv, "run_dir=run", fault("backward@6@SIGTERM")).code == 143
+    assert stoppable(*argv, "run_dir=run").code == 0
+    assert_same_run("run", "whole")
+
+
+def test_bf16_keeps_fp32_weights_and_follows_fp32(baton, base, reference, workdir):
+    assert baton(*base, "run_dir=run", "model.dropout=0", "trainer.precision=bf16-mixed").code == 0
+    expected = losses(reference("model.dropout=0"))
+    assert losses("run") != expected and losses("run") == pytest.approx(expected, abs=0.02)
+
+
+def test_the_micro_batch_changes_only_the_rounding(baton, base, reference, workdir):
+    assert baton(*base, "run_dir=run", "model.dropout=0", "datamodule.micro_batch_size=5").code == 0
+    assert losses("run") == pytest.approx(losses(reference("model.dropout=0")), abs=1e-5)
