@@ -79,13 +79,11 @@ def take_turn(name: str, process: subprocess.Popen, steps: int) -> dict:
 
 def race(shape_name: str, args: argparse.Namespace) -> None:
     shape, processes, limits = SHAPES[shape_name], {}, []
-    # Baton turns this on for itself. It is no part of the model, so the peers get it too.
-    environment = ENVIRONMENT | {"THP_MEM_ALLOC_ENABLE": "1"}
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         for name, command in commands(shape, args.batch_size, folder).items():
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            process = subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL, **pipes)
+            process = subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.DEVNULL, **pipes)
             stack.callback(process.wait)
             stack.callback(process.kill)
             processes[name] = process
@@ -106,12 +104,8 @@ def race(shape_name: str, args: argparse.Namespace) -> None:
         torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} cores"
     )
     peak = peak_flops(device)
-    print(
-        f"{shape_name}: {cost.parameters(model):,} parameters, {args.batch_size} x {SEQ_LEN} tokens,"
-    )
-    print(
-        f"{device}. The limit is {max(limits) / 1e9:,.0f} GFLOP/s, or {max(limits) / flops:,.0f} tokens/s.\n"
-    )
+    print(f"{shape_name}: {args.batch_size} x {SEQ_LEN} tokens a step, on {device}.")
+    print(f"The limit: {max(limits) / 1e9:,.0f} GFLOP/s, {max(limits) / flops:,.0f} tokens/s.\n")
     print_table(
         ["", "Tokens/s", "To the fastest peer", "Of the limit", "MFU", "Peak GB", "To that peer"],
         (

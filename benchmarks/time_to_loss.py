@@ -4,14 +4,15 @@
         datamodule=files datamodule.path=wiki.test.raw
 
 The baseline's rate is swept on the first seed. A schedule that decays has no meaningful midway
-loss, so the recipe gets whole runs: the shortest of `--shares` whose loss on the first seed is at
-least as low. Then both run on each further seed, in turn. Time is that of the training steps.
+loss, so the recipe gets whole runs: the shortest of `--shares` whose loss is at least as low on
+every seed. The two take turns. Time is that of the training steps.
 """
 
 import argparse
 import statistics
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from benchmarks.common import print_table, rows, spread, train
@@ -22,7 +23,6 @@ BASELINE = ["optimizer=adamw", "scheduler=cosine", "model.qk_norm=false", "model
 
 @dataclass
 class Curve:
-    steps: int
     seconds: list[float]  # since the first step began, at each step
     losses: list[float]
     val_loss: float
@@ -36,7 +36,7 @@ def measure(folder: Path, name: str, steps: int, seed: int, overrides: list[str]
     for row in logged:
         seconds.append(seconds[-1] + int(logged[0]["tokens"]) / float(row["tokens_per_s"]))
     losses = [float(row["train/loss"]) for row in logged]
-    curve = Curve(steps, seconds[1:], losses, float(logged[-1]["val/loss"]))
+    curve = Curve(seconds[1:], losses, float(logged[-1]["val/loss"]))
     print(
         f"{name}, seed {seed}: {steps} steps, {seconds[-1]:.1f} s, {curve.val_loss:.4f}", flush=True
     )
@@ -69,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("overrides", nargs="*", help="the corpus, tokenizer and model")
     parser.add_argument("--steps", type=int, default=280, help="of the baseline")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 3e-3, 5e-3, 1e-2])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3, 8e-3])
     parser.add_argument(
         "--shares", type=float, nargs="+", default=[0.25, 0.3, 0.35, 0.4, 0.5, 0.7, 1]
     )
@@ -80,6 +80,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(args.keep or scratch)
 
+        @cache
         def baseline(rate: float, seed: int) -> Curve:
             tuned = [f"optimizer.lr={rate}", f"scheduler.warmup_steps={args.steps // 10}"]
             return measure(
@@ -89,17 +90,17 @@ def main() -> None:
         def recipe(steps: int, seed: int) -> Curve:
             return measure(folder, "muon", steps, seed, args.overrides)
 
-        swept = {rate: baseline(rate, 0) for rate in args.rates}
-        rate = min(swept, key=lambda rate: swept[rate].val_loss)
+        rate = min(args.rates, key=lambda rate: baseline(rate, 0).val_loss)
         for share in args.shares:
-            if (first := recipe(round(share * args.steps), 0)).val_loss <= swept[rate].val_loss:
+            steps, pairs = round(share * args.steps), []
+            for seed in range(args.seeds):
+                pairs.append((baseline(rate, seed), recipe(steps, seed)))
+                if not (reached := pairs[-1][1].val_loss <= pairs[-1][0].val_loss):
+                    break
+            if reached:
                 break
-        pairs = [(swept[rate], first)]
-        pairs += [
-            (baseline(rate, seed), recipe(first.steps, seed)) for seed in range(1, args.seeds)
-        ]
     print(
-        f"\nThe best rate is {rate:g}. The recipe takes {first.steps} steps to its {args.steps}.\n"
+        f"\nThe best rate is {rate:g}. The recipe takes {steps} steps to its {args.steps}.\n"
     )
     ratios = [slow.seconds[-1] / fast.seconds[-1] for slow, fast in pairs]
     print_table(

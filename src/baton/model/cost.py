@@ -62,7 +62,7 @@ def memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[st
     tokens = micro_batch_size * config.datamodule.seq_len
     heads = (model.n_heads + model.n_kv_heads) * model.head_width
     # The numbers that one block keeps for the backward pass, for each token.
-    block = 6 * model.dim + heads * (2 + 2 * model.qk_norm) + 4 * model.mlp_dim
+    block = 4 * model.dim + heads * (2 + model.qk_norm) + 4 * model.mlp_dim
     kept = model.dim if config.trainer.activation_checkpointing else block
     logits = min(CHUNK_LOGITS[hardware.device_type], tokens * embedding_size(model) // model.dim)
     if hardware.world_size > 1:  # the embedding and two blocks, gathered, with their gradients

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from baton.config.schema import ModelConfig
 from baton.model.loss import chunk_loss, head_loss
+from baton.model.norm import RMSNorm
 
 # Matrix kernels are fastest on multiples of this. The extra rows are never scored or sampled.
 VOCAB_MULTIPLE = 64
@@ -44,17 +45,6 @@ def rotation(config: ModelConfig, positions: Tensor) -> Rotation:
 def rotate(x: Tensor, rope: Rotation) -> Tensor:
     cos, sin = rope
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.eps = eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        # The fused kernel needs one dtype, and under autocast the weight is still fp32.
-        return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
 
 
 class Attention(nn.Module):
@@ -122,7 +112,7 @@ class GPT(nn.Module):
         self.norm = RMSNorm(config.dim, config.norm_eps)
         # A tied model has no second parameter, so sharding and loading cannot break the tie.
         self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(rows, config.dim))
-        self.chunk_loss = chunk_loss  # an attribute, so that it can be compiled from outside
+        self.chunk_loss = chunk_loss  # an attribute, so that a compiled one can take its place
 
     @property
     def head_weight(self) -> Tensor:

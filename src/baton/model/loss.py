@@ -30,6 +30,18 @@ def chunk_loss(logits: Tensor, targets: Tensor, vocab_size: int, differentiate: 
     return torch.where(targets == IGNORE, 0, (totals.log() - chosen)[:, 0]).sum()
 
 
+def fusable_chunk_loss(logits: Tensor, targets: Tensor, vocab_size: int, differentiate: bool) -> Tensor:
+    """The same for a compiler, which makes one kernel of it. Uncompiled, it would allocate much."""
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    scores = logits.float().masked_fill(columns >= vocab_size, -torch.inf)
+    is_target = columns == targets[:, None]
+    log_totals = scores.logsumexp(dim=1)
+    losses = log_totals - torch.where(is_target, scores, 0).sum(dim=1)
+    if differentiate:
+        logits.copy_((scores - log_totals[:, None]).exp() - is_target.float())
+    return torch.where(targets == IGNORE, 0, losses).sum()
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(

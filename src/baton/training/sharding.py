@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from baton.model.gpt import GPT
 from baton.model.init import initial_rows
+from baton.model.loss import fusable_chunk_loss
 
 
 def make_mesh(device_type: str, world_size: int, shards: int) -> DeviceMesh:
@@ -29,7 +30,7 @@ def transform_blocks(model: GPT, *, compiled: bool, recomputed: bool) -> None:
         if compiled:
             block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
     if compiled:
-        model.chunk_loss = torch.compile(model.chunk_loss, fullgraph=True, dynamic=False)
+        model.chunk_loss = torch.compile(fusable_chunk_loss, fullgraph=True, dynamic=False)
 
 
 def shard(model: GPT, mesh: DeviceMesh, *, bf16: bool) -> None:
