@@ -99,9 +99,7 @@ def main() -> None:
                     break
             if reached:
                 break
-    print(
-        f"\nThe best rate is {rate:g}. The recipe takes {steps} steps to its {args.steps}.\n"
-    )
+    print(f"\nThe best rate is {rate:g}. The recipe takes {steps} steps to its {args.steps}.\n")
     ratios = [slow.seconds[-1] / fast.seconds[-1] for slow, fast in pairs]
     print_table(
         ["Seed", "AdamW loss", "Seconds", "Recipe loss", "Seconds", "Reached", "Ratio"],

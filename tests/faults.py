@@ -10,11 +10,17 @@ from lightning.pytorch import Callback
 from baton.cluster import signals
 
 
+class OddState(Callback):
+    def state_dict(self):
+        return {"folder": Path()}
+
+
 class Fault(Callback):
     """Each action is `hook@step@what[@rank]`, and `step` counts from 1.
 
-    `what` is a signal's name, `raise`, `hang`, `slow`, `nan`, or `gate`: wait for a signal, or
-    for a file named `open_<step>` in the run. A `*` after it repeats the action in every attempt.
+    `what` is a signal's name, `raise`, `hang`, `slow`, `nan`, `should_stop`, or `gate`: wait for a
+    signal, or for a file named `open_<step>` in the run.
+    A `*` after it repeats the action in every attempt.
     """
 
     def __init__(self, actions):
@@ -37,6 +43,8 @@ class Fault(Callback):
             elif what == "gate":
                 while not ((run / f"open_{step}").exists() or signals.received()):
                     time.sleep(0.05)
+            elif what == "should_stop":
+                trainer.should_stop = True
             elif what == "nan":
                 next(trainer.lightning_module.parameters()).grad.mul_(float("nan"))
             else:

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,21 @@ def test_it_never_starts_again_silently(stoppable, argv):
     result = stoppable(*argv)
     assert result.code == 2 and "step_4" in result.err
     assert saved(RUN) == [4, 8, 9] and len(column(RUN, "step")) == 9
+
+
+def test_deleting_the_checkpoints_does_not_cost_the_curves(stoppable, argv):
+    shutil.rmtree(SHELF)
+    assert "checkpoints are gone" in stoppable(*argv).err
+    assert len(column(RUN / "before_restart_1", "step")) == 9
+
+
+def test_ctrl_c_saves_even_if_it_ended_the_reader_of_the_output(base, workdir):
+    with started(*RUN_PY, *base, "run_dir=run", fault("backward@3@gate")) as process:
+        wait_for((RUN / ".fault_backward_3_gate_0").exists)
+        process.stderr.close()
+        process.send_signal(signal.SIGINT)
+        process.wait(60)
+    assert saved(RUN) == [3]
 
 
 def test_a_newer_format_is_refused_by_name(stoppable, argv):

@@ -83,7 +83,7 @@ def test_lightnings_hpc_lookup_resumes(stoppable, base, reference, workdir, monk
     stoppable(*argv)
     assert (RUN / "hpc_ckpt_1.ckpt").readlink() == Path("checkpoints/step_9")
     fit = Training.fit
-    monkeypatch.setattr(Training, "fit", lambda training, ckpt_path: fit(training, "hpc"))
+    monkeypatch.setattr(Training, "fit", lambda training, *paths: fit(training, "hpc", None))
     assert stoppable(*argv).code == 0
     assert_same_run(RUN, reference())
 
@@ -172,6 +172,18 @@ def test_a_callbacks_state_survives_a_stop(stoppable, base, workdir):
     assert stoppable(*argv, "run_dir=run").code == 0
     assert_same_run(RUN, "whole")
     assert "already finished" in stoppable(*argv, "run_dir=run").err
+
+
+def test_a_stop_that_a_callback_asked_for_is_remembered(stoppable, base, workdir):
+    argv = [*base, "run_dir=run", fault("backward@3@should_stop", "validation@3@SIGTERM")]
+    assert [stoppable(*argv).code for _ in "ab"] == [143, 0]
+    assert len(rows(RUN)) == 3 and rows(RUN)[-1]["val/loss"]
+
+
+def test_a_state_that_could_not_be_loaded_is_left_out_with_a_warning(stoppable, base, workdir):
+    argv = [*base, "run_dir=run", "+callbacks.odd._target_=tests.faults.OddState"]
+    assert "OddState is not saved" in stoppable(*argv, fault("backward@2@SIGTERM")).err
+    assert stoppable(*argv).code == 0
 
 
 def test_wandb_keeps_one_run_id(stoppable, base, workdir):

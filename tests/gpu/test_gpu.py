@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from baton.config.schema import ModelConfig
+from baton.model.gpt import GPT
 from tests.support import RUN_PY, assert_same_run, column, fault, losses, run_process
 
 pytestmark = pytest.mark.gpu
@@ -21,6 +23,12 @@ def test_bf16_is_the_default_and_follows_fp32(base, workdir):
     assert "bf16-mixed, compiled" in train(*base, "model.dropout=0", "run_dir=fast")
     train(*base, "model.dropout=0", "run_dir=exact", "trainer.precision=32")
     assert losses("fast") == pytest.approx(losses("exact"), abs=0.05)
+
+
+def test_the_output_head_gets_bf16():
+    model = GPT(ModelConfig(n_layers=1, vocab_size=64)).cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        assert model.hidden(torch.zeros(1, 8, dtype=torch.long).cuda()).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

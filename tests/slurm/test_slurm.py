@@ -104,19 +104,16 @@ def test_five_warnings_and_a_grace_time_run_the_code_that_was_submitted(
     assert_same_run(run, reference())
 
 
-def test_a_natural_time_limit(cluster, base, reference, workdir):
-    run = workdir / "run"
-    (job,) = cluster.submit(
-        *base,
-        "run_dir=run",
-        "hydra.launcher.timeout_min=2",
-        "hydra.launcher.signal_delay_s=70",
-        gates(6),
-    )
-    reach_gate(cluster, job, run, 6)
-    assert cluster.final_state(job) == "COMPLETED"
-    assert causes(run) == ["SIGUSR1", "finished"]
-    assert_same_run(run, reference())
+def test_a_natural_time_limit_with_and_without_a_warning(cluster, base, reference, workdir):
+    argv = [*base, "hydra.launcher.timeout_min=1", gates(6)]
+    (warned,) = cluster.submit(*argv, "run_dir=warned", "hydra.launcher.signal_delay_s=1")
+    no_warning = "+hydra.launcher.additional_parameters.signal=CONT@1"
+    (unwarned,) = cluster.submit(*argv, "run_dir=unwarned", no_warning)
+    for job, run, cause in ((warned, "warned", "SIGUSR1"), (unwarned, "unwarned", "time limit")):
+        cluster.until(job, lambda run=run: len(causes(workdir / run)) == 2)
+        assert cluster.final_state(job) == "COMPLETED"
+        assert causes(workdir / run) == [cause, "finished"]
+        assert_same_run(run, reference())
 
 
 def test_a_failing_job_is_failed_and_its_submitter_says_so(cluster, base, workdir):

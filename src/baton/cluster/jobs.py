@@ -1,6 +1,8 @@
 """From the launcher's settings to what submitit needs for a job that saves and comes back."""
 
 import logging
+import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -43,11 +45,17 @@ def job_layout(trainer: TrainerConfig, settings: Settings) -> Layout:
         "trainer.devices": None if automatic else trainer.devices,
         "hydra.launcher.tasks_per_node": settings.get("tasks_per_node"),
         "hydra.launcher.gpus_per_node": settings.get("gpus_per_node"),
+        "hydra.launcher.gres": _gpus_in(settings.get("gres") or ""),
     }
     nodes = {"trainer.num_nodes": trainer.num_nodes, "hydra.launcher.nodes": settings.get("nodes")}
     if automatic and not any(devices.values()):
         raise InputError("trainer.devices=auto cannot count another machine's GPUs: give a number.")
     return Layout(_agreed(nodes), _agreed(devices))
+
+
+def _gpus_in(gres: str) -> int | None:
+    asked = re.search(r"(?:^|,)gpu(?::[^:,]+)?:(\d+)(?:,|$)", gres)
+    return int(asked[1]) if asked else None
 
 
 def _agreed(counts: dict[str, int | None]) -> int:
@@ -75,6 +83,8 @@ def local_parameters(trainer: TrainerConfig, settings: Settings) -> Settings:
     parameters = _stock(settings, layout)
     if trainer.accelerator != "cpu" and visible_gpus():
         parameters.setdefault("gpus_per_node", layout.devices)
+        if re.fullmatch(r"\d+(,\d+)*", listed := os.environ.get("CUDA_VISIBLE_DEVICES", "")):
+            parameters["local_visible_gpus"] = [int(number) for number in listed.split(",")]
     return parameters
 
 

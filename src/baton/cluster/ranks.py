@@ -55,7 +55,7 @@ class Ranks:
         import torch.distributed as dist
         from torch import tensor
 
-        shared = tensor(values)
+        shared = tensor([int(value) for value in values])
         dist.all_reduce(shared, dist.ReduceOp.MAX, self.group)
         return shared.tolist()
 
@@ -88,7 +88,7 @@ class Ranks:
             import torch.distributed as dist
 
             with suppress(RuntimeError):
-                dist.monitored_barrier(self.group, timedelta(minutes=2))
+                dist.monitored_barrier(self.group, timedelta(minutes=1))
                 dist.destroy_process_group()
 
 
@@ -96,7 +96,9 @@ def pick_device(layout: Layout, accelerator: str) -> Any:
     """This rank's `torch.device`."""
     import torch
 
-    if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
+    # A job that was given GPUs must not fall back to the CPU because a driver is broken.
+    expected = torch.cuda.is_available() or int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    if accelerator == "cpu" or (accelerator == "auto" and not expected):
         return torch.device("cpu")
     visible = torch.cuda.device_count()
     # With --gpus-per-task, SLURM shows each task only its own GPU.
@@ -104,7 +106,7 @@ def pick_device(layout: Layout, accelerator: str) -> Any:
     if visible < layout.devices and not own_gpu:
         raise InputError(
             f"trainer.devices needs {layout.devices} GPU(s) a node, and torch sees {visible}. "
-            "Ask for fewer, or set trainer.accelerator=cpu."
+            "Check the driver and torch's build, ask for fewer, or set trainer.accelerator=cpu."
         )
     device = torch.device("cuda", 0 if own_gpu else layout.local_rank)
     torch.cuda.set_device(device)

@@ -2,8 +2,6 @@
 
 import logging
 
-from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
-
 from baton.cluster import slurm
 from baton.config.schema import RequeueConfig
 from baton.errors import BatonError
@@ -11,7 +9,8 @@ from baton.runs.attempts import CRASHES, MAX_TIME, OUTAGE, Attempt, History
 
 log = logging.getLogger(__name__)
 
-TIMEOUTS = ("SIGUSR1", "SIGUSR2", MAX_TIME, OUTAGE)
+TIME_LIMIT = "time limit"
+TIMEOUTS = ("SIGUSR1", "SIGUSR2", TIME_LIMIT, MAX_TIME, OUTAGE)
 
 
 def check_budget(history: History, job_id: str, limits: RequeueConfig) -> None:
@@ -44,29 +43,18 @@ def check_budget(history: History, job_id: str, limits: RequeueConfig) -> None:
 def decide(history: History, attempt: Attempt, limits: RequeueConfig) -> None:
     """Requeue the job if this attempt, whose saving is over, calls for it."""
     assert attempt.job_id
-    state, attempt.preempted = _job_state(attempt.job_id)
-    # If the job is no longer running, SLURM has decided, and a requeue would undo a `scancel`.
-    attempt.preempted |= state != "RUNNING"
+    job = slurm.show(attempt.job_id)
+    if job.out_of_time:  # the warning came too late
+        attempt.cause = TIME_LIMIT
+    # Otherwise, if it is not running, SLURM has decided, and a requeue would undo a `scancel`.
+    decided = not (job.running or job.out_of_time)
+    attempt.preempted = job.preempted or decided
     attempt.got_sigterm &= attempt.preempted  # torchrun sends TERM when another rank crashes
     history.write(attempt)
-    if state != "RUNNING":
+    if decided or not (job.preempted or attempt.cause in (*TIMEOUTS, *CRASHES)):
         return
-    if not attempt.preempted:
-        if attempt.cause not in (*TIMEOUTS, *CRASHES):
-            return
+    if not job.preempted:
         check_budget(history, attempt.job_id, limits)
-    log.info(
-        "Requeueing job %s (%s).",
-        attempt.job_id,
-        "preempted" if attempt.preempted else attempt.cause,
-    )
-    slurm.run("scontrol", "requeue", attempt.job_id)
-
-
-# A busy controller drops a request now and then, and one lost answer would end the whole run.
-_job_state = retry(
-    retry=retry_if_exception_type(BatonError),
-    stop=stop_after_attempt(3),
-    wait=wait_exponential(),
-    reraise=True,
-)(slurm.job_state)
+    reason = "preempted" if job.preempted else attempt.cause
+    log.info("Requeueing job %s (%s).", attempt.job_id, reason)
+    slurm.requeue(attempt.job_id)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+from contextlib import suppress
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
@@ -51,7 +52,8 @@ def _note(number: int, frame: FrameType | None) -> None:
         _interrupts += 1
         if _interrupts > 1:
             os._exit(128 + number)
-        os.write(2, b"\nStopping after this step. Press Ctrl+C again to exit without saving.\n")
+        with suppress(OSError):  # the same Ctrl+C may have ended the `tee` that reads this
+            os.write(2, b"\nStopping after this step. Ctrl+C again exits without saving.\n")
 
 
 def _die_with_launcher() -> None:

@@ -4,8 +4,9 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from collections.abc import Iterable
-from contextlib import suppress
+from dataclasses import dataclass
 
 from baton.errors import BatonError, InputError
 
@@ -62,13 +63,36 @@ def run(*command: str, timeout: float = 60) -> str:
     return done.stdout
 
 
-def job_state(job: str) -> tuple[str, bool]:
-    """The job's state, and whether it has been chosen for preemption."""
-    shown = run("scontrol", "show", "job", job)
-    # Matched at the start of a line, where the job's name and comment cannot be.
-    state = re.search(r"^\s*JobState=(\S+)", shown, re.MULTILINE)
-    preempted = re.search(r"^\s*(PreemptEligibleTime=\S+ )?PreemptTime=\d", shown, re.MULTILINE)
-    return state[1] if state else "UNKNOWN", bool(preempted)
+@dataclass
+class Job:
+    running: bool
+    preempted: bool  # chosen for preemption, though it may run on for its GraceTime
+    out_of_time: bool
+
+
+def show(job: str) -> Job:
+    shown = _insist("scontrol", "show", "job", job)
+
+    def says(pattern: str) -> bool:
+        """At the start of a line, where the job's name and comment cannot be."""
+        return re.search(rf"^\s*{pattern}", shown, re.MULTILINE) is not None
+
+    return Job(
+        running=says("JobState=RUNNING"),
+        preempted=says(r"(PreemptEligibleTime=\S+ )?PreemptTime=\d"),
+        out_of_time=says(r"JobState=\S+ Reason=TimeLimit"),
+    )
+
+
+def requeue(job: str) -> None:
+    _insist("scontrol", "requeue", job)
+
+
+def _insist(*command: str) -> str:
+    """A busy controller drops a request now and then, and one lost answer would end the run."""
+    from tenacity import Retrying, stop_after_delay, wait_exponential
+
+    return Retrying(stop=stop_after_delay(15), wait=wait_exponential(), reraise=True)(run, *command)
 
 
 def queue(jobs: Iterable[str], timeout: float = 60) -> dict[str, str] | None:
@@ -84,13 +108,22 @@ def queue(jobs: Iterable[str], timeout: float = 60) -> dict[str, str] | None:
     return {job: state for job, state in states.items() if job in wanted}
 
 
-def partition_has_gpus(partition: str | None) -> bool | None:
-    """For a list of partitions, or the default one. None if SLURM does not answer."""
-    with suppress(BatonError):
-        rows = [row.split() for row in run("sinfo", "--noheader", "-o", "%P %G").splitlines()]
-        return any(
-            "gpu" in resources
-            for name, resources in rows
-            if (name.rstrip("*") in partition.split(",") if partition else name.endswith("*"))
-        )
-    return None
+def is_under_way(job: str) -> bool:
+    """A job that is COMPLETING may be about to end, or about to be requeued."""
+    for _ in range(120):
+        if (states := queue([job])) is None:
+            raise BatonError(f"SLURM does not say whether job {job} is still under way. Try again.")
+        if states.get(job) != "COMPLETING":
+            break
+        time.sleep(0.5)
+    return job in (states or {})
+
+
+def partition_has_gpus(partition: str | None) -> bool:
+    """For a list of partitions, or for the default one."""
+    rows = [row.split() for row in run("sinfo", "--noheader", "-o", "%P %G").splitlines()]
+    return any(
+        "gpu" in resources
+        for name, resources in rows
+        if (name.rstrip("*") in partition.split(",") if partition else name.endswith("*"))
+    )

@@ -48,7 +48,8 @@ class Watchdog:
     def _report(self) -> None:
         message = f"Watchdog: no step ended in {self._seconds:g} s (trainer.watchdog_minutes)."
         heading = f"{message} The threads of process {os.getpid()}:\n"
-        os.write(2, heading.encode())
+        with suppress(OSError):
+            os.write(2, heading.encode())
         faulthandler.dump_traceback(2)
         with suppress(OSError), self._log_file.open("a") as log:
             print(heading, end="", file=log, flush=True)

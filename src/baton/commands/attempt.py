@@ -1,6 +1,7 @@
 """One attempt at a run, on one rank: from taking the lock to deciding on a requeue."""
 
 import errno
+import gc
 import logging
 import os
 import shutil
@@ -42,6 +43,8 @@ def run_attempt(config: Config, layout: Layout) -> int:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root(config.datamodule) / "compile"))
     sys.path.append(str(Path.cwd()))  # a user's own callbacks
     with ExitStack() as cleanup:
+        gc.disable()  # the imports make millions of objects, and searching them for garbage is slow
+        cleanup.callback(gc.enable)
         code = _Attempt(config, Ranks.join(layout, config.trainer), cleanup).run_to_end()
     _began = time.time()
     return code
@@ -57,7 +60,7 @@ class _Attempt:
         self._ended = threading.Event()
 
     def run_to_end(self) -> int:
-        """A `BatonError` is raised on all ranks alike; anything else may be this rank's alone."""
+        """A `BatonError` is almost always raised on all ranks; anything else seldom is."""
         try:
             code = self._train()
         except BatonError as error:
@@ -83,6 +86,7 @@ class _Attempt:
         opening = ranks.on_first(self._open)
         from baton.training.fit import assemble
 
+        gc.enable()
         training = assemble(
             opening.config,
             opening.tokenizer(),
@@ -91,13 +95,14 @@ class _Attempt:
             record,
             watchdog,
         )
-        training.fit(opening.checkpoint.path if opening.checkpoint else None)
+        training.fit(opening.checkpoint.path if opening.checkpoint else None, opening.source)
         watchdog.feed(starting=True)
         cause = training.conductor.cause
         if cause == attempts.FINISHED:
             self._end(cause)
             if ranks.is_first:
-                self._celebrate(training.conductor.sample)
+                with suppress(OSError):  # a closed pipe does not undo the run
+                    self._celebrate(training.conductor.sample)
             return 0
         ranks.on_first(lambda: self._stop(cause))
         return 128 + signal.Signals[cause] if cause.startswith("SIG") else SourceOutage.exit_code
@@ -200,6 +205,9 @@ class _Attempt:
         if self.ranks.is_first:
             log.error("%s", error)
             self._end(attempts.ERROR, str(error))
+        else:  # if it is this rank's alone, rank 0 will see only a lost peer
+            log.error("%s", error, extra={"file_only": True})
+            self._record_failure(attempts.ERROR, str(error))
         return error.exit_code
 
     def _crash(self, error: Exception) -> int:
@@ -211,8 +219,11 @@ class _Attempt:
         message = _known_cause(error)
         log.error("%s", message or "The run failed:", exc_info=not message)
         message = message or f"{type(error).__name__}: {error}"
-        self._record_failure(attempts.ERROR, message)
-        self._end(attempts.ERROR, message)
+        # A fault of the GPU itself is worth a retry, which may land on another node.
+        is_hardware = type(error).__name__ == "AcceleratorError" and not _known_cause(error)
+        cause = attempts.LOST_RANK if is_hardware else attempts.ERROR
+        self._record_failure(cause, message)
+        self._end(cause, message)
         return 1
 
     def _record_failure(self, cause: str, message: str) -> None:

@@ -1,5 +1,6 @@
 """How a command's outcome becomes one message and an exit code."""
 
+import gc
 import logging
 import os
 import sys
@@ -45,4 +46,5 @@ def leave(code: int) -> NoReturn:
             with suppress(OSError):
                 stream.flush()
         os._exit(code)
+    gc.freeze()  # or Python would spend a second collecting what is about to vanish
     sys.exit(code)

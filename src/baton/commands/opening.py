@@ -15,7 +15,7 @@ from baton.model import cost
 from baton.runs import metrics
 from baton.runs.checkpoints import Checkpoint, Progress, saved_steps
 from baton.runs.directory import Run
-from baton.training.pretrained import open_pretrained
+from baton.training.pretrained import Pretrained, open_pretrained
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ class Opening:
     config: Config
     checkpoint: Checkpoint | None
     pin: dict[str, Any]
+    # Opened once for all ranks, since `init_from` may name a run that is still saving.
+    source: Pretrained | None = None
 
     @property
     def progress(self) -> Progress:
@@ -34,14 +36,18 @@ class Opening:
 
     def tokenizer(self) -> Tokenizer:
         """A run keeps the tokenizer it began with, and needs no network for it."""
-        saved = self.checkpoint and str(self.checkpoint.tokenizer_dir)
-        return load_tokenizer(saved or self.config.datamodule.tokenizer)
+        if self.checkpoint:
+            return load_tokenizer(str(self.checkpoint.tokenizer_dir))
+        return load_tokenizer(
+            self.source.tokenizer if self.source else self.config.datamodule.tokenizer
+        )
 
 
 def pin_inputs(config: Config, checkpoint: Checkpoint | None, preparing: bool = False) -> Opening:
     """Fetch what a new run needs, or check that a resumed one still has the same inputs."""
     name = config.datamodule.tokenizer
-    tokenizer = Opening(config, checkpoint, {}).tokenizer()
+    source = open_pretrained(config.init_from) if config.init_from and not checkpoint else None
+    tokenizer = Opening(config, checkpoint, {}, source).tokenizer()
     is_users_folder = Path(name).is_absolute() and Path(name).exists() and not config.init_from
     if checkpoint and is_users_folder and load_tokenizer(name).fingerprint != tokenizer.fingerprint:
         raise InputError(
@@ -49,11 +55,11 @@ def pin_inputs(config: Config, checkpoint: Checkpoint | None, preparing: bool = 
             f"That one is in {checkpoint.tokenizer_dir}."
         )
     config = with_vocabulary(config, tokenizer)
-    if config.init_from and not checkpoint:
-        open_pretrained(config.init_from).fetch()
+    if source:
+        source.fetch()
     previous = checkpoint.pin() if checkpoint else None
     pin = pin_corpus(config.datamodule, tokenizer, previous, preparing=preparing)
-    return Opening(config, checkpoint, pin)
+    return Opening(config, checkpoint, pin, source)
 
 
 def with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
@@ -75,6 +81,7 @@ def open_run(run: Run, opening: Opening) -> int:
         source = f", with the weights of {config.init_from}" if config.init_from else ""
         log.info("Run %s: starting from step 0%s.", run, source)
         run.mention_shorter_twins(config)
+        run.set_aside_orphaned_curves()
     if lengthened:
         log.info(
             "Extending the run (%s). %s",

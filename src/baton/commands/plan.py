@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def plan(config: Config, args: argparse.Namespace) -> None:
     launcher = HydraConfig.get().launcher
-    shape = {key: launcher.get(key) for key in ("nodes", "tasks_per_node", "gpus_per_node")}
+    shape = {key: launcher.get(key) for key in ("nodes", "tasks_per_node", "gpus_per_node", "gres")}
     layout = job_layout(config.trainer, shape)
     job_hours = launcher.get("timeout_min", 60) / 60 if args.job_hours is None else args.job_hours
     if not 0 < args.mfu <= 1:

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
 def _retry(run: Run, job_id: str, status: int) -> None:
     history, restarts = run.history, slurm.restart_count()
     own = [a for a in history.read() if (a.job_id, a.restart_count) == (job_id, restarts)]
-    if not own and status > 128:  # killed before it could begin a record
+    if not own and status != InputError.exit_code:  # it died before it could begin a record
         unborn = Attempt(history.next_number(), time.time(), job_id=job_id, restart_count=restarts)
         for last in history.read()[-1:]:
             unborn.start_step = unborn.step = unborn.saved_step = last.saved_step

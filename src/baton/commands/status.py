@@ -47,9 +47,17 @@ def run(args: argparse.Namespace) -> None:
 def job_of(run: Run) -> str | None:
     """The SLURM job that last took up the run, or was last asked to."""
     last = run.history.read()[-1:]
-    if run.submitted_job() and (not last or run.submitted_at() > last[0].started):
+    if _awaits_its_job(run, last):
         return run.submitted_job()
     return last[0].job_id if last else None
+
+
+def _awaits_its_job(run: Run, history: list[attempts.Attempt]) -> bool:
+    """Whether no attempt has followed the last submission."""
+    job = run.submitted_job()
+    return job is not None and not any(
+        attempt.job_id == job or attempt.started > run.submitted_at() for attempt in history
+    )
 
 
 def summarise(run: Run, queue: dict[str, str]) -> Summary:
@@ -57,14 +65,15 @@ def summarise(run: Run, queue: dict[str, str]) -> Summary:
     last = history[-1] if history else attempts.Attempt(0, 0)
     running = lock.is_held(run.path) or queue.get(job_id or "") == "RUNNING"
     cause = ""
-    if running and last.cause != attempts.FINISHED:
+    awaited = _awaits_its_job(run, history)
+    if running and (awaited or last.cause != attempts.FINISHED):
         state = "running"
-    elif job_id in queue and queue[job_id or ""] != "COMPLETING" and not running:
+    elif job_id in queue and not running and (awaited or last.cause != attempts.FINISHED):
         state = "queued"
+    elif awaited or not history:
+        state, cause = "stopped", "its job ended before the run began"
     elif last.cause == attempts.FINISHED:
         state = "finished"
-    elif not history:
-        state, cause = "stopped", "the job ended before the run began"
     else:
         failed = last.cause in (attempts.ERROR, *attempts.CRASHES) and not last.got_sigterm
         state, cause = "failed" if failed else "stopped", last.message or last.cause

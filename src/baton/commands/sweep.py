@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import sys
 import time
 from collections import Counter, defaultdict
@@ -101,9 +102,9 @@ def _needs_a_job(member: Member) -> bool:
     from baton.commands.prepare import prepare
 
     config, run, job = member.config, member.run, status.job_of(member.run)
-    state = (slurm.queue(filter(None, [job])) or {}).get(job or "")
-    if state not in (None, "COMPLETING") or lock.is_held(run.path):
-        log.info("%s is already under way%s.", run, f", as job {job}" if state else "")
+    queued = job and shutil.which("squeue") and slurm.is_under_way(job)
+    if queued or lock.is_held(run.path):
+        log.info("%s is already under way%s.", run, f", as job {job}" if queued else "")
         return False
     checkpoint, _ = newest_whole(run.checkpoints)
     if checkpoint and checkpoint.progress().finished(config.trainer):

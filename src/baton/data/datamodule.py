@@ -20,8 +20,7 @@ from baton.data.stream import Stream, lookahead_batches
 from baton.data.threads import Stop, Stopped
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
-
-IGNORED_TARGET = -100
+from baton.model.loss import IGNORE
 
 
 @dataclass
@@ -166,9 +165,7 @@ class ValidationBatches:
             ours = torch.from_numpy(padded.reshape(-1, seq_len)[rank::world_size].copy())
             return tuple(ours.split(rows))
 
-        self._batches = list(
-            zip(share(tokens[:-1], 0), share(tokens[1:], IGNORED_TARGET), strict=True)
-        )
+        self._batches = list(zip(share(tokens[:-1], 0), share(tokens[1:], IGNORE), strict=True))
 
     def __len__(self) -> int:
         return len(self._batches)

@@ -65,6 +65,9 @@ class Attention(nn.Module):
         k = rotate(self.k_norm(self.k(x).view(heads)), rope).transpose(1, 2)
         v = self.v(x).view(heads).transpose(1, 2)
         if cache is None:
+            if q.is_cuda and q.dtype == torch.float32:  # its fused kernel has no grouped queries
+                group = q.shape[1] // k.shape[1]
+                k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         else:
             mixed = cache.attend(self.layer, q, k, v)

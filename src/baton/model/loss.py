@@ -30,7 +30,9 @@ def chunk_loss(logits: Tensor, targets: Tensor, vocab_size: int, differentiate: 
     return torch.where(targets == IGNORE, 0, (totals.log() - chosen)[:, 0]).sum()
 
 
-def fusable_chunk_loss(logits: Tensor, targets: Tensor, vocab_size: int, differentiate: bool) -> Tensor:
+def fusable_chunk_loss(
+    logits: Tensor, targets: Tensor, vocab_size: int, differentiate: bool
+) -> Tensor:
     """The same for a compiler, which makes one kernel of it. Uncompiled, it would allocate much."""
     columns = torch.arange(logits.shape[1], device=logits.device)
     scores = logits.float().masked_fill(columns >= vocab_size, -torch.inf)

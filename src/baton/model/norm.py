@@ -18,8 +18,9 @@ class RMSNorm(nn.Module):
         if eager_on_cpu and x.requires_grad and x.dtype == torch.float32:
             output: Tensor = _FewerPasses.apply(x, self.weight, self.eps)  # type: ignore[no-untyped-call]
             return output
-        # The fused kernel needs one dtype, and under autocast the weight is still fp32.
-        return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
+        # CUDA's autocast would return fp32, and the output head would then compute in fp32 too.
+        with torch.autocast(x.device.type, enabled=False):
+            return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
 
 
 class _FewerPasses(torch.autograd.Function):

@@ -47,6 +47,10 @@ class Run:
         return self.path / "metrics.csv"
 
     @property
+    def _curves(self) -> list[Path]:
+        return [self.metrics, self.path / "tensorboard"]
+
+    @property
     def log_file(self) -> Path:
         return self.path / "train.log"
 
@@ -56,10 +60,6 @@ class Run:
 
     def has_checkpoint(self) -> bool:
         return bool(saved_steps(self.checkpoints))
-
-    def has_begun(self) -> bool:
-        """Whether there is any work to lose."""
-        return self.metrics.exists() or self.has_checkpoint()
 
     def stored_config(self) -> Config | None:
         copies = [saved.path / "config.yaml" for saved in saved_steps(self.checkpoints).values()]
@@ -71,10 +71,10 @@ class Run:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"run_dir={self} is a file.")
         stored = self.stored_config()
-        if not self.has_begun():
-            return {}
-        if stored is None:
-            raise InputError(f"run_dir={self} holds a metrics.csv that is not a Baton run's.")
+        if stored is None and any(path.exists() for path in self._curves):
+            raise InputError(f"run_dir={self} holds metrics that are not a Baton run's.")
+        if stored is None or not (self.metrics.exists() or self.has_checkpoint()):
+            return {}  # there is no work to lose
         changed = identity.changes_to_run(stored, config)
         if not identity.only_lengthens(changed):
             raise InputError(
@@ -97,6 +97,17 @@ class Run:
                 if identity.only_lengthens(changed):
                     overrides = identity.as_overrides(changed)
                     log.info("To extend that one instead: baton resume %s %s", twin, overrides)
+
+    def set_aside_orphaned_curves(self) -> None:
+        """If the checkpoints were deleted, starting again must not erase the curves as well."""
+        saved = [attempt.number for attempt in self.history.read() if attempt.saved_step]
+        aside = self.path / f"before_restart_{max(saved, default=0)}"
+        if saved and not aside.exists():
+            log.warning("This run's checkpoints are gone. Its curves move to %s.", Run(aside))
+            aside.mkdir()
+            for path in self._curves:
+                with suppress(FileNotFoundError):
+                    path.rename(aside / path.name)
 
     def store(self, config: Config) -> None:
         write_text(self.path / "config.yaml", to_yaml(config))

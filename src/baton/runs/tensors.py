@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
@@ -60,7 +60,9 @@ def save_tensors(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup |
     """Write and sync this rank's shards. Every rank of `group` calls this together."""
     _allow_no_group()
     try:
-        save(tensors, checkpoint_id=folder, process_group=group, no_dist=group is None)
+        # Copying ahead would open a CUDA context on GPU 0 from each rank's writing thread.
+        writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
+        save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
     except CheckpointException as error:
         cause = _first_failure(error)
         # torch.save reports a failed write as a RuntimeError, raised while handling the OSError.

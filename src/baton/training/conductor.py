@@ -84,6 +84,7 @@ class Conductor(Callback):
             self.attempt.train_loss = row["train/loss"]
 
     def on_validation_batch_start(self, *args: Any) -> None:
+        self._feed_watchdog()
         self._agree()
 
     def between_steps(self) -> bool:
@@ -103,7 +104,7 @@ class Conductor(Callback):
         progress, settings, row = self.progress, self.config.trainer, self.progress.open_row
         if row is None:
             return
-        progress.stopped_early = self.trainer.should_stop
+        self._note_early_stop()
         validate = progress.step % settings.val_check_interval == 0 or progress.at_end(settings)
         diverged = progress.skipped_in_a_row >= settings.max_skipped_steps
         try:
@@ -125,28 +126,36 @@ class Conductor(Callback):
             self._await_data(save_due=False)  # the validation set is still being read
         with self._timing("seconds_validating"):
             validate_now(self.trainer)
-            self._sample()
-        loss = float(self.trainer.callback_metrics["val/loss"])
-        progress.stopped_early = self.trainer.should_stop
+            loss = float(self.trainer.callback_metrics["val/loss"])
+            if math.isfinite(loss):
+                self._sample()
+        self._note_early_stop()
         if math.isfinite(loss):
             progress.val_loss = self.attempt.val_loss = loss
             if progress.best_val_loss is None or loss < progress.best_val_loss:
                 progress.best_val_loss, progress.best_step = loss, progress.step
         return {"val/loss": loss, "val/perplexity": perplexity(loss)}
 
+    def _note_early_stop(self) -> None:
+        """A callback may have set `should_stop`, perhaps on one rank alone."""
+        self.progress.stopped_early |= bool(self.ranks.highest(self.trainer.should_stop)[0])
+
     def _sample(self) -> None:
         if length := self.config.trainer.sample_tokens:
-            request = Request([""], max_tokens=length, temperature=0.8, seed=self.config.seed)
-            self.module.eval()
+            # Sharded ranks must make the same number of passes, whatever tokens each draws.
+            request = Request([""], length, 0.8, seed=self.config.seed, stop_at_end_of_text=False)
             with self.trainer.precision_plugin.forward_context():
                 self.sample = printable(self.module.predict_step(request)[0].completion)
-            self.module.train()
             self.report.log_text("sample", self.sample, self.progress.step)
 
     def _await_data(self, save_due: bool) -> None:
         """Wait until every rank has its next batch, and go on answering signals meanwhile."""
         self._step_began = time.monotonic()
+        patience = time.monotonic() + 60 * self.config.datamodule.retry_minutes
+        self._feed_watchdog()
         while True:
+            if time.monotonic() < patience:  # a longer wait is no outage, but a hang
+                self._feed_watchdog()
             ready, failure = False, None
             try:
                 ready = self.data.wait(0.25)
@@ -177,12 +186,14 @@ class Conductor(Callback):
         stop_signal, out_of_time, save_failed, *agreed = self.ranks.highest(
             signals.received(), late, self.writer.failed, *flags
         )
-        self.watchdog.feed(starting=self.attempt.steps_done == 0)
         if save_failed:
             self.writer.wait()
         if stop_signal or out_of_time:
             raise _Stop(signal.Signals(stop_signal).name if stop_signal else MAX_TIME)
         return agreed
+
+    def _feed_watchdog(self) -> None:
+        self.watchdog.feed(starting=self.attempt.steps_done == 0)
 
     def _save_is_due(self) -> bool:
         settings, progress = self.config.checkpoint, self.progress

@@ -25,6 +25,7 @@ from baton.runs.directory import Run
 from baton.training.conductor import Conductor
 from baton.training.internals import quiet_lightning, take_over_loop
 from baton.training.module import GPTModule
+from baton.training.pretrained import Pretrained
 from baton.training.profiling import Trace
 from baton.training.saving import CheckpointWriter
 from baton.training.strategies import build_strategy
@@ -40,8 +41,9 @@ class Training:
     data: TextDataModule
     conductor: Conductor
 
-    def fit(self, ckpt_path: Path | str | None) -> None:
-        self.module.resuming = ckpt_path is not None
+    def fit(self, ckpt_path: Path | str | None, source: Pretrained | None) -> None:
+        """Begin from the run's own checkpoint, or else from `source`, or else from the seed."""
+        self.module.resuming, self.module.source = ckpt_path is not None, source
         try:
             self.trainer.fit(self.module, datamodule=self.data, ckpt_path=ckpt_path)
         finally:

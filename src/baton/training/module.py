@@ -21,7 +21,7 @@ from baton.runs.checkpoints import Progress
 from baton.training import sharding
 from baton.training.optimizers import build_optimizer, lr_factor
 from baton.training.prediction import Completion, predict
-from baton.training.pretrained import open_pretrained
+from baton.training.pretrained import Pretrained, open_pretrained
 
 
 class GPTModule(LightningModule):
@@ -33,6 +33,7 @@ class GPTModule(LightningModule):
         self.tokenizer = tokenizer
         self.progress = Progress()
         self.resuming = False
+        self.source: Pretrained | None = None  # what `init_from` named
         self.shards = 1
         if model is None:
             with torch.device("meta"):
@@ -65,8 +66,8 @@ class GPTModule(LightningModule):
         self.model.to_empty(device=device)
         if self.resuming:
             return  # the run's own checkpoint wins over `init_from`
-        if self.config.init_from:
-            open_pretrained(self.config.init_from).load_into(self.model)
+        if self.source:
+            self.source.load_into(self.model)
         else:
             sharding.initialise(self.model, self.config.seed)
 

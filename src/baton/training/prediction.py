@@ -34,6 +34,7 @@ class Request:
     seed: int = 0
     context: int | None = None  # None is the model's own
     batch_size: int = 16
+    stop_at_end_of_text: bool = True
     fused: bool = False  # faster, but it bypasses the modules: not for a sharded model
     # Called with (prompt's index, new text), prompt after prompt, at least once for each.
     on_text: Callable[[int, str], None] | None = None
@@ -129,6 +130,8 @@ def _complete(
     def choose(logits: Tensor) -> Tensor:
         draws = torch.stack([torch.rand(1, generator=g, dtype=torch.float64) for g in generators])
         known = logits[:, : tokenizer.vocab_size]  # published models pad their vocabulary too
+        if torch.are_deterministic_algorithms_enabled():  # which refuses CUDA's cumsum
+            known = known.cpu()
         return pick(known, draws, request.temperature, request.top_k, request.top_p)
 
     show(indices[0], "")
@@ -138,7 +141,7 @@ def _complete(
         choose,
         max_tokens=request.max_tokens,
         context=context,
-        eos_id=tokenizer.eos_id,
+        eos_id=tokenizer.eos_id if request.stop_at_end_of_text else -1,
         fused=request.fused,
     ):
         results[row].tokens.append(token)

@@ -3,6 +3,8 @@
 import copy
 import io
 import json
+import logging
+import pickle
 import shutil
 import threading
 from collections import ChainMap
@@ -24,6 +26,8 @@ from baton.runs.checkpoints import MANIFEST, Checkpoint, Progress
 from baton.runs.files import sync
 from baton.runs.tensors import save_tensors
 from baton.training.sharding import local
+
+log = logging.getLogger(__name__)
 
 Tensors = dict[str, Tensor]
 
@@ -106,9 +110,7 @@ class CheckpointWriter:
             self._tokenizer.save(staged.tokenizer_dir)
             for name, text in texts.items():
                 (staged.path / name).write_text(text, encoding="utf-8")
-            serialised = io.BytesIO()
-            torch.save(callbacks, serialised)
-            (staged.path / "callbacks.pt").write_bytes(serialised.getvalue())
+            (staged.path / "callbacks.pt").write_bytes(_serialise(_loadable(callbacks)))
 
         def finish(shards: list[dict[str, Any]]) -> None:
             contents = list(staged.path.rglob("*"))
@@ -135,6 +137,28 @@ class CheckpointWriter:
                 f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are "
                 "untouched. Make room or mend the folder, then run the same command to resume."
             ) from None
+
+
+def _serialise(state: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getvalue()
+
+
+def _loadable(callbacks: dict[str, Any]) -> dict[str, Any]:
+    """Without the states that a resume would refuse to unpickle, and so stop at."""
+    kept = {}
+    for name, state in callbacks.items():
+        try:
+            torch.load(io.BytesIO(_serialise(state)), "cpu", weights_only=True)
+            kept[name] = state
+        except (pickle.PickleError, TypeError, AttributeError):
+            log.warning(
+                "The state of the callback %s is not saved, so it will start afresh on resume: "
+                "it may hold only tensors, numbers, text, lists and dicts.",
+                name,
+            )
+    return kept
 
 
 def _check_finite(parts: dict[str, Tensors]) -> None:

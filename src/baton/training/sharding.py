@@ -24,6 +24,8 @@ def make_mesh(device_type: str, world_size: int, shards: int) -> DeviceMesh:
 
 def transform_blocks(model: GPT, *, compiled: bool, recomputed: bool) -> None:
     """Replace `forward` rather than wrap the block, so that parameters keep their names."""
+    if compiled:
+        torch.compiler.reset()  # or a sweep's earlier members would count as recompiles
     for block in model.blocks:
         if recomputed:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
