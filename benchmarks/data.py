@@ -1,4 +1,4 @@
-"""Measure the data path: `python benchmarks/data.py [--megabytes 1000]` prints a Markdown table.
+"""Measure the data path: `python -m benchmarks.data [--megabytes 1000]` prints a Markdown table.
 
 The text is the Python standard library's lines in random order. Every figure comes from a new
 process, and leaves out the time and memory of its imports.
@@ -30,8 +30,10 @@ from baton.data.order import Cursor
 from baton.data.stream import Stream
 from baton.data.threads import Stop
 from baton.data.tokenizer import load_tokenizer
+from benchmarks.common import spread
 
-RATE_MEGABYTES = 12
+RATE_MEGABYTES = 24
+REPEATS = 5
 GROUP_ROWS = 1000
 
 
@@ -130,16 +132,20 @@ def main() -> None:
         size = min(RATE_MEGABYTES, arguments.megabytes)
         write_corpus(path := Path(folder, "rate.parquet"), size)
         config = replace(base, path=str(path))
-        [bare] = in_new_processes(bare_rate, (arguments.tokenizer, size))
-        [(rate, work)] = in_new_processes(one_epoch, (config,))
-        share = f"{rate / bare:.0%} ({rate / 1e6:.2f}M of {bare / 1e6:.2f}M tokens/s)"
-        row("Streaming, against the bare tokenizer", share, "at least 80%")
-        cold = replace(config, cache_dir=f"{folder}/b")
-        ranks = in_new_processes(one_epoch, *[(cold, rank, 4) for rank in range(4)])
-        ratio = sum(seconds for _, seconds in ranks) / work
-        row("Processor time of 4 ranks, against 1", f"{ratio:.2f}", "at most 1.2")
-        [(rate, _)] = in_new_processes(one_epoch, (config,))
-        row("From the cache", f"{rate / 1e6:.0f}M tokens/s", "at least 20M")
+        shares, rates, ratios, cached = [], [], [], []
+        for repeat in range(REPEATS):
+            alone, together = (replace(config, cache_dir=f"{folder}/{repeat}{n}") for n in "ab")
+            [bare] = in_new_processes(bare_rate, (arguments.tokenizer, size))
+            [(rate, work)] = in_new_processes(one_epoch, (alone,))
+            ranks = in_new_processes(one_epoch, *[(together, rank, 4) for rank in range(4)])
+            shares.append(rate / bare)
+            rates.append(rate / 1e6)
+            ratios.append(sum(seconds for _, seconds in ranks) / work)
+            cached.append(in_new_processes(one_epoch, (alone,))[0][0] / 1e6)
+        row("Streaming, M tokens/s", spread(rates), "")
+        row("Streaming, against the bare tokenizer", spread(shares, ".0%"), "at least 80%")
+        row("Processor time of 4 ranks, against 1", spread(ratios), "at most 1.2")
+        row("From the cache, M tokens/s", spread(cached), "at least 20")
 
         for suffix in ("parquet", "txt"):
             for size in (arguments.megabytes / 10, arguments.megabytes):

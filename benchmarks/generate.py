@@ -3,7 +3,7 @@
 Both get the same random weights, dtype and prompt, decode greedily, and must give the same tokens
 in float32. Baton's time includes `Trainer.predict` and turning the tokens into text.
 
-    python benchmarks/generate.py
+    python -m benchmarks.generate
 """
 
 import argparse
