@@ -29,6 +29,6 @@ def main() -> NoReturn:
     if not argv or argv[0] not in _WITHOUT_TRAINING:
         signals.listen()  # before any slow import, so that no signal can kill a run
     from baton.commands.dispatch import dispatch
-    from baton.commands.exits import exit_code, leave
+    from baton.commands.exits import exit_code, run_and_exit
 
-    leave(exit_code(lambda: dispatch(argv, __doc__)))
+    run_and_exit(lambda: exit_code(lambda: dispatch(argv, __doc__)))

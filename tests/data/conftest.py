@@ -21,7 +21,6 @@ def small_blocks(monkeypatch: pytest.MonkeyPatch) -> None:
         monkeypatch.setattr(module, "BLOCK_CHARS", 400)
     monkeypatch.setattr(readers, "PIECE_CHARS", 100)
     monkeypatch.setattr(parquet, "PART_BYTES", 2000)
-    monkeypatch.setattr(text_source, "REREAD_BYTES", 3000)
     monkeypatch.setattr(text_source, "ROW_GROUP_STRETCH", 3)
     monkeypatch.setattr(token_source, "BLOCK_TOKENS", 100)
 

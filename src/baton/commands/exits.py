@@ -1,6 +1,8 @@
 """How a command's outcome becomes one message and an exit code."""
 
+import atexit
 import gc
+import io
 import logging
 import os
 import sys
@@ -36,15 +38,23 @@ def exit_code(command: Callable[[], object]) -> int:
     return 0
 
 
-def leave(code: int) -> NoReturn:
-    """Through `SystemExit`, which submitit does not record as the job's result."""
+def run_and_exit(command: Callable[[], int]) -> NoReturn:
+    """Exit through `SystemExit`, which submitit does not record as the job's result."""
+    codes: list[int] = []
+    # Registered before the libraries' handlers, so that it runs after them all.
+    atexit.register(lambda: codes and _exit_now(codes[0]))
+    codes.append(code := command())
     signals.ignore()
     distributed = sys.modules.get("torch.distributed")
     if code and distributed and distributed.is_initialized():
-        # This rank failed alone. An orderly exit would wait for peers that are waiting for it.
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError):
-                stream.flush()
-        os._exit(code)
-    gc.freeze()  # or Python would spend a second collecting what is about to vanish
+        _exit_now(code)  # this rank failed alone, and a handler might wait for its peers
     sys.exit(code)
+
+
+def _exit_now(code: int) -> NoReturn:
+    """Skip Python's teardown: a thread of gloo or Arrow that wakes during it aborts the process."""
+    files = [o for o in gc.get_objects() if type(o) in (io.TextIOWrapper, io.BufferedWriter)]
+    for file in files:  # a user's callback may have left one open
+        with suppress(OSError, ValueError):
+            file.flush()
+    os._exit(code)

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from baton.cluster import signals
 from baton.cluster.layout import Layout
-from baton.commands.exits import exit_code, leave
+from baton.commands.exits import exit_code, run_and_exit
 from baton.errors import SourceOutage
 
 # submitit's local executor starts the tasks again when one exits with this.
@@ -15,7 +15,7 @@ _LOCAL_REQUEUE = 144
 
 
 def run_rank(config_yaml: str) -> NoReturn:
-    leave(_train(config_yaml))
+    run_and_exit(lambda: _train(config_yaml))
 
 
 def run_local_task(config_yaml: str, port: int) -> NoReturn:
@@ -23,8 +23,8 @@ def run_local_task(config_yaml: str, port: int) -> NoReturn:
     rank, tasks = (int(os.environ[f"SUBMITIT_LOCAL_{name}"]) for name in ("LOCALID", "NTASKS"))
     os.environ.update(Layout(1, tasks, rank, rank).environment())
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    code = _train(config_yaml)
-    leave(_LOCAL_REQUEUE if code in (128 + signal.SIGUSR2, SourceOutage.exit_code) else code)
+    again = dict.fromkeys((128 + signal.SIGUSR2, SourceOutage.exit_code), _LOCAL_REQUEUE)
+    run_and_exit(lambda: again.get(code := _train(config_yaml), code))
 
 
 def _train(config_yaml: str) -> int:

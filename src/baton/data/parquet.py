@@ -39,15 +39,15 @@ class ParquetText:
             raise InputError(f"{file}: the field '{field}' is {kind}, not text.")
         self._column = [column.path for column in self._metadata.schema].index(field)
         self.parts: list[list[int]] = []
-        self.part_bytes: list[int] = []
+        filled = 0
         for group in range(self._metadata.num_row_groups):
             if not self._metadata.row_group(group).num_rows:
                 continue
-            if not self.parts or self.part_bytes[-1] >= PART_BYTES:
+            if not self.parts or filled >= PART_BYTES:
                 self.parts.append([])
-                self.part_bytes.append(0)
+                filled = 0
             self.parts[-1].append(group)
-            self.part_bytes[-1] += self._chunk(group).total_uncompressed_size
+            filled += self._chunk(group).total_uncompressed_size
 
     def rows(self, part: int, glance: bool = False) -> Iterator[Piece | None]:
         """A part's texts. With `glance`, only the first few are likely to be wanted."""

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -26,14 +25,13 @@ from baton.errors import BatonError
 TOKENIZING_PATIENCE = 20.0
 READING_PATIENCE = 120.0
 ROW_GROUP_STRETCH = 512  # Blocks: a larger row group would take too long to decode at the start.
-REREAD_BYTES = 8 << 20  # A local Parquet part this small is read again for each of its blocks.
 
 
 class TextSource:
     """A part is scanned once, to find its blocks; a block is tokenized once, when it is wanted.
 
     The scan leaves an index. Where the file cannot be entered at a block, because it is remote,
-    compressed or CSV, the scan also leaves each block's text in the cache as it goes.
+    compressed, CSV or Parquet, the scan also leaves each block's text in the cache as it goes.
     """
 
     def __init__(
@@ -102,7 +100,7 @@ class TextSource:
             for index, attempt in attempts.items():
                 found[index] = attempt.result()
             if None in found:
-                self._stop.sleep(0.02)
+                self._stop.sleep(0.1)  # About a block's time. Asking more often only costs.
         return [np.frombuffer(data or b"", token_dtype(self._tokenizer)) for data in found]
 
     def documents(self) -> Iterator[str]:
@@ -146,21 +144,12 @@ class TextSource:
 
     def _text(self, address: Address) -> Block:
         unit, part, block = address
-        if self._needs_copy(unit, part):
+        if not self._parts.takes_bookmarks(unit):
             copy: Block = self._await(unit, part, lambda: self._copy(address))
             return copy
         self._check_unchanged(unit)
-        if self._parts.is_parquet(unit):
-            return next(
-                islice(cut_blocks(filter(None, self._parts.pieces(unit, part))), block, None)
-            )
         start = Bookmark(*self._scanned(unit, part)["bookmarks"][block])
         return next(cut_blocks(filter(None, self._parts.reader(unit, start))))
-
-    def _needs_copy(self, unit: int, part: int) -> bool:
-        if self._parts.is_parquet(unit) and not self._parts.units[unit][0].remote:
-            return self._parts.parquet(unit).part_bytes[part] > REREAD_BYTES
-        return not self._parts.takes_bookmarks(unit)
 
     def _copy(self, address: Address) -> Block | None:
         data = self.cache.get(f"text/{address}")
@@ -221,13 +210,13 @@ class TextSource:
 
         self._check_unchanged(unit)
         reader = self._parts.reader(unit, Bookmark()) if self._parts.takes_bookmarks(unit) else None
-        needs_copy, compressor = self._needs_copy(unit, part), zstandard.ZstdCompressor(level=-1)
+        compressor = zstandard.ZstdCompressor(level=-1)
         for number, block in enumerate(cut_blocks(texts(reader or self._parts.pieces(unit, part)))):
             self._stop.check()
             index["chars"].append(block.chars)
             if reader:
                 index["bookmarks"].append(reader.bookmark())
-            elif needs_copy and self.cache.get(key := f"text/{(unit, part, number)}") is None:
+            elif self.cache.get(key := f"text/{(unit, part, number)}") is None:
                 self.cache.put(key, compressor.compress(block.to_bytes()))
         self.cache.put_json(f"index/{unit}/{part}", index)
 

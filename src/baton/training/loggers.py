@@ -27,7 +27,8 @@ class TensorBoard(TensorBoardLogger):
     @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Tie the table to the real curves. The stock logger would add a made-up point to them."""
-        cells = {k: v if isinstance(v, int | float) else str(v) for k, v in params.items()}
+        given = {name: value for name, value in params.items() if value is not None}
+        cells = {k: v if isinstance(v, int | float) else str(v) for k, v in given.items()}
         for summary in hparams(cells, {"val/loss": 0, "train/loss": 0}):
             self.experiment.file_writer.add_summary(summary)
 
