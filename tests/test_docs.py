@@ -42,7 +42,9 @@ def test_the_walkthrough_at_a_tiny_size(stoppable, workdir, monkeypatch):
     ]
     tiny += [
         "trainer.sample_tokens=2",
-        "run_dir=logs/hf_wikitext/default",
+        "trainer.log_every_n_steps=1",
+        "datamodule.val_tokens=256",
+        "run_dir=logs/quickstart/default",
         fault("backward@2@SIGINT"),
     ]
     text = "".join(f"\n = Title {n} = \n\n Some text , {n} .\n" for n in range(200))
@@ -58,5 +60,5 @@ def test_the_walkthrough_at_a_tiny_size(stoppable, workdir, monkeypatch):
         monkeypatch.setenv("BATON_CACHE", str(workdir / "cache"))
         codes = [stoppable(*shlex.split(c), *tiny * ("experiment=" in c)).code for c in commands]
     assert codes == [0, 130, 0, 0, 0, 0]
-    assert column("logs/hf_wikitext/default", "step") == ["1", "2", "3", "4"]
+    assert column("logs/quickstart/default", "step") == ["1", "2", "3", "4"]
     assert Path("my-model/model.safetensors").exists()

@@ -139,6 +139,8 @@ def find_runs(root: Path) -> list[Run]:
     """The runs at or under `root`, those that are only queued included."""
     if (root / "attempts").is_dir() or (root / "job_id").is_file():
         return [Run(root)]
+    if (root / "baton" / "VERSION").is_file():  # a submission's copy of the code
+        return []
     try:
         folders = [path for path in root.iterdir() if path.is_dir() and not path.is_symlink()]
     except OSError:
