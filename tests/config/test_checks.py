@@ -79,12 +79,12 @@ def test_max_time(text, seconds):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_a_users_experiment_as_editors_save_it(baton, workdir, encoding, newline):
+@pytest.mark.parametrize(("newline", "start"), [("\n", "---\n# Résumé\n"), ("\r\n", "")])
+def test_a_users_experiment_as_editors_save_it(baton, workdir, encoding, newline, start):
     path = workdir / "conf" / "experiment" / "mine.yaml"
     path.parent.mkdir(parents=True)
     text = "# @package _global_\ndefaults:\n  - debug\ntrainer:\n  max_steps: 2\n"
-    path.write_text(text, encoding=encoding, newline=newline)
+    path.write_text(start + text, encoding=encoding, newline=newline)
     result = baton("--config-dir", "conf", "experiment=mine")
     assert result.code == 0, result.err
     assert (workdir / "logs/mine/default/checkpoints/step_2").is_dir()

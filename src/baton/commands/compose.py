@@ -72,8 +72,8 @@ def run_hydra(
 
 
 def _read_header(text: str, read: Any = ConfigSource._get_header_dict) -> Any:
-    """Hydra misses `# @package` behind the byte-order mark that Windows editors write."""
-    return read(text.removeprefix("\ufeff"))
+    """Hydra misses `# @package` behind a byte-order mark, a `---` or another comment."""
+    return read("\n".join(re.findall(r"^\ufeff?(#\s*@package\b.*)", text, re.MULTILINE)))
 
 
 def _is_override(word: str) -> bool:
