@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch._functorch import config as functorch_config
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -26,6 +27,8 @@ def transform_blocks(model: GPT, *, compiled: bool, recomputed: bool) -> None:
     """Replace `forward` rather than wrap the block, so that parameters keep their names."""
     if compiled:
         torch.compiler.reset()  # or a sweep's earlier members would count as recompiles
+        # Below 1, norms and activations are worked out again in the backward pass, and not kept.
+        functorch_config.activation_memory_budget = 0.95
     for block in model.blocks:
         if recomputed:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)

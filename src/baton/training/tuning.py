@@ -1,7 +1,9 @@
 """Settings that follow from the hardware: precision, compilation and micro-batch."""
 
 import copy
+import ctypes
 import os
+import platform
 
 import torch
 
@@ -27,8 +29,19 @@ def tune(config: Config, layout: Layout, device: torch.device) -> Config:
         trainer.shards(layout.world_size, layout.devices),
     )
     config.datamodule.micro_batch_size = cost.micro_batch_size(config, hardware)
+    if not on_gpu:
+        keep_freed_memory()
     if on_gpu and trainer.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     return config
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, so every step would fault its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(m_mmap_max, 0)
+        mallopt(m_trim_threshold, -1)
