@@ -25,11 +25,11 @@ import pyarrow.parquet as pq
 from baton.config.schema import DataConfig
 from baton.data.corpus import pin_corpus
 from baton.data.datamodule import TextDataModule
-from baton.data.files import find_splits
 from baton.data.order import Cursor
+from baton.data.splits import find_splits
 from baton.data.stream import Stream
-from baton.data.threads import Stop
 from baton.data.tokenizer import load_tokenizer
+from baton.threads import Stop
 from benchmarks.common import spread
 
 RATE_MEGABYTES = 24

@@ -31,6 +31,9 @@ SHAPES["77m"]["tie_embeddings"] = False
 # (peer, compiled). litgpt's chunked head saves memory by hand, which a compiler does not need.
 PEERS = [("transformers", False), ("transformers", True), ("litgpt", False), ("litgpt", True)]
 PEERS.append(("litgpt, chunked head", False))
+# Baton sets up the CPU's allocator. No peer does, but their users could.
+LENT = "with Baton's allocator settings"
+KEEP_FREED_MEMORY = ["env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}"]
 
 
 def best_matrix_rate() -> float:
@@ -67,6 +70,8 @@ def commands(shape: dict, batch_size: int, folder: str) -> dict[str, list[str]]:
         work = json.dumps([peer, compiled, shape | {"vocab_size": VOCAB_SIZE}, batch_size, SEQ_LEN])
         name = f"{peer}, {'compiled' if compiled else 'eager'}"
         found[name] = [sys.executable, "-m", "benchmarks.contenders", work]
+        if compiled and DEVICE == "cpu":
+            found[f"{name}, {LENT}"] = [*KEEP_FREED_MEMORY, *found[name]]
     return found
 
 
@@ -97,7 +102,7 @@ def race(shape_name: str, args: argparse.Namespace) -> None:
     tokens = args.steps * args.batch_size * SEQ_LEN
     rates = {name: [tokens / turn["seconds"] for turn in taken] for name, taken in turns.items()}
     median = {name: statistics.median(values) for name, values in rates.items()}
-    fastest = max((name for name in median if not name.startswith("Baton")), key=median.get)
+    fastest = max((name for name in median if "Baton" not in name), key=median.get)
     model = ModelConfig(**shape, vocab_size=VOCAB_SIZE)
     flops = cost.flops_per_token(model, SEQ_LEN)
     device = (
@@ -107,7 +112,15 @@ def race(shape_name: str, args: argparse.Namespace) -> None:
     print(f"{shape_name}: {args.batch_size} x {SEQ_LEN} tokens a step, on {device}.")
     print(f"The limit: {max(limits) / 1e9:,.0f} GFLOP/s, {max(limits) / flops:,.0f} tokens/s.\n")
     print_table(
-        ["", "Tokens/s", "To the fastest peer", "Of the limit", "MFU", "Peak GB", "To that peer"],
+        [
+            "",
+            "Tokens/s",
+            "To the fastest stock peer",
+            "Of the limit",
+            "MFU",
+            "Peak GB",
+            "To that peer",
+        ],
         (
             [
                 name,

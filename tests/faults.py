@@ -50,6 +50,9 @@ class Fault(Callback):
             else:
                 os.kill(os.getpid(), signal.Signals[what])
 
+    def on_fit_start(self, trainer, module):
+        self._act("start", trainer, 0)
+
     def on_before_backward(self, trainer, module, loss):
         self._act("backward", trainer, trainer.global_step + 1)
 

@@ -18,10 +18,10 @@ import torch
 
 from baton.data.datamodule import TextDataModule
 from baton.errors import InputError
-from baton.training.internals import inference_trainer, quiet_lightning
+from baton.training.internals import inference_trainer
 from baton.training.module import GPTModule
-from baton.training.prediction import Completion, Request
 from baton.training.pretrained import Pretrained, open_pretrained
+from baton.training.request import Completion, Request
 
 __all__ = [
     "Completion",
@@ -62,7 +62,6 @@ def generate(
     if not isinstance(prompts, Request):
         prompts = Request([prompts] if isinstance(prompts, str) else list(prompts))
     request = replace(prompts, **{"fused": True, **options})
-    quiet_lightning()
     trainer = inference_trainer(accelerator)
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:

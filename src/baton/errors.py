@@ -25,3 +25,8 @@ class Reported(BatonError):
     def __init__(self, exit_code: int) -> None:
         super().__init__(exit_code)
         self.exit_code = exit_code
+
+
+def http_status(error: BaseException | None) -> int | None:
+    """What the server answered, if `error` is an HTTP client's and there was an answer."""
+    return getattr(getattr(error, "response", None), "status_code", None)

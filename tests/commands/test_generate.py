@@ -6,7 +6,7 @@ import pytest
 
 from baton.commands.generate import read_prompts
 from baton.errors import InputError
-from baton.training.prediction import printable
+from baton.training.request import printable
 from tests.model.tiny import save_tiny
 
 GREEDY = ("--temperature", "0", "--max_tokens", "8", "--json")

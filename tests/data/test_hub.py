@@ -9,7 +9,7 @@ import pytest
 
 from baton.commands.prepare import prepare
 from baton.config.schema import Config, TrainerConfig
-from baton.data import hub, stream
+from baton.data import download, stream
 from baton.data.corpus import pin_corpus
 from baton.data.documents import documents
 from baton.data.tokenizer import load_tokenizer
@@ -166,7 +166,7 @@ def test_wrong_names_are_explained(stand_in, keys, message):
 
 
 def test_an_unreachable_hub_says_what_to_do(stand_in, monkeypatch):
-    monkeypatch.setattr(hub, "FIRST_CONTACT_SECONDS", 0.1)
+    monkeypatch.setattr(download, "FIRST_CONTACT_SECONDS", 0.1)
     stand_in.__exit__()
     with pytest.raises(InputError, match=r"Cannot reach.*baton prepare.*local copy"):
         pin_corpus(CONFIG, BYTES)

@@ -169,6 +169,25 @@ def test_a_failed_write_keeps_the_last_good_checkpoint(argv, stoppable, referenc
     assert_same_run(RUN, reference())
 
 
+def test_a_read_only_folder_keeps_the_last_good_checkpoint(argv):
+    bound_by_permissions = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
+    SHELF.chmod(0o555)
+    done = run_process(*bound_by_permissions, *RUN_PY, *argv)
+    SHELF.chmod(0o755)
+    assert done.returncode == 1 and "Permission denied" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert saved(RUN) == [4, 8, 9] and not Checkpoint(SHELF / "step_9").damage()
+
+
+def test_a_save_is_staged_beside_its_target(baton, base, workdir, monkeypatch):
+    """A rename from anywhere else, such as TMPDIR, may cross filesystems."""
+    renames, rename = [], os.rename
+    monkeypatch.setattr(os, "rename", lambda *paths: renames.append(paths) or rename(*paths))
+    assert baton(*base, "run_dir=run", "trainer.max_steps=1").code == 0
+    (staged,) = (Path(old) for old, new in renames if Path(new).name == "step_1")
+    assert staged.parent == workdir / SHELF
+
+
 def test_a_disk_that_is_too_small_is_mentioned_at_the_start(baton, base, workdir):
     said = baton(*base, "run_dir=run", f"checkpoint.keep_last={10**12}").err
     assert said.index("GB free") < said.index("step 1/")

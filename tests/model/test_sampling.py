@@ -6,8 +6,9 @@ import torch
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import BatonError
 from baton.model.sampling import pick, window_start
-from baton.training.prediction import Request, TextStream, predict, printable
+from baton.training.prediction import TextStream, predict
 from baton.training.pretrained import open_pretrained
+from baton.training.request import Request, printable
 from tests.model.tiny import EOS, VARIANTS, VOCAB, greedy, save_tiny
 
 BYTES = load_tokenizer("bytes")

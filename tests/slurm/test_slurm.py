@@ -132,6 +132,28 @@ def test_a_job_that_keeps_hanging_is_retried_only_so_often(cluster, base, workdi
     assert causes(workdir / "run") == ["watchdog", "watchdog"]
 
 
+def test_a_job_that_is_always_warned_before_its_first_step_gives_up(cluster, base, workdir):
+    too_soon = [fault("start@0@SIGUSR1*"), "requeue.max_stalls=2"]
+    (job,) = cluster.submit(*base, "run_dir=run", *too_soon)
+    assert (cluster.final_state(job), cluster.restarts(job)) == ("FAILED", 1)
+    assert "requeue.max_stalls" in (workdir / "run" / "train.log").read_text()
+
+
+def test_a_job_whose_node_goes_down_continues_on_another(cluster, base, reference, workdir):
+    run = workdir / "run"
+    (job,) = cluster.submit(*base, "run_dir=run", fault("backward@7@hang"))  # so it cannot save
+    cluster.until(job, lambda: (run / ".fault_backward_7_hang_0").exists() and saved(run))
+    node = cluster.field(job, "NodeList")
+    cluster.ask("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+    try:
+        assert cluster.final_state(job) == "COMPLETED"
+        assert cluster.field(job, "NodeList") != node
+    finally:
+        cluster.ask("scontrol", "update", f"NodeName={node}", "State=RESUME")
+    assert [attempt.start_step for attempt in History(run).read()] == [0, 4]
+    assert_same_run(run, reference())
+
+
 def test_a_sweep_is_resubmitted(cluster, base, reference, workdir):
     runs = {seed: workdir / f"seed{seed}" for seed in range(4)}
     sweep = [*base, "run_dir=seed${seed}"]

@@ -1,3 +1,5 @@
+import platform
+import resource
 from types import SimpleNamespace
 
 import pytest
@@ -9,9 +11,9 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from baton.config.schema import ModelConfig, OptimizerConfig, TrainerConfig
+from baton.config.schema import Config, ModelConfig, OptimizerConfig, TrainerConfig
 from baton.model import cost
-from baton.model.gpt import GPT
+from baton.model.gpt import GPT, rotation
 from baton.training import sharding
 from baton.training.optimizers import build_optimizer, optimizer_tensors
 from tests.support import ROOT, assert_same_run, fault, losses
@@ -64,6 +66,39 @@ def test_compiled_blocks_and_loss_never_recompile_and_resume_exactly(
     assert stoppable(*argv, "run_dir=run", fault("backward@6@SIGTERM")).code == 143
     assert stoppable(*argv, "run_dir=run").code == 0
     assert_same_run("run", "whole")
+
+
+def test_compiled_blocks_keep_what_the_plan_expects(monkeypatch):
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **kw: compile(f, backend="aot_eager", **kw))
+    config = Config(model=ModelConfig(64, 1, 4, 2, mlp_dim=192, vocab_size=64))
+    config.datamodule.seq_len, config.trainer.compile = 256, True
+    model, kept = GPT(config.model), {}
+    sharding.transform_blocks(model, compiled=True, recomputed=False)
+    x, rope = torch.ones(4, 256, 64, requires_grad=True), rotation(model.config, torch.ones(1, 256))
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model.blocks[0](x, rope)
+
+    def planned(layers):
+        config.model.n_layers = layers
+        return cost.memory(config, cost.Hardware("cpu", 0, False, 1, 1), 4)["activations"]
+
+    assert sum(kept.values()) == pytest.approx(planned(2) - planned(1), rel=0.15)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
+def test_after_training_on_a_cpu_freed_memory_is_not_faulted_in_again(reference):
+    reference()
+    faults = []
+    for _ in range(3):
+        bytearray(2**26)
+        faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt)
+    assert faults[2] - faults[1] < 10
 
 
 def test_bf16_keeps_fp32_weights_and_follows_fp32(baton, base, reference, workdir):

@@ -1,6 +1,5 @@
 """One attempt at a run, on one rank: from taking the lock to deciding on a requeue."""
 
-import errno
 import gc
 import logging
 import os
@@ -18,6 +17,7 @@ from baton.cluster import requeue, signals, slurm
 from baton.cluster.layout import Layout, share_cores
 from baton.cluster.ranks import Ranks, is_lost_peer
 from baton.cluster.watchdog import Watchdog
+from baton.commands import advice
 from baton.commands.opening import Opening, open_run, pin_inputs
 from baton.config.schema import Config
 from baton.data.cache import cache_root
@@ -25,12 +25,12 @@ from baton.errors import BatonError, InputError, SourceOutage
 from baton.runs import attempts, lock, shelf
 from baton.runs import log as run_log
 from baton.runs.attempts import Attempt
+from baton.runs.checkpoints import Checkpoint, Progress
 from baton.runs.directory import Run
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 10
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG)
 # When the work began: the process's start, or for a sweep's later members the last one's end.
 _began = psutil.Process().create_time()
 
@@ -57,6 +57,7 @@ class _Attempt:
         self.history = self.run.history
         self.job_id = slurm.batch_job_id()
         self.record: Attempt | None = None  # until this attempt holds the lock and has work to do
+        self.checkpoint: Checkpoint | None = None  # the one to resume from, on rank 0
         self._ended = threading.Event()
 
     def run_to_end(self) -> int:
@@ -72,29 +73,24 @@ class _Attempt:
 
     def _train(self) -> int:
         ranks = self.ranks
-        self.record = record = ranks.on_first(self._claim)
-        if record is None:
-            return 0
-        if not ranks.is_first:
-            self.cleanup.enter_context(run_log.to_file(self.run.log_file, ranks.layout.rank))
         watchdog = Watchdog(
             self.config.trainer.watchdog_minutes,
             self.run.log_file,
             lambda message: self._record_failure(attempts.WATCHDOG, message),
         )
         self.cleanup.callback(watchdog.stop)
+        self.record = record = ranks.on_first(self._claim)
+        if record is None:
+            return 0
+        watchdog.feed(starting=True)  # verifying a large checkpoint may have taken long
+        if not ranks.is_first:
+            self.cleanup.enter_context(run_log.to_file(self.run.log_file, ranks.layout.rank))
         opening = ranks.on_first(self._open)
         from baton.training.fit import assemble
 
         gc.enable()
-        training = assemble(
-            opening.config,
-            opening.tokenizer(),
-            opening.pin,
-            ranks,
-            record,
-            watchdog,
-        )
+        tokenizer = opening.tokenizer()
+        training = assemble(opening.config, tokenizer, opening.pin, ranks, record, watchdog)
         training.fit(opening.checkpoint.path if opening.checkpoint else None, opening.source)
         watchdog.feed(starting=True)
         cause = training.conductor.cause
@@ -102,7 +98,7 @@ class _Attempt:
             self._end(cause)
             if ranks.is_first:
                 with suppress(OSError):  # a closed pipe does not undo the run
-                    self._celebrate(training.conductor.sample)
+                    advice.after_finish(self.run, record, training.conductor.sample)
             return 0
         ranks.on_first(lambda: self._stop(cause))
         return 128 + signal.Signals[cause] if cause.startswith("SIG") else SourceOutage.exit_code
@@ -118,7 +114,7 @@ class _Attempt:
         self.cleanup.enter_context(run_log.to_file(run.log_file, rank=0))
         run.check(self.config)
         self.checkpoint = shelf.recover(run.checkpoints)
-        progress = Opening(self.config, self.checkpoint, {}).progress
+        progress = self.checkpoint.progress() if self.checkpoint else Progress()
         if progress.finished(self.config.trainer):
             log.info("Run %s is already finished, at step %d.", run, progress.step)
             self.history.settle_as_finished(progress.step, progress.val_loss)
@@ -174,32 +170,9 @@ class _Attempt:
     def _stop(self, cause: str) -> None:
         assert self.record
         self._end(cause)
-        step = self.record.saved_step
-        path = Run(self.run.checkpoints / f"step_{step}")
-        log.info("Stopped by %s at step %d. Emergency checkpoint: %s", cause, step, path)
-        log.info("To continue, run the same command again, or: baton resume %s", self.run)
+        advice.after_stop(self.run, self.record)
         if self.job_id and shutil.which("scontrol"):
             requeue.decide(self.history, self.record, self.config.requeue)
-
-    def _celebrate(self, sample: str) -> None:
-        record, run = self.record, self.run
-        assert record
-        loss = (
-            "" if record.val_loss is None else f", with a validation loss of {record.val_loss:.4f}"
-        )
-        log.info("Finished at step %d%s.", record.step, loss)
-        if sample:
-            log.info("A sample:\n")
-            print(sample, flush=True)
-        scripts = Path(sys.executable).parent  # `make train` leaves its environment inactive
-        on_path = shutil.which("baton") or not (scripts / "baton").exists()
-        prefix = "" if on_path else f"{Run(scripts)}/"
-        log.info("\nNext:\n  %sbaton generate %s --prompt 'import '", prefix, run)
-        log.info(
-            "  %stensorboard --logdir %s", prefix, "logs" if str(run).startswith("logs/") else run
-        )
-        if record.max_steps == record.step:
-            log.info("  %sbaton resume %s trainer.max_steps=%d", prefix, run, 2 * record.step)
 
     def _fail(self, error: BatonError) -> int:
         if self.ranks.is_first:
@@ -216,11 +189,11 @@ class _Attempt:
             log.warning("The collective's error:", exc_info=True, extra={"file_only": True})
             self._end(attempts.LOST_RANK)
             return 1
-        message = _known_cause(error)
+        message = advice.known_cause(error)
         log.error("%s", message or "The run failed:", exc_info=not message)
         message = message or f"{type(error).__name__}: {error}"
         # A fault of the GPU itself is worth a retry, which may land on another node.
-        is_hardware = type(error).__name__ == "AcceleratorError" and not _known_cause(error)
+        is_hardware = type(error).__name__ == "AcceleratorError" and not advice.known_cause(error)
         cause = attempts.LOST_RANK if is_hardware else attempts.ERROR
         self._record_failure(cause, message)
         self._end(cause, message)
@@ -232,18 +205,3 @@ class _Attempt:
                 self.history.write_failure(
                     self.record.number, self.ranks.layout.rank, cause, message
                 )
-
-
-def _known_cause(error: Exception) -> str | None:
-    """A message for the failures whose traceback would not help."""
-    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-        return f"{error}. Make room or mend the folder, then run the same command to resume."
-    if isinstance(error, MemoryError) or any(
-        words in str(error) for words in ("out of memory", "can't allocate memory")
-    ):
-        return (
-            "Out of memory. Lower datamodule.micro_batch_size, set "
-            "trainer.activation_checkpointing=true, or raise trainer.devices; none of them changes "
-            "the result. `baton plan` estimates what fits."
-        )
-    return None

@@ -8,14 +8,12 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from baton.commands.model_arguments import add_device, add_model, choose_device, require_positive
+from baton.commands.progress import progress
 from baton.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,7 +22,6 @@ if TYPE_CHECKING:
 
 # Published models declare contexts of 100,000 tokens and more, which nobody means by default.
 PUBLISHED_CONTEXT = 8192
-SECONDS_BETWEEN_LINES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
             raise InputError(f"{excess}.")
         print(f"{excess}: expect a higher loss.", file=sys.stderr)
     stride = choose_stride(args, context)
-    with progress(sum(len(text.encode()) for text in documents)) as advance:
+    with progress("Scoring", sum(len(text.encode()) for text in documents), "bytes") as advance:
         result = score(
             model,
             tokenizer.encode,
@@ -136,25 +133,3 @@ def read_documents(args: argparse.Namespace, checkpoint: Checkpoint | None) -> l
     text_field = args.text_field or own.text_field
     files = DataConfig(source="files", text_field=text_field, encoding=args.encoding)
     return list(documents_at(args.data, files))
-
-
-@contextmanager
-def progress(total: int) -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal, and otherwise a plain line now and then."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    last_line = time.monotonic()
-    bar = Progress(console=console, transient=True)
-    task = bar.add_task("Scoring", total=total)
-
-    def advance(amount: float) -> None:
-        nonlocal last_line
-        bar.advance(task, amount)
-        if not console.is_terminal and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            print(f"Scored {bar.tasks[0].percentage:.0f}% of the text", file=sys.stderr)
-
-    with bar if console.is_terminal else nullcontext():
-        yield advance

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from baton import __version__
 from baton.commands.model_arguments import add_model, require_positive
 from baton.errors import InputError
+from baton.runs.files import whole_folder
 
 if TYPE_CHECKING:
     from baton.training.pretrained import Pretrained
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
 
     import torch
 
-    from baton.model.export import whole_folder, write_model
+    from baton.model.export import write_model
     from baton.model.weights import real_shape
 
     with whole_folder(target, args.overwrite) as folder:

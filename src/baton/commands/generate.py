@@ -4,7 +4,6 @@ baton generate logs/quickstart/default --prompt "def " --max_tokens 200 --temper
 """
 
 import argparse
-import codecs
 import json
 import re
 import secrets
@@ -15,14 +14,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from baton.commands.model_arguments import add_device, add_model, choose_device, require_positive
+from baton.data.readers import marked_encoding
 from baton.errors import InputError
-from baton.training.prediction import Request, printable
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
+from baton.training.request import Request, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -119,8 +113,7 @@ def read_prompts(path: Path) -> list[str]:
     """The file's lines that are not blank."""
     try:
         content = path.expanduser().read_bytes()
-        marked = (name for name, marks in BYTE_ORDER_MARKS.items() if content.startswith(marks))
-        text = content.decode(next(marked, "utf-8-sig"))
+        text = content.decode(marked_encoding(content) or "utf-8")
     except OSError as error:
         raise InputError(f"Cannot read --prompts {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:

@@ -6,19 +6,18 @@ baton prepare experiment=hf_wikitext trainer.max_steps=20000
 import math
 import os
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from baton.commands.opening import pin_inputs
+from baton.commands.progress import progress
 from baton.config.schema import Config
 from baton.data.cache import cache_root
 from baton.data.stream import Stream, lookahead_batches
 from baton.data.text_source import TextSource
-from baton.data.threads import Stop
 from baton.errors import InputError
 from baton.runs.checkpoints import newest_whole
 from baton.runs.directory import Run
+from baton.threads import Stop
 
 
 def prepare(config: Config, *, max_download_bytes: int | None = None) -> None:
@@ -47,16 +46,15 @@ def prepare(config: Config, *, max_download_bytes: int | None = None) -> None:
             )
 
     try:
-        with _progress() as progress:
-            task = progress.add_task("Preparing", total=None if math.isinf(wanted) else wanted)
+        with progress("Preparing", wanted, "tokens") as advance:
             validation_tokens = len(stream.validation_tokens()) - 1
             stream.downloader.before_request = refuse_large_download
             for window in stream.order.windows(position):
                 stream.downloader.started = True
                 if window.start.epoch >= end_epoch:
                     break
-                tokens += (len(window.sequences) - window.first) * data.seq_len
-                progress.update(task, completed=tokens)
+                tokens += (new := (len(window.sequences) - window.first) * data.seq_len)
+                advance(new)
                 if tokens >= wanted:
                     break
     finally:
@@ -74,22 +72,8 @@ def prepare(config: Config, *, max_download_bytes: int | None = None) -> None:
 
 def _tokens_wanted(config: Config, steps_done: int) -> float:
     data, max_steps = config.datamodule, config.trainer.max_steps
-    if max_steps is None or max_steps < 0:
+    if max_steps is None:
         return math.inf
     # Beyond its queue, training holds one batch that waits for room and one that it peeks at.
     steps = max(0, max_steps - steps_done) + lookahead_batches(data) + 3
     return steps * data.batch_size * data.seq_len
-
-
-def _progress() -> Progress:
-    console = Console(stderr=True)
-    return Progress(
-        TextColumn("{task.description}"),
-        BarColumn(),
-        TextColumn("{task.completed:,.0f} tokens"),
-        TimeElapsedColumn(),
-        TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )

@@ -15,15 +15,16 @@ from typing import Any
 from baton.cluster import jobs, signals, slurm, snapshot
 from baton.cluster.layout import Layout, launched_layout, requested_layout
 from baton.cluster.spawn import free_port
-from baton.commands import status
+from baton.cluster.standing import Summary, job_of, summarise
 from baton.commands.rank import run_local_task, run_rank
+from baton.commands.status import show_runs
 from baton.config.checks import check_batch
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
 from baton.errors import InputError
 from baton.runs import lock
 from baton.runs.checkpoints import newest_whole
-from baton.runs.directory import Run
+from baton.runs.directory import Run, as_typed
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +54,10 @@ def check_local(members: Sequence[Member]) -> None:
 
 
 def show_results(members: Sequence[Member]) -> None:
-    status.show_runs([status.summarise(member.run, {}) for member in members])
+    show_runs([summarise(member.run, {}) for member in members])
 
 
-def submit(members: Sequence[Member], cluster: str, folder: str) -> Sequence[status.Summary | None]:
+def submit(members: Sequence[Member], cluster: str, folder: str) -> Sequence[Summary | None]:
     """`cluster` is "slurm" or "local". Returns each member's result, if it is awaited."""
     signals.release()
     sys.path.append(str(Path.cwd()))  # a user's own callbacks, for the snapshot
@@ -69,9 +70,8 @@ def submit(members: Sequence[Member], cluster: str, folder: str) -> Sequence[sta
     arrays = defaultdict(list)  # members that ask for the same resources share an array
     for member in members:
         if _needs_a_job(member):
-            arrays[
-                repr((member.settings, member.layout, member.config.trainer.accelerator))
-            ].append(member)
+            resources = member.settings, member.layout, member.config.trainer.accelerator
+            arrays[repr(resources)].append(member)
     code = Path(folder, "code").absolute()
     if arrays and not code.exists():  # a sweeper's later batches keep the first one's code
         snapshot.freeze(code, [member.config for member in members])
@@ -101,7 +101,7 @@ def _needs_a_job(member: Member) -> bool:
     """Whether it is neither finished nor under way. If so, its inputs are made ready."""
     from baton.commands.prepare import prepare
 
-    config, run, job = member.config, member.run, status.job_of(member.run)
+    config, run, job = member.config, member.run, job_of(member.run)
     queued = job and shutil.which("squeue") and slurm.is_under_way(job)
     if queued or lock.is_held(run.path):
         log.info("%s is already under way%s.", run, f", as job {job}" if queued else "")
@@ -143,22 +143,21 @@ def _submit_array(members: Sequence[Member], cluster: str, code: Path) -> list[A
     for member, job in zip(members, submitted, strict=True):
         if cluster == "slurm":
             member.run.record_submission(job.job_id)
-        print(
-            f"Submitted job {job.job_id}: {member.run}\n  log: {Run(job.paths.stdout)}", flush=True
-        )
+        print(f"Submitted job {job.job_id}: {member.run}")
+        print(f"  log: {as_typed(job.paths.stdout)}", flush=True)
     return list(submitted)
 
 
-def _follow(runs: Sequence[Run], local_jobs: Sequence[Any]) -> list[status.Summary]:
+def _follow(runs: Sequence[Run], local_jobs: Sequence[Any]) -> list[Summary]:
     """Report each change of state until no job is left, then show the results."""
     reported: dict[Run, object] = {}
     pause = 0.5
     while True:
         alive = any(job.state == "RUNNING" for job in local_jobs)
-        queue = slurm.queue(filter(None, map(status.job_of, runs)))  # None: SLURM did not answer
-        results = [status.summarise(run, queue or {}) for run in runs]
+        queue = slurm.queue(filter(None, map(job_of, runs)))  # None: SLURM did not answer
+        results = [summarise(run, queue or {}) for run in runs]
         if queue == {} and not alive and not any(lock.is_held(run.path) for run in runs):
-            status.show_runs(results)
+            show_runs(results)
             return results
         for run, result in zip(runs, results, strict=True):
             if result["state"] in ("queued", "running") and reported.get(run) != result["state"]:

@@ -176,6 +176,9 @@ class TrainerConfig:
     )
     profile: bool = operational(False, "Write a profiler trace of a few steps to `profile/`.")
 
+    def compiles(self, device_type: str) -> bool:
+        return device_type == "cuda" if self.compile is None else self.compile
+
     def shards(self, world_size: int, ranks_a_node: int) -> int:
         """Among how many ranks one copy of the model is split."""
         return {"ddp": 1, "hsdp": ranks_a_node}.get(self.strategy, world_size)

@@ -8,7 +8,9 @@ from typing import Any
 from baton.config.schema import DataConfig
 from baton.data import hub
 from baton.data.cache import Cache, cache_root, fingerprint
-from baton.data.files import File, find_splits, is_local
+from baton.data.download import HubUnreachable
+from baton.data.files import File, is_local
+from baton.data.splits import find_splits
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 
@@ -85,7 +87,7 @@ def _list_on_hub(config: DataConfig, records: Cache, preparing: bool) -> Pin:
         return dict(known["listing"])
     try:
         listing = hub.list_dataset(config)
-    except hub.HubUnreachable:
+    except HubUnreachable:
         if not known:
             raise
         listing = known["listing"]

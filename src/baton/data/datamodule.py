@@ -17,10 +17,10 @@ from baton.data.blocks import Tokens
 from baton.data.corpus import Pin, pin_corpus
 from baton.data.order import GlobalBatch
 from baton.data.stream import Stream, lookahead_batches
-from baton.data.threads import Stop, Stopped
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
 from baton.model.loss import IGNORE
+from baton.threads import Stop, Stopped
 
 
 @dataclass

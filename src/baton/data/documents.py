@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from baton.config.schema import DataConfig
 from baton.data.corpus import Pin, hub_split, pin_corpus
-from baton.data.files import File, find_files, find_splits
-from baton.data.hub import Downloader
+from baton.data.download import Downloader
+from baton.data.files import File, find_files
 from baton.data.parts import Parts
+from baton.data.splits import find_splits
 from baton.data.stream import Stream
 from baton.data.text_source import TextSource
-from baton.data.threads import Stop
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
+from baton.threads import Stop
 
 
 def documents(config: DataConfig, tokenizer: Tokenizer, pin: Pin, split: str) -> Iterator[str]:
@@ -24,10 +25,8 @@ def documents(config: DataConfig, tokenizer: Tokenizer, pin: Pin, split: str) ->
             yield from _read(find_files(path), config)
         elif split in pin.get("hub", {}):
             # Through the cache, so that a node with no network can score what training fetched.
-            remote, downloader = (
-                hub_split(config, pin, split),
-                Downloader(config.retry_minutes, stop),
-            )
+            remote = hub_split(config, pin, split)
+            downloader = Downloader(config.retry_minutes, stop)
             yield from TextSource(remote, config, tokenizer, downloader, stop).documents()
         elif files := find_splits(config).get(split):
             yield from _read(files, config)

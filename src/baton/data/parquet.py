@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from baton.data.download import Downloader, RemoteFile
 from baton.data.files import File
-from baton.data.hub import Downloader, RemoteFile
 from baton.data.readers import LONGEST_RECORD, Piece, missing_field
 from baton.errors import InputError
 

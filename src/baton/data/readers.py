@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 from baton.config.schema import DataConfig
+from baton.data.download import Downloader, RemoteFile
 from baton.data.files import File
-from baton.data.hub import Downloader, RemoteFile
 from baton.errors import InputError
 
 LONGEST_RECORD = 64 << 20
 PIECE_CHARS = 64 << 10
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -211,9 +212,8 @@ class Reader:
             yield io.TextIOWrapper(stream, encoding, errors)
 
     def _encoding(self, file: File, head: bytes) -> str:
-        for mark, encoding in _MARKS.items():
-            if head.startswith(mark):
-                return encoding
+        if marked := marked_encoding(head):
+            return marked
         if head.startswith(_NOT_TEXT) or (b"\0" in head and not self._config.encoding):
             raise InputError(
                 f"{file}, line 1: this is not UTF-8 text, but an archive, another binary format or "
@@ -245,6 +245,11 @@ class Reader:
 
     def _error(self, cause: str) -> InputError:
         return InputError(f"{self._files[self._index]}, line {self._line}: {cause}.")
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """The encoding that a file's byte-order mark names, if it has one."""
+    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
 
 
 def missing_field(what: str, field: str, fields: list[str]) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 import tokenizers
 import xxhash
 
-from baton.data.threads import Stop
-from baton.errors import InputError
+from baton.errors import InputError, http_status
+from baton.threads import Stop
 
 END_OF_TEXT = "<|endoftext|>"
 HUB_TIMEOUT_SECONDS = 10
@@ -154,7 +154,7 @@ def _fetch(repo: str) -> Path:
     except errors.HFValidationError as error:
         raise InputError(f"The tokenizer {repo} is not `bytes`, a folder or a Hub id.") from error
     except Exception as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        status = http_status(error)
         if status in (401, 403, 404):
             raise InputError(
                 f"The tokenizer {repo} is not a folder, and the Hub answers {status} for it. "

@@ -63,7 +63,11 @@ def memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[st
     heads = (model.n_heads + model.n_kv_heads) * model.head_width
     # The numbers that one block keeps for the backward pass, for each token.
     block = 4 * model.dim + heads * (2 + model.qk_norm) + 4 * model.mlp_dim
-    kept = model.dim if config.trainer.activation_checkpointing else block
+    kept, trainer = block, config.trainer
+    if trainer.activation_checkpointing:
+        kept = model.dim
+    elif trainer.compiles(hardware.device_type):  # only the results of matrix products
+        kept = 2 * model.dim + 2 * heads + 2 * model.mlp_dim
     logits = min(CHUNK_LOGITS[hardware.device_type], tokens * embedding_size(model) // model.dim)
     if hardware.world_size > 1:  # the embedding and two blocks, gathered, with their gradients
         gathered = count - (model.n_layers - 2) * block_matrices(model)

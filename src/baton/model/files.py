@@ -1,13 +1,12 @@
 """The files of a Hugging Face model, in a folder or on the Hub. Imports no torch."""
 
 import json
-import threading
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from baton.errors import InputError
+from baton.errors import InputError, http_status
 from baton.model.huggingface import UnsupportedModel
+from baton.threads import Stop
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -96,27 +95,15 @@ class ModelFiles:
         from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
         url = hf_hub_url(self.name, filename, revision=self.revision)
-        answer: Future[object] = Future()
-
-        def ask() -> None:
-            try:
-                answer.set_result(get_hf_file_metadata(url, timeout=HUB_SECONDS))
-            except Exception as error:
-                answer.set_exception(error)
-
-        # The client's timeout covers neither DNS nor the sum over a host's addresses.
-        threading.Thread(target=ask, daemon=True).start()
         try:
-            answer.result(HUB_SECONDS)
+            # The client's timeout covers neither DNS nor the sum over a host's addresses.
+            Stop().call(lambda: get_hf_file_metadata(url, timeout=HUB_SECONDS), HUB_SECONDS)
         except errors.GatedRepoError as error:
             raise InputError(
                 f"{self.name} is gated: accept its terms on the Hub, and set HF_TOKEN."
             ) from error
         except Exception as error:
-            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (
-                401,
-                404,
-            ):
+            if http_status(error) in (401, 404):
                 return False
             raise self._unreachable(filename, error) from error
         return True

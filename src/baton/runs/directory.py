@@ -34,9 +34,7 @@ class Run:
         return cls(Path(config.run_dir))
 
     def __str__(self) -> str:
-        """The path as a user would type it."""
-        inside = self.path.is_relative_to(Path.cwd())
-        return shlex.quote(str(self.path.relative_to(Path.cwd()) if inside else self.path))
+        return as_typed(self.path)
 
     @property
     def checkpoints(self) -> Path:
@@ -103,7 +101,7 @@ class Run:
         saved = [attempt.number for attempt in self.history.read() if attempt.saved_step]
         aside = self.path / f"before_restart_{max(saved, default=0)}"
         if saved and not aside.exists():
-            log.warning("This run's checkpoints are gone. Its curves move to %s.", Run(aside))
+            log.warning("This run's checkpoints are gone. Its curves move to %s.", as_typed(aside))
             aside.mkdir()
             for path in self._curves:
                 with suppress(FileNotFoundError):
@@ -133,6 +131,12 @@ class Run:
     def record_submission(self, job_id: str) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         write_text(self.path / "job_id", job_id)
+
+
+def as_typed(path: Path) -> str:
+    """The path as a user would type it."""
+    inside = path.is_relative_to(Path.cwd())
+    return shlex.quote(str(path.relative_to(Path.cwd()) if inside else path))
 
 
 def find_runs(root: Path) -> list[Run]:

@@ -1,8 +1,14 @@
 """Writes that a reader sees whole or not at all."""
 
 import os
+import shutil
+import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from baton.errors import BatonError, InputError
 
 
 def sync(path: Path) -> None:
@@ -37,6 +43,37 @@ def point_link(link: Path, target: Path) -> None:
     temporary = _beside(link)
     temporary.symlink_to(relative)
     temporary.replace(link)
+
+
+@contextmanager
+def whole_folder(target: Path, overwrite: bool) -> Iterator[Path]:
+    """Yield a hidden folder beside `target`, and rename it to `target` once it is filled."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{target.name[:40]}.", dir=target.parent))
+    except OSError as error:
+        raise InputError(f"Cannot write in {target.parent}: {error.strerror}.") from error
+    new, old = scratch / "new", scratch / "old"
+    try:
+        new.mkdir()
+        yield new
+        for path in new.iterdir():
+            sync(path)
+        if overwrite and target.exists():
+            for path in sorted(target.iterdir()):
+                if not (new / path.name).exists():
+                    raise InputError(
+                        f"{target} holds {path.name}, which is not part of an export and would be "
+                        "lost. Move it, or choose another folder."
+                    )
+            target.rename(old)
+        new.rename(target)  # takes the place of an empty folder, and fails on any other
+    except OSError as error:
+        raise BatonError(f"Could not write {target}: {error}") from error
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _beside(path: Path) -> Path:

@@ -23,8 +23,8 @@ from baton.runs.directory import Run
 from baton.runs.files import sync
 from baton.training.internals import validate_now
 from baton.training.module import GPTModule
-from baton.training.prediction import Request, printable
 from baton.training.report import Reporter, perplexity
+from baton.training.request import Request, printable
 from baton.training.saving import CheckpointWriter
 
 log = logging.getLogger(__name__)

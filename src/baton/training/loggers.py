@@ -7,10 +7,14 @@ from typing import Any
 
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch.utils.tensorboard.summary import hparams
 
 from baton.errors import InputError
 from baton.runs.files import write_text
+
+# The table of hyper-parameters opens with five columns, and prefers those marked as differing.
+_OFTEN_SWEPT = ("optimizer.lr", "optimizer.name", "datamodule.batch_size", "model.dim", "seed")
 
 
 class TensorBoard(TensorBoardLogger):
@@ -29,7 +33,13 @@ class TensorBoard(TensorBoardLogger):
         """Tie the table to the real curves. The stock logger would add a made-up point to them."""
         given = {name: value for name, value in params.items() if value is not None}
         cells = {k: v if isinstance(v, int | float) else str(v) for k, v in given.items()}
-        for summary in hparams(cells, {"val/loss": 0, "train/loss": 0}):
+        table, *this_run = hparams(cells, {"val/loss": 0, "train/loss": 0})
+        plugin = table.value[0].metadata.plugin_data
+        content = HParamsPluginData.FromString(plugin.content)
+        for column in content.experiment.hparam_infos:
+            column.differs = column.name in _OFTEN_SWEPT
+        plugin.content = content.SerializeToString()
+        for summary in (table, *this_run):
             self.experiment.file_writer.add_summary(summary)
 
     @rank_zero_only

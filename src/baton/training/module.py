@@ -20,8 +20,9 @@ from baton.model.loss import IGNORE
 from baton.runs.checkpoints import Progress
 from baton.training import sharding
 from baton.training.optimizers import build_optimizer, lr_factor
-from baton.training.prediction import Completion, predict
+from baton.training.prediction import predict
 from baton.training.pretrained import Pretrained, open_pretrained
+from baton.training.request import Completion
 
 
 class GPTModule(LightningModule):

@@ -1,69 +1,18 @@
-"""Text in, text out: what `predict_step` does. A request can be checked without importing torch."""
+"""Text in, text out: what `predict_step` does."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-import math
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+import torch
+from torch import Tensor
 
-from baton.errors import InputError
+from baton.data.tokenizer import Tokenizer
+from baton.model.gpt import GPT
+from baton.model.init import derive_seed
+from baton.model.sampling import continue_texts, pick
+from baton.training.request import Completion, Request
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from baton.data.tokenizer import Tokenizer
-    from baton.model.gpt import GPT
-
-# C0 and C1 controls but tab and newline, and the marks that reorder a line.
-CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # What a tokenizer decodes the first bytes of a character to.
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-
-
-@dataclass
-class Request:
-    """A batch for `Trainer.predict`: prompts, and how to continue them."""
-
-    prompts: list[str]
-    max_tokens: int = 128
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
-    top_p: float = 1.0
-    seed: int = 0
-    context: int | None = None  # None is the model's own
-    batch_size: int = 16
-    stop_at_end_of_text: bool = True
-    fused: bool = False  # faster, but it bypasses the modules: not for a sharded model
-    # Called with (prompt's index, new text), prompt after prompt, at least once for each.
-    on_text: Callable[[int, str], None] | None = None
-
-    def __post_init__(self) -> None:
-        for name, allowed, rule in (
-            ("max_tokens", self.max_tokens >= 0, "0 or more"),
-            ("temperature", 0 <= self.temperature < math.inf, "a finite number, 0 or more"),
-            ("top_k", self.top_k >= 0, "0 or more"),
-            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
-            ("context", self.context is None or self.context >= 1, "1 or more"),
-            ("batch_size", self.batch_size >= 1, "1 or more"),
-        ):
-            if not allowed:
-                raise InputError(f"{name} must be {rule}, not {getattr(self, name)}.")
-        if isinstance(self.prompts, str):
-            self.prompts = [self.prompts]
-        for prompt in self.prompts:
-            if not isinstance(prompt, str):
-                raise InputError(f"A prompt must be text, not {type(prompt).__name__}.")
-            if re.search("[\ud800-\udfff]", prompt):  # how Python keeps undecodable arguments
-                raise InputError(f"The prompt {prompt[:60]!a} is not valid UTF-8.")
-
-
-@dataclass
-class Completion:
-    prompt: str
-    completion: str = ""
-    tokens: list[int] = field(default_factory=list)  # the new ids, without end-of-text
 
 
 class TextStream:
@@ -85,11 +34,6 @@ class TextStream:
     def rest(self) -> str:
         decode = self.tokenizer.decode
         return decode(self.shown + self.held)[len(decode(self.shown)) :]
-
-
-def printable(text: str) -> str:
-    """`text` with the characters that a terminal would obey written as escapes."""
-    return CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def predict(
@@ -114,11 +58,6 @@ def predict(
 def _complete(
     model: GPT, tokenizer: Tokenizer, request: Request, indices: range, context: int
 ) -> list[Completion]:
-    import torch
-
-    from baton.model.init import derive_seed
-    from baton.model.sampling import continue_texts, pick
-
     results = [Completion(request.prompts[index]) for index in indices]
     # In training, end-of-text is what comes before a document.
     prompts = [list(tokenizer.encode(result.prompt)) or [tokenizer.eos_id] for result in results]

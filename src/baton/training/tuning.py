@@ -19,8 +19,7 @@ def tune(config: Config, layout: Layout, device: torch.device) -> Config:
     if trainer.precision == "auto":
         bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         trainer.precision = "bf16-mixed" if bf16 else "32-true"
-    if trainer.compile is None:
-        trainer.compile = on_gpu
+    trainer.compile = trainer.compiles(device.type)
     hardware = cost.Hardware(
         device.type,
         torch.cuda.get_device_properties(device).total_memory if on_gpu else host_memory(layout),
@@ -39,7 +38,7 @@ def tune(config: Config, layout: Layout, device: torch.device) -> Config:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the kernel, so every step would fault its pages in anew."""
+    """glibc returns each large tensor to the kernel, and the next step faults its pages in anew."""
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_max = -1, -4
         mallopt = ctypes.CDLL(None).mallopt

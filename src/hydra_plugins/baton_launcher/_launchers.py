@@ -8,9 +8,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
 from hydra_plugins.hydra_submitit_launcher.submitit_launcher import LocalLauncher, SlurmLauncher
 
+from baton.cluster.standing import Summary
 from baton.commands import sweep
-from baton.commands.compose import launcher_settings, resolve
-from baton.commands.status import Summary
+from baton.commands.resolve import launcher_settings, resolve
 from baton.errors import BatonError
 
 Overrides = Sequence[Sequence[str]]

@@ -1,0 +1,59 @@
+"""What a user is told when an attempt ends."""
+
+import errno
+import logging
+import shutil
+import sys
+from pathlib import Path
+
+from baton.runs.attempts import Attempt
+from baton.runs.directory import Run, as_typed
+
+log = logging.getLogger(__name__)
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG)
+
+
+def after_finish(run: Run, attempt: Attempt, sample: str) -> None:
+    loss = "" if attempt.val_loss is None else f", with a validation loss of {attempt.val_loss:.4f}"
+    log.info("Finished at step %d%s.", attempt.step, loss)
+    if sample:
+        log.info("A sample:\n")
+        print(sample, flush=True)
+    commands = [
+        f"baton generate {run} --prompt 'The '",
+        f"tensorboard --logdir {'logs' if str(run).startswith('logs/') else run}",
+    ]
+    if attempt.max_steps == attempt.step:
+        commands.append(f"baton resume {run} trainer.max_steps={2 * attempt.step}")
+    log.info("\nNext:%s", "".join(f"\n  {_scripts()}{command}" for command in commands))
+
+
+def after_stop(run: Run, attempt: Attempt) -> None:
+    step = attempt.saved_step
+    path = as_typed(run.checkpoints / f"step_{step}")
+    log.info("Stopped by %s at step %d. Emergency checkpoint: %s", attempt.cause, step, path)
+    log.info("To continue, run the same command again, or: %sbaton resume %s", _scripts(), run)
+
+
+def known_cause(error: Exception) -> str | None:
+    """A message for the failures whose traceback would not help."""
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return f"{error}. Make room or mend the folder, then run the same command to resume."
+    if isinstance(error, MemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    ):
+        return (
+            "Out of memory. Lower datamodule.micro_batch_size, set "
+            "trainer.activation_checkpointing=true, or raise trainer.devices; none of them changes "
+            "the result. `baton plan` estimates what fits."
+        )
+    return None
+
+
+def _scripts() -> str:
+    """Where `baton` is, if not on the PATH: `make train` leaves its environment inactive."""
+    folder = Path(sys.executable).parent
+    return (
+        "" if shutil.which("baton") or not (folder / "baton").exists() else f"{as_typed(folder)}/"
+    )
