@@ -63,7 +63,7 @@ def transformers_llama(shape: dict, seq_len: int):
     return model, lambda x, y: model(input_ids=x, labels=x, shift_labels=y).loss
 
 
-def litgpt_llama(shape: dict, seq_len: int, chunk: int = 0):
+def litgpt_llama(shape: dict, seq_len: int):
     from litgpt import GPT, Config
     from litgpt.utils import chunked_cross_entropy
 
@@ -87,14 +87,10 @@ def litgpt_llama(shape: dict, seq_len: int, chunk: int = 0):
     model.apply(model._init_weights)
     if shape["tie_embeddings"]:
         model.transformer.wte.weight = model.lm_head.weight
-    return model, lambda x, y: chunked_cross_entropy(model(x, lm_head_chunk_size=chunk), y, chunk)
+    return model, lambda x, y: chunked_cross_entropy(model(x), y, chunk_size=0)
 
 
-PEERS = {
-    "transformers": transformers_llama,
-    "litgpt": litgpt_llama,
-    "litgpt, chunked head": lambda shape, seq_len: litgpt_llama(shape, seq_len, chunk=128),
-}
+PEERS = {"transformers": transformers_llama, "litgpt": litgpt_llama}
 
 
 def bare_loop(peer: str, compiled: bool, shape: dict, batch_size: int, seq_len: int) -> None:

@@ -28,9 +28,8 @@ SEQ_LEN, VOCAB_SIZE = 1024, 50257
 SHAPES = {p.stem: yaml.safe_load(p.read_text()) for p in ROOT.glob("configs/model/*.yaml")}
 SHAPES["77m"] = {"dim": 512, "n_layers": 8, "n_heads": 8, "n_kv_heads": 4, "mlp_dim": 1536}
 SHAPES["77m"]["tie_embeddings"] = False
-# (peer, compiled). litgpt's chunked head saves memory by hand, which a compiler does not need.
+# (peer, compiled)
 PEERS = [("transformers", False), ("transformers", True), ("litgpt", False), ("litgpt", True)]
-PEERS.append(("litgpt, chunked head", False))
 # Baton sets up the CPU's allocator. No peer does, but their users could.
 LENT = "with Baton's allocator settings"
 KEEP_FREED_MEMORY = ["env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}"]
@@ -70,7 +69,7 @@ def commands(shape: dict, batch_size: int, folder: str) -> dict[str, list[str]]:
         work = json.dumps([peer, compiled, shape | {"vocab_size": VOCAB_SIZE}, batch_size, SEQ_LEN])
         name = f"{peer}, {'compiled' if compiled else 'eager'}"
         found[name] = [sys.executable, "-m", "benchmarks.contenders", work]
-        if compiled and DEVICE == "cpu":
+        if (peer, compiled, DEVICE) == ("litgpt", True, "cpu"):
             found[f"{name}, {LENT}"] = [*KEEP_FREED_MEMORY, *found[name]]
     return found
 

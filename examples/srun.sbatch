@@ -8,4 +8,4 @@
 #SBATCH --open-mode=append
 
 # Baton requeues the job after a warning or a preemption; `retry` does so after a crash.
-srun --kill-on-bad-exit=1 python run.py requeue.warning_seconds=120 "$@" || python run.py retry $?
+srun --kill-on-bad-exit=1 baton requeue.warning_seconds=120 "$@" || baton retry $?

@@ -1,5 +1,6 @@
 #!/bin/bash
-# One torchrun a node, which starts DEVICES ranks (default: one a GPU). Arguments are Baton's overrides:
+# One torchrun a node, which starts DEVICES ranks (default: one a GPU, so set it on CPU nodes).
+# Arguments are Baton's overrides:
 #   sbatch --nodes=2 --gpus-per-node=4 --cpus-per-task=16 examples/torchrun.sbatch experiment=hf_wikitext
 #SBATCH --job-name=baton
 #SBATCH --ntasks-per-node=1
@@ -16,4 +17,4 @@ srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" torchrun \
     --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" \
     --rdzv-endpoint="$first_node:$((15000 + SLURM_JOB_ID % 15000))" \
     --signals-to-handle=SIGTERM,SIGINT,SIGUSR1,SIGUSR2 \
-    run.py requeue.warning_seconds=120 "$@" || python run.py retry $?
+    --module baton requeue.warning_seconds=120 "$@" || baton retry $?

@@ -13,7 +13,7 @@ HEAD = """\
 
 <!-- Written by `python -m tests.config_page`, from src/baton/config/schema.py. -->
 
-Hydra composes an experiment from groups, and any key can be overridden without a `+`.
+Hydra composes an experiment from groups, and any key below can be overridden without a `+`.
 `baton experiment=NAME --cfg job` prints the result. The [launcher's keys](slurm.md#settings) are apart.
 
 | Group | Options |
@@ -35,6 +35,10 @@ callbacks:
   mine:
     _target_: my_module.MyCallback  # found in the working directory, or installed
 ```
+
+On the command line that callback is `+callbacks.mine._target_=my_module.MyCallback`. Callbacks can
+monitor `train/loss` and `val/loss`. What they log goes to the loggers, and not to `metrics.csv`. No
+`ModelCheckpoint` is needed: the `checkpoint` keys do its work, and only their checkpoints are resumed.
 
 Tab completion comes from `eval "$(baton -sc install=bash)"`. Quote a `max_time` with colons in YAML,
 which would otherwise read it as a number in base 60.

@@ -34,6 +34,7 @@ def test_predict_with_ones_own_trainer(trained_run, trainer):
 
 def test_validate_with_ones_own_trainer_gives_the_runs_loss(trained_run, trainer):
     data = api.load_datamodule(trained_run)
+    assert "python_stdlib" in str(data)
     [metrics] = trainer.validate(api.load(trained_run), datamodule=data, verbose=False)
     recorded = open_pretrained(trained_run).checkpoint.progress().val_loss
     assert metrics["val/loss"] == pytest.approx(recorded, abs=1e-5)

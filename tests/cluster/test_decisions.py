@@ -81,6 +81,7 @@ def test_a_gpu_is_requested_for_each_task_where_the_partition_has_them(monkeypat
     [
         ("trainer.devices=2 hydra.launcher.tasks_per_node=4", "tasks_per_node=4"),
         ("trainer.devices=2 hydra.launcher.gres=gpu:a100:4", "gres=4"),
+        ("+callbacks.mine._target_=my_modul.B", "my_modul"),
         ("seed=1,2 run_dir=one", "would share"),
         ("trainer.devices=1,2", "would share"),
         ("model.n_heads=4,5", "model.n_heads=5"),

@@ -36,6 +36,16 @@ EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs" / "experiment").glo
         ("datamodule.path=a=b", "quote"),
         ("+callbacks.mine=3", "callbacks.mine"),
         ("hydra/launcher=submitit_slurm", "-m"),
+        ("hydra.launcher.partition=low", "hydra/launcher=submitit_slurm"),
+        ("hydra.launcher.partiton=low", "Did you mean partition?"),
+        ("hydra.launcher.time=5", "Did you mean timeout_min?"),
+        ("callbacks.mine._target_=a.B", "+callbacks.mine._target_="),
+        ("+callbacks.mine._target_=my_modul.B", "`my_modul`"),
+        ("--trainer.max_steps=5", "no dashes"),
+        ("conf/experiment/mine.yaml", "--config-dir conf"),
+        ("experiment=mine", "--config-dir conf"),
+        ("trainer.accumulate_grad_batches=4", "micro_batch_size"),
+        ("ckpt_path=last", "init_from"),
     ],
 )
 def test_a_mistake_gets_one_message_and_leaves_nothing(baton, workdir, override, named):
@@ -44,6 +54,28 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(baton, workdir, override,
     assert result.err.startswith("error: ") and result.err.count("rror") == 1
     assert named in result.err
     assert not list(workdir.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ("datamodule=files datamodule.path=txets", "No files matched"),
+        ("datamodule=files datamodule.path=.", "would be read as text"),
+        ("+callbacks.x._target_=plotting.X", "No module named 'not_installed'"),
+        ("+callbacks.x._target_=tests.faults.Fualt", "tests.faults has no Fualt"),
+        ("+callbacks.x._target_=tests.faults.Fault", "actions"),
+    ],
+)
+def test_a_mistake_that_shows_later_leaves_no_run(baton, workdir, overrides, named):
+    (workdir / "plotting.py").write_text("import not_installed")
+    result = baton("experiment=debug", *overrides.split())
+    assert result.code == 2 and named in result.err
+    assert not list(workdir.glob("logs/debug/*"))
+
+
+def test_printing_the_config_of_a_submission(baton, workdir):
+    result = baton("-m", "hydra/launcher=submitit_slurm", "--cfg", "hydra", "-p", "hydra.launcher")
+    assert result.code == 0 and "timeout_min: 60" in result.out
 
 
 def test_a_decaying_schedule_needs_max_steps(baton, workdir):
@@ -85,7 +117,7 @@ def test_a_users_experiment_as_editors_save_it(baton, workdir, encoding, newline
     path.parent.mkdir(parents=True)
     text = "# @package _global_\ndefaults:\n  - debug\ntrainer:\n  max_steps: 2\n"
     path.write_text(start + text, encoding=encoding, newline=newline)
-    result = baton("--config-dir", "conf", "experiment=mine")
+    result = baton("--config-dir", "conf", "experiment=mine" + ".yaml" * bool(start))
     assert result.code == 0, result.err
     assert (workdir / "logs/mine/default/checkpoints/step_2").is_dir()
 
@@ -96,6 +128,9 @@ def test_a_users_experiment_as_editors_save_it(baton, workdir, encoding, newline
         ("# @package _global_\ntrainer:\n  max_step: 2\n", "trainer.max_step"),
         ("# @package _global_\ntrainer: [\n", "mine.yaml"),
         ("trainer:\n  max_steps: 2\n", "# @package _global_"),
+        ("# @package _global_\ndefaults: [optimizer: muon]", "- override /optimizer: muon"),
+        ("# @package _global_\ndatamodule: files", "- override /datamodule: files"),
+        ("# @package _global_\ncallbacks: [_target_: a.B]", "callbacks: {mine:"),
     ],
 )
 def test_a_mistake_in_a_users_experiment(baton, workdir, text, named):

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import signal
 
 import pytest
@@ -213,7 +212,6 @@ def test_a_sweep_is_resubmitted(cluster, base, reference, workdir):
     ],
 )
 def test_the_example_scripts_requeue(cluster, base, reference, workdir, script, options):
-    shutil.copy(ROOT / "run.py", workdir)
     run, path = workdir / "logs" / "run", ROOT / "examples" / f"{script}.sbatch"
     faults = ["backward@3@gate", *["backward@10@SIGKILL@1"] * ("--nodes=1" in options)]
     job = cluster.ask(
@@ -242,7 +240,8 @@ def test_a_mismatch_with_the_job_is_an_immediate_error(cluster, base, workdir):
     done = cluster.run("sbatch", "--wait", "--nodes=2", "-o", "out", "job.sh", *RUN_PY, *base)
     assert done.returncode == 2 and "srun" in (workdir / "out").read_text()
     done = cluster.baton(*base, "hydra.launcher.partition=nowhere")
-    assert done.returncode == 2 and "partition" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 2 and done.stderr.count("invalid partition specified") == 1
+    assert "It lists low*" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_an_salloc_shell_is_a_workstation(cluster, base, reference, workdir):
@@ -270,4 +269,5 @@ def test_a_site_config_reaches_the_batch_script(cluster, base, workdir):
         "NCCL_DEBUG",
     ):
         assert line in script
-    assert status(cluster, "run")[0]["state"] == "queued"
+    (summary,) = status(cluster, "run")
+    assert summary["state"] == "queued" and summary["cause"].startswith("JobHeld")

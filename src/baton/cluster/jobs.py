@@ -97,19 +97,36 @@ def slurm_parameters(trainer: TrainerConfig, settings: Settings) -> Settings:
     if not any(key.startswith(("gpus", "gres")) for key in stated):
         partition = settings["additional_parameters"].get("partition", settings["partition"])
         if trainer.accelerator == "cuda" or (
-            trainer.accelerator == "auto" and slurm.partition_has_gpus(partition)
+            trainer.accelerator == "auto" and _has_gpus(partition)
         ):
             parameters["gpus_per_node"] = layout.devices
             if "cpus_per_gpu" not in parameters:
                 parameters.setdefault("cpus_per_task", _CPUS_A_GPU)
-        elif trainer.accelerator == "auto":
-            log.info("The partition has no GPUs, so the job will run on CPU.")
     if parameters.get("gpus_per_node") == 0:
         del parameters["gpus_per_node"]
     parameters["srun_args"] = ["--kill-on-bad-exit=1", *settings["srun_args"]]
     if "cpus_per_task" in parameters:  # some versions of srun do not inherit it from sbatch
         parameters["srun_args"].append(f"--cpus-per-task={parameters['cpus_per_task']}")
     return {key if key in _GENERIC else f"slurm_{key}": value for key, value in parameters.items()}
+
+
+def _has_gpus(partition: str | None) -> bool:
+    """For a list of partitions, or for the default one."""
+    known = slurm.partitions()
+    found = [
+        gpus
+        for name, gpus in known.items()
+        if (name.rstrip("*") in partition.split(",") if partition else name.endswith("*"))
+    ]
+    if not found:  # sbatch decides, since a site may hide partitions or choose them itself
+        log.warning(
+            "No GPU is requested, because sinfo does not list the partition %s. It lists %s.",
+            partition or "to use by default",
+            ", ".join(known),
+        )
+    elif not any(found):
+        log.info("The partition has no GPUs, so the job will run on CPU.")
+    return any(found)
 
 
 def _stock(settings: Settings, layout: Layout) -> Settings:

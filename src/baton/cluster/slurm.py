@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from baton.errors import BatonError, InputError
 
@@ -95,17 +96,22 @@ def _insist(*command: str) -> str:
     return Retrying(stop=stop_after_delay(15), wait=wait_exponential(), reraise=True)(run, *command)
 
 
-def queue(jobs: Iterable[str], timeout: float = 60) -> dict[str, str] | None:
-    """The states of those jobs that have not ended, or None if SLURM does not answer."""
+class Queued(NamedTuple):
+    state: str
+    reason: str  # why it waits
+
+
+def queue(jobs: Iterable[str], timeout: float = 60) -> dict[str, Queued] | None:
+    """Those of the jobs that have not ended, or None if SLURM does not answer."""
     if not (wanted := set(jobs)):
         return {}
     listed = ",".join({job.split("_")[0] for job in wanted})
     try:
-        rows = run("squeue", "--noheader", "--array", "-o", "%i %T", "-j", listed, timeout=timeout)
+        rows = run("squeue", "--noheader", "--array", "-o%i %T %r", "-j", listed, timeout=timeout)
     except BatonError as error:
         return {} if "Invalid job id" in str(error) else None
-    states = dict(row.split() for row in rows.splitlines())
-    return {job: state for job, state in states.items() if job in wanted}
+    cells = (row.split(maxsplit=2) for row in rows.splitlines())
+    return {job: Queued(state, reason) for job, state, reason in cells if job in wanted}
 
 
 def is_under_way(job: str) -> bool:
@@ -113,17 +119,13 @@ def is_under_way(job: str) -> bool:
     for _ in range(120):
         if (states := queue([job])) is None:
             raise BatonError(f"SLURM does not say whether job {job} is still under way. Try again.")
-        if states.get(job) != "COMPLETING":
+        if job not in states or states[job].state != "COMPLETING":
             break
         time.sleep(0.5)
     return job in (states or {})
 
 
-def partition_has_gpus(partition: str | None) -> bool:
-    """For a list of partitions, or for the default one."""
+def partitions() -> dict[str, bool]:
+    """Whether each partition has GPUs. The default one's name ends in `*`."""
     rows = [row.split() for row in run("sinfo", "--noheader", "-o", "%P %G").splitlines()]
-    return any(
-        "gpu" in resources
-        for name, resources in rows
-        if (name.rstrip("*") in partition.split(",") if partition else name.endswith("*"))
-    )
+    return {name: any("gpu" in has for other, has in rows if other == name) for name, _ in rows}

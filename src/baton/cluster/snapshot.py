@@ -5,11 +5,11 @@ import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from baton.config.schema import Config
+from baton.config.targets import target_modules
 from baton.runs.directory import code_version
 
 _SKIPPED = shutil.ignore_patterns("__pycache__", ".*")
@@ -19,7 +19,7 @@ def freeze(folder: Path, configs: Iterable[Config]) -> None:
     """Copy Baton, and the user's own code that the configs name, into `folder`."""
     shutil.copytree(Path(__file__).parents[1], folder / "baton", ignore=_SKIPPED)
     (folder / "baton" / "VERSION").write_text(code_version())
-    named = {name for config in configs for name in _modules([config.logger, config.callbacks])}
+    named = {name for config in configs for name in target_modules(config)}
     for name in named - {"baton", *sys.stdlib_module_names}:
         spec = importlib.util.find_spec(name)
         if spec is None:
@@ -43,14 +43,3 @@ def search_path(folder: Path) -> str:
 
 def _is_installed(folder: Path) -> bool:
     return folder.name.endswith("-packages") or folder == Path(sysconfig.get_path("purelib"))
-
-
-def _modules(node: Any) -> Iterator[str]:
-    """The top-level module of each `_target_`."""
-    if isinstance(node, dict):
-        if "_target_" in node:
-            yield str(node["_target_"]).split(".")[0]
-        node = list(node.values())
-    if isinstance(node, list):
-        for item in node:
-            yield from _modules(item)

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from baton.cluster import slurm
 from baton.runs import attempts, lock
 from baton.runs.directory import Run
 
@@ -25,16 +26,17 @@ def _awaits_its_job(run: Run, history: list[attempts.Attempt]) -> bool:
     )
 
 
-def summarise(run: Run, queue: dict[str, str]) -> Summary:
+def summarise(run: Run, queue: dict[str, slurm.Queued]) -> Summary:
     history, job_id = run.history.read(), job_of(run)
     last = history[-1] if history else attempts.Attempt(0, 0)
-    running = lock.is_held(run.path) or queue.get(job_id or "") == "RUNNING"
+    job = queue.get(job_id or "")
+    running = lock.is_held(run.path) or (job is not None and job.state == "RUNNING")
     cause = ""
     awaited = _awaits_its_job(run, history)
     if running and (awaited or last.cause != attempts.FINISHED):
         state = "running"
-    elif job_id in queue and not running and (awaited or last.cause != attempts.FINISHED):
-        state = "queued"
+    elif job and not running and (awaited or last.cause != attempts.FINISHED):
+        state, cause = "queued", "" if job.reason == "None" else job.reason
     elif awaited or not history:
         state, cause = "stopped", "its job ended before the run began"
     elif last.cause == attempts.FINISHED:

@@ -6,7 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
+from baton.commands.opening import pin_inputs
+from baton.config.schema import Config
+from baton.errors import InputError
 from baton.runs.attempts import Attempt
+from baton.runs.checkpoints import Checkpoint
 from baton.runs.directory import Run, as_typed
 
 log = logging.getLogger(__name__)
@@ -27,6 +31,14 @@ def after_finish(run: Run, attempt: Attempt, sample: str) -> None:
     if attempt.max_steps == attempt.step:
         commands.append(f"baton resume {run} trainer.max_steps={2 * attempt.step}")
     log.info("\nNext:%s", "".join(f"\n  {_scripts()}{command}" for command in commands))
+
+
+def already_finished(config: Config, checkpoint: Checkpoint) -> None:
+    log.info("Run %s is already finished, at step %d.", Run.of(config), checkpoint.progress().step)
+    try:
+        pin_inputs(config, checkpoint)
+    except InputError as error:  # the user may have meant to train on the new text
+        log.warning("%s", error)
 
 
 def after_stop(run: Run, attempt: Attempt) -> None:

@@ -5,11 +5,9 @@ import logging
 import os
 import shutil
 import signal
-import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import psutil
 
@@ -41,7 +39,6 @@ def run_attempt(config: Config, layout: Layout) -> int:
     run_log.to_console(layout.rank)
     share_cores(layout)
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root(config.datamodule) / "compile"))
-    sys.path.append(str(Path.cwd()))  # a user's own callbacks
     with ExitStack() as cleanup:
         gc.disable()  # the imports make millions of objects, and searching them for garbage is slow
         cleanup.callback(gc.enable)
@@ -115,8 +112,8 @@ class _Attempt:
         run.check(self.config)
         self.checkpoint = shelf.recover(run.checkpoints)
         progress = self.checkpoint.progress() if self.checkpoint else Progress()
-        if progress.finished(self.config.trainer):
-            log.info("Run %s is already finished, at step %d.", run, progress.step)
+        if self.checkpoint and progress.finished(self.config.trainer):
+            advice.already_finished(self.config, self.checkpoint)
             self.history.settle_as_finished(progress.step, progress.val_loss)
             return None
         return Attempt(

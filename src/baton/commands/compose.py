@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from typing import Any
 
 import hydra
@@ -16,8 +17,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from baton.commands import mistakes
 from baton.commands.resolve import resolve
-from baton.config import parse
 from baton.config.schema import Config
 from baton.errors import BatonError, InputError
 
@@ -51,13 +52,13 @@ def run_hydra(
     main = hydra.main("pkg://baton.configs", config_name=root, version_base="1.3")(run_task)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print the error itself, and exit with 1
-    real_argv, sys.argv = sys.argv, [sys.argv[0], *sorted(argv, key=_is_override)]
+    real_argv, sys.argv = sys.argv, [sys.argv[0], *_for_hydra(argv)]
     try:
         main()
         if failures:
             raise failures[0]
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
-        raise InputError(_explain(error)) from None
+        raise InputError(mistakes.explain(error)) from None
     finally:
         sys.argv = real_argv
 
@@ -67,25 +68,13 @@ def _read_header(text: str, read: Any = ConfigSource._get_header_dict) -> Any:
     return read("\n".join(re.findall(r"^\ufeff?(#\s*@package\b.*)", text, re.MULTILINE)))
 
 
-def _is_override(word: str) -> bool:
-    """Hydra takes no flag between two overrides, so flags are moved to the front."""
-    return re.match(r"[+~]*[\w.@]+(/[\w@]+)*=|~\w", word) is not None
-
-
-def _explain(error: BaseException) -> str:
-    """Hydra's errors, without their advice to add a `+`, which would hide a misspelling."""
-    text = str(error)
-    if unknown := re.match(r"Could not override '([^']+)'\.\nTo append", text):
-        return parse.unknown_key(unknown[1])
-    cause = error.__cause__ or error.__context__ or error
-    if isinstance(cause, OmegaConfBaseException) and cause.full_key:
-        where = re.match(r"In '([^']+)'", text)
-        return (f"In {where[1]}.yaml, " if where else "") + parse.explain(cause)
-    if isinstance(error, UnicodeDecodeError):
-        return "A YAML config is not UTF-8. Save it as UTF-8."
-    if type(error).__name__ == "OverrideParseException":
-        return (
-            f"Could not parse the override {getattr(error, 'override', '')}. Write KEY=VALUE, and "
-            "quote a value that has commas, brackets or `=` twice: \"key='a,b'\"."
-        )
-    return re.sub(r"\n+Config search path:.*", "", text, flags=re.DOTALL).strip()
+def _for_hydra(argv: Sequence[str]) -> list[str]:
+    """Hydra takes no flag between two overrides, and no -m beside a flag that only prints."""
+    flags = {word.split("=")[0] for word in argv if word.startswith("-")}
+    sections = {field.name for field in fields(Config)} | {"experiment"}
+    for flag in flags:
+        if flag.startswith("--") and flag[2:].split(".")[0] in sections:
+            raise InputError(f"{flag} is not a flag. Write {flag[2:]}=VALUE, with no dashes.")
+    if flags & {"--cfg", "-c", "--info", "-i"}:
+        argv = [word for word in argv if word not in ("-m", "--multirun")]
+    return sorted(argv, key=lambda word: bool(re.match(r"[+~]*[\w.@]+(/[\w@]+)*=|~\w", word)))

@@ -29,6 +29,8 @@ class _Parser(argparse.ArgumentParser):
         return action
 
     def error(self, message: str) -> NoReturn:
+        if self.prog == "baton generate" and re.match("unrecognized arguments: [^-]", message):
+            message += '. A prompt goes in quotes after its flag: --prompt "TEXT"'
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 

@@ -78,7 +78,7 @@ def plan(config: Config, args: argparse.Namespace) -> None:
 
 def _verdict(fits: bool, hardware: cost.Hardware) -> str:
     if fits:
-        return f"yes, in {_gigabytes(hardware.memory)}"
+        return f"yes: the device has {_gigabytes(hardware.memory)}"
     return (
         f"no, not safely in {_gigabytes(hardware.memory)}: raise trainer.devices, lower "
         "datamodule.micro_batch_size, or set trainer.activation_checkpointing=true"

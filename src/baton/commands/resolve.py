@@ -25,10 +25,11 @@ def resolve(composed: DictConfig) -> Config:
     """Check the config and name its run. `HydraConfig` must be set."""
     config = _typed(composed)
     check(config)
+    folder = config.experiment_name.removesuffix(".yaml")  # Hydra takes a name with or without it
     if "experiment" not in HydraConfig.get().runtime.choices:
         return config  # `baton resume`: the stored config has been through what follows
     changed = _changes_from_experiment(config)
-    name = Path("logs", config.experiment_name, identity.run_name(changed))
+    name = Path("logs", folder, identity.run_name(changed))
     composed = copy.deepcopy(composed)
     composed.run_dir = parse.literal(parse.absolute(config.run_dir or str(name)))
     config = _typed(composed)  # again, now that `${run_dir}` has a value

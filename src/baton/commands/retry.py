@@ -2,7 +2,7 @@
 
 A rank that was killed cannot requeue itself, so the script does it:
 
-    srun python run.py experiment=hf_wikitext || python run.py retry $?
+    srun baton experiment=hf_wikitext || baton retry $?
 """
 
 import argparse

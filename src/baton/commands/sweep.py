@@ -1,5 +1,6 @@
 """`-m`: check and prepare every member, submit those with work to do, and follow them."""
 
+import io
 import logging
 import os
 import shutil
@@ -7,7 +8,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,13 @@ from baton.cluster import jobs, signals, slurm, snapshot
 from baton.cluster.layout import Layout, launched_layout, requested_layout
 from baton.cluster.spawn import free_port
 from baton.cluster.standing import Summary, job_of, summarise
+from baton.commands import advice
 from baton.commands.rank import run_local_task, run_rank
 from baton.commands.status import show_runs
 from baton.config.checks import check_batch
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
+from baton.config.targets import check_targets
 from baton.errors import InputError
 from baton.runs import lock
 from baton.runs.checkpoints import newest_whole
@@ -51,6 +54,7 @@ def check_local(members: Sequence[Member]) -> None:
     for config in (member.config for member in members):
         layout = launched_layout(config.trainer) or requested_layout(config.trainer)
         check_batch(config, layout.world_size)
+        check_targets(config)
 
 
 def show_results(members: Sequence[Member]) -> None:
@@ -60,10 +64,11 @@ def show_results(members: Sequence[Member]) -> None:
 def submit(members: Sequence[Member], cluster: str, folder: str) -> Sequence[Summary | None]:
     """`cluster` is "slurm" or "local". Returns each member's result, if it is awaited."""
     signals.release()
-    sys.path.append(str(Path.cwd()))  # a user's own callbacks, for the snapshot
     _check_runs(members)
     for member in members:
         check_batch(member.config, member.layout.world_size)
+        if not member.settings.get("setup"):  # which may make other modules available
+            check_targets(member.config)
         member.config.requeue.warning_seconds = jobs.warning_seconds(member.settings)
     if cluster == "slurm":
         slurm.require()
@@ -104,11 +109,12 @@ def _needs_a_job(member: Member) -> bool:
     config, run, job = member.config, member.run, job_of(member.run)
     queued = job and shutil.which("squeue") and slurm.is_under_way(job)
     if queued or lock.is_held(run.path):
-        log.info("%s is already under way%s.", run, f", as job {job}" if queued else "")
+        as_job = f", as job {job}. To change its resources, scancel it first" if queued else ""
+        log.info("%s is already under way%s.", run, as_job)
         return False
     checkpoint, _ = newest_whole(run.checkpoints)
     if checkpoint and checkpoint.progress().finished(config.trainer):
-        log.info("%s is already finished.", run)
+        advice.already_finished(config, checkpoint)
         return False
     if member.settings["prepare"]:
         with redirect_stdout(sys.stderr):
@@ -135,7 +141,8 @@ def _submit_array(members: Sequence[Member], cluster: str, code: Path) -> list[A
     configs = [to_yaml(member.config) for member in members]
     try:
         if cluster == "slurm":
-            submitted = executor.map_array(run_rank, configs)
+            with redirect_stderr(io.StringIO()):  # submitit prints a refusal, and raises it too
+                submitted = executor.map_array(run_rank, configs)
         else:
             submitted = executor.map_array(run_local_task, configs, [free_port() for _ in configs])
     except submitit.core.utils.FailedJobError as error:
@@ -150,7 +157,7 @@ def _submit_array(members: Sequence[Member], cluster: str, code: Path) -> list[A
 
 def _follow(runs: Sequence[Run], local_jobs: Sequence[Any]) -> list[Summary]:
     """Report each change of state until no job is left, then show the results."""
-    reported: dict[Run, object] = {}
+    reported: dict[Run, str] = {}
     pause = 0.5
     while True:
         alive = any(job.state == "RUNNING" for job in local_jobs)
@@ -160,8 +167,9 @@ def _follow(runs: Sequence[Run], local_jobs: Sequence[Any]) -> list[Summary]:
             show_runs(results)
             return results
         for run, result in zip(runs, results, strict=True):
-            if result["state"] in ("queued", "running") and reported.get(run) != result["state"]:
-                log.info("%s is %s, at step %d.", run, result["state"], result["step"])
-                reported[run] = result["state"]
+            news = result["state"] + (f" ({result['cause']})" if result["cause"] else "")
+            if result["state"] in ("queued", "running") and reported.get(run) != news:
+                log.info("%s is %s, at step %d.", run, news, result["step"])
+                reported[run] = news
         time.sleep(pause)
         pause = min(_LONGEST_PAUSE, pause * 1.03)

@@ -5,7 +5,8 @@ from baton.cluster.spawn import spawn
 from baton.config.checks import check_batch
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
-from baton.errors import Reported
+from baton.config.targets import check_targets
+from baton.errors import InputError, Reported
 from baton.runs.directory import Run
 
 
@@ -16,12 +17,16 @@ def train(config: Config) -> float | None:
     check_batch(config, layout.world_size)
     run = Run.of(config)
     run.check(config)
+    check_targets(config)
+    is_new = not run.path.exists()
     if launched or layout.world_size == 1:
         from baton.commands.attempt import run_attempt
 
         code = run_attempt(config, layout)
     else:
         code = spawn("baton.commands.rank", to_yaml(config), layout.devices)
+    if code == InputError.exit_code and is_new and not launched:
+        run.discard_if_unused()
     if code > 128:
         raise SystemExit(code)  # a signal is meant for the whole sweep, not just this member
     if code:

@@ -30,6 +30,11 @@ _SYNONYMS: dict[str, dict[Any, Any]] = {
     "max_epochs": {-1: None},
     "gradient_clip_val": {0: None},
 }
+_LIGHTNING_HABITS = {
+    "accumulate_grad_batches": "datamodule.batch_size is the whole step's, and is taken "
+    "datamodule.micro_batch_size at a time.",
+    "ckpt_path": "The same command resumes a run, and init_from= starts from a model's weights.",
+}
 
 
 def literal(value: Any) -> Any:
@@ -66,6 +71,8 @@ def explain(error: OmegaConfBaseException) -> str:
 def unknown_key(name: str) -> str:
     if name == "experiment":
         return "an experiment's YAML must begin with the line `# @package _global_`."
+    if hint := _LIGHTNING_HABITS.get(name.split(".")[-1]):
+        return f"{name} is not a config key. {hint}"
     known = [key for key, _, _ in keys(Config())]
     same_leaf = [key for key in known if key.split(".")[-1] == name.split(".")[-1]]
     guesses = same_leaf or difflib.get_close_matches(name, known, n=1, cutoff=0.7)

@@ -66,6 +66,10 @@ class TextDataModule(LightningDataModule):
         self._failure: Exception | None = None
         self._started = False
 
+    def __str__(self) -> str:
+        """Lightning's would open the loaders to measure them, and training's has no end."""
+        return f"TextDataModule({self.config})"
+
     def train_dataloader(self) -> "TrainingBatches":
         return TrainingBatches(self)
 

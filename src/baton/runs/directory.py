@@ -4,6 +4,7 @@ import json
 import logging
 import platform
 import shlex
+import shutil
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from baton.config import identity
 from baton.config.parse import read_config, to_yaml
 from baton.config.schema import Config
 from baton.errors import InputError
+from baton.runs import lock
 from baton.runs.attempts import History
 from baton.runs.checkpoints import saved_steps
 from baton.runs.files import write_text
@@ -68,6 +70,12 @@ class Run:
         """Refuse a config that would make this another run. Returns how it lengthens the run."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"run_dir={self} is a file.")
+        data = config.datamodule
+        if data.source == "files" and data.path and _reads_as_text(Path(data.path), self.path):
+            raise InputError(
+                f"The run {self} would lie inside datamodule.path={data.path}, and its logs would "
+                "be read as text. Start Baton from another folder, or give a run_dir= outside it."
+            )
         stored = self.stored_config()
         if stored is None and any(path.exists() for path in self._curves):
             raise InputError(f"run_dir={self} holds metrics that are not a Baton run's.")
@@ -107,6 +115,12 @@ class Run:
                 with suppress(FileNotFoundError):
                     path.rename(aside / path.name)
 
+    def discard_if_unused(self) -> None:
+        """A new run that wrong input ended before its first step would only clutter `logs/`."""
+        with suppress(InputError, OSError), lock.acquire(self.path):
+            if not (self.metrics.exists() or self.has_checkpoint()):
+                shutil.rmtree(self.path)
+
     def store(self, config: Config) -> None:
         write_text(self.path / "config.yaml", to_yaml(config))
         versions = {"baton": code_version(), "python": platform.python_version()}
@@ -131,6 +145,12 @@ class Run:
     def record_submission(self, job_id: str) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         write_text(self.path / "job_id", job_id)
+
+
+def _reads_as_text(corpus: Path, path: Path) -> bool:
+    """Hidden folders are not part of a corpus."""
+    inside = path.is_relative_to(corpus)
+    return inside and not any(part.startswith(".") for part in path.relative_to(corpus).parts)
 
 
 def as_typed(path: Path) -> str:

@@ -23,9 +23,10 @@ class _Console(logging.Handler):
 
 def to_console(rank: int = 0) -> None:
     logging.raiseExceptions = False  # a full disk is reported once, by what fails on it
-    _baton.handlers = [_Console()]
-    _baton.propagate = False
-    _baton.setLevel(logging.INFO if rank == 0 else logging.WARNING)
+    for logger in (_baton, logging.getLogger("hydra_plugins")):  # a sweeper reports its best there
+        logger.handlers = [_Console()]
+        logger.propagate = False
+        logger.setLevel(logging.INFO if rank == 0 else logging.WARNING)
 
 
 @contextmanager

@@ -121,11 +121,18 @@ def _build(group: str, nodes: dict[str, Any], kind: type) -> list[Any]:
         try:
             built.append(instantiate(literal(node), _convert_="all"))
         except InstantiationException as error:
-            cause = error.__cause__ or error
-            reason = str(cause).splitlines()[0] if str(cause) else repr(cause)
-            raise InputError(f"{group}.{name} could not be built: {reason}") from None
+            reason = _why_not_built(error, node["_target_"])
+            raise InputError(f"{group}.{name} could not be built. {reason}") from None
         if not isinstance(built[-1], kind):
             raise InputError(
                 f"{group}.{name}: {node['_target_']} is not a Lightning {kind.__name__}."
             )
     return built
+
+
+def _why_not_built(error: BaseException, target: str) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    if isinstance(error, ModuleNotFoundError) and error.name == target:  # Hydra's last guess
+        return "{0} has no {2}.".format(*target.rpartition("."))
+    return f"{type(error).__name__}: {error}".splitlines()[0]

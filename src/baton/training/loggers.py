@@ -10,7 +10,6 @@ from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch.utils.tensorboard.summary import hparams
 
-from baton.errors import InputError
 from baton.runs.files import write_text
 
 # The table of hyper-parameters opens with five columns, and prefers those marked as differing.
@@ -62,10 +61,7 @@ class Wandb(WandbLogger):
             if not (folder / "wandb_id").exists():
                 write_text(folder / "wandb_id", uuid.uuid4().hex[:16])
             defaults["id"] = (folder / "wandb_id").read_text()
-        try:
-            super().__init__(save_dir=run_dir, **defaults | options)
-        except ModuleNotFoundError:
-            raise InputError("logger=wandb needs the wandb package: pip install wandb") from None
+        super().__init__(save_dir=run_dir, **defaults | options)
 
     @rank_zero_only
     def finalize(self, status: str) -> None:

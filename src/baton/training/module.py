@@ -1,6 +1,7 @@
 """The LightningModule. One Lightning batch is one optimizer step, micro-batches and all."""
 
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -172,8 +173,11 @@ class GPTModule(LightningModule):
     def on_validation_epoch_end(self) -> None:
         total, tokens = self.trainer.strategy.reduce(self._val_sums, reduce_op="sum").tolist()
         alone = self.trainer.state.fn != "fit"  # in `fit`, it is logged with the step's row
-        # Already the same on every rank, which "max" keeps exact.
-        self.log("val/loss", total / tokens, logger=alone, sync_dist=True, reduce_fx="max")
+        with warnings.catch_warnings():
+            # `Trainer.validate` returns only what is meant for a logger, even if it has none.
+            warnings.filterwarnings("ignore", ".*but have no logger configured")
+            # Already the same on every rank, which "max" keeps exact.
+            self.log("val/loss", total / tokens, logger=alone, sync_dist=True, reduce_fx="max")
         self._reshard()
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> list[Completion]:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 from baton.config.schema import Config, DataConfig, ModelConfig
 from baton.errors import InputError
-from baton.model.files import ModelFiles
+from baton.model.files import CONFIG, ModelFiles
 from baton.model.huggingface import read_config
 from baton.runs.checkpoints import Checkpoint, find_checkpoint
+from baton.runs.directory import Run
 
 if TYPE_CHECKING:
     import torch
@@ -86,6 +87,9 @@ def open_pretrained(name: str | os.PathLike[str]) -> Pretrained:
         config = checkpoint.config()
         tokenizer = str(checkpoint.tokenizer_dir)
         return Pretrained(config.model, tokenizer, config.datamodule.seq_len, checkpoint)
+    runs = [Run(path.parent) for path in sorted(Path(name).glob("*/checkpoints"))]
+    if runs and not Path(name, CONFIG).exists():
+        raise InputError(f"{name} is a folder of runs. Give one of them, such as {runs[0]}.")
     files = ModelFiles(name)
     model_config, context = read_config(name, files.config)
     files.weights_entry()  # refuse pickled weights now, not once a job has started
