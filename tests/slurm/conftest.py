@@ -5,8 +5,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support import RUN_PY, run_process, wait_for
@@ -16,6 +18,7 @@ SANDBOX = Path(__file__).with_name("sandbox")
 
 class Cluster:
     def __init__(self, folder):
+        self.folder = Path(folder)
         path = f"{folder}/bin:{Path(sys.executable).parent}:/usr/bin:/bin"
         self.variables = {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": path}
 
@@ -56,20 +59,46 @@ class Cluster:
 
         wait_for(poll, seconds=240, pause=0.4)
 
+    def crash(self, node):
+        """Kill the node's daemons and jobs, and spare the controller its wait to notice."""
+        here = {"SLURM_CONF": self.variables["SLURM_CONF"], "SLURMD_NODENAME": node}
+        everyone = psutil.process_iter(["environ"])
+        tasks = [p for p in everyone if here.items() <= (p.info["environ"] or {}).items()]
+        slurmd = psutil.Process(int((self.folder / f"pids/slurmd-{node}").read_text().split()[0]))
+        stepds = [p.parent() for p in tasks if p.parent().name() == "slurmstepd"]
+        for act in (psutil.Process.suspend, psutil.Process.kill):  # so that none sees another go
+            for process in (slurmd, *stepds, *tasks):
+                with suppress(psutil.NoSuchProcess):
+                    act(process)
+        self.ask("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=crashed")
+
     def final_state(self, job):
         active = ("PENDING", "RUNNING", "COMPLETING", "REQUEUED", "CONFIGURING")
         self.until(job, lambda: self.field(job, "State") not in active)
         return self.field(job, "State")
 
 
-@pytest.fixture(scope="session")
-def sandbox():
+@contextmanager
+def new_cluster():
     folder = tempfile.mkdtemp(prefix="slurm-", dir="/tmp")  # short, for the sake of socket paths
     Path(folder).chmod(0o755)
     subprocess.run([SANDBOX, "up", folder], check=True)
     yield Cluster(folder)
     subprocess.run([SANDBOX, "down", folder], check=True)
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    with new_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def own_cluster(workdir):
+    """For a test that leaves it broken."""
+    with new_cluster() as cluster:
+        yield cluster
 
 
 @pytest.fixture

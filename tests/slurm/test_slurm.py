@@ -138,18 +138,14 @@ def test_a_job_that_is_always_warned_before_its_first_step_gives_up(cluster, bas
     assert "requeue.max_stalls" in (workdir / "run" / "train.log").read_text()
 
 
-def test_a_job_whose_node_goes_down_continues_on_another(cluster, base, reference, workdir):
-    run = workdir / "run"
-    (job,) = cluster.submit(*base, "run_dir=run", fault("backward@7@hang"))  # so it cannot save
+def test_a_job_whose_node_dies_continues_on_another(own_cluster, base, reference, workdir):
+    cluster, run = own_cluster, workdir / "run"
+    (job,) = cluster.submit(*base, "run_dir=run", fault("backward@7@hang"))
     cluster.until(job, lambda: (run / ".fault_backward_7_hang_0").exists() and saved(run))
-    node = cluster.field(job, "NodeList")
-    cluster.ask("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
-    try:
-        assert cluster.final_state(job) == "COMPLETED"
-        assert cluster.field(job, "NodeList") != node
-    finally:
-        cluster.ask("scontrol", "update", f"NodeName={node}", "State=RESUME")
-    assert [attempt.start_step for attempt in History(run).read()] == [0, 4]
+    cluster.crash(node := cluster.field(job, "NodeList"))
+    assert cluster.final_state(job) == "COMPLETED"
+    assert cluster.field(job, "NodeList") != node
+    assert causes(run) == ["killed", "finished"]
     assert_same_run(run, reference())
 
 
