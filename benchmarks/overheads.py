@@ -92,6 +92,7 @@ def memory(folder: Path) -> None:
     cases = {
         "quickstart": ["experiment=quickstart"],
         "gpt_40m, 4 x 1,024": [*GPT_40M, "datamodule.batch_size=4"],
+        "the same, compiled": [*GPT_40M, "datamodule.batch_size=4", "trainer.compile=true"],
         "the same, recomputed": [
             *GPT_40M,
             "datamodule.batch_size=4",

@@ -86,6 +86,8 @@ def race(shape_name: str, args: argparse.Namespace) -> None:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         for name, command in commands(shape, args.batch_size, folder).items():
+            if not name.startswith(("Baton", args.peer)):
+                continue
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             process = subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.DEVNULL, **pipes)
             stack.callback(process.wait)
@@ -141,6 +143,7 @@ def main() -> None:
     parser.add_argument("--batch_size", type=int, default=4)
     parser.add_argument("--steps", type=int, default=20 if DEVICE == "cuda" else 1, help="a turn")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peer", default="", help="only the peers whose names begin so")
     args = parser.parse_args()
     for shape in args.shapes:
         race(shape, args)
