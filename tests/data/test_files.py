@@ -158,6 +158,13 @@ def test_a_file_edited_during_a_run_is_refused(tmp_path):
             module.wait(None)
 
 
+def test_a_token_file_cut_short_just_after_its_check_is_refused(tmp_path, monkeypatch):
+    path = write(tmp_path / "ids.bin", np.ones(9000, "<u2").tobytes())
+    monkeypatch.setattr(File, "check_unchanged", lambda file: os.truncate(path, 100))
+    with pytest.raises(InputError, match=r"ids\.bin was cut short"):
+        take(files_config(path), 1)
+
+
 def test_the_standard_library_holds_out_whole_files():
     config = DataConfig(seq_len=16)
     files = find_splits(config)["train"]

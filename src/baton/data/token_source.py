@@ -26,7 +26,7 @@ class _Layout:
 
 
 class TokenSource:
-    """Maps one block at a time, straight from the files: they need no cache."""
+    """Reads one block at a time, straight from the files: they need no cache."""
 
     skipped = 0
 
@@ -77,14 +77,17 @@ class TokenSource:
             return np.empty(0, dtype)
         file.check_unchanged()
         offset = layout.offset + start * layout.dtype.itemsize
-        ids = np.memmap(file.location, layout.dtype, "r", offset, (length,))
+        # Not mapped: touching the map of a file that has been cut short kills the process.
+        ids = np.fromfile(file.location, layout.dtype, count=length, offset=offset)
+        if len(ids) < length:
+            raise InputError(f"{file} was cut short while the run was reading it. Restore it.")
         if (wrong := np.flatnonzero((ids < 0) | (ids >= self._tokenizer.vocab_size))).size:
             raise InputError(
                 f"{file}, token {start + wrong[0]}: the id {ids[wrong[0]]} is outside the "
                 f"vocabulary of {self._config.tokenizer}, which has {self._tokenizer.vocab_size} "
                 "tokens. Set datamodule.tokenizer to the one that made the file."
             )
-        return np.array(ids, dtype)
+        return ids.astype(dtype, copy=False)
 
 
 def _read_layout(file: File, bare_dtype: str) -> _Layout:
