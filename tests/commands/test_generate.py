@@ -96,3 +96,8 @@ def test_bad_prompt_files(tmp_path, content, cause):
     (tmp_path / "prompts").write_bytes(content)
     with pytest.raises(InputError, match=cause):
         read_prompts(tmp_path / "prompts")
+
+
+def test_a_folder_of_runs_is_answered_with_one_of_them(baton, trained_run):
+    result = baton("generate", trained_run.parent)
+    assert result.code == 2 and f"such as {trained_run}" in result.err

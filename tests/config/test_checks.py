@@ -73,6 +73,14 @@ def test_a_mistake_that_shows_later_leaves_no_run(baton, workdir, overrides, nam
     assert not list(workdir.glob("logs/debug/*"))
 
 
+def test_a_mistake_that_shows_later_spares_a_folder_that_was_there(baton, workdir):
+    (workdir / "run").mkdir()
+    (notes := workdir / "run" / "notes.txt").write_text("mine")
+    result = baton("experiment=debug", "run_dir=run", "datamodule=files", "datamodule.path=txets")
+    assert result.code == 2 and "No files matched" in result.err
+    assert notes.read_text() == "mine"
+
+
 def test_printing_the_config_of_a_submission(baton, workdir):
     result = baton("-m", "hydra/launcher=submitit_slurm", "--cfg", "hydra", "-p", "hydra.launcher")
     assert result.code == 0 and "timeout_min: 60" in result.out

@@ -215,7 +215,6 @@ def test_a_finished_run_says_that_its_text_has_changed(baton, workdir):
     write_corpus(workdir, documents=50)
     again = baton(*argv)
     assert again.code == 0 and "corpus.jsonl was edited" in again.err
-    assert "such as run" in baton("generate", ".").err
 
 
 def test_a_filesystem_without_locks_gets_a_warning(baton, base, workdir, monkeypatch):
