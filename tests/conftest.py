@@ -37,6 +37,14 @@ def private_cache(tmp_path_factory):
     os.environ["BATON_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def children_hear_signals():
+    """`nohup` and a script's `&` ignore these. Children inherit that, but not a handler."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def baton():
     """The command line, called in this process."""
