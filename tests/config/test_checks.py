@@ -40,7 +40,7 @@ EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs" / "experiment").glo
         ("hydra.launcher.partiton=low", "Did you mean partition?"),
         ("hydra.launcher.time=5", "Did you mean timeout_min?"),
         ("callbacks.mine._target_=a.B", "+callbacks.mine._target_="),
-        ("+callbacks.mine._target_=my_modul.B", "`my_modul`"),
+        ("+callbacks.mine._target_=my_modul.B", "callbacks.mine needs the module `my_modul`"),
         ("--trainer.max_steps=5", "no dashes"),
         ("conf/experiment/mine.yaml", "--config-dir conf"),
         ("experiment=mine", "--config-dir conf"),
