@@ -20,9 +20,9 @@ import yaml
 from baton import api
 from baton.config.schema import ModelConfig
 from baton.data.tokenizer import load_tokenizer
-from baton.model.export import write_model
-from baton.model.gpt import GPT
-from baton.model.init import initial_rows
+from baton.models.export import write_model
+from baton.models.gpt import GPT
+from baton.models.init import initial_rows
 
 PROMPT = "The history of the city begins with a small settlement on the northern bank of the river"
 

@@ -20,9 +20,9 @@ from pathlib import Path
 import torch
 import yaml
 
-from baton.cluster.gpus import peak_flops
 from baton.config.schema import ModelConfig
-from baton.model import cost
+from baton.hardware.gpus import peak_flops
+from baton.models import cost
 from benchmarks.common import BATON, ENVIRONMENT, GPT_40M, ROOT, print_table, spread
 from benchmarks.contenders import DEVICE, now
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import pytest
 
 from baton import cli
-from baton.cluster import signals, slurm
 from baton.commands.dispatch import dispatch
-from baton.commands.exits import exit_code
+from baton.launch.exits import exit_code
+from baton.resilience import signals, slurm
 
 # Bit-for-bit comparisons need one thread count, in this process and in those that it starts.
 os.environ["OMP_NUM_THREADS"] = "1"

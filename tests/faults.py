@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback
 
-from baton.cluster import signals
+from baton.resilience import signals
 
 
 class OddState(Callback):

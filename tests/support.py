@@ -14,7 +14,7 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 
-from baton.training.pretrained import open_pretrained
+from baton.inference.pretrained import open_pretrained
 
 ROOT = Path(__file__).parents[1]
 SEARCH_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

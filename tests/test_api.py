@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader
 
 from baton import api
 from baton.errors import InputError
-from baton.training.pretrained import open_pretrained
-from tests.model.tiny import greedy, save_tiny
+from baton.inference.pretrained import open_pretrained
+from tests.models.tiny import greedy, save_tiny
 
 
 @pytest.fixture

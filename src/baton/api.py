@@ -16,13 +16,13 @@ from typing import Any, cast
 
 import torch
 
-from baton.cluster.devices import choose_device
 from baton.data.datamodule import TextDataModule
 from baton.errors import InputError
-from baton.training.internals import inference_trainer
+from baton.hardware.devices import choose_device
+from baton.inference.pretrained import Pretrained, open_pretrained
+from baton.inference.request import Completion, Request
+from baton.resilience.loop import inference_trainer
 from baton.training.module import GPTModule
-from baton.training.pretrained import Pretrained, open_pretrained
-from baton.training.request import Completion, Request
 
 __all__ = [
     "Completion",

@@ -20,7 +20,7 @@
 import sys
 from typing import NoReturn
 
-from baton.cluster import signals
+from baton.resilience import signals
 
 _WITHOUT_TRAINING = ("prepare", "plan", "doctor", "status", "generate", "eval", "export", "retry")
 
@@ -30,6 +30,6 @@ def main() -> NoReturn:
     if not argv or argv[0] not in _WITHOUT_TRAINING:
         signals.listen()  # before any slow import, so that no signal can kill a run
     from baton.commands.dispatch import dispatch
-    from baton.commands.exits import exit_code, run_and_exit
+    from baton.launch.exits import exit_code, run_and_exit
 
     run_and_exit(lambda: exit_code(lambda: dispatch(argv, __doc__)))

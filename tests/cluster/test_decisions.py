@@ -5,13 +5,13 @@ from collections import Counter
 
 import pytest
 
-from baton.cluster import partitions, resources
-from baton.cluster.driver import Card, fitting_cuda
-from baton.cluster.gpus import peak_flops
-from baton.cluster.layout import Layout, launched_layout
-from baton.cluster.requeue import check_budget
 from baton.config.schema import RequeueConfig, TrainerConfig
 from baton.errors import BatonError, InputError
+from baton.hardware.driver import Card, fitting_cuda
+from baton.hardware.gpus import peak_flops
+from baton.launch import partitions, resources
+from baton.resilience.layout import Layout, launched_layout
+from baton.resilience.requeue import check_budget
 from baton.runs.attempts import Attempt, History, goodput
 
 LIMITS = RequeueConfig(max_timeouts=4, max_crashes=2, max_stalls=2)

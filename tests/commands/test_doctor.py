@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from baton.cluster.layout import Layout
-from baton.cluster.ranks import Ranks
 from baton.commands.doctor import report
 from baton.doctor import Check, folders
 from baton.doctor.folders import Folder, check_folder
 from baton.doctor.verdicts import Outcome, exact_resume
+from baton.resilience.layout import Layout
+from baton.resilience.ranks import Ranks
 from baton.runs.attempts import Attempt
 from baton.runs.directory import Run
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.model.tiny import save_tiny
+from tests.models.tiny import save_tiny
 
 TEXT = "A naïve text,\n\nof three lines.\n"
 

@@ -4,7 +4,7 @@ from tests.support import run_process
 
 PROGRAM = """
 import atexit
-from baton.commands.exits import run_and_exit
+from baton.launch.exits import run_and_exit
 
 class Teardown:
     def __del__(self):

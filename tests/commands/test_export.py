@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from baton.training.pretrained import open_pretrained
-from tests.model.tiny import VARIANTS, greedy, random_tokens, save_tiny
+from baton.inference.pretrained import open_pretrained
+from tests.models.tiny import VARIANTS, greedy, random_tokens, save_tiny
 
 TEXT = " def f():\r\n\treturn 'é 日本語 🙂' ,\x00"
 

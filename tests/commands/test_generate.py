@@ -6,8 +6,8 @@ import pytest
 
 from baton.commands.generate import read_prompts
 from baton.errors import InputError
-from baton.training.request import printable
-from tests.model.tiny import save_tiny
+from baton.inference.request import printable
+from tests.models.tiny import save_tiny
 
 GREEDY = ("--temperature", "0", "--max_tokens", "8", "--json")
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.commands.compose import run_hydra
 from baton.config.identity import run_name
 from baton.config.parse import from_dict
+from baton.launch.compose import run_hydra
 
 
 def composed(*argv):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from baton.runs import lock, shelf
+from baton.runs import checkpoint_store, lock
 from baton.runs.checkpoints import Checkpoint
 from tests.support import (
     RUN_PY,
@@ -103,7 +103,7 @@ def test_a_newer_format_is_refused_by_name(stoppable, argv):
 def test_a_kill_between_the_renames_of_a_replacement_loses_nothing(stoppable, argv):
     (SHELF / "step_9").rename(SHELF / ".step_9.old")
     (SHELF / ".step_9.tmp").mkdir()
-    assert shelf.recover(SHELF) == Checkpoint(SHELF / "step_9")
+    assert checkpoint_store.recover(SHELF) == Checkpoint(SHELF / "step_9")
     assert not list(SHELF.glob(".*"))
 
 
@@ -178,7 +178,7 @@ def test_a_read_only_folder_keeps_the_last_good_checkpoint(argv):
     SHELF.chmod(0o755)
     assert done.returncode == 1 and "Permission denied" in done.stderr
     assert "Traceback" not in done.stderr
-    assert saved(RUN) == [4, 8, 9] and not Checkpoint(SHELF / "step_9").damage()
+    assert saved(RUN) == [4, 8, 9] and not Checkpoint(SHELF / "step_9").verify()
 
 
 def test_a_save_is_staged_beside_its_target(baton, base, workdir, monkeypatch):

@@ -6,8 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from baton.cluster.layout import Layout
-from baton.cluster.spawn import free_port
+from baton.launch.spawn import free_port
+from baton.resilience.layout import Layout
 from baton.runs.attempts import History
 from tests.support import (
     RUN_PY,

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from baton.cluster.layout import Layout
-from baton.cluster.spawn import free_port
+from baton.launch.spawn import free_port
+from baton.resilience.layout import Layout
 from tests.support import RUN_PY, SEARCH_PATH, run_process, started
 
 PRETEND = Path(__file__).with_name("pretend")

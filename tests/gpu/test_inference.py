@@ -12,7 +12,7 @@ import torch
 from baton import api
 from baton.training.module import GPTModule
 from tests.conftest import call_baton
-from tests.model.tiny import save_tiny
+from tests.models.tiny import save_tiny
 
 pytestmark = pytest.mark.gpu
 

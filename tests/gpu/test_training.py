@@ -9,7 +9,7 @@ import torch
 
 from tests.gpu.machine import SHORT
 from tests.gpu.watchers import BUDGET, SURROUNDINGS, recorded
-from tests.model.tiny import save_tiny
+from tests.models.tiny import save_tiny
 from tests.support import ROOT, assert_same_run, column, fault, losses, weights
 
 pytestmark = pytest.mark.gpu

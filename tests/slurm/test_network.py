@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from baton.cluster.layout import Layout
+from baton.resilience.layout import Layout
 from tests.support import RUN_PY, assert_same_run, run_process, started
 
 pytestmark = pytest.mark.slurm

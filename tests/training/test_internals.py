@@ -6,7 +6,7 @@ import signal
 
 from lightning.pytorch import Callback, Trainer
 
-from baton.cluster import signals
+from baton.resilience import signals
 from tests.support import column, fault, rows
 
 seen = []

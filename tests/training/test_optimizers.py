@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from baton.config.schema import ModelConfig, OptimizerConfig, SchedulerConfig
-from baton.model import cost
-from baton.model.gpt import GPT
-from baton.model.init import initial_rows
+from baton.models import cost
+from baton.models.gpt import GPT
+from baton.models.init import initial_rows
 from baton.training.muon import orthogonalise
 from baton.training.optimizers import build_optimizer, lr_factor
 from baton.training.sharding import initialise

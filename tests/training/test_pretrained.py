@@ -11,10 +11,10 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from baton.errors import InputError
-from baton.model import files
-from baton.model.weights import read_weights
-from baton.training.pretrained import open_pretrained
-from tests.model.tiny import VOCAB, random_tokens, save_tiny, smollm2
+from baton.inference.pretrained import open_pretrained
+from baton.models import pretrained_files
+from baton.models.weights import read_weights
+from tests.models.tiny import VOCAB, random_tokens, save_tiny, smollm2
 
 
 def edit_config(folder, **changes):
@@ -30,7 +30,7 @@ def silent_hub(tmp_path, monkeypatch):
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(files, "HUB_SECONDS", 0.2)
+        monkeypatch.setattr(pretrained_files, "HUB_SECONDS", 0.2)
         yield tmp_path / "hub"
 
 
@@ -95,22 +95,25 @@ def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, changes, named):
 
 def test_a_tied_model_may_store_its_head_too(tmp_path):
     reference = save_tiny(tmp_path, tie_word_embeddings=True)
-    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / files.WEIGHTS).items()}
+    tensors = {
+        name: tensor.clone()
+        for name, tensor in load_file(tmp_path / pretrained_files.WEIGHTS).items()
+    }
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-    save_file(tensors, tmp_path / files.WEIGHTS)
+    save_file(tensors, tmp_path / pretrained_files.WEIGHTS)
     assert torch.equal(open_pretrained(tmp_path).load().embedding[:VOCAB], reference.lm_head.weight)
 
 
 def test_damaged_and_pickled_files_are_refused(tmp_path):
     save_tiny(tmp_path)
-    weights = tmp_path / files.WEIGHTS
+    weights = tmp_path / pretrained_files.WEIGHTS
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(InputError, match="damaged"):
         open_pretrained(tmp_path).load()
     weights.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="pickled"):
         open_pretrained(tmp_path)
-    (tmp_path / files.CONFIG).write_text("{")
+    (tmp_path / pretrained_files.CONFIG).write_text("{")
     with pytest.raises(InputError, match=r"Cannot read .*config\.json"):
         open_pretrained(tmp_path)
 
@@ -140,7 +143,7 @@ def test_a_cached_model_needs_no_network(silent_hub):
 def test_opening_imports_no_torch(tmp_path, trained_run):
     save_tiny(tmp_path)
     script = (
-        "import sys; from baton.training.pretrained import open_pretrained;"
+        "import sys; from baton.inference.pretrained import open_pretrained;"
         "[open_pretrained(name).fetch() for name in sys.argv[1:]];"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )

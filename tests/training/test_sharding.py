@@ -12,8 +12,8 @@ from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from baton.config.schema import Config, ModelConfig, OptimizerConfig, TrainerConfig
-from baton.model import cost
-from baton.model.gpt import GPT, rotation
+from baton.models import cost
+from baton.models.gpt import GPT, rotation
 from baton.training import sharding
 from baton.training.optimizers import build_optimizer, optimizer_tensors
 from tests.support import ROOT, assert_same_run, fault, losses

@@ -45,8 +45,8 @@ def dispatch(argv: list[str], overview: str) -> None:
         hint = f"Did you mean `baton {guess[0]}`?" if guess else "To train: baton experiment=NAME"
         raise InputError(f"`{name}` is neither a command nor a KEY=VALUE override. {hint}")
     else:
-        from baton.commands.compose import run_hydra
-        from baton.commands.train import train
+        from baton.launch.compose import run_hydra
+        from baton.launch.train import train
 
         if {"-h", "--help"} & set(argv):
             print(overview)
@@ -66,7 +66,7 @@ def _run_command(name: str, argv: list[str]) -> None:
     if name in _FLAG_COMMANDS:
         module.run(parser.parse_args(argv))
         return
-    from baton.commands.compose import run_hydra
+    from baton.launch.compose import run_hydra
 
     parser.usage = f"baton {name} {'RUN ' * (name == 'resume')}[OVERRIDES...]"
     args, overrides = parser.parse_known_args(argv)

@@ -21,23 +21,24 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
-from baton.cluster import jobs, resources, slurm
-from baton.cluster.driver import NO_GPU
-from baton.cluster.layout import Layout, launched_layout, requested_layout, visible_gpus
-from baton.cluster.ranks import Ranks
-from baton.cluster.rendezvous import NCCL_FAILED, NOT_MET
-from baton.commands.compose import run_hydra
-from baton.commands.opening import checkpoints_need, with_likely_vocabulary
-from baton.commands.resolve import launcher_settings
-from baton.commands.trials import Trials, shortened
 from baton.config.checks import check_batch
 from baton.config.schema import Config, TrainerConfig
 from baton.data.cache import cache_root
 from baton.doctor import GPUS, RANKS, RESUME, Check, verdicts
 from baton.doctor.folders import Folder, check_folder
+from baton.doctor.trials import Trials, shortened
 from baton.errors import BatonError, InputError, Reported
-from baton.model import cost
+from baton.hardware.driver import NO_GPU
+from baton.hardware.rendezvous import NCCL_FAILED, NOT_MET
+from baton.launch import jobs, resources
+from baton.launch.compose import run_hydra
+from baton.launch.resolve import launcher_settings
+from baton.models import cost
+from baton.resilience import slurm
+from baton.resilience.layout import Layout, launched_layout, requested_layout, visible_gpus
+from baton.resilience.ranks import Ranks
 from baton.runs.directory import Run, code_version
+from baton.training.startup import checkpoints_need, with_likely_vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from baton.cluster.devices import choose_device
 from baton.commands.model_arguments import add_device, add_model, require_positive
-from baton.commands.progress import progress
 from baton.errors import InputError
+from baton.hardware.devices import choose_device
+from baton.progress import progress
 
 if TYPE_CHECKING:
-    from baton.model.scoring import SummedLoss
+    from baton.inference.scoring import SummedLoss
     from baton.runs.checkpoints import Checkpoint
 
 # Published models declare contexts of 100,000 tokens and more, which nobody means by default.
@@ -39,9 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from baton.model.files import ModelFiles
-    from baton.model.huggingface import UnsupportedModel
-    from baton.training.pretrained import open_pretrained
+    from baton.inference.pretrained import open_pretrained
+    from baton.models.huggingface import UnsupportedModel
+    from baton.models.pretrained_files import ModelFiles
 
     require_positive(args, "context", "stride")
     if args.context:
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
 
     import torch
 
-    from baton.model.scoring import score
+    from baton.inference.scoring import score
 
     device, dtype = torch.device(choose_device(args.device)), getattr(torch, args.dtype)
     model: SummedLoss
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
         pretrained = None
     if not pretrained:
         from baton.data.tokenizer import load_tokenizer
-        from baton.model.baseline import Baseline
+        from baton.inference.baseline import Baseline
 
         name = ModelFiles(args.model).name
         model = baseline = Baseline(name, device, dtype)

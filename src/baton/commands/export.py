@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from baton import __version__
 from baton.commands.model_arguments import add_model, require_positive
 from baton.errors import InputError
-from baton.runs.files import whole_folder
+from baton.runs.atomic import whole_folder
 
 if TYPE_CHECKING:
-    from baton.training.pretrained import Pretrained
+    from baton.inference.pretrained import Pretrained
 
 CARD = """\
 ---
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from baton.training.pretrained import open_pretrained
+    from baton.inference.pretrained import open_pretrained
 
     require_positive(args, "context")
     target = check_target(args.out_dir, args.overwrite)
@@ -58,8 +58,8 @@ def run(args: argparse.Namespace) -> None:
 
     import torch
 
-    from baton.model.export import write_model
-    from baton.model.weights import real_shape
+    from baton.models.export import write_model
+    from baton.models.weights import real_shape
 
     with whole_folder(target, args.overwrite) as folder:
         tokenizer, model = pretrained.load_tokenizer(), pretrained.load(getattr(torch, args.dtype))

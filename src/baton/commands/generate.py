@@ -13,11 +13,11 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from baton.cluster.devices import choose_device
 from baton.commands.model_arguments import add_device, add_model, require_positive
 from baton.data.readers import marked_encoding
 from baton.errors import InputError
-from baton.training.request import Request, printable
+from baton.hardware.devices import choose_device
+from baton.inference.request import Request, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         context=args.context,
         batch_size=args.batch_size,
     )
-    from baton.training.pretrained import open_pretrained
+    from baton.inference.pretrained import open_pretrained
 
     pretrained = open_pretrained(args.model)
 

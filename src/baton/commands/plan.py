@@ -6,16 +6,16 @@ baton plan experiment=fineweb_1b trainer.devices=8 --gpu h100 --mfu 0.4 --job_ho
 import argparse
 import math
 
-from baton.cluster.gpus import GPUS
-from baton.cluster.layout import host_memory
-from baton.cluster.resources import job_layout
-from baton.commands.opening import with_vocabulary
-from baton.commands.resolve import launcher_settings
 from baton.config.checks import check_batch
 from baton.config.schema import Config
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
-from baton.model import cost
+from baton.hardware.gpus import GPUS
+from baton.launch.resolve import launcher_settings
+from baton.launch.resources import job_layout
+from baton.models import cost
+from baton.resilience.layout import host_memory
+from baton.training.startup import with_vocabulary
 
 # Of each job, this goes to starting up and to the warning before its limit.
 _OVERHEAD_HOURS = 3 / 60

@@ -8,16 +8,16 @@ import os
 
 from rich.filesize import decimal
 
-from baton.commands.opening import pin_inputs
-from baton.commands.progress import progress
 from baton.config.schema import Config
 from baton.data.cache import cache_root
 from baton.data.stream import Stream, lookahead_batches
 from baton.data.text_source import TextSource
 from baton.errors import InputError
+from baton.progress import progress
 from baton.runs.checkpoints import newest_whole
 from baton.runs.directory import Run
 from baton.threads import Stop
+from baton.training.startup import pin_inputs
 
 
 def prepare(config: Config, *, max_download_bytes: int | None = None) -> None:
@@ -26,10 +26,10 @@ def prepare(config: Config, *, max_download_bytes: int | None = None) -> None:
     checkpoint = (
         newest_whole(Run.of(config).checkpoints, weights_only=True)[0] if config.run_dir else None
     )
-    opening = pin_inputs(config, checkpoint, preparing=True)
-    tokenizer, pin, position = opening.tokenizer(), opening.pin, opening.progress.position
+    startup = pin_inputs(config, checkpoint, preparing=True)
+    tokenizer, pin, position = startup.tokenizer(), startup.pin, startup.progress.position
     stream = Stream(data, config.seed, tokenizer, pin, stop, threads=min(16, os.cpu_count() or 1))
-    wanted, tokens = _tokens_wanted(config, opening.progress.step), 0
+    wanted, tokens = _tokens_wanted(config, startup.progress.step), 0
     # After one whole epoch every block is there. An epoch that was entered midway is not whole.
     end_epoch = position["epoch"] + 2 if position else 1
 

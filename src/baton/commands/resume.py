@@ -12,10 +12,10 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from baton.commands.compose import run_hydra
-from baton.commands.train import train
 from baton.config.parse import absolute, literal
 from baton.errors import InputError
+from baton.launch.compose import run_hydra
+from baton.launch.train import train
 from baton.runs.directory import Run
 
 _FIXED = ("experiment", "model", "datamodule", "optimizer", "scheduler", "trainer", "run_dir")

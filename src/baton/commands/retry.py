@@ -9,9 +9,9 @@ import argparse
 import time
 from pathlib import Path
 
-from baton.cluster import requeue, slurm
 from baton.config.schema import RequeueConfig
 from baton.errors import InputError, Reported
+from baton.resilience import requeue, slurm
 from baton.runs.attempts import CRASHES, Attempt, History
 from baton.runs.directory import Run, find_runs
 

@@ -11,11 +11,11 @@ import json
 import time
 from pathlib import Path
 
-from baton.cluster import slurm
-from baton.cluster.standing import Summary, job_of, summarise
 from baton.config.parse import absolute
 from baton.errors import InputError
+from baton.resilience import slurm
 from baton.runs.directory import Run, as_typed, find_runs
+from baton.runs.status import Summary, job_of, summarise
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,7 @@ from baton.data.order import GlobalBatch
 from baton.data.stream import Stream, lookahead_batches
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
-from baton.model.loss import IGNORE
+from baton.models.loss import IGNORE
 from baton.threads import Stop, Stopped
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from baton.cluster.ranks import Ranks
 from baton.doctor import Check
-from baton.runs.files import point_link, write_text
+from baton.resilience.ranks import Ranks
+from baton.runs.atomic import point_link, write_text
 
 _WRITTEN_MIB = 128
 # NFS may show one node's change to another only after this long.
@@ -86,7 +86,7 @@ def _renames(folder: Folder, ranks: Ranks) -> Verdict:
             time.sleep(0.5)
         return True
 
-    if not ranks.on_first(save_while_reading):
+    if not ranks.on_rank_zero(save_while_reading):
         return False, "A reader found a file missing or half written while it was being replaced."
     if blind := [rank for rank, saw in enumerate(ranks.on_each(see_it)) if not saw]:
         return False, f"Rank {blind[0]} does not see rank 0's files: the nodes do not share it."
@@ -112,7 +112,7 @@ def _locks(folder: Folder, ranks: Ranks) -> Verdict:
             return True
 
         try:
-            ranks.on_first(can_lock)
+            ranks.on_rank_zero(can_lock)
             intruders = ranks.on_each(can_lock)
         except OSError as error:
             return False, f"flock fails ({error.strerror}), {risk}"
@@ -125,7 +125,7 @@ def _locks(folder: Folder, ranks: Ranks) -> Verdict:
 
 
 def _space(folder: Folder, ranks: Ranks) -> Verdict:
-    free = ranks.on_first(lambda: shutil.disk_usage(folder.path).free)
+    free = ranks.on_rank_zero(lambda: shutil.disk_usage(folder.path).free)
     detail = f"{decimal(free)} free, and the run needs up to {decimal(folder.needed)}."
     return free >= folder.needed, f"{detail} A quota is not seen."
 

@@ -15,13 +15,14 @@ import torch.cuda.nccl
 import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 
-from baton.cluster import driver, signals, slurm
-from baton.cluster.layout import Layout, visible_gpus
-from baton.cluster.ranks import Ranks
-from baton.cluster.rendezvous import NOT_MET
 from baton.doctor import GPUS, RANKS, Check
 from baton.doctor.folders import Folder, check_folder
-from baton.runs.files import write_text
+from baton.hardware import driver
+from baton.hardware.rendezvous import NOT_MET
+from baton.resilience import signals, slurm
+from baton.resilience.layout import Layout, visible_gpus
+from baton.resilience.ranks import Ranks
+from baton.runs.atomic import write_text
 
 log = logging.getLogger(__name__)
 
@@ -87,14 +88,14 @@ def _all_reduce(ranks: Ranks, device: torch.device) -> Check:
     values, seconds = torch.empty(_REDUCED_BYTES[device.type] // 4, device=device), []
     for _ in range(1 + _REPEATS):  # the first opens the connections
         values.fill_(ranks.layout.rank + 1)[0].item()  # reading a value waits for a GPU
-        ranks.highest(0)  # so that they begin together
+        ranks.all_reduce_max(0)  # so that they begin together
         began = time.monotonic()
         dist.all_reduce(values)
         values[0].item()
         seconds.append(time.monotonic() - began)
     met = f"{count} ranks on {ranks.layout.nodes} node(s) met over {_backend(device)}"
     met += f", on the interface {os.environ.get('GLOO_SOCKET_IFNAME', 'that gloo chose')}"
-    if ranks.highest(bool((values != count * (count + 1) // 2).any()))[0]:
+    if ranks.all_reduce_max(bool((values != count * (count + 1) // 2).any()))[0]:
         advice = "Do not train here: report it to the administrators. NCCL_P2P_DISABLE=1 may help."
         return Check(RANKS, False, f"{met}, but an all-reduce gave a wrong sum. {advice}")
     rate = 2 * (count - 1) / count * values.nbytes / min(seconds[1:])

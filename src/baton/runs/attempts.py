@@ -8,7 +8,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from baton.runs.files import write_text
+from baton.runs.atomic import write_text
 
 # An attempt's cause is one of these, or the name of the signal that stopped it.
 FINISHED, MAX_TIME, OUTAGE, ERROR = "finished", "max_time", "outage", "error"

@@ -106,7 +106,7 @@ class Checkpoint:
         manifest = {"format_version": FORMAT_VERSION, "files": dict(sorted(entries.items()))}
         (self.path / MANIFEST).write_text(json.dumps(manifest, indent=1))
 
-    def damage(self, *, weights_only: bool = False) -> str | None:
+    def verify(self, *, weights_only: bool = False) -> str | None:
         """What is wrong with this checkpoint, or None if it is whole."""
         try:
             manifest = json.loads((self.path / MANIFEST).read_bytes())
@@ -155,7 +155,7 @@ def newest_whole(
     elif (folder / "latest").is_symlink():
         passed_over.append(f"latest: {latest.path.name} is gone")
     for candidate in candidates:
-        if not (damage := candidate.damage(weights_only=weights_only)):
+        if not (damage := candidate.verify(weights_only=weights_only)):
             return candidate, passed_over
         passed_over.append(f"{candidate.path.name}: {damage}")
     if passed_over:
@@ -172,7 +172,7 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
         raise InputError(f"{path} is a link to {path.readlink()}, which is gone.")
     if (path / "progress.json").exists() or (path / "model" / ".metadata").exists():
         checkpoint = Checkpoint(path.resolve())
-        if damage := checkpoint.damage(weights_only=True):
+        if damage := checkpoint.verify(weights_only=True):
             raise InputError(f"{path} is damaged: {damage}.")
         return checkpoint
     folder = path if path.name == "checkpoints" else path / "checkpoints"

@@ -18,9 +18,9 @@ from baton.config.parse import read_config, to_yaml
 from baton.config.schema import Config
 from baton.errors import InputError
 from baton.runs import lock
+from baton.runs.atomic import write_text
 from baton.runs.attempts import History
 from baton.runs.checkpoints import saved_steps
-from baton.runs.files import write_text
 
 log = logging.getLogger(__name__)
 

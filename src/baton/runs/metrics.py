@@ -7,7 +7,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from baton.runs.files import write_text
+from baton.runs.atomic import write_text
 
 COLUMNS = (
     "step",

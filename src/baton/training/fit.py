@@ -13,25 +13,25 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import environments
 from lightning.pytorch.utilities import rank_zero_only
 
-from baton.cluster.devices import pick_device
-from baton.cluster.ranks import Ranks
-from baton.cluster.watchdog import Watchdog
 from baton.config.parse import literal
 from baton.config.schema import Config
 from baton.data.datamodule import TextDataModule
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
+from baton.hardware.devices import pick_device
+from baton.inference.pretrained import Pretrained
+from baton.resilience.boundary import StepBoundary
+from baton.resilience.loop import quiet_lightning, take_over_loop
+from baton.resilience.ranks import Ranks
+from baton.resilience.watchdog import Watchdog
+from baton.resilience.writer import CheckpointWriter
 from baton.runs.attempts import Attempt
 from baton.runs.directory import Run
-from baton.training.conductor import Conductor
-from baton.training.internals import quiet_lightning, take_over_loop
+from baton.training.hardware_defaults import tune
 from baton.training.kernel_cache import KernelCache
 from baton.training.module import GPTModule
-from baton.training.pretrained import Pretrained
 from baton.training.profiling import Trace
-from baton.training.saving import CheckpointWriter
 from baton.training.strategies import build_strategy
-from baton.training.tuning import tune
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Training:
     trainer: Trainer
     module: GPTModule
     data: TextDataModule
-    conductor: Conductor
+    conductor: StepBoundary
 
     def fit(self, ckpt_path: Path | str | None, source: Pretrained | None) -> None:
         """Begin from the run's own checkpoint, or else from `source`, or else from the seed."""
@@ -77,7 +77,7 @@ def assemble(
         rank=layout.rank,
         world_size=layout.world_size,
     )
-    conductor = Conductor(module, data, writer, ranks, attempt, watchdog)
+    conductor = StepBoundary(module, data, writer, ranks, attempt, watchdog)
     callbacks: list[Callback] = [conductor, *_build("callbacks", config.callbacks, Callback)]
     if config.trainer.compile:
         callbacks.append(KernelCache(config))

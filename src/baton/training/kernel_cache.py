@@ -18,7 +18,7 @@ from lightning.pytorch import Callback, Trainer
 
 from baton.config.schema import Config
 from baton.data.cache import cache_root, fingerprint
-from baton.runs.files import replacing
+from baton.runs.atomic import replacing
 
 log = logging.getLogger(__name__)
 

@@ -13,19 +13,19 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
-from baton.cluster import signals
 from baton.config.schema import Config
 from baton.data.datamodule import Batch
 from baton.data.tokenizer import Tokenizer
-from baton.model.gpt import GPT
-from baton.model.init import derive_seed
-from baton.model.loss import IGNORE
+from baton.inference.prediction import predict
+from baton.inference.pretrained import Pretrained, open_pretrained
+from baton.inference.request import Completion
+from baton.models.gpt import GPT
+from baton.models.init import derive_seed
+from baton.models.loss import IGNORE
+from baton.resilience import signals
 from baton.runs.checkpoints import Progress
 from baton.training import sharding
 from baton.training.optimizers import build_optimizer, lr_factor
-from baton.training.prediction import predict
-from baton.training.pretrained import Pretrained, open_pretrained
-from baton.training.request import Completion
 
 
 class GPTModule(LightningModule):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
 from baton.config.schema import OptimizerConfig, SchedulerConfig
-from baton.model.gpt import GPT
+from baton.models.gpt import GPT
 from baton.training.muon import Muon
 
 

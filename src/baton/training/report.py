@@ -11,11 +11,11 @@ from lightning.pytorch import Trainer
 from rich import progress as bars
 from rich.console import Console
 
-from baton.cluster.gpus import peak_flops
 from baton.config.identity import result_values
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
-from baton.model import cost
+from baton.hardware.gpus import peak_flops
+from baton.models import cost
 from baton.runs import metrics
 from baton.runs.directory import Run
 from baton.training.loggers import TensorBoard

@@ -12,9 +12,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from baton.model.gpt import GPT
-from baton.model.init import initial_rows
-from baton.model.loss import fusable_chunk_loss
+from baton.models.gpt import GPT
+from baton.models.init import initial_rows
+from baton.models.loss import fusable_chunk_loss
 
 
 def make_mesh(device_type: str, world_size: int, shards: int) -> DeviceMesh:

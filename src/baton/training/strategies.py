@@ -10,14 +10,14 @@ from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch import Tensor
 from torch.optim import Optimizer
 
-from baton.cluster.layout import Layout
 from baton.errors import InputError
-from baton.model.gpt import GPT
+from baton.models.gpt import GPT
+from baton.resilience.layout import Layout
+from baton.resilience.loop import StaysOnDevice
+from baton.resilience.writer import CheckpointWriter
 from baton.runs.checkpoints import Checkpoint
 from baton.runs.tensors import load_tensors
-from baton.training.internals import StaysOnDevice
 from baton.training.optimizers import optimizer_tensors
-from baton.training.saving import CheckpointWriter
 
 
 class _BatonCheckpoints(Strategy):

@@ -8,11 +8,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
 from hydra_plugins.hydra_submitit_launcher.submitit_launcher import LocalLauncher, SlurmLauncher
 
-from baton.cluster import signals
-from baton.cluster.standing import Summary
-from baton.commands import sweep
-from baton.commands.resolve import launcher_settings, resolve
 from baton.errors import BatonError
+from baton.launch import sweep
+from baton.launch.resolve import launcher_settings, resolve
+from baton.resilience import signals
+from baton.runs.status import Summary
 
 Overrides = Sequence[Sequence[str]]
 

@@ -1,1 +1,0 @@
-"""Processes and the scheduler: signals, ranks, SLURM and the code snapshot."""

@@ -1,0 +1,101 @@
+"""How the ranks first meet: a store on the first node, then gloo, and NCCL where all have GPUs."""
+
+import ipaddress
+import itertools
+import json
+import os
+import socket
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import psutil
+
+from baton.config.schema import TrainerConfig
+from baton.errors import BatonError
+from baton.hardware import driver
+from baton.resilience.layout import Layout
+from baton.resilience.ranks import Ranks
+
+# How the explanations of a failed meeting and of NCCL's failures begin.
+NOT_MET, NCCL_FAILED = "The ranks could not meet", "NCCL failed"
+
+# torchrun's store outlives a sweep's members, so each has keys of its own.
+_meetings = itertools.count()
+
+
+def join(layout: Layout, trainer: TrainerConfig) -> Ranks:
+    if layout.world_size == 1:
+        return Ranks(layout)
+    import torch.distributed as dist
+    from torch.distributed.rendezvous import rendezvous
+
+    os.environ.update(layout.environment())
+    first_node, timeout = os.environ["MASTER_ADDR"], trainer.collective_timeout
+    can_use_gpu = trainer.accelerator != "cpu" and driver.why_no_gpu() is None
+    try:
+        patience = timedelta(minutes=trainer.rendezvous_minutes)
+        store, *_ = next(rendezvous("env://", timeout=patience))
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        store = dist.PrefixStore(f"baton/{restarts}/{next(_meetings)}", store)  # type: ignore[attr-defined]
+        peers = _exchange(store, layout, {"gpu": can_use_gpu, "address": _source_for(first_node)})
+        store.set_timeout(timeout)
+        _choose_interface(first_node, [peer["address"] for peer in peers])
+        dist.init_process_group(
+            # NCCL starts at its first collective, by when the run can record a failure.
+            "nccl" if all(peer["gpu"] for peer in peers) else "gloo",
+            store=store,
+            rank=layout.rank,
+            world_size=layout.world_size,
+            timeout=timeout,
+        )
+        return Ranks(layout, timeout=timeout).for_another_thread()
+    except RuntimeError as error:
+        raise BatonError(
+            f"{NOT_MET} at {first_node}:{os.environ['MASTER_PORT']}: {one_line(error)} Check that "
+            "every rank started, and that the nodes reach each other by that name. MASTER_ADDR "
+            "chooses another address, and GLOO_SOCKET_IFNAME another interface."
+        ) from error
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether a collective failed because another rank is gone, which a retry may cure."""
+    if is_nccl_error(error):
+        return "remote process exited" in str(error)
+    from_torch = type(error).__name__.startswith("Dist") or "gloo" in str(error).lower()
+    return isinstance(error, RuntimeError) and from_torch
+
+
+def is_nccl_error(error: BaseException) -> bool:
+    return type(error).__name__ == "DistBackendError" and "nccl" in str(error).lower()
+
+
+def one_line(error: BaseException) -> str:
+    """A library's own words, without the C++ stack that torch may add to them."""
+    words = " ".join(str(error).partition("Exception raised from")[0].split())
+    return words.removesuffix(".") + "."
+
+
+def _exchange(store: Any, layout: Layout, own: dict[str, Any]) -> list[dict[str, Any]]:
+    store.set(f"rank {layout.rank}", json.dumps(own))
+    return [*map(json.loads, store.multi_get([f"rank {n}" for n in range(layout.world_size)]))]
+
+
+def _choose_interface(first_node: str, addresses: list[str | None]) -> None:
+    """gloo would take whatever this node's name resolves to, which is often loopback."""
+    own = _source_for(first_node)
+    outside = [a for a in addresses if a and not ipaddress.ip_address(a).is_loopback]
+    if outside and own not in outside:  # the first node, which knows its own name as loopback
+        own = _source_for(outside[0])
+    for name, assigned in psutil.net_if_addrs().items():
+        if any(entry.address == own for entry in assigned):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def _source_for(host: str) -> str | None:
+    """This node's address on its route to `host`. Connecting a UDP socket sends nothing."""
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))
+            return str(probe.getsockname()[0])
+    return None

@@ -1,0 +1,1 @@
+"""Opening a trained model, sampling from it and scoring it."""

@@ -1,0 +1,95 @@
+"""Text in, text out: what `predict_step` does."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from baton.data.tokenizer import Tokenizer
+from baton.inference.request import Completion, Request
+from baton.inference.sampling import continue_texts, pick
+from baton.models.gpt import GPT
+from baton.models.init import derive_seed
+
+# What a tokenizer decodes the first bytes of a character to.
+UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+class TextStream:
+    """Turns tokens into text as they come, holding back a character that is not yet whole."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
+        self.tokenizer = tokenizer
+        self.shown = prompt  # some tokenizers drop a leading space, so decode after earlier text
+        self.held: list[int] = []
+
+    def add(self, token: int) -> str:
+        self.held.append(token)
+        text = self.rest()
+        if not text or text.endswith(UNFINISHED):
+            return ""
+        self.shown, self.held = self.held, []
+        return text
+
+    def rest(self) -> str:
+        decode = self.tokenizer.decode
+        return decode(self.shown + self.held)[len(decode(self.shown)) :]
+
+
+def predict(
+    model: GPT, tokenizer: Tokenizer, batch: Request | str | Sequence[str], context: int
+) -> list[Completion]:
+    """Continue each prompt. `context` applies unless the request has its own."""
+    if not isinstance(batch, Request):
+        batch = Request([batch] if isinstance(batch, str) else list(batch))
+    indices = range(len(batch.prompts))
+    completions = []
+    was_training = model.training
+    model.eval()
+    try:
+        for start in indices[:: batch.batch_size]:
+            together = indices[start : start + batch.batch_size]
+            completions += _complete(model, tokenizer, batch, together, batch.context or context)
+    finally:
+        model.train(was_training)
+    return completions
+
+
+def _complete(
+    model: GPT, tokenizer: Tokenizer, request: Request, indices: range, context: int
+) -> list[Completion]:
+    results = [Completion(request.prompts[index]) for index in indices]
+    # In training, end-of-text is what comes before a document.
+    prompts = [list(tokenizer.encode(result.prompt)) or [tokenizer.eos_id] for result in results]
+    streams = [TextStream(tokenizer, prompt) for prompt in prompts]
+    # A generator for each prompt, so that its sample does not depend on the batching.
+    generators = [torch.Generator().manual_seed(derive_seed(request.seed, i)) for i in indices]
+    show = request.on_text or (lambda index, text: None)
+
+    def choose(logits: Tensor) -> Tensor:
+        draws = torch.stack([torch.rand(1, generator=g, dtype=torch.float64) for g in generators])
+        known = logits[:, : tokenizer.vocab_size]  # published models pad their vocabulary too
+        if torch.are_deterministic_algorithms_enabled():  # which refuses CUDA's cumsum
+            known = known.cpu()
+        return pick(known, draws, request.temperature, request.top_k, request.top_p)
+
+    show(indices[0], "")
+    for row, token in continue_texts(
+        model,
+        prompts,
+        choose,
+        max_tokens=request.max_tokens,
+        context=context,
+        eos_id=tokenizer.eos_id if request.stop_at_end_of_text else -1,
+        fused=request.fused,
+    ):
+        results[row].tokens.append(token)
+        results[row].completion += (text := streams[row].add(token))
+        if row == 0 and text:  # the other rows wait for their turn
+            show(indices[0], text)
+    for index, result, stream in zip(indices, results, streams, strict=True):
+        if index != indices[0]:
+            show(index, result.completion)
+        result.completion += (rest := stream.rest())
+        show(index, rest.removesuffix(UNFINISHED))  # `max_tokens` may cut a character in two
+    return results

@@ -1,0 +1,127 @@
+"""Sampling from the network, with a preallocated cache of keys and values."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.errors import BatonError
+from baton.models.fused import FusedStep
+from baton.models.gpt import GPT
+
+
+class KVCache:
+    """Each row keeps a token at the slot of its position, so rows may differ in length."""
+
+    def __init__(self, rows: int, capacity: int, device: torch.device) -> None:
+        self.rows = torch.arange(rows, device=device)
+        self.slots = torch.arange(capacity, device=device)
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self.filling: int | None = None
+
+    def begin_fill(self, row: int, length: int) -> Tensor:
+        """Expect the first `length` tokens of one row. Returns their positions."""
+        self.filling = row
+        return self.slots[None, :length]
+
+    def begin_step(self, positions: list[int]) -> Tensor:
+        """Expect one token in each row, at these positions. Returns them as (B, 1)."""
+        self.filling = None
+        self.positions = torch.tensor(positions, device=self.slots.device)
+        self.length = max(positions) + 1
+        self.mask = None
+        if min(positions) != max(positions):
+            self.mask = self.slots[: self.length] <= self.positions[:, None, None, None]
+        return self.positions[:, None]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        _, kv_heads, length, width = k.shape
+        if layer not in self.layers:  # only now is the dtype known, which autocast may choose
+            shape = (len(self.rows), kv_heads, len(self.slots), width)
+            self.layers[layer] = k.new_zeros(shape), v.new_zeros(shape)
+        keys, values = self.layers[layer]
+        if self.filling is not None:
+            keys[self.filling, :, :length], values[self.filling, :, :length] = k[0], v[0]
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        if self.mask is None:
+            keys.narrow(2, self.length - 1, 1).copy_(k)
+            values.narrow(2, self.length - 1, 1).copy_(v)
+        else:
+            keys[self.rows, :, self.positions] = k[:, :, 0]
+            values[self.rows, :, self.positions] = v[:, :, 0]
+        # The heads that share a key act as its queries, so the cache is read once and not copied.
+        return F.scaled_dot_product_attention(
+            q.reshape(len(self.rows), kv_heads, -1, width),
+            keys.narrow(2, 0, self.length),
+            values.narrow(2, 0, self.length),
+            self.mask,
+        ).reshape(q.shape)
+
+
+def window_start(length: int, context: int) -> int:
+    """The first token that the model sees of a text of `length` tokens.
+
+    Each move of the window refills the cache, so it moves a quarter of the context at a time.
+    """
+    hop = max(1, context // 4)
+    return max(0, math.ceil((length - context) / hop)) * hop
+
+
+def pick(logits: Tensor, draws: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+    """One token for each row of `logits` (B, V), given `draws` (B, 1), uniform in [0, 1)."""
+    if temperature == 0:
+        return logits.argmax(dim=1)
+    ids = None
+    if top_k or top_p < 1:
+        logits, ids = logits.topk(min(top_k or logits.shape[1], logits.shape[1]))
+    weights = ((logits.double() - logits.amax(dim=1, keepdim=True)) / temperature).exp()
+    cumulative = weights.cumsum(dim=1)
+    total = cumulative[:, -1:]
+    if top_p < 1:  # keep the fewest tokens that reach top_p
+        total = cumulative.gather(1, torch.searchsorted(cumulative, top_p * total))
+    chosen = torch.searchsorted(cumulative, (1 - draws.to(total.device)) * total)
+    return (chosen if ids is None else ids.gather(1, chosen))[:, 0]
+
+
+@torch.no_grad()
+def continue_texts(
+    model: GPT,
+    prompts: list[list[int]],
+    choose: Callable[[Tensor], Tensor],
+    *,
+    max_tokens: int,
+    context: int,
+    eos_id: int,
+    fused: bool = False,
+) -> Iterator[tuple[int, int]]:
+    """Yield (row, new token) until each row has ended or has `max_tokens`; never `eos_id`."""
+    device = model.embedding.device
+    # The fused step works in place, which autocast does not follow.
+    fused = fused and not torch.is_autocast_enabled(device.type)
+    step = FusedStep(model) if fused else model.hidden
+    texts = [list(prompt) for prompt in prompts]
+    cache = KVCache(len(texts), min(context, max(map(len, texts)) + max_tokens), device)
+    starts = [-1] * len(texts)
+    going = list(range(len(texts)))
+    for _ in range(max_tokens):
+        for row in going:
+            start = window_start(len(texts[row]), context)
+            if start != starts[row] and (earlier := texts[row][start:-1]):
+                positions = cache.begin_fill(row, len(earlier))
+                model.hidden(torch.tensor([earlier], device=device), positions, cache)
+            starts[row] = start
+        # A row that has ended repeats its last step, and its result is dropped.
+        positions = cache.begin_step([len(t) - s - 1 for t, s in zip(texts, starts, strict=True)])
+        last = torch.tensor([text[-1:] for text in texts], device=device)
+        logits = model.logits(step(last, positions, cache)[:, 0])
+        if not math.isfinite(logits.amax()):
+            raise BatonError("The model's output is not finite: its weights have diverged.")
+        chosen = choose(logits).tolist()
+        going = [row for row in going if chosen[row] != eos_id]
+        if not going:
+            return
+        for row in going:
+            texts[row].append(chosen[row])
+            yield row, chosen[row]

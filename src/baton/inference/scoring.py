@@ -1,0 +1,94 @@
+"""Scores documents: every token but a document's first counts once."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from baton.errors import BatonError, InputError
+from baton.models.loss import IGNORE
+
+# Tokens in a forward pass, unless one window is longer.
+BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
+
+# (inputs, targets), each (B, T), to the summed loss of the targets that are not IGNORE.
+SummedLoss = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass
+class Window:
+    inputs: Tensor
+    targets: Tensor
+    text_bytes: float  # its share of the document
+
+
+@dataclass
+class Score:
+    loss: float  # nats a token
+    perplexity: float
+    bits_per_byte: float
+    tokens: int
+
+
+def windows(tokens: Tensor, text_bytes: int, context: int, stride: int) -> Iterator[Window]:
+    """A window starts every `stride` tokens, and scores only what no earlier window has."""
+    total = len(tokens) - 1
+    start = scored = 0
+    while scored < total:
+        stop = min(start + context, total)
+        targets = tokens[start + 1 : stop + 1].clone()
+        targets[: scored - start] = IGNORE
+        yield Window(tokens[start:stop], targets, text_bytes * (stop - scored) / total)
+        start, scored = start + stride, stop
+
+
+def batches(all_windows: Iterable[Window], most_tokens: int) -> Iterator[list[Window]]:
+    batch: list[Window] = []
+    longest = 0
+    for window in all_windows:
+        longest = max(longest, len(window.inputs))
+        if batch and longest * (len(batch) + 1) > most_tokens:
+            yield batch
+            batch, longest = [], len(window.inputs)
+        batch.append(window)
+    if batch:
+        yield batch
+
+
+@torch.inference_mode()
+def score(
+    summed_loss: SummedLoss,
+    encode: Callable[[str], Iterable[int]],
+    documents: list[str],
+    *,
+    context: int,
+    stride: int,
+    device: torch.device,
+    advance: Callable[[float], None] = lambda text_bytes: None,
+) -> Score:
+    """Score the documents, and tell `advance` of each piece of text that is done."""
+    all_windows = (
+        window
+        for text in sorted(documents, key=len)  # like lengths together need little padding
+        for window in windows(
+            torch.tensor(list(encode(text)), dtype=torch.long), len(text.encode()), context, stride
+        )
+    )
+    nats, tokens, text_bytes = 0.0, 0, 0.0
+    for batch in batches(all_windows, BATCH_TOKENS[device.type]):
+        # Attention is causal, so padding on the right changes nothing before it.
+        inputs = pad_sequence([window.inputs for window in batch], batch_first=True)
+        targets = pad_sequence([window.targets for window in batch], True, IGNORE)
+        nats += summed_loss(inputs.to(device), targets.to(device)).item()
+        if not math.isfinite(nats):
+            raise BatonError("The model's loss is not finite: its weights have diverged.")
+        tokens += int((targets != IGNORE).sum())
+        text_bytes += (done := sum(window.text_bytes for window in batch))
+        advance(done)
+    if not tokens:
+        raise InputError("There is nothing to score: no document has two tokens.")
+    loss = nats / tokens
+    return Score(loss, math.exp(min(loss, 700)), nats / math.log(2) / text_bytes, tokens)

@@ -1,0 +1,1 @@
+"""From a command line to running ranks: composing, submitting, freezing the code, spawning."""

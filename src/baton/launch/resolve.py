@@ -1,0 +1,91 @@
+"""From what Hydra composed to a checked `Config` that knows its run directory."""
+
+import copy
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from baton.config import identity, parse
+from baton.config.checks import check
+from baton.config.schema import Config, ModelConfig
+from baton.data.tokenizer import load_tokenizer
+from baton.errors import InputError
+from baton.inference.pretrained import open_pretrained
+from baton.runs.directory import Run
+
+# The keys of `model` that leave the shapes and the meaning of pretrained weights alone.
+_FREE_MODEL_KEYS = ("dropout", "init_std", "zero_init")
+
+
+def resolve(composed: DictConfig) -> Config:
+    """Check the config and name its run. `HydraConfig` must be set."""
+    config = _typed(composed)
+    check(config)
+    folder = config.experiment_name.removesuffix(".yaml")  # Hydra takes a name with or without it
+    if "experiment" not in HydraConfig.get().runtime.choices:
+        return config  # `baton resume`: the stored config has been through what follows
+    changed = _changes_from_experiment(config)
+    name = Path("logs", folder, identity.run_name(changed))
+    composed = copy.deepcopy(composed)
+    composed.run_dir = parse.literal(parse.absolute(config.run_dir or str(name)))
+    config = _typed(composed)  # again, now that `${run_dir}` has a value
+    if config.init_from:
+        _adopt_pretrained(config, changed)
+    return config
+
+
+def launcher_settings(composed: DictConfig | None = None) -> dict[str, Any]:
+    """Of a sweep's member, or else of the job that Hydra is running."""
+    launcher = (HydraConfig.get() if composed is None else composed.hydra).launcher
+    settings: Any = OmegaConf.to_container(launcher, resolve=True)
+    return dict(settings)
+
+
+def _typed(composed: DictConfig) -> Config:
+    own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    config = parse.from_dict(OmegaConf.to_container(own, resolve=True, throw_on_missing=True))
+    parse.anchor_paths(config)
+    return config
+
+
+def _changes_from_experiment(config: Config) -> identity.Changes:
+    settings = HydraConfig.get()
+    experiment = settings.runtime.choices["experiment"]
+    plain = hydra.compose(settings.job.config_name, [f"experiment='{experiment}'"])
+    for name in OmegaConf.missing_keys(plain):  # `???`: the experiment leaves it to the user
+        section, _, leaf = name.rpartition(".")
+        parent = OmegaConf.select(plain, section) if section else plain
+        del parent[leaf]
+    return identity.changes(_typed(plain), config)
+
+
+def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:
+    """Take the shape and the tokenizer from `init_from`, or from the run once it has begun."""
+    assert config.init_from
+    run = Run.of(config)
+    stored = run.stored_config() if run.has_checkpoint() else None
+    if stored and stored.init_from in (config.init_from, parse.absolute(config.init_from)):
+        config.init_from = stored.init_from  # which may be gone by now
+        shape, tokenizer = stored.model, stored.datamodule.tokenizer
+    else:
+        source = open_pretrained(config.init_from)
+        shape, tokenizer = source.model_config, source.tokenizer
+    for name in {field.name for field in fields(ModelConfig)} - set(_FREE_MODEL_KEYS):
+        if f"model.{name}" in changed and getattr(config.model, name) != getattr(shape, name):
+            raise InputError(
+                f"model.{name}={getattr(config.model, name)}, but init_from={config.init_from} "
+                f"has {getattr(shape, name)}. The shape comes from init_from: leave it out."
+            )
+    if "datamodule.tokenizer" in changed and not stored:
+        asked, given = load_tokenizer(config.datamodule.tokenizer), load_tokenizer(tokenizer)
+        if asked.fingerprint != given.fingerprint:
+            raise InputError(
+                f"datamodule.tokenizer={config.datamodule.tokenizer} is not the tokenizer that "
+                f"init_from={config.init_from} was trained with. Leave it out."
+            )
+    config.model = replace(shape, **{key: getattr(config.model, key) for key in _FREE_MODEL_KEYS})
+    config.datamodule.tokenizer = tokenizer

@@ -1,0 +1,69 @@
+"""The launcher behind `trainer.devices=N`: it starts the ranks and passes signals on."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+from baton.resilience import signals
+from baton.resilience.layout import Layout
+
+log = logging.getLogger(__name__)
+
+# Ranks that agreed to stop leave together. Any that stay this long are waiting on a dead one.
+_STRAGGLER_SECONDS = 10
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def spawn(module: str, argument: str, devices: int) -> int:
+    """Run `python -m module` once for each rank, reading `argument`. Returns the exit code."""
+    shared = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        signals.LAUNCHER_PID: str(os.getpid()),
+    }
+    ranks: list[subprocess.Popen[bytes]] = []
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
+        for rank in range(devices):
+            env = shared | Layout(1, devices, rank, rank).environment()
+            command = [sys.executable, "-P", "-m", module]
+            ranks.append(subprocess.Popen(command, env=env, stdin=subprocess.PIPE))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
+        for process in ranks:
+            assert process.stdin
+            with process.stdin:
+                process.stdin.write(argument.encode())
+        return _supervise(ranks)
+    finally:
+        for process in ranks:
+            process.kill()
+            process.wait()
+
+
+def _supervise(ranks: list[subprocess.Popen[bytes]]) -> int:
+    forwarded, code, deadline = False, 0, float("inf")
+    while time.monotonic() < deadline:
+        if signals.received() and not forwarded:
+            forwarded = True
+            for process in ranks:
+                process.send_signal(signals.received())
+        codes = [process.poll() for process in ranks]
+        for rank, ended in enumerate(codes):
+            if ended and not code:
+                code, deadline = max(1, ended), time.monotonic() + _STRAGGLER_SECONDS
+                if ended < 0:
+                    log.error("Rank %d was killed by %s.", rank, signal.Signals(-ended).name)
+        if None not in codes:
+            break
+        time.sleep(0.05)
+    return code

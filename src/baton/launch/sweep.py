@@ -1,0 +1,184 @@
+"""`-m`: check and prepare every member, submit those with work to do, and follow them."""
+
+import io
+import logging
+import os
+import shutil
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from baton.commands.status import show_runs
+from baton.config.checks import check_batch
+from baton.config.parse import to_yaml
+from baton.config.schema import Config
+from baton.config.targets import check_targets
+from baton.errors import InputError
+from baton.launch import jobs, resources, snapshot
+from baton.launch.rank import run_local_task, run_rank
+from baton.launch.spawn import free_port
+from baton.models import cost
+from baton.resilience import slurm
+from baton.resilience.layout import Layout, launched_layout, requested_layout
+from baton.runs import lock
+from baton.runs.checkpoints import newest_whole
+from baton.runs.directory import Run, as_typed
+from baton.runs.status import Summary, job_of, summarise
+from baton.training import messages
+from baton.training.startup import with_likely_vocabulary
+
+log = logging.getLogger(__name__)
+
+# SLURM is asked ever less often, until the questions are this many seconds apart.
+_LONGEST_PAUSE = 30
+
+
+@dataclass
+class Member:
+    config: Config
+    settings: resources.Settings  # `hydra.launcher`
+
+    @property
+    def run(self) -> Run:
+        return Run.of(self.config)
+
+    @property
+    def layout(self) -> Layout:
+        return resources.job_layout(self.config.trainer, self.settings)
+
+    def host_memory(self) -> int:
+        """A rank's, as `baton plan` estimates it."""
+        shards = self.config.trainer.shards(self.layout.world_size, self.layout.devices)
+        return sum(cost.host_memory(with_likely_vocabulary(self.config), shards).values())
+
+
+def check_local(members: Sequence[Member]) -> None:
+    _check_runs(members)
+    for config in (member.config for member in members):
+        layout = launched_layout(config.trainer) or requested_layout(config.trainer)
+        check_batch(config, layout.world_size)
+        check_targets(config)
+
+
+def show_results(members: Sequence[Member]) -> None:
+    show_runs([summarise(member.run, {}) for member in members])
+
+
+def submit(members: Sequence[Member], cluster: str, folder: str) -> Sequence[Summary | None]:
+    """`cluster` is "slurm" or "local". Returns each member's result, if it is awaited."""
+    _check_runs(members)
+    for member in members:
+        check_batch(member.config, member.layout.world_size)
+        if not member.settings.get("setup"):  # which may make other modules available
+            check_targets(member.config)
+        member.config.requeue.warning_seconds = jobs.warning_seconds(member.settings)
+    if cluster == "slurm":
+        slurm.require()
+    arrays = defaultdict(list)  # members that ask for the same resources share an array
+    for member in members:
+        if _needs_a_job(member):
+            request = member.settings, member.layout, member.config.trainer.accelerator
+            arrays[repr(request)].append(member)
+    code = Path(folder, "code").absolute()
+    if arrays and not code.exists():  # a sweeper's later batches keep the first one's code
+        snapshot.freeze(code, [member.config for member in members])
+    started = [job for array in arrays.values() for job in _submit_array(array, cluster, code)]
+    if not members[0].settings["wait"]:
+        return [None] * len(members)
+    try:
+        return _follow([member.run for member in members], started if cluster == "local" else [])
+    except KeyboardInterrupt:
+        if cluster == "slurm":
+            log.info("\nThe jobs go on. `baton status` shows them, and scancel stops them.")
+        raise
+
+
+def _check_runs(members: Sequence[Member]) -> None:
+    run, count = Counter(member.run for member in members).most_common(1)[0]
+    if count > 1:
+        raise InputError(
+            f"{count} members of this sweep would share {run}. Sweep over keys that change "
+            "the result, and leave run_dir unset or make it depend on them."
+        )
+    for member in members:
+        member.run.check(member.config)
+
+
+def _needs_a_job(member: Member) -> bool:
+    """Whether it is neither finished nor under way. If so, its inputs are made ready."""
+    from baton.commands.prepare import prepare
+
+    config, run, job = member.config, member.run, job_of(member.run)
+    queued = job and shutil.which("squeue") and slurm.is_under_way(job)
+    if queued or lock.is_held(run.path):
+        as_job = f", as job {job}. To change its resources, scancel it first" if queued else ""
+        log.info("%s is already under way%s.", run, as_job)
+        return False
+    checkpoint, _ = newest_whole(run.checkpoints)
+    if checkpoint and checkpoint.progress().finished(config.trainer):
+        messages.already_finished(config, checkpoint)
+        return False
+    if member.settings["prepare"]:
+        with redirect_stdout(sys.stderr):
+            prepare(config, max_download_bytes=int(member.settings["max_download_gb"] * 1e9))
+    return True
+
+
+def _submit_array(members: Sequence[Member], cluster: str, code: Path) -> list[Any]:
+    import submitit
+
+    settings, trainer = members[0].settings, members[0].config.trainer
+    folder = settings["submitit_folder"]
+    executor = submitit.AutoExecutor(folder, cluster=cluster, slurm_python=jobs.TASK_PYTHON)
+    if cluster == "slurm":
+        for member in members:
+            member.config.requeue.max_timeouts = settings["max_num_timeout"]
+        parameters = jobs.slurm_parameters(trainer, settings, max(map(Member.host_memory, members)))
+        setup = settings["setup"] or []
+        parameters["slurm_setup"] = [*jobs.cache_lines(), *setup, *jobs.frozen_code_lines(code)]
+        parameters["slurm_teardown"] = jobs.retry_lines([member.run.path for member in members])
+        slurm.forget_enclosing_job()
+    else:
+        parameters = jobs.local_parameters(trainer, settings)
+        os.environ.update(PYTHONPATH=snapshot.search_path(code), PYTHONSAFEPATH="1")
+    executor.update_parameters(**parameters)
+    configs = [to_yaml(member.config) for member in members]
+    try:
+        if cluster == "slurm":
+            with redirect_stderr(io.StringIO()):  # submitit prints a refusal, and raises it too
+                submitted = executor.map_array(run_rank, configs)
+        else:
+            submitted = executor.map_array(run_local_task, configs, [free_port() for _ in configs])
+    except submitit.core.utils.FailedJobError as error:
+        raise jobs.refusal(str(error).strip(), settings) from None
+    for member, job in zip(members, submitted, strict=True):
+        if cluster == "slurm":
+            member.run.record_submission(job.job_id)
+        print(f"Submitted job {job.job_id}: {member.run}")
+        print(f"  log: {as_typed(job.paths.stdout)}", flush=True)
+    return list(submitted)
+
+
+def _follow(runs: Sequence[Run], local_jobs: Sequence[Any]) -> list[Summary]:
+    """Report each change of state until no job is left, then show the results."""
+    reported: dict[Run, str] = {}
+    pause = 0.5
+    while True:
+        alive = any(job.state == "RUNNING" for job in local_jobs)
+        queue = slurm.queue(filter(None, map(job_of, runs)))  # None: SLURM did not answer
+        results = [summarise(run, queue or {}) for run in runs]
+        if queue == {} and not alive and not any(lock.is_held(run.path) for run in runs):
+            show_runs(results)
+            return results
+        for run, result in zip(runs, results, strict=True):
+            news = result["state"] + (f" ({result['cause']})" if result["cause"] else "")
+            if result["state"] in ("queued", "running") and reported.get(run) != news:
+                log.info("%s is %s, at step %d.", run, news, result["step"])
+                reported[run] = news
+        time.sleep(pause)
+        pause = min(_LONGEST_PAUSE, pause * 1.03)

@@ -1,0 +1,34 @@
+"""Training: check the layout, then be one of the ranks or start them."""
+
+from baton.config.checks import check_batch
+from baton.config.parse import to_yaml
+from baton.config.schema import Config
+from baton.config.targets import check_targets
+from baton.errors import InputError, Reported
+from baton.launch.spawn import spawn
+from baton.resilience.layout import launched_layout, requested_layout
+from baton.runs.directory import Run
+
+
+def train(config: Config) -> float | None:
+    """Train until the run ends or is stopped. Returns its validation loss, for sweepers."""
+    launched = launched_layout(config.trainer)
+    layout = launched or requested_layout(config.trainer)
+    check_batch(config, layout.world_size)
+    run = Run.of(config)
+    run.check(config)
+    check_targets(config)
+    is_new = not run.path.exists()
+    if launched or layout.world_size == 1:
+        from baton.resilience.attempt import run_attempt
+
+        code = run_attempt(config, layout)
+    else:
+        code = spawn("baton.launch.rank", to_yaml(config), layout.devices)
+    if code == InputError.exit_code and is_new and not launched:
+        run.discard_if_unused()
+    if code > 128:
+        raise SystemExit(code)  # a signal is meant for the whole sweep, not just this member
+    if code:
+        raise Reported(code)
+    return run.val_loss()

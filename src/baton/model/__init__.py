@@ -1,1 +1,0 @@
-"""The network, its loss, sampling and Hugging Face conversion, in plain torch."""

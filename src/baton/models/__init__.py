@@ -1,0 +1,1 @@
+"""The networks, their loss and first weights, and Hugging Face conversion, in plain torch."""

@@ -1,0 +1,147 @@
+"""The network: a decoder with RoPE, grouped-query attention, SwiGLU and RMSNorm.
+
+It is `transformers`' Llama, or Qwen3 with `qk_norm`. Shapes: B sequences, T tokens, D width,
+H heads, E the width of a head, V the vocabulary.
+"""
+
+import math
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from baton.config.schema import ModelConfig
+from baton.models.loss import chunk_loss, head_loss
+from baton.models.norm import RMSNorm
+
+# Matrix kernels are fastest on multiples of this. The extra rows are never scored or sampled.
+VOCAB_MULTIPLE = 64
+
+Rotation = tuple[Tensor, Tensor]
+
+
+class Cache(Protocol):
+    """Keys and values of earlier tokens, for sampling."""
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Remember `k` and `v`, and attend with `q` over all that the layer has seen."""
+
+
+def rotation(config: ModelConfig, positions: Tensor) -> Rotation:
+    """RoPE's cosines and sines, (B or 1, T, 1, E), for `positions` of shape (B or 1, T)."""
+    exponents = torch.arange(0, config.head_width, 2, device=positions.device) / config.head_width
+    frequencies = 1.0 / config.rope_theta**exponents
+    if scaling := config.rope_scaling:
+        turns = scaling.original_context * frequencies / (2 * math.pi)
+        span = scaling.high_freq_factor - scaling.low_freq_factor
+        kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
+        frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
+    angles = positions[:, :, None, None] * frequencies
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def rotate(x: Tensor, rope: Rotation) -> Tensor:
+    cos, sin = rope
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.head_width = width = config.head_width
+        self.q = nn.Linear(config.dim, config.n_heads * width, bias=False)
+        self.k = nn.Linear(config.dim, config.n_kv_heads * width, bias=False)
+        self.v = nn.Linear(config.dim, config.n_kv_heads * width, bias=False)
+        self.out = nn.Linear(config.n_heads * width, config.dim, bias=False)
+        self.q_norm = RMSNorm(width, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(width, config.norm_eps) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rope: Rotation, cache: Cache | None) -> Tensor:
+        heads = (*x.shape[:2], -1, self.head_width)  # (B, T, H, E)
+        q = rotate(self.q_norm(self.q(x).view(heads)), rope).transpose(1, 2)  # (B, H, T, E)
+        k = rotate(self.k_norm(self.k(x).view(heads)), rope).transpose(1, 2)
+        v = self.v(x).view(heads).transpose(1, 2)
+        if cache is None:
+            if q.is_cuda and q.dtype == torch.float32:  # its fused kernel has no grouped queries
+                group = q.shape[1] // k.shape[1]
+                k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        else:
+            mixed = cache.attend(self.layer, q, k, v)
+        output: Tensor = self.out(mixed.transpose(1, 2).flatten(2))  # (B, T, D)
+        return output
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate = nn.Linear(config.dim, config.mlp_dim, bias=False)
+        self.up = nn.Linear(config.dim, config.mlp_dim, bias=False)
+        self.out = nn.Linear(config.mlp_dim, config.dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.out(F.silu(self.gate(x)) * self.up(x))
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.attention_norm = RMSNorm(config.dim, config.norm_eps)
+        self.attention = Attention(config, layer)
+        self.mlp_norm = RMSNorm(config.dim, config.norm_eps)
+        self.mlp = SwiGLU(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, rope: Rotation, cache: Cache | None = None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), rope, cache))
+        output: Tensor = x + self.dropout(self.mlp(self.mlp_norm(x)))
+        return output
+
+
+class GPT(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        if config.vocab_size is None:
+            raise ValueError("ModelConfig.vocab_size must be set to build a GPT")
+        self.config = config
+        self.vocab_size = config.vocab_size
+        rows = math.ceil(config.vocab_size / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+        self.embedding = nn.Parameter(torch.empty(rows, config.dim))
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
+        self.norm = RMSNorm(config.dim, config.norm_eps)
+        # A tied model has no second parameter, so sharding and loading cannot break the tie.
+        self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(rows, config.dim))
+        self.chunk_loss = chunk_loss  # an attribute, so that a compiled one can take its place
+
+    @property
+    def head_weight(self) -> Tensor:
+        return self.embedding if self.head is None else self.head
+
+    def hidden(
+        self, tokens: Tensor, positions: Tensor | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        """The last layer's normalised output, (B, T, D), for `tokens` of shape (B, T)."""
+        if positions is None:
+            positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        rope = rotation(self.config, positions)
+        x = F.embedding(tokens, self.embedding)
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        for block in self.blocks:
+            x = block(x, rope, cache)
+        output: Tensor = self.norm(x)
+        return output
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.head_weight[: self.vocab_size])  # (..., V)
+
+    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Logits (B, T, V), or with `targets` (B, T) the summed loss of those that are not -100."""
+        hidden = self.hidden(tokens)
+        if targets is None:
+            return self.logits(hidden)
+        return head_loss(hidden, self.head_weight, targets, self.vocab_size, self.chunk_loss)

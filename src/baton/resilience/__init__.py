@@ -1,0 +1,1 @@
+"""The core: a Lightning Trainer that stops, saves, requeues and resumes exactly."""

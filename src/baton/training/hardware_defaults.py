@@ -1,0 +1,49 @@
+"""Settings that follow from the hardware: precision, compilation and micro-batch."""
+
+import copy
+import ctypes
+import gc
+import os
+import platform
+
+import torch
+
+from baton.config.schema import Config
+from baton.models import cost
+from baton.resilience.layout import Layout, host_memory
+
+
+def tune(config: Config, layout: Layout, device: torch.device) -> Config:
+    """Set up this process, and return a copy of `config` with nothing left on automatic."""
+    config = copy.deepcopy(config)
+    trainer, on_gpu = config.trainer, device.type == "cuda"
+    if trainer.precision == "auto":
+        bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        trainer.precision = "bf16-mixed" if bf16 else "32-true"
+    trainer.compile = trainer.compiles(device.type)
+    hardware = cost.Hardware(
+        device.type,
+        torch.cuda.get_device_properties(device).total_memory if on_gpu else host_memory(layout),
+        trainer.precision == "bf16-mixed",
+        layout.world_size,
+        trainer.shards(layout.world_size, layout.devices),
+    )
+    config.datamodule.micro_batch_size = cost.micro_batch_size(config, hardware)
+    if on_gpu:
+        gc.collect()  # a sweep's last member may still hold the GPU's memory, through a cycle
+    else:
+        keep_freed_memory()
+    if on_gpu and trainer.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    return config
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, and the next step faults its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(m_mmap_max, 0)
+        mallopt(m_trim_threshold, -1)

@@ -1,0 +1,87 @@
+"""What a user is told when an attempt ends."""
+
+import errno
+import logging
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+
+from baton.config.schema import Config
+from baton.errors import InputError
+from baton.hardware.rendezvous import NCCL_FAILED, is_nccl_error, one_line
+from baton.runs.attempts import Attempt
+from baton.runs.checkpoints import Checkpoint
+from baton.runs.directory import Run, as_typed
+from baton.training.startup import pin_inputs
+
+log = logging.getLogger(__name__)
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG)
+_COMPILE_ERRORS = ("InductorError", "BackendCompilerFailed", "TritonMissing", "GPUTooOldForTriton")
+
+
+def after_finish(run: Run, attempt: Attempt, sample: str) -> None:
+    loss = "" if attempt.val_loss is None else f", with a validation loss of {attempt.val_loss:.4f}"
+    log.info("Finished at step %d%s.", attempt.step, loss)
+    if sample:
+        log.info("A sample:\n")
+        print(sample, flush=True)
+    commands = [
+        f"baton generate {run} --prompt 'The '",
+        f"tensorboard --logdir {'logs' if str(run).startswith('logs/') else run}",
+    ]
+    if attempt.max_steps == attempt.step:
+        commands.append(f"baton resume {run} trainer.max_steps={2 * attempt.step}")
+    log.info("\nNext:%s", "".join(f"\n  {_scripts()}{command}" for command in commands))
+
+
+def already_finished(config: Config, checkpoint: Checkpoint) -> None:
+    log.info("Run %s is already finished, at step %d.", Run.of(config), checkpoint.progress().step)
+    try:
+        pin_inputs(config, checkpoint)
+    except InputError as error:  # the user may have meant to train on the new text
+        log.warning("%s", error)
+
+
+def after_stop(run: Run, attempt: Attempt) -> None:
+    step = attempt.saved_step
+    path = run.checkpoints / f"step_{step}"
+    saved = f" Emergency checkpoint: {as_typed(path)}" if path.exists() else ""
+    log.info("Stopped by %s at step %d.%s", attempt.cause, step, saved)
+    log.info("To continue, run the same command again, or: %sbaton resume %s", _scripts(), run)
+
+
+def known_cause(error: Exception) -> str | None:
+    """A message for the failures whose traceback would not help."""
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return f"{error}. Make room or mend the folder, then run the same command to resume."
+    nccl = f"{NCCL_FAILED}: {one_line(error)} " if is_nccl_error(error) else ""
+    if is_out_of_memory(error):
+        return (
+            f"{nccl}Out of memory. Lower datamodule.micro_batch_size, set "
+            "trainer.activation_checkpointing=true, or raise trainer.devices; none of them changes "
+            "the result. `baton plan` estimates what fits."
+        )
+    if nccl:
+        return f"{nccl}With NCCL_DEBUG=INFO it says more; NCCL_SOCKET_IFNAME chooses its interface."
+    if type(error).__name__ in _COMPILE_ERRORS:
+        words = textwrap.shorten(str(error).partition("Set TORCHDYNAMO_VERBOSE")[0], 400)
+        return (
+            f"torch.compile failed: {words.removesuffix('.')}. It needs gcc (g++ for a CPU) and "
+            "Python's headers on the node that trains. Provide them, or set trainer.compile=false."
+        )
+    return None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "Failed to CUDA calloc")
+    return isinstance(error, MemoryError) or any(words in str(error) for words in phrases)
+
+
+def _scripts() -> str:
+    """Where `baton` is, if not on the PATH: `make train` leaves its environment inactive."""
+    folder = Path(sys.executable).parent
+    return (
+        "" if shutil.which("baton") or not (folder / "baton").exists() else f"{as_typed(folder)}/"
+    )

@@ -1,0 +1,133 @@
+"""Rank 0's work before training: find the checkpoint, pin the inputs, and rewind the logs."""
+
+import logging
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from baton.config import identity
+from baton.config.schema import Config
+from baton.data.corpus import pin_corpus
+from baton.data.tokenizer import Tokenizer, is_at_hand, load_tokenizer
+from baton.errors import InputError
+from baton.inference.pretrained import Pretrained, open_pretrained
+from baton.models import cost
+from baton.runs import metrics
+from baton.runs.checkpoints import Checkpoint, Progress, saved_steps
+from baton.runs.directory import Run
+
+log = logging.getLogger(__name__)
+
+_LARGE_VOCABULARY = 2**17
+
+
+@dataclass
+class Startup:
+    """What every rank needs to begin."""
+
+    config: Config
+    checkpoint: Checkpoint | None
+    pin: dict[str, Any]
+    # Opened once for all ranks, since `init_from` may name a run that is still saving.
+    source: Pretrained | None = None
+
+    @property
+    def progress(self) -> Progress:
+        return self.checkpoint.progress() if self.checkpoint else Progress()
+
+    def tokenizer(self) -> Tokenizer:
+        """A run keeps the tokenizer it began with, and needs no network for it."""
+        if self.checkpoint:
+            return load_tokenizer(str(self.checkpoint.tokenizer_dir))
+        return load_tokenizer(
+            self.source.tokenizer if self.source else self.config.datamodule.tokenizer
+        )
+
+
+def pin_inputs(config: Config, checkpoint: Checkpoint | None, preparing: bool = False) -> Startup:
+    """Fetch what a new run needs, or check that a resumed one still has the same inputs."""
+    name = config.datamodule.tokenizer
+    source = open_pretrained(config.init_from) if config.init_from and not checkpoint else None
+    tokenizer = Startup(config, checkpoint, {}, source).tokenizer()
+    is_users_folder = Path(name).is_absolute() and Path(name).exists() and not config.init_from
+    if checkpoint and is_users_folder and load_tokenizer(name).fingerprint != tokenizer.fingerprint:
+        raise InputError(
+            f"datamodule.tokenizer={name} is not the tokenizer that this run began with. "
+            f"That one is in {checkpoint.tokenizer_dir}."
+        )
+    config = with_vocabulary(config, tokenizer)
+    if source:
+        source.fetch()
+    previous = checkpoint.pin() if checkpoint else None
+    pin = pin_corpus(config.datamodule, tokenizer, previous, preparing=preparing)
+    return Startup(config, checkpoint, pin, source)
+
+
+def with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
+    size = config.model.vocab_size or tokenizer.vocab_size
+    if size < tokenizer.vocab_size:
+        raise InputError(
+            f"model.vocab_size={size} is less than the tokenizer's {tokenizer.vocab_size} tokens."
+        )
+    return replace(config, model=replace(config.model, vocab_size=size))
+
+
+def with_likely_vocabulary(config: Config) -> Config:
+    """For estimates. Where the tokenizer is not at hand, they err on the large side."""
+    stored, name = Run.of(config).stored_config(), config.datamodule.tokenizer
+    size = config.model.vocab_size or (stored and stored.model.vocab_size)
+    if not size and is_at_hand(name):
+        size = load_tokenizer(name).vocab_size
+    return replace(config, model=replace(config.model, vocab_size=size or _LARGE_VOCABULARY))
+
+
+def open_run(run: Run, startup: Startup) -> int:
+    """Make the directory match the checkpoint. Returns the last step that had been logged."""
+    config, progress = startup.config, startup.progress
+    lengthened = run.check(config)
+    if startup.checkpoint:
+        log.info("Run %s: resuming from step %d.", run, progress.step)
+    else:
+        source = f", with the weights of {config.init_from}" if config.init_from else ""
+        log.info("Run %s: starting from step 0%s.", run, source)
+        run.mention_shorter_twins(config)
+        run.set_aside_orphaned_curves()
+    if lengthened:
+        log.info(
+            "Extending the run (%s). %s",
+            identity.describe(lengthened),
+            _schedule(lengthened, startup),
+        )
+    run.store(config)
+    _warn_if_disk_is_short(run, config)
+    metrics.rewind_events(run.path / "tensorboard", progress.logged_step)
+    return metrics.rewind_csv(run.metrics, progress.logged_step)
+
+
+def _schedule(lengthened: identity.Changes, startup: Startup) -> str:
+    name = startup.config.scheduler.name
+    if name == "constant" or "trainer.max_steps" not in lengthened:
+        return "The learning-rate schedule stays as it was."
+    return (
+        f"From step {startup.progress.step + 1} the learning rate follows the {name} schedule of "
+        f"a {startup.config.trainer.max_steps}-step run, so it rises again if it had decayed."
+    )
+
+
+def checkpoints_need(run: Run, config: Config) -> int:
+    """The bytes that the run's checkpoints will take, beyond what they take now."""
+    keep, steps = config.checkpoint, config.trainer.max_steps or 0
+    # One more than is kept, since the oldest goes only once the newest is whole.
+    count = keep.keep_last + 1 + keep.keep_best + steps // (keep.keep_every_n_steps or steps + 1)
+    return max(1, count - len(saved_steps(run.checkpoints))) * cost.checkpoint_bytes(config)
+
+
+def _warn_if_disk_is_short(run: Run, config: Config) -> None:
+    if (needed := checkpoints_need(run, config)) > (free := shutil.disk_usage(run.path).free):
+        log.warning(
+            "The checkpoints will need %.3g GB more, and the disk has %.3g GB free. "
+            "Make room, or lower checkpoint.keep_last.",
+            needed / 1e9,
+            free / 1e9,
+        )

@@ -1,0 +1,79 @@
+"""Tiny random models, built by `transformers`."""
+
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import transformers
+
+from baton.data.tokenizer import load_tokenizer
+from baton.errors import InputError
+from baton.inference.pretrained import Pretrained, open_pretrained
+
+VOCAB, EOS = 257, 256
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "llama-tied": {"tie_word_embeddings": True},
+    "llama-untied": {},
+    "llama3": {"rope_parameters": LLAMA3_ROPE},
+    "qwen3-tied": {"family": "qwen3", "tie_word_embeddings": True, "head_dim": 16},
+    "qwen3-untied": {"family": "qwen3", "head_dim": 16},
+}
+
+
+def save_tiny(folder: Path, family: str = "llama", shard_size: str = "1GB", **changes: Any) -> Any:
+    """Save a model with the byte tokenizer, and return it."""
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 64,
+        "initializer_range": 0.2,  # large enough for the context to decide the next token
+        "bos_token_id": EOS,
+        "eos_token_id": EOS,
+    }
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **settings | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if "norm" in name:  # at their initial 1, a swap of two norms would go unseen
+            torch.nn.init.uniform_(parameter, 0.5, 1.5)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    load_tokenizer("bytes").save(Path(folder))
+    return model
+
+
+def random_tokens(*shape: int) -> torch.Tensor:
+    return torch.randint(VOCAB, shape, generator=torch.Generator().manual_seed(1))
+
+
+def greedy(reference: Any, prompt: list[int], count: int) -> list[int]:
+    """The new tokens of `transformers`' generate, without end-of-text."""
+    ids = torch.tensor([prompt])
+    text = reference.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, pad_token_id=EOS
+    )
+    return [token for token in text[0, len(prompt) :].tolist() if token != EOS]
+
+
+def smollm2() -> Pretrained:
+    try:
+        pretrained = open_pretrained("HuggingFaceTB/SmolLM2-135M")
+        pretrained.fetch()
+    except InputError as error:
+        if "fetched" not in str(error) and "not found" not in str(error):
+            raise
+        pytest.skip(f"SmolLM2 cannot be downloaded here: {error}")
+    return pretrained
