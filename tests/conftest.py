@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from baton import cli
-from baton.commands.dispatch import dispatch
+from baton.cli import dispatch
 from baton.launch.exits import exit_code
 from baton.resilience import signals, slurm
 
@@ -38,7 +37,7 @@ class Result:
 def call_baton(*argv):
     out, err = io.StringIO(), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err):
-        code = exit_code(lambda: dispatch([str(word) for word in argv], cli.__doc__))
+        code = exit_code(lambda: dispatch([str(word) for word in argv]))
     return Result(code, out.getvalue(), err.getvalue())
 
 

@@ -17,19 +17,48 @@
 `baton COMMAND --help` says more, and `python run.py` is the same as `baton`.
 """
 
+import difflib
+import re
 import sys
+from importlib import import_module
 from typing import NoReturn
 
+import baton
+from baton.errors import InputError
 from baton.resilience import signals
 
-_WITHOUT_TRAINING = ("prepare", "plan", "doctor", "status", "generate", "eval", "export", "retry")
+# Each has a module in `commands/`, with a dataclass `Flags` and a function `run` that takes it.
+COMMANDS = ("prepare", "plan", "doctor", "resume", "status", "generate", "eval", "export", "retry")
 
 
 def main() -> NoReturn:
     argv = sys.argv[1:]
-    if not argv or argv[0] not in _WITHOUT_TRAINING:
+    if not argv or argv[0] == "resume" or argv[0] not in COMMANDS:
         signals.listen()  # before any slow import, so that no signal can kill a run
-    from baton.commands.dispatch import dispatch
     from baton.launch.exits import exit_code, run_and_exit
 
-    run_and_exit(lambda: exit_code(lambda: dispatch(argv, __doc__)))
+    run_and_exit(lambda: exit_code(lambda: dispatch(argv)))
+
+
+def dispatch(argv: list[str]) -> None:
+    """Run the command that `argv` names. Anything else is training."""
+    name = argv[0] if argv else ""
+    if name == "--version":
+        print(f"baton {baton.__version__}")
+    elif name in COMMANDS:
+        from baton.flags import parse
+
+        module = import_module(f"baton.commands.{'evaluate' if name == 'eval' else name}")
+        # Not inside Typer, which has exit codes of its own for Ctrl+C and a closed pipe.
+        module.run(parse(name, module.Flags, module.__doc__ or "", argv[1:]))
+    elif re.fullmatch("[a-z]+", name):
+        guess = difflib.get_close_matches(name, COMMANDS, n=1)
+        hint = f"Did you mean `baton {guess[0]}`?" if guess else "To train: baton experiment=NAME"
+        raise InputError(f"`{name}` is neither a command nor a KEY=VALUE override. {hint}")
+    else:
+        from baton.launch.compose import run_hydra
+        from baton.launch.train import train
+
+        if {"-h", "--help"} & set(argv):
+            print(__doc__)
+        run_hydra(train, argv, trains=True)

@@ -6,7 +6,6 @@ baton doctor experiment=fineweb_124m trainer.devices=4 hydra/launcher=submitit_s
 Give it the overrides of the run that you plan. It exits with 1 if a check fails.
 """
 
-import argparse
 import json
 import logging
 import platform
@@ -17,9 +16,12 @@ import tempfile
 import textwrap
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from baton.config.checks import check_batch
 from baton.config.schema import Config, TrainerConfig
@@ -28,6 +30,7 @@ from baton.doctor import GPUS, RANKS, RESUME, Check, verdicts
 from baton.doctor.folders import Folder, check_folder
 from baton.doctor.trials import Trials, shortened
 from baton.errors import BatonError, InputError, Reported
+from baton.flags import Overrides
 from baton.hardware.driver import NO_GPU
 from baton.hardware.rendezvous import NCCL_FAILED, NOT_MET
 from baton.launch import jobs, resources
@@ -47,11 +50,15 @@ _SPEEDS = ("speed, deterministic", "speed, not deterministic")
 _CULPRITS = {NO_GPU: GPUS, "GPU(s) a node": GPUS, NOT_MET: RANKS, NCCL_FAILED: RANKS}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print a list of check, ok and detail")
+@dataclass
+class Flags:
+    overrides: Overrides
+    json: Annotated[bool, Option("--json", help="print a list of check, ok and detail")] = False
 
 
-def doctor(args: argparse.Namespace, argv: Sequence[str]) -> None:
+def run(args: Flags) -> None:
+    argv = args.overrides
+
     def examine_and_report(config: Config) -> None:
         checks = examine(config, launcher_settings())
         print(json.dumps([*map(asdict, checks)], indent=1) if args.json else report(checks, argv))

@@ -5,15 +5,16 @@ baton eval logs/hf_wikitext/default --split test --stride 512
 
 from __future__ import annotations
 
-import argparse
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from baton.commands.model_arguments import add_device, add_model, require_positive
+from typer import Option
+
 from baton.errors import InputError
+from baton.flags import Device, Dtype, Model, TrustCode, require_positive
 from baton.hardware.devices import choose_device
 from baton.progress import progress
 
@@ -25,20 +26,34 @@ if TYPE_CHECKING:
 PUBLISHED_CONTEXT = 8192
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
-    add = parser.add_argument
-    add("--data", metavar="PATH", help="a file, folder or glob, or a run whose split to use")
-    add("--split", choices=("validation", "test"), help="of a run's data (default: validation)")
-    add("--text_field", help="with --data: the field that holds the text (default: the run's)")
-    add("--encoding", help="with --data: the files' encoding (default: UTF-8, or as marked)")
-    add("--context", type=int, help="tokens in a window (default: the model's context)")
-    add("--stride", type=int, help="tokens between windows (default: the context)")
-    add("--json", action="store_true", help="print loss, perplexity, bits_per_byte and tokens")
-    add_device(parser)
+@dataclass
+class Flags:
+    model: Model
+    data: Annotated[
+        str | None,
+        Option(metavar="PATH", help="a file, folder or glob, or a run whose split to use"),
+    ] = None
+    split: Annotated[
+        Literal["validation", "test"] | None, Option(help="of a run's data (default: validation)")
+    ] = None
+    text_field: Annotated[
+        str | None,
+        Option("--text_field", help="with --data: the text's field (default: the run's)"),
+    ] = None
+    encoding: Annotated[
+        str | None, Option(help="with --data: the files' encoding (default: UTF-8, or as marked)")
+    ] = None
+    context: Annotated[int | None, Option(help="tokens in a window (default: the model's)")] = None
+    stride: Annotated[int | None, Option(help="tokens between windows (default: context)")] = None
+    json: Annotated[
+        bool, Option("--json", help="print loss, perplexity, bits_per_byte and tokens")
+    ] = False
+    dtype: Dtype = "float32"
+    device: Device = "auto"
+    trust_code: TrustCode = False
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: Flags) -> None:
     from baton.inference.pretrained import open_pretrained
     from baton.models.huggingface import UnsupportedModel
     from baton.models.pretrained_files import ModelFiles
@@ -47,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
     if args.context:
         choose_stride(args, args.context)
     try:
-        pretrained = open_pretrained(args.model)
+        pretrained = open_pretrained(args.model, trust_code=args.trust_code)
     except UnsupportedModel:
         pretrained = None
     checkpoint = pretrained.checkpoint if pretrained else None
@@ -102,7 +117,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"tokens       {result.tokens:,} (context {context:,}, stride {stride:,})")
 
 
-def choose_stride(args: argparse.Namespace, context: int) -> int:
+def choose_stride(args: Flags, context: int) -> int:
     stride: int = args.stride or context
     if stride > context:
         raise InputError(
@@ -111,7 +126,7 @@ def choose_stride(args: argparse.Namespace, context: int) -> int:
     return stride
 
 
-def read_documents(args: argparse.Namespace, checkpoint: Checkpoint | None) -> list[str]:
+def read_documents(args: Flags, checkpoint: Checkpoint | None) -> list[str]:
     from baton.config.schema import DataConfig
     from baton.data.documents import documents, documents_at
     from baton.data.tokenizer import load_tokenizer

@@ -5,13 +5,15 @@ baton export logs/quickstart/default my-model
 
 from __future__ import annotations
 
-import argparse
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
 
 from baton import __version__
-from baton.commands.model_arguments import add_model, require_positive
 from baton.errors import InputError
+from baton.flags import Dtype, Model, TrustCode, require_positive
 from baton.runs.atomic import whole_folder
 
 if TYPE_CHECKING:
@@ -41,19 +43,22 @@ tokenizer = AutoTokenizer.from_pretrained({name!r})
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
-    parser.add_argument("out_dir", metavar="OUT_DIR", type=Path, help="a new or empty folder")
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
-    parser.add_argument("--context", type=int, help="the context to declare (default: as trained)")
+@dataclass
+class Flags:
+    model: Model
+    out_dir: Annotated[Path, Argument(metavar="OUT_DIR", help="a new or empty folder")]
+    overwrite: Annotated[bool, Option("--overwrite", help="replace an earlier export")] = False
+    context: Annotated[int | None, Option(help="to declare (default: as trained)")] = None
+    dtype: Dtype = "float32"
+    trust_code: TrustCode = False
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: Flags) -> None:
     from baton.inference.pretrained import open_pretrained
 
     require_positive(args, "context")
     target = check_target(args.out_dir, args.overwrite)
-    pretrained = open_pretrained(args.model)
+    pretrained = open_pretrained(args.model, trust_code=args.trust_code)
     context = args.context or pretrained.context
 
     import torch

@@ -3,47 +3,61 @@
 baton generate logs/quickstart/default --prompt "def " --max_tokens 200 --temperature 0.8
 """
 
-import argparse
 import json
 import re
 import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
-from baton.commands.model_arguments import add_device, add_model, require_positive
+from typer import Option
+
 from baton.data.readers import marked_encoding
 from baton.errors import InputError
+from baton.flags import Device, Dtype, Model, TrustCode, require_positive
 from baton.hardware.devices import choose_device
 from baton.inference.request import Request, printable
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--prompt", default="", help="the text to continue (default: none)")
-    source.add_argument("--prompts", type=Path, metavar="FILE", help="a prompt on each line")
-    source.add_argument("--interactive", action="store_true", help="ask for prompts in a loop")
-    for flag, kind, default, meaning in (
-        ("max_tokens", int, Request.max_tokens, "the most new tokens"),
-        ("temperature", float, Request.temperature, "0 is greedy"),
-        ("top_k", int, Request.top_k, "sample from the K likeliest tokens; 0 is off"),
-        ("top_p", float, Request.top_p, "sample from the fewest tokens that reach this mass"),
-        ("num_samples", int, 1, "completions of each prompt"),
-        ("batch_size", int, Request.batch_size, "completions made at once"),
-    ):
-        parser.add_argument(
-            f"--{flag}", type=kind, default=default, help=f"{meaning} (default: {default})"
-        )
-    parser.add_argument("--seed", type=int, help="makes sampling repeatable (default: random)")
-    parser.add_argument("--context", type=int, help="the most tokens seen (default: as trained)")
-    parser.add_argument("--json", action="store_true", help="print prompt, completion and tokens")
-    add_device(parser)
+@dataclass
+class Flags:
+    model: Model
+    prompt: Annotated[str, Option(help="the text to continue (default: none)")] = ""
+    prompts: Annotated[Path | None, Option(metavar="FILE", help="a prompt on each line")] = None
+    interactive: Annotated[bool, Option("--interactive", help="ask for prompts in a loop")] = False
+    max_tokens: Annotated[int, Option("--max_tokens", help="the most new tokens")] = (
+        Request.max_tokens
+    )
+    temperature: Annotated[float, Option(help="0 is greedy")] = Request.temperature
+    top_k: Annotated[
+        int, Option("--top_k", help="sample from the K likeliest tokens; 0 is off")
+    ] = Request.top_k
+    top_p: Annotated[
+        float, Option("--top_p", help="sample from the fewest tokens that reach this mass")
+    ] = Request.top_p
+    num_samples: Annotated[int, Option("--num_samples", help="completions of each prompt")] = 1
+    batch_size: Annotated[int, Option("--batch_size", help="completions made at once")] = (
+        Request.batch_size
+    )
+    seed: Annotated[int | None, Option(help="makes sampling repeatable (default: random)")] = None
+    context: Annotated[int | None, Option(help="the most tokens seen (default: as trained)")] = None
+    json: Annotated[bool, Option("--json", help="print prompt, completion and tokens")] = False
+    dtype: Dtype = "float32"
+    device: Device = "auto"
+    trust_code: TrustCode = False
+
+    def __post_init__(self) -> None:
+        given = [
+            f"--{flag}" for flag in ("prompt", "prompts", "interactive") if getattr(self, flag)
+        ]
+        if len(given) > 1:
+            raise InputError(f"{given[1]} is not allowed with {given[0]}: give one of them.")
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: Flags) -> None:
     require_positive(args, "num_samples")
     request = Request(
         read_prompts(args.prompts) if args.prompts else [args.prompt],
@@ -57,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
     )
     from baton.inference.pretrained import open_pretrained
 
-    pretrained = open_pretrained(args.model)
+    pretrained = open_pretrained(args.model, trust_code=args.trust_code)
 
     import torch
 

@@ -3,14 +3,19 @@
 baton plan experiment=fineweb_1b trainer.devices=8 --gpu h100 --mfu 0.4 --job_hours 4
 """
 
-import argparse
 import math
+from dataclasses import dataclass
+from typing import Annotated
+
+from typer import Option
 
 from baton.config.checks import check_batch
 from baton.config.schema import Config
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
+from baton.flags import Overrides
 from baton.hardware.gpus import GPUS
+from baton.launch.compose import run_hydra
 from baton.launch.resolve import launcher_settings
 from baton.launch.resources import job_layout
 from baton.models import cost
@@ -19,17 +24,31 @@ from baton.training.startup import with_vocabulary
 
 # Of each job, this goes to starting up and to the warning before its limit.
 _OVERHEAD_HOURS = 3 / 60
+_DEVICES = ", ".join([*GPUS, "cpu"])
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--gpu", type=str.lower, choices=[*GPUS, "cpu"], help="default: h100; cpu is this machine"
+@dataclass
+class Flags:
+    overrides: Overrides
+    gpu: Annotated[str | None, Option(help=f"{_DEVICES} (default: h100; cpu is this machine)")] = (
+        None
     )
-    parser.add_argument("--mfu", type=float, default=0.4, help="assumed MFU (default: 0.4)")
-    parser.add_argument("--job_hours", type=float, help="a job's limit (default: the launcher's)")
+    mfu: Annotated[float, Option(help="assumed MFU")] = 0.4
+    job_hours: Annotated[
+        float | None, Option("--job_hours", help="a job's limit (default: the launcher's)")
+    ] = None
+
+    def __post_init__(self) -> None:
+        self.gpu = self.gpu and self.gpu.lower()
+        if self.gpu not in (None, *GPUS, "cpu"):
+            raise InputError(f"--gpu is one of {_DEVICES}, not {self.gpu!r}.")
 
 
-def plan(config: Config, args: argparse.Namespace) -> None:
+def run(args: Flags) -> None:
+    run_hydra(lambda config: plan(config, args), args.overrides, trains=False)
+
+
+def plan(config: Config, args: Flags) -> None:
     launcher = launcher_settings()
     layout = job_layout(config.trainer, launcher)
     job_hours = launcher.get("timeout_min", 60) / 60 if args.job_hours is None else args.job_hours

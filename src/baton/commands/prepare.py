@@ -5,6 +5,7 @@ baton prepare experiment=hf_wikitext trainer.max_steps=20000
 
 import math
 import os
+from dataclasses import dataclass
 
 from rich.filesize import decimal
 
@@ -13,11 +14,22 @@ from baton.data.cache import cache_root
 from baton.data.stream import Stream, lookahead_batches
 from baton.data.text_source import TextSource
 from baton.errors import InputError
+from baton.flags import Overrides
+from baton.launch.compose import run_hydra
 from baton.progress import progress
 from baton.runs.checkpoints import newest_whole
 from baton.runs.directory import Run
 from baton.threads import Stop
 from baton.training.startup import pin_inputs
+
+
+@dataclass
+class Flags:
+    overrides: Overrides
+
+
+def run(args: Flags) -> None:
+    run_hydra(prepare, args.overrides, trains=False)
 
 
 def prepare(config: Config, *, max_download_bytes: int | None = None) -> None:

@@ -1,12 +1,13 @@
 """Continue a run from its own stored config, whatever the YAML says today.
 
+baton resume RUN [OVERRIDES...]
 baton resume logs/quickstart/default
 baton resume logs/quickstart/default trainer.max_steps=400 trainer.devices=2
 baton resume logs/hf_wikitext/default -m hydra/launcher=submitit_slurm
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,21 @@ from hydra.core.config_store import ConfigStore
 
 from baton.config.parse import absolute, literal
 from baton.errors import InputError
+from baton.flags import Overrides
 from baton.launch.compose import run_hydra
 from baton.launch.train import train
 from baton.runs.directory import Run
 
 _FIXED = ("experiment", "model", "datamodule", "optimizer", "scheduler", "trainer", "run_dir")
+
+
+@dataclass
+class Flags:
+    overrides: Overrides  # the first is the run
+
+
+def run(args: Flags) -> None:
+    resume(args.overrides)
 
 
 def resume(argv: Sequence[str]) -> None:

@@ -5,9 +5,12 @@ A rank that was killed cannot requeue itself, so the script does it:
     srun baton experiment=hf_wikitext || baton retry $?
 """
 
-import argparse
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
 
 from baton.config.schema import RequeueConfig
 from baton.errors import InputError, Reported
@@ -16,12 +19,13 @@ from baton.runs.attempts import CRASHES, Attempt, History
 from baton.runs.directory import Run, find_runs
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("status", type=int, help="srun's exit code, which this command passes on")
-    parser.add_argument("dir", nargs="?", default="logs", help="where the run is (default: logs)")
+@dataclass
+class Flags:
+    status: Annotated[int, Argument(metavar="STATUS", help="srun's exit code, which is passed on")]
+    dir: Annotated[str, Argument(metavar="DIR", help="where the run is")] = "logs"
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: Flags) -> None:
     if not (job_id := slurm.batch_job_id()):
         raise InputError("`baton retry` belongs in an sbatch script, after srun.")
     for candidate in find_runs(Path(args.dir).absolute()):

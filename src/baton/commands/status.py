@@ -6,10 +6,13 @@
 Goodput is the share of the attempts' time that went into steps which were kept.
 """
 
-import argparse
 import json
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
 
 from baton.config.parse import absolute
 from baton.errors import InputError
@@ -18,12 +21,15 @@ from baton.runs.directory import Run, as_typed, find_runs
 from baton.runs.status import Summary, job_of, summarise
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dir", nargs="?", help="a run, or a folder of runs (default: logs)")
-    parser.add_argument("--json", action="store_true", help="print a JSON list")
+@dataclass
+class Flags:
+    dir: Annotated[
+        str | None, Argument(metavar="DIR", help="a run, or a folder of runs (default: logs)")
+    ] = None
+    json: Annotated[bool, Option("--json", help="print a JSON list")] = False
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: Flags) -> None:
     root = Path(absolute(args.dir or "logs"))
     if args.dir and not root.is_dir():
         raise InputError(f"{args.dir} is not a directory.")

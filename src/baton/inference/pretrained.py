@@ -78,7 +78,7 @@ class Pretrained:
         return tokenizer
 
 
-def open_pretrained(name: str | os.PathLike[str]) -> Pretrained:
+def open_pretrained(name: str | os.PathLike[str], *, trust_code: bool = False) -> Pretrained:
     """Open a run directory, a checkpoint, a link to one, a Hugging Face folder or a Hub id."""
     name = os.fspath(name)
     if not name:
