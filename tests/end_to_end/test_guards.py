@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from baton.runs import checkpoint_store, lock
+from baton.runs import checkpoint_store
 from baton.runs.checkpoints import Checkpoint
 from tests.support import (
     RUN_PY,
@@ -221,7 +221,7 @@ def test_a_filesystem_without_locks_gets_a_warning(baton, base, workdir, monkeyp
     def unsupported(*args):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(lock, "fcntl", type("fcntl", (), vars(fcntl) | {"flock": unsupported}))
+    monkeypatch.setattr(fcntl, "flock", unsupported)
     result = baton(*base, "run_dir=run", "trainer.max_steps=1")
     assert result.code == 0 and "no locks" in result.err
 

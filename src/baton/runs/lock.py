@@ -4,9 +4,11 @@ import fcntl
 import logging
 import os
 import socket
-import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TextIO
+
+from filelock import FileLock, Timeout
 
 from baton.errors import InputError
 
@@ -16,19 +18,20 @@ log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 1.0
 
 
-def acquire(run_dir: Path) -> TextIO:
-    """Lock the run until the returned file is closed."""
-    file = (run_dir / ".lock").open("a+")
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while True:
+@contextmanager
+def acquire(run_dir: Path) -> Iterator[None]:
+    """Hold the run. A forked child, which may outlive this process, does not share the hold."""
+    path, job = run_dir / ".lock", os.environ.get("SLURM_JOB_ID")
+    holder = f"process {os.getpid()} on {socket.gethostname()}"
+    # Opened first, so that a folder which cannot be written is not taken for one without locks.
+    with path.open("a") as file, ExitStack() as held:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                file.close()
-                raise InputError(in_use(run_dir)) from None
-            time.sleep(0.05)
+            # A soft lock would outlive a holder that was killed on another node.
+            held.enter_context(FileLock(path, _PATIENCE_SECONDS, fallback_to_soft=False))
+        except Timeout:
+            raise InputError(in_use(run_dir)) from None
+        except PermissionError:  # filelock distrusts another user's file in a sticky folder
+            raise
         except OSError as error:
             log.warning(
                 "This filesystem has no locks (%s), so nothing stops a second launch from "
@@ -36,16 +39,14 @@ def acquire(run_dir: Path) -> TextIO:
                 error.strerror,
                 run_dir,
             )
-            break
-    file.truncate(0)
-    job = os.environ.get("SLURM_JOB_ID")
-    file.write(f"process {os.getpid()} on {socket.gethostname()}")
-    file.write(f" (SLURM job {job})" if job else "")
-    file.flush()
-    return file
+        file.truncate(0)
+        file.write(f"{holder} (SLURM job {job})" if job else holder)
+        file.flush()
+        yield
 
 
 def is_held(run_dir: Path) -> bool:
+    # Not a FileLock: that needs write access, and two that ask at once would see each other.
     try:
         with (run_dir / ".lock").open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
