@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from baton.commands.status import show_runs
 from baton.config.checks import check_batch
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
@@ -29,6 +28,7 @@ from baton.runs import lock
 from baton.runs.checkpoints import newest_whole
 from baton.runs.directory import Run, as_typed
 from baton.runs.status import Summary, job_of, summarise
+from baton.runs.status_table import show_runs
 from baton.training import messages
 from baton.training.startup import with_likely_vocabulary
 

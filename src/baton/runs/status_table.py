@@ -1,0 +1,76 @@
+"""Runs and their attempts, as tables."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from baton.runs.directory import as_typed
+from baton.runs.status import Summary
+
+_RUN = ("state", "job", "step", "loss", "val", "left", "tries", "redone", "goodput")
+_ATTEMPT = ("#", "started", "steps", "redone", "starting", "training", "saving", "ended by")
+_WORDS = ("state", "job", "started", "ended by")
+
+
+def show_runs(summaries: list[Summary]) -> None:
+    """Each run's path has a line of its own, so that it can be copied whole from 80 columns."""
+    header, *rows = _lines(_RUN, [*map(_run_cells, summaries)])
+    print(header)
+    for summary, row in zip(summaries, rows, strict=True):
+        print(as_typed(Path(summary["run_dir"])), row, sep="\n")
+        if summary["cause"]:
+            print(f"  cause: {summary['cause'].splitlines()[0]}")
+
+
+def show_attempts(history: list[Summary]) -> None:
+    print("", *_lines(_ATTEMPT, [*map(_attempt_cells, history)], gap=2), sep="\n")
+
+
+def _lines(headers: Sequence[str], rows: list[list[object]], gap: int = 1) -> list[str]:
+    """One for the header and one a row. No cell is wrapped, cut or read as markup."""
+    columns = (Column(name, justify="left" if name in _WORDS else "right") for name in headers)
+    table = Table(*columns, box=None, padding=(0, gap, 0, 0), pad_edge=False, min_width=78)
+    for row in rows:
+        table.add_row(*map(str, row))
+    console = Console(width=1000, height=1, markup=False, emoji=False)
+    lines = console.render_lines(table, pad=False)
+    return ["  " + "".join(segment.text for segment in line).rstrip() for line in lines]
+
+
+def _run_cells(summary: Summary) -> list[object]:
+    return [
+        summary["state"],
+        summary["job_id"] or "-",
+        f"{summary['step']}/{summary['max_steps'] or '?'}",
+        _number(summary["train_loss"], ".3f"),
+        _number(summary["val_loss"], ".3f"),
+        _duration(summary["seconds_left"]),
+        summary["attempts"],
+        summary["steps_redone"],
+        _number(summary["goodput"], ".0%"),
+    ]
+
+
+def _attempt_cells(attempt: Summary) -> list[object]:
+    return [
+        attempt["number"],
+        time.strftime("%b %d %H:%M", time.localtime(attempt["started"])),
+        f"{attempt['start_step']}-{attempt['step']}",
+        attempt["steps_redone"],
+        *(_duration(attempt[f"seconds_{kind}"]) for kind in ("starting", "training", "saving")),
+        attempt["cause"],
+    ]
+
+
+def _number(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
