@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from baton.data import blocks, download, order, parquet, readers, text_source, token_source
+from baton import hub
+from baton.data import blocks, order, parquet, readers, text_source, token_source
 from tests.hub_stand_in import HubStandIn
 
 
@@ -27,7 +28,7 @@ def small_blocks(monkeypatch: pytest.MonkeyPatch) -> None:
 
 @pytest.fixture
 def stand_in(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[HubStandIn]:
-    monkeypatch.setattr(download, "FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr(hub, "FIRST_BACKOFF_SECONDS", 0.001)
     with HubStandIn() as server:
         server.redirect(monkeypatch, tmp_path)
         yield server

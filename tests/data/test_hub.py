@@ -7,13 +7,16 @@ from dataclasses import replace
 
 import pytest
 
+from baton import hub
 from baton.commands.prepare import prepare
 from baton.config.schema import Config, TrainerConfig
-from baton.data import download, stream
+from baton.data import stream
 from baton.data.corpus import pin_corpus
 from baton.data.documents import documents
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError, SourceOutage
+from baton.models.pretrained_files import ModelFiles
+from baton.threads import Stop
 from tests.data.corpora import digests, file_bytes, files_config, make_texts, opened, take, write
 from tests.hub_stand_in import DROP, wikitext_files
 
@@ -93,6 +96,19 @@ def test_the_first_batch_comes_before_the_download_ends(stand_in, monkeypatch):
         released.set()
 
 
+def test_requests_grow_to_a_limit_and_read_ahead_no_further_than_asked(stand_in, monkeypatch):
+    monkeypatch.setattr(hub, "LARGEST_REQUEST", 400)
+    commit = stand_in.publish("acme/text", {"file": (content := os.urandom(3000))})
+    url, downloader = hub.file_url("acme/text", commit, "file"), hub.Downloader(0, Stop())
+    with hub.RemoteFile(url, len(content), downloader, ahead=100, until=1200) as file:
+        assert b"".join(file.read(50) for _ in range(24)) == content[:1200]
+        assert [request.sent for request in stand_in.downloads()] == [100, 200, 400, 400, 100]
+        stand_in.requests.clear()
+        file.seek(-900, os.SEEK_END)
+        assert (file.read(1000), file.read(1)) == (content[-900:], b"")
+        assert [request.sent for request in stand_in.downloads()] == [400, 400, 100]
+
+
 def test_resume_keeps_the_revision_and_fetches_no_finished_file(stand_in, tmp_path):
     stand_in.publish("acme/text", shards(20))
     pin = pin_corpus(CONFIG, BYTES)
@@ -166,12 +182,45 @@ def test_wrong_names_are_explained(stand_in, keys, message):
 
 
 def test_an_unreachable_hub_says_what_to_do(stand_in, monkeypatch):
-    monkeypatch.setattr(download, "FIRST_CONTACT_SECONDS", 0.1)
+    monkeypatch.setattr(hub, "FIRST_CONTACT_SECONDS", 0.1)
     stand_in.__exit__()
     with pytest.raises(InputError, match=r"Cannot reach.*baton prepare.*local copy"):
         pin_corpus(CONFIG, BYTES)
     with pytest.raises(InputError, match=r"Cannot reach.*baton prepare"):
         load_tokenizer("acme/tokenizer")
+
+
+def test_a_tokenizer_and_a_model_are_fetched_once(stand_in, tmp_path, monkeypatch):
+    template = stand_in.url + "/datasets/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    BYTES.save(tmp_path / "model")
+    files = {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
+    stand_in.publish("acme/model", files | {"config.json": b"{}", "model.safetensors": b"weights"})
+    for _ in range(2):
+        stand_in.requests.clear()
+        assert load_tokenizer("acme/model").fingerprint == BYTES.fingerprint
+        assert ModelFiles("acme/model").weights()[0].read_bytes() == b"weights"
+    assert not stand_in.requests
+    stand_in.publish("acme/gated", files)
+    stand_in.token = "hf_stand_in"
+    with pytest.raises(InputError, match="is gated"):
+        ModelFiles("acme/gated")
+
+
+@pytest.mark.parametrize(
+    ("status", "of_a_tokenizer", "of_a_model"),
+    [
+        (401, "answers 401.*HF_TOKEN", "was not found.*HF_TOKEN"),
+        (404, "answers 404", "was not found"),
+        (500, r"Cannot reach.*\(500\)", "config.json could not be fetched.*500"),
+    ],
+)
+def test_a_refused_tokenizer_or_model_is_explained(stand_in, status, of_a_tokenizer, of_a_model):
+    stand_in.fault = lambda request: status
+    with pytest.raises(InputError, match=of_a_tokenizer):
+        load_tokenizer("acme/model")
+    with pytest.raises(InputError, match=of_a_model):
+        ModelFiles("acme/model")
 
 
 def test_a_process_exits_cleanly_in_the_middle_of_a_download(stand_in, tmp_path):

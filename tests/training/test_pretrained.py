@@ -10,6 +10,7 @@ import transformers
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
+from baton import hub
 from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
 from baton.models import pretrained_files
@@ -30,7 +31,7 @@ def silent_hub(tmp_path, monkeypatch):
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(pretrained_files, "HUB_SECONDS", 0.2)
+        monkeypatch.setattr(hub, "FIRST_CONTACT_SECONDS", 0.2)
         yield tmp_path / "hub"
 
 

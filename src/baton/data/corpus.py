@@ -5,10 +5,9 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from baton import hub
 from baton.config.schema import DataConfig
-from baton.data import hub
 from baton.data.cache import Cache, cache_root, fingerprint
-from baton.data.download import HubUnreachable
 from baton.data.files import File, is_local
 from baton.data.splits import find_splits
 from baton.data.tokenizer import Tokenizer
@@ -87,7 +86,7 @@ def _list_on_hub(config: DataConfig, records: Cache, preparing: bool) -> Pin:
         return dict(known["listing"])
     try:
         listing = hub.list_dataset(config)
-    except HubUnreachable:
+    except hub.HubUnreachable:
         if not known:
             raise
         listing = known["listing"]

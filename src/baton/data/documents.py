@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from baton.config.schema import DataConfig
 from baton.data.corpus import Pin, hub_split, pin_corpus
-from baton.data.download import Downloader
 from baton.data.files import File, find_files
 from baton.data.parts import Parts
 from baton.data.splits import find_splits
@@ -13,6 +12,7 @@ from baton.data.stream import Stream
 from baton.data.text_source import TextSource
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
+from baton.hub import Downloader
 from baton.threads import Stop
 
 

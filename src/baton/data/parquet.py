@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from baton.data.download import Downloader, RemoteFile
 from baton.data.files import File
 from baton.data.readers import LONGEST_RECORD, Piece, missing_field
 from baton.errors import InputError
+from baton.hub import Downloader, RemoteFile
 
 PART_BYTES = 1 << 20
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
@@ -92,7 +92,9 @@ def _open(
 ) -> Iterator[Any]:
     try:
         with (
-            RemoteFile(file, downloader, ahead, until) if file.remote else pa.OSFile(file.location)
+            RemoteFile(file.location, file.size, downloader, ahead, until)
+            if file.remote
+            else pa.OSFile(file.location)
         ) as stream:
             yield stream
     except (pa.ArrowException, OSError, UnicodeError) as error:

@@ -9,10 +9,10 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from baton.config.schema import DataConfig
-from baton.data.download import Downloader
 from baton.data.files import File
 from baton.data.readers import Bookmark, Piece, Reader
 from baton.data.wikitext import join_articles
+from baton.hub import Downloader
 
 if TYPE_CHECKING:
     from baton.data.parquet import ParquetText

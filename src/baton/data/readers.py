@@ -9,20 +9,12 @@ from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 from baton.config.schema import DataConfig
-from baton.data.download import Downloader, RemoteFile
 from baton.data.files import File
 from baton.errors import InputError
+from baton.hub import Downloader, RemoteFile
 
 LONGEST_RECORD = 64 << 20
 PIECE_CHARS = 64 << 10
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _NOT_TEXT = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"%PDF-", b"PAR1\x15", b"\xfd7zXZ")
 _UNDECODABLE = "\udfff"  # No decoder produces a lone surrogate, so it can mark a bad byte.
 codecs.register_error("baton.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
@@ -199,7 +191,7 @@ class Reader:
     @contextmanager
     def _open(self, file: File, errors: str = "strict") -> Iterator[IO[str]]:
         raw: Any = (
-            RemoteFile(file, self._downloader, ahead=512 << 10, until=None)
+            RemoteFile(file.location, file.size, self._downloader, ahead=512 << 10)
             if file.remote
             else io.FileIO(file.location)
         )
@@ -249,7 +241,8 @@ class Reader:
 
 def marked_encoding(head: bytes) -> str | None:
     """The encoding that a file's byte-order mark names, if it has one."""
-    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    name = json.detect_encoding(head)  # Its other answers are guesses, for a file with no mark.
+    return name if name in ("utf-8-sig", "utf-16", "utf-32") else None
 
 
 def missing_field(what: str, field: str, fields: list[str]) -> str:

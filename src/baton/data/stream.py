@@ -5,12 +5,12 @@ import numpy as np
 from baton.config.schema import DataConfig
 from baton.data.blocks import Tokens
 from baton.data.corpus import Pin, Split, open_splits
-from baton.data.download import Downloader
 from baton.data.order import Order, Source, front_to_back
 from baton.data.text_source import TextSource
 from baton.data.token_source import TokenSource
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
+from baton.hub import Downloader
 from baton.threads import Stop
 
 LOOKAHEAD_TOKENS = 2 << 20

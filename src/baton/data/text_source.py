@@ -13,12 +13,12 @@ from baton.config.schema import DataConfig
 from baton.data.blocks import BLOCK_CHARS, Block, Tokens, cut_blocks, token_dtype
 from baton.data.cache import Cache, cache_root, fingerprint
 from baton.data.corpus import FORMAT_VERSION, Split
-from baton.data.download import Downloader
 from baton.data.order import Address, front_to_back, held_out_shares
 from baton.data.parts import Parts
 from baton.data.readers import Bookmark, Piece
 from baton.data.tokenizer import Tokenizer
 from baton.errors import BatonError
+from baton.hub import Downloader
 from baton.threads import Stop
 
 # How long another process may hold a claim before this one does the work as well.

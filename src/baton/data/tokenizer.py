@@ -1,18 +1,16 @@
 """The tokenizer: bytes, or any that Hugging Face's `tokenizers` can run."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import xxhash
 
-from baton.errors import InputError, http_status
-from baton.threads import Stop
+from baton.errors import InputError
+from baton.hub import FetchFailed, Repository
 
 END_OF_TEXT = "<|endoftext|>"
-HUB_TIMEOUT_SECONDS = 10
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
@@ -74,7 +72,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     if path.is_file() and path.name == "tokenizer.json":
         path = path.parent
     try:
-        return _read_folder(path if path.is_dir() else _fetch(name))
+        return _read_folder(path if path.is_dir() else _cached(name) or _fetch(name))
     except InputError:
         raise
     except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file.
@@ -86,14 +84,9 @@ def is_at_hand(name: str) -> bool:
     return name == "bytes" or Path(name).expanduser().exists() or _cached(name) is not None
 
 
-def _cached(repo: str) -> Path | None:
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    with suppress(errors.HFValidationError):
-        for name in ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt"):
-            if isinstance(cached := try_to_load_from_cache(repo, name), str):
-                return Path(cached).parent
-    return None
+def _cached(name: str) -> Path | None:
+    vocabularies = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
+    return next((path.parent for path in map(Repository(name).cached, vocabularies) if path), None)
 
 
 def _read_folder(folder: Path) -> Tokenizer:
@@ -132,52 +125,33 @@ def _read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes()))
 
 
-def _fetch(repo: str) -> Path:
-    """The folder in the Hub's cache that holds the tokenizer, downloaded if need be."""
-    import huggingface_hub as hub
-    from huggingface_hub import errors
+def _fetch(name: str) -> Path:
+    """Download the tokenizer, and return its folder in the Hub's cache."""
+    repo = Repository(name)
+    if not repo.has_valid_name():
+        raise InputError(f"The tokenizer {name} is not `bytes`, a folder or a Hub id.")
 
-    def exists(name: str) -> bool:
-        url = hub.hf_hub_url(repo, name)
-        try:
-            Stop().call(lambda: hub.get_hf_file_metadata(url), HUB_TIMEOUT_SECONDS)
-        except errors.EntryNotFoundError:
-            return False
-        except errors.HfHubHTTPError as error:
-            # Mirrors answer a bare 403 or 404 for a missing file, so an optional one may be absent.
-            if name != "tokenizer.json" and error.response.status_code in (403, 404):
-                return False
-            raise
-        return True
+    def present(*files: str) -> list[str]:
+        # Mirrors answer a bare 403 or 404 for a missing file.
+        return [file for file in files if repo.has(file, absent=(403, 404))]
 
     try:
-        if cached := _cached(repo):
-            return cached
-        names = ["tokenizer.json"]
-        if not exists("tokenizer.json"):
-            older = ("config.json", "merges.txt", "vocab.json", "tokenizer.model", "vocab.txt")
-            names = [name for name in older if exists(name)]
-        if not names:
-            raise InputError(f"The Hub repository {repo} holds no tokenizer.")
+        older = ("config.json", "merges.txt", "vocab.json", "tokenizer.model", "vocab.txt")
+        files = ["tokenizer.json"] if repo.has("tokenizer.json") else present(*older)
+        if not files:
+            raise InputError(f"The Hub repository {name} holds no tokenizer.")
         # The vocabulary comes last: once it is in the cache, the rest is there too.
-        names = [name for name in _SETTINGS_FILES if exists(name)] + names
-        with hub.utils.disable_progress_bars():  # type: ignore[attr-defined]
-            paths = [hub.hf_hub_download(repo, name) for name in names]
-        return Path(paths[-1]).parent
-    except InputError:
-        raise
-    except errors.HFValidationError as error:
-        raise InputError(f"The tokenizer {repo} is not `bytes`, a folder or a Hub id.") from error
-    except Exception as error:
-        status = http_status(error)
-        if status in (401, 403, 404):
+        paths = [repo.download(file, quiet=True) for file in present(*_SETTINGS_FILES) + files]
+        return paths[-1].parent
+    except FetchFailed as error:
+        if error.status in (401, 403, 404):
             raise InputError(
-                f"The tokenizer {repo} is not a folder, and the Hub answers {status} for it. "
+                f"The tokenizer {name} is not a folder, and the Hub answers {error.status} for it. "
                 "Check the spelling; for a gated or private model, set HF_TOKEN."
             ) from error
         raise InputError(
-            f"Cannot reach the Hugging Face Hub for the tokenizer {repo} "
-            f"({status or error}). Run `baton prepare` with the same overrides on a machine "
+            f"Cannot reach the Hugging Face Hub for the tokenizer {name} "
+            f"({error.status or error}). Run `baton prepare` with the same overrides on a machine "
             "that has a network, or set datamodule.tokenizer to a local folder or to `bytes`."
         ) from error
 

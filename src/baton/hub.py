@@ -1,0 +1,298 @@
+"""The client of the Hugging Face Hub: datasets, models and tokenizers. Imports no torch."""
+
+import logging
+import posixpath
+from collections.abc import Callable, Container
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import tenacity
+from fsspec.spec import AbstractBufferedFile
+
+from baton.config.schema import DataConfig
+from baton.errors import BatonError, InputError, SourceOutage, http_status
+from baton.threads import Stop, Stopped
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+FIRST_CONTACT_SECONDS = 12.0
+FIRST_BACKOFF_SECONDS = 0.5
+LARGEST_REQUEST = 8 << 20
+_WAYS_OUT = (
+    "Run `baton prepare` with the same overrides on a machine that has a network, "
+    "or set datamodule.path to a local copy of the dataset."
+)
+
+
+class HubUnreachable(InputError):
+    """The Hub did not answer before the run had started."""
+
+
+class FetchFailed(Exception):
+    """A repository's file could not be had. The caller knows what to advise."""
+
+    def __init__(self, filename: str, error: Exception) -> None:
+        from huggingface_hub.errors import GatedRepoError
+
+        super().__init__((str(error) or "no answer").splitlines()[0])
+        self.filename, self.status = filename, http_status(error)
+        self.gated = isinstance(error, GatedRepoError)
+
+
+@dataclass
+class Repository:
+    """A model's or a tokenizer's files, which are fetched whole into the Hub's own cache."""
+
+    name: str
+    revision: str | None = None
+
+    def has_valid_name(self) -> bool:
+        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+        try:
+            validate_repo_id(self.name)
+        except ValueError:
+            return False
+        return True
+
+    def cached(self, filename: str) -> Path | None:
+        """Needs no network."""
+        from huggingface_hub import try_to_load_from_cache
+
+        if not self.has_valid_name():
+            return None
+        path = try_to_load_from_cache(self.name, filename, revision=self.revision)
+        return Path(path) if isinstance(path, str) else None
+
+    def has(self, filename: str, absent: Container[int] = ()) -> bool:
+        """Ask the Hub, briefly. The HTTP statuses in `absent` mean no, rather than a failure."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        url, seconds = (
+            hf_hub_url(self.name, filename, revision=self.revision),
+            FIRST_CONTACT_SECONDS,
+        )
+        try:
+            # The client's timeout covers neither DNS nor the sum over a host's addresses.
+            Stop().call(lambda: get_hf_file_metadata(url, timeout=seconds), seconds)
+        except errors.EntryNotFoundError:
+            return False
+        except Exception as error:
+            failure = FetchFailed(filename, error)
+            if failure.status in absent and not failure.gated:
+                return False
+            raise failure from error
+        return True
+
+    def download(self, filename: str, quiet: bool = False) -> Path:
+        from huggingface_hub import hf_hub_download, utils
+
+        try:
+            with utils.disable_progress_bars() if quiet else nullcontext():  # type: ignore[attr-defined]
+                return Path(hf_hub_download(self.name, filename, revision=self.revision))
+        except Exception as error:  # the client lets its HTTP library's errors through
+            raise FetchFailed(filename, error) from error
+
+
+class Downloader:
+    """Makes a dataset's requests, and retries those that may succeed later."""
+
+    def __init__(self, retry_minutes: float, stop: Stop) -> None:
+        self.started = False  # Until then, a Hub that cannot be reached is the user's to mend.
+        self.before_request: Callable[[], None] = lambda: None
+        self._patience = retry_minutes * 60
+        self._stop = stop
+
+    def read(self, url: str, start: int, end: int) -> bytes:
+        from huggingface_hub import get_session
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        def request() -> bytes:
+            wanted = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+            response = get_session().get(
+                url,
+                headers=build_hf_headers() | wanted,
+                follow_redirects=True,
+                timeout=30,
+            )
+            response.raise_for_status()
+            content = (
+                response.content if response.status_code == 206 else response.content[start:end]
+            )
+            if len(content) != end - start:
+                raise ConnectionError("the answer was cut short")
+            return content
+
+        self.before_request()
+        return self.retrying(request, url, timeout=300)
+
+    def retrying(self, request: Callable[[], T], what: str, timeout: float) -> T:
+        def has_started(error: BaseException | None) -> bool:
+            return self.started or http_status(error) is not None
+
+        def give_up(state: tenacity.RetryCallState) -> bool:
+            early = min(self._patience, FIRST_CONTACT_SECONDS / 2)
+            patience = self._patience if has_started(_error(state)) else early
+            return (state.seconds_since_start or 0) >= patience
+
+        def pause(state: tenacity.RetryCallState) -> float:
+            headers = getattr(getattr(_error(state), "response", None), "headers", {})
+            asked = str(headers.get("Retry-After", ""))
+            backoff = tenacity.wait_exponential(FIRST_BACKOFF_SECONDS, max=30)(state)
+            left = self._patience - (state.seconds_since_start or 0)
+            return max(0.0, min(max(backoff, int(asked) if asked.isdigit() else 0), left))
+
+        def warn(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number > 1 and has_started(_error(state)):
+                cause = _cause(_error(state))
+                log.warning("%s: %s. Trying again in %.0f s.", what, cause, state.upcoming_sleep)
+
+        retry = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            stop=give_up,
+            wait=pause,
+            sleep=self._stop.sleep,
+            before_sleep=warn,
+            reraise=True,
+        )
+        try:
+            return retry(lambda: self._stop.call(request, timeout))
+        except (Stopped, BatonError):
+            raise
+        except Exception as error:
+            if http_status(error) and not _may_pass(error):
+                raise _refusal(what, error) from error
+            if has_started(error):
+                raise SourceOutage(
+                    f"Gave up on {what} ({_cause(error)}); datamodule.retry_minutes is "
+                    f"{self._patience / 60:g}. The same command resumes once the Hub is back."
+                ) from error
+            raise _unreachable(what, error) from error
+
+
+class RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
+    """A dataset's file. Requests grow while reading goes on, and read ahead up to `until`."""
+
+    def __init__(
+        self, url: str, size: int, downloader: Downloader, ahead: int, until: int | None = None
+    ) -> None:
+        self._downloader, self._ahead, self._until = downloader, ahead, until or size
+        self.details = {"name": url, "size": size}
+        super().__init__(fs=None, path=url, cache_type="readahead")
+
+    def read(self, length: int = -1) -> Any:
+        # fsspec fetches this much beyond what is asked for.
+        self.cache.blocksize = max(0, min(self._ahead, self._until - self.loc) - length)
+        return super().read(length)
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        self._ahead = min(2 * self._ahead, LARGEST_REQUEST)
+        return b"".join(
+            self._downloader.read(self.path, first, min(first + LARGEST_REQUEST, end))
+            for first in range(start, end, LARGEST_REQUEST)
+        )
+
+
+def file_url(dataset: str, revision: str, name: str) -> str:
+    from huggingface_hub import constants
+
+    return f"{constants.ENDPOINT}/datasets/{dataset}/resolve/{revision}/{quote(name)}"
+
+
+def list_dataset(config: DataConfig) -> dict[str, Any]:
+    """The commit that the revision names now, and the (name, size) of each split's files."""
+    from huggingface_hub import HfApi
+
+    dataset, api = str(config.path), HfApi()
+    if dataset.count("/") != 1:
+        raise InputError(
+            f"datamodule.path={dataset} is neither a local path nor a Hub dataset's id. "
+            "An id includes its owner, as in Salesforce/wikitext."
+        )
+
+    def ask(request: Callable[[], T], timeout: float) -> T:
+        try:
+            return Downloader(0.1, Stop()).retrying(request, f"the dataset {dataset}", timeout)
+        except SourceOutage as outage:
+            raise _unreachable(f"the dataset {dataset}", outage.__cause__) from outage
+
+    def sizes_in(folder: str) -> dict[str, int]:
+        tree = api.list_repo_tree(dataset, folder or None, repo_type="dataset", revision=commit)
+        return {entry.path: getattr(entry, "size", 0) for entry in tree}
+
+    info = ask(lambda: api.dataset_info(dataset, revision=config.revision), FIRST_CONTACT_SECONDS)
+    commit = str(info.sha)
+    available = ask(lambda: _resolve_splits(config, commit), timeout=600)
+    wanted = {
+        "train": config.train_split,
+        "validation": config.val_split,
+        "test": config.test_split,
+    }
+    for split, name in wanted.items():
+        # Many datasets lack the usual validation or test split, but any other name must exist.
+        if name and name not in available and (split == "train" or name != split):
+            raise InputError(f"{dataset} has no split '{name}'. It has: {', '.join(available)}.")
+    splits = {split: available[name] for split, name in wanted.items() if name in available}
+    folders = {posixpath.dirname(name) for names in splits.values() for name in names}
+    sizes = ask(lambda: {n: s for f in sorted(folders) for n, s in sizes_in(f).items()}, 600)
+    listing = {split: [[name, sizes[name]] for name in names] for split, names in splits.items()}
+    return {"revision": commit, "hub": listing}
+
+
+def _resolve_splits(config: DataConfig, commit: str) -> dict[str, list[str]]:
+    """Let `datasets` apply the dataset card's configurations and its own rules for file names."""
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    datasets.disable_progress_bars()
+    try:
+        builder = datasets.load_dataset_builder(config.path, config.config, revision=commit)
+    except (ValueError, RuntimeError, FileNotFoundError) as error:
+        raise InputError(
+            f"Cannot use the dataset {config.path} (datamodule.config={config.config}): {error}"
+        ) from error
+    return {
+        str(split): sorted(url.partition(f"@{commit}/")[2] for url in urls)
+        for split, urls in builder.config.data_files.items()
+    }
+
+
+def _error(state: tenacity.RetryCallState) -> BaseException | None:
+    return state.outcome.exception() if state.outcome else None
+
+
+def _cause(error: BaseException | None) -> str:
+    return (
+        f"HTTP {http_status(error)}" if http_status(error) else str(error) or type(error).__name__
+    )
+
+
+def _may_pass(error: BaseException) -> bool:
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    if status := http_status(error):
+        return status in (408, 429) or status >= 500
+    return isinstance(error, Exception) and not isinstance(
+        error, Stopped | BatonError | OfflineModeIsEnabled
+    )
+
+
+def _unreachable(what: str, error: BaseException | None) -> HubUnreachable:
+    return HubUnreachable(
+        f"Cannot reach the Hugging Face Hub for {what} ({_cause(error)}). {_WAYS_OUT}"
+    )
+
+
+def _refusal(what: str, error: BaseException) -> InputError:
+    advice = {
+        401: "It is private, gated or misspelt: set HF_TOKEN to a token with access.",
+        403: "Your HF_TOKEN has no access to it: ask for access on the dataset's page.",
+        404: "It was not found: check datamodule.path and datamodule.revision.",
+    }
+    return InputError(
+        f"The Hub refused {what} ({_cause(error)}). {advice.get(http_status(error) or 0, '')}"
+    )
