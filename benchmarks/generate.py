@@ -22,7 +22,6 @@ from baton.config.schema import ModelConfig
 from baton.data.tokenizer import load_tokenizer
 from baton.models.export import write_model
 from baton.models.gpt import GPT
-from baton.models.init import initial_rows
 
 PROMPT = "The history of the city begins with a small settlement on the northern bank of the river"
 
@@ -31,8 +30,6 @@ def write_random_model(folder: Path) -> None:
     tokenizer = load_tokenizer("openai-community/gpt2")
     shape = yaml.safe_load((files("baton.configs") / "model/gpt_40m.yaml").read_text())
     model = GPT(ModelConfig(**shape, vocab_size=tokenizer.vocab_size))
-    for name, parameter in model.named_parameters():
-        parameter.data = initial_rows(model, 0, name, range(len(parameter)))
     write_model(folder, model, 1024, tokenizer.eos_id)
     tokenizer.save(folder)
 

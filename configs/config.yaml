@@ -3,11 +3,12 @@ defaults:
   - _self_
   - model: gpt_40m
   - datamodule: python_stdlib
+  - loss: cross_entropy
   - optimizer: adamw
   - scheduler: cosine
   - trainer: default
   - logger: tensorboard
-  - callbacks: none
+  - callbacks: hpc_checkpoint
   - experiment: quickstart
 
 experiment_name: ${hydra:runtime.choices.experiment}

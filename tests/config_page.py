@@ -36,9 +36,9 @@ callbacks:
     _target_: my_module.MyCallback  # found in the working directory, or installed
 ```
 
-On the command line that callback is `+callbacks.mine._target_=my_module.MyCallback`. Callbacks can
-monitor `train/loss` and `val/loss`. What they log goes to the loggers, and not to `metrics.csv`. No
-`ModelCheckpoint` is needed: the `checkpoint` keys do its work, and only their checkpoints are resumed.
+On the command line that callback is `+callbacks.mine._target_=my_module.MyCallback`.
+[Your own code](own-code.md) has the rest: the model, the loss, the optimizer, the data, and
+`+trainer.NAME=` for Lightning's other arguments.
 
 Tab completion comes from `eval "$(baton -sc install=bash)"`. Quote a `max_time` with colons in YAML,
 which would otherwise read it as a number in base 60.

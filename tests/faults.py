@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from fractions import Fraction
 from pathlib import Path
 
 from lightning.pytorch import Callback
@@ -11,8 +12,11 @@ from baton.resilience import signals
 
 
 class OddState(Callback):
+    def __init__(self, kind):
+        self.kind = kind
+
     def state_dict(self):
-        return {"folder": Path()}
+        return {"value": Fraction(1, 3) if self.kind == "odd" else lambda: 0}
 
 
 class Fault(Callback):

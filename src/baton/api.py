@@ -5,7 +5,9 @@
     module = api.load("logs/quickstart/default")
     print(api.generate(module, "def ", max_tokens=50)[0].completion)
 
-`docs/using-the-model.md` also shows `predict` and `validate` with your own `Trainer`.
+    api.Trainer(default_root_dir="logs/mine", max_epochs=50).fit(my_module, my_loader)
+
+`docs/using-the-model.md` shows more of the first, and `docs/trainer.md` of the second.
 """
 
 import os
@@ -19,16 +21,25 @@ import torch
 from baton.data.datamodule import TextDataModule
 from baton.errors import InputError
 from baton.hardware.devices import choose_device
+from baton.inference.lightning import inference_trainer
 from baton.inference.pretrained import Pretrained, open_pretrained
 from baton.inference.request import Completion, Request
-from baton.resilience.loop import inference_trainer
+from baton.models.gpt import GPT
+from baton.models.network import device_of
+from baton.resilience.environment import RequeueEnvironment
+from baton.resilience.hpc_checkpoint import HpcCheckpoint
+from baton.resilience.trainer import Trainer
 from baton.training.module import GPTModule
 
 __all__ = [
+    "GPT",
     "Completion",
     "GPTModule",
+    "HpcCheckpoint",
     "Request",
+    "RequeueEnvironment",
     "TextDataModule",
+    "Trainer",
     "generate",
     "load",
     "load_datamodule",
@@ -37,19 +48,21 @@ __all__ = [
 Source = str | os.PathLike[str] | Pretrained
 
 
-def _open(source: Source) -> Pretrained:
-    return source if isinstance(source, Pretrained) else open_pretrained(source)
+def _open(source: Source, trust_code: bool = False) -> Pretrained:
+    return source if isinstance(source, Pretrained) else open_pretrained(source, trust_code)
 
 
-def load(source: Source, dtype: torch.dtype = torch.float32) -> GPTModule:
+def load(
+    source: Source, dtype: torch.dtype = torch.float32, *, trust_code: bool = False
+) -> GPTModule:
     """Load a run directory, a checkpoint, a link to one, a Hugging Face folder or a Hub id.
 
     The module is on the CPU and in eval mode, and has `.model`, `.tokenizer` and `.config`.
+    A network of the user's own classes is built only with `trust_code`.
     """
-    pretrained = _open(source)
-    return GPTModule(
-        pretrained.config(), pretrained.load_tokenizer(), pretrained.load(dtype)
-    ).eval()
+    pretrained = _open(source, trust_code)
+    model = pretrained.load(dtype)
+    return GPTModule(pretrained.config(), pretrained.load_tokenizer(), model).eval()
 
 
 def generate(
@@ -65,8 +78,10 @@ def generate(
     """
     if not isinstance(prompts, Request):
         prompts = Request([prompts] if isinstance(prompts, str) else list(prompts))
-    request = replace(prompts, **{"fused": True, **options})
-    home = module.model.embedding.device
+    request = replace(prompts, **options)
+    if module._trainer and module._trainer.state.status == "running":
+        return module.predict_step(request)  # from a callback, where a second Trainer would intrude
+    home = device_of(module)
     if accelerator in ("auto", "gpu", "cuda") and not torch.backends.mps.is_available():
         accelerator = "cuda" if home.type == "cuda" else choose_device(accelerator)
     trainer = inference_trainer(accelerator, home if accelerator == home.type else None)
@@ -93,6 +108,8 @@ def load_datamodule(source: Source, /, **changes: Any) -> TextDataModule:
     config = pretrained.config()
     if not pretrained.checkpoint and "source" not in changes:
         raise InputError('A Hugging Face model has no data: give source="files" and path=...')
+    if config.datamodule.node and "source" not in changes:
+        raise InputError('This run had a datamodule of its own: give source="files" and path=...')
     # The pin names the run's own text, so it holds only while the same text is meant.
     same_text = changes.keys() <= {
         "seq_len",

@@ -1,5 +1,7 @@
 """Failures with a known cause. The command line shows them as one message, with no traceback."""
 
+import signal
+
 
 class BatonError(Exception):
     """A failure that the message explains in full."""
@@ -17,6 +19,15 @@ class SourceOutage(BatonError):
     """The data's source stayed unreachable. The run can be resumed once it is back."""
 
     exit_code = 75
+
+
+class Interrupted(SystemExit):
+    """The ranks agreed to end this attempt, and have saved. `cause` is as the run records it."""
+
+    def __init__(self, cause: str) -> None:
+        by_signal = cause.startswith("SIG")
+        super().__init__(128 + signal.Signals[cause] if by_signal else SourceOutage.exit_code)
+        self.cause = cause
 
 
 class Reported(BatonError):

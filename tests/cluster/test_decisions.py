@@ -9,8 +9,9 @@ from baton.config.schema import RequeueConfig, TrainerConfig
 from baton.errors import BatonError, InputError
 from baton.hardware.driver import Card, fitting_cuda
 from baton.hardware.gpus import peak_flops
+from baton.hardware.layout import launched_layout
 from baton.launch import partitions, resources
-from baton.resilience.layout import Layout, launched_layout
+from baton.resilience.layout import Layout
 from baton.resilience.requeue import check_budget
 from baton.runs.attempts import Attempt, History, goodput
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from baton.commands.doctor import report
 from baton.doctor import Check, folders
+from baton.doctor.examination import report
 from baton.doctor.folders import Folder, check_folder
 from baton.doctor.verdicts import Outcome, exact_resume
 from baton.resilience.layout import Layout

@@ -8,13 +8,13 @@ from dataclasses import replace
 import pytest
 
 from baton import hub
-from baton.commands.prepare import prepare
 from baton.config.schema import Config, TrainerConfig
 from baton.data import stream
 from baton.data.corpus import pin_corpus
 from baton.data.documents import documents
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError, SourceOutage
+from baton.launch.prepare import prepare
 from baton.models.pretrained_files import ModelFiles
 from baton.threads import Stop
 from tests.data.corpora import digests, file_bytes, files_config, make_texts, opened, take, write

@@ -95,9 +95,9 @@ def test_ctrl_c_saves_even_if_it_ended_the_reader_of_the_output(base, workdir):
 
 
 def test_a_newer_format_is_refused_by_name(stoppable, argv):
-    (SHELF / "step_9/manifest.json").write_text(json.dumps({"format_version": 2}))
+    (SHELF / "step_9/manifest.json").write_text(json.dumps({"format_version": 3}))
     result = stoppable(*argv)
-    assert result.code == 2 and "format 2" in result.err
+    assert result.code == 2 and "format 3" in result.err
 
 
 def test_a_kill_between_the_renames_of_a_replacement_loses_nothing(stoppable, argv):
@@ -112,7 +112,7 @@ class Trap:
         return os.mkdir, ("sprung",)
 
 
-@pytest.mark.parametrize("name", ["model/.metadata", "callbacks.pt"])
+@pytest.mark.parametrize("name", ["model/.metadata", "state.ckpt"])
 def test_a_checkpoint_runs_none_of_its_authors_code(stoppable, argv, name):
     (SHELF / "step_9" / name).write_bytes(pickle.dumps(Trap(), protocol=2))
     reseal(SHELF / "step_9")

@@ -1,7 +1,10 @@
 """One process, real signals: wherever a run is stopped, it ends as the reference does."""
 
 import json
+import os
 import shutil
+import signal
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -9,7 +12,7 @@ import torch
 import yaml
 
 from baton.runs.attempts import History
-from baton.training.fit import Training
+from baton.training.module import GPTModule
 from tests.support import (
     ROOT,
     assert_same_run,
@@ -91,14 +94,9 @@ def test_steps_past_the_checkpoint_are_logged_once(baton, base, reference, workd
     assert (summary["attempts"], summary["steps_redone"]) == (2, 3)
 
 
-def test_lightnings_hpc_lookup_resumes(stoppable, base, reference, workdir, monkeypatch):
-    argv = [*base, "run_dir=run", fault("backward@9@SIGTERM")]
-    stoppable(*argv)
+def test_the_hpc_link_leads_to_the_epochs_newest_checkpoint(stoppable, base, workdir):
+    stoppable(*base, "run_dir=run", fault("backward@9@SIGTERM"))
     assert (RUN / "hpc_ckpt_1.ckpt").readlink() == Path("checkpoints/step_9")
-    fit = Training.fit
-    monkeypatch.setattr(Training, "fit", lambda training, *paths: fit(training, "hpc", None))
-    assert stoppable(*argv).code == 0
-    assert_same_run(RUN, reference())
 
 
 def test_a_moved_run_resumes_from_its_stored_config(stoppable, base, reference, workdir):
@@ -188,15 +186,45 @@ def test_a_callbacks_state_survives_a_stop(stoppable, base, workdir):
 
 
 def test_a_stop_that_a_callback_asked_for_is_remembered(stoppable, base, workdir):
-    argv = [*base, "run_dir=run", fault("backward@3@should_stop", "validation@3@SIGTERM")]
+    argv = [*base, "run_dir=run", fault("backward@3@should_stop", "gradients@3@SIGTERM")]
     assert [stoppable(*argv).code for _ in "ab"] == [143, 0]
     assert len(rows(RUN)) == 3 and rows(RUN)[-1]["val/loss"]
 
 
-def test_a_state_that_could_not_be_loaded_is_left_out_with_a_warning(stoppable, base, workdir):
-    argv = [*base, "run_dir=run", "+callbacks.odd._target_=tests.faults.OddState"]
-    assert "OddState is not saved" in stoppable(*argv, fault("backward@2@SIGTERM")).err
-    assert stoppable(*argv).code == 0
+def test_a_signal_cuts_a_validation_short_where_no_hook_has_begun_it(
+    stoppable, base, reference, workdir, monkeypatch
+):
+    batches, validation_step = [], GPTModule.validation_step
+
+    def signalling(module, batch, batch_idx):
+        batches.append((module.global_step, batch_idx))
+        if batches == [(5, 0)]:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return validation_step(module, batch, batch_idx)
+
+    expected = reference()
+    monkeypatch.setattr(GPTModule, "validation_step", signalling)
+    assert [stoppable(*base, "run_dir=run").code for _ in "ab"] == [143, 0]
+    assert batches[:3] == [(5, 0), (5, 0), (5, 1)]
+    assert_same_run(RUN, expected)
+
+
+@pytest.mark.parametrize("kind", ["odd", "unpicklable"])
+def test_a_state_that_could_not_be_loaded_is_named_first_and_never_dropped(
+    stoppable, base, workdir, kind
+):
+    odd = f"+callbacks.odd={{_target_:tests.faults.OddState,kind:{kind}}}"
+    argv = [*base, "run_dir=run", odd, fault("backward@2@SIGTERM")]
+    said = stoppable(*argv).err
+    assert said.index("The state of the callback OddState") < said.index("step 1/")
+    refused = stoppable(*argv)
+    assert (
+        refused.code == 2 and ("add_safe_globals" if kind == "odd" else "OddState") in refused.err
+    )
+    assert weights(RUN)
+    if kind == "odd":
+        with torch.serialization.safe_globals([Fraction]):
+            assert stoppable(*argv).code == 0
 
 
 def test_wandb_keeps_one_run_id(stoppable, base, workdir):

@@ -26,20 +26,18 @@ def tokens(model, prompts, context=64, **options):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("fused", [False, True])
-def test_greedy_equals_transformers_batched_and_alone(tmp_path, variant, fused):
+def test_greedy_equals_transformers_batched_and_alone(tmp_path, variant):
     reference = save_tiny(tmp_path, **VARIANTS[variant])
     model = open_pretrained(tmp_path).load()
     expected = [greedy(reference, BYTES.encode(prompt) or [EOS], 16) for prompt in PROMPTS]
     for size in (1, 3):
-        options = {"temperature": 0, "max_tokens": 16, "batch_size": size, "fused": fused}
+        options = {"temperature": 0, "max_tokens": 16, "batch_size": size}
         assert tokens(model, PROMPTS, **options) == expected
 
 
 @pytest.mark.parametrize("context", [1, 5, 16])
-@pytest.mark.parametrize("fused", [False, True])
-def test_cached_equals_uncached_past_the_context(model, context, fused):
-    cached = tokens(model, PROMPTS, context, temperature=0, max_tokens=30, fused=fused)
+def test_cached_equals_uncached_past_the_context(model, context):
+    cached = tokens(model, PROMPTS, context, temperature=0, max_tokens=30)
     assert max(map(len, cached)) > context
     for prompt, new in zip(PROMPTS, cached, strict=True):
         text = BYTES.encode(prompt) or [EOS]
@@ -76,16 +74,6 @@ def test_padding_is_never_sampled(tmp_path):
     model = open_pretrained(tmp_path).load()
     model.head.data[VOCAB:].normal_(std=100)
     assert max(max(row, default=0) for row in tokens(model, PROMPTS, max_tokens=20)) < VOCAB
-
-
-def test_fusing_leaves_the_model_unchanged_and_trainable(model):
-    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    with torch.inference_mode():
-        tokens(model, ["a"], max_tokens=2, fused=True)
-    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    model(torch.tensor([[1, 2]]), torch.tensor([[2, 3]])).backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
-    assert tokens(model, ["a"], max_tokens=8, fused=True) == tokens(model, ["a"], max_tokens=8)
 
 
 def test_diverged_weights_are_reported(model):

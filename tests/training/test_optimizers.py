@@ -9,15 +9,12 @@ from baton.models.gpt import GPT
 from baton.models.init import initial_rows
 from baton.training.muon import orthogonalise
 from baton.training.optimizers import build_optimizer, lr_factor
-from baton.training.sharding import initialise
 
 SHAPE = {"dim": 32, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "mlp_dim": 48, "vocab_size": 640}
 
 
 def make_model(**changes):
-    model = GPT(ModelConfig(**SHAPE | changes))
-    initialise(model, seed=0)
-    return model
+    return GPT(ModelConfig(**SHAPE | changes))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +66,7 @@ def test_muon_follows_torchs_muon_and_adamw():
 def test_initial_weights_do_not_depend_on_the_shard():
     model = make_model(vocab_size=600)
     for rows in (range(1), range(250, 515), range(590, 640), range(640, 640)):
-        part = initial_rows(model, 0, "embedding", rows)
+        part = initial_rows(model.config, 0, "embedding", model.embedding.shape, rows)
         assert torch.equal(part, model.embedding[rows.start : rows.stop])
     assert not model.embedding[600:].any() and model.embedding[:600].all()
 

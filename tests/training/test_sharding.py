@@ -14,8 +14,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from baton.config.schema import Config, ModelConfig, OptimizerConfig, TrainerConfig
 from baton.models import cost
 from baton.models.gpt import GPT, rotation
+from baton.runs.tensors import local
 from baton.training import sharding
-from baton.training.optimizers import build_optimizer, optimizer_tensors
+from baton.training.optimizers import build_optimizer
 from tests.support import ROOT, assert_same_run, fault, losses
 
 
@@ -34,16 +35,23 @@ def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shard
     assert round(count / 1e9, 2) == 8.03
     mesh = sharding.make_mesh("cpu", 64, TrainerConfig(strategy=strategy).shards(64, 8))
     with FakeTensorMode(allow_non_fake_inputs=True):
-        model = GPT(config)  # fake tensors, like the meta device's, have no storage
-        sharding.shard(model, mesh, bf16=True)
+        with torch.device("meta"):
+            model = GPT(config)
+        model.to_empty(device="cpu")  # fake tensors, like the meta device's, have no storage
+        sharding.Placement(torch.device("cpu"), mesh, bf16=True).network(model)
         optimizer = build_optimizer(model, OptimizerConfig())
         tokens = torch.zeros(1, 129, dtype=torch.long)
+        for parameter in model.parameters():  # as after a first step, so that the peak has them
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[parameter] = moments | {"step": torch.zeros(())}
         with FSDPMemTracker(model, optimizer) as tracker:
             model(tokens[:, :-1], tokens[:, 1:]).backward()
-            gradients = sum(sharding.local(p.grad).numel() for p in model.parameters())
+            gradients = sum(local(p.grad).numel() for p in model.parameters())
         optimizer.step()  # untracked: DTensor works out its shapes on fake tensors of full size
-        weights = sum(sharding.local(p).numel() for p in model.parameters())
-        state = sum(sharding.local(t).numel() for t in optimizer_tensors(model, optimizer).values())
+        weights = sum(local(p).numel() for p in model.parameters())
+        state = sum(
+            local(t).numel() for of_one in optimizer.state.values() for t in of_one.values()
+        )
     assert weights == gradients == count // shards
     assert state == pytest.approx(2 * count / shards, rel=1e-4)
     (peak,) = tracker.get_tracker_snapshot("peak").values()
@@ -74,7 +82,9 @@ def test_compiled_blocks_keep_what_the_plan_expects(monkeypatch):
     config = Config(model=ModelConfig(64, 1, 4, 2, mlp_dim=192, vocab_size=64))
     config.datamodule.seq_len, config.trainer.compile = 256, True
     model, kept = GPT(config.model), {}
-    sharding.transform_blocks(model, compiled=True, recomputed=False)
+    sharding.Placement.of(config.trainer, torch.device("cpu"), 1, 1, True).transform(
+        model.blocks[0]
+    )
     x, rope = torch.ones(4, 256, 64, requires_grad=True), rotation(model.config, torch.ones(1, 256))
 
     def note(tensor):

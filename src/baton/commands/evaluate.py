@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import sys
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -65,19 +66,22 @@ def run(args: Flags) -> None:
         pretrained = open_pretrained(args.model, trust_code=args.trust_code)
     except UnsupportedModel:
         pretrained = None
+    if pretrained:
+        pretrained.require_trust()
     checkpoint = pretrained.checkpoint if pretrained else None
     documents = read_documents(args, checkpoint)
 
     import torch
 
     from baton.inference.scoring import score
+    from baton.models.network import summed_loss
 
     device, dtype = torch.device(choose_device(args.device)), getattr(torch, args.dtype)
     model: SummedLoss
     try:
         if pretrained:
             tokenizer, own_context = pretrained.load_tokenizer(), pretrained.context
-            model = pretrained.load(dtype).to(device)
+            model = partial(summed_loss, pretrained.load(dtype).to(device))
     except UnsupportedModel:  # only its weights showed it
         pretrained = None
     if not pretrained:
@@ -94,7 +98,9 @@ def run(args: Flags) -> None:
     context = args.context or (own_context if checkpoint else min(own_context, PUBLISHED_CONTEXT))
     if context > own_context:
         excess = f"--context {context} is more than the model's {own_context}"
-        if not pretrained:  # it may have no position beyond; RoPE has
+        if (
+            not pretrained or pretrained.model_config.node
+        ):  # it may have no position beyond; RoPE has
             raise InputError(f"{excess}.")
         print(f"{excess}: expect a higher loss.", file=sys.stderr)
     stride = choose_stride(args, context)
@@ -131,6 +137,7 @@ def read_documents(args: Flags, checkpoint: Checkpoint | None) -> list[str]:
     from baton.data.documents import documents, documents_at
     from baton.data.tokenizer import load_tokenizer
     from baton.runs.checkpoints import find_checkpoint
+    from baton.runs.stored_config import config_of
 
     if args.data == "":
         raise InputError("--data is empty.")
@@ -140,12 +147,14 @@ def read_documents(args: Flags, checkpoint: Checkpoint | None) -> list[str]:
             raise InputError("--text_field and --encoding describe the files given with --data.")
         tokenizer = load_tokenizer(str(run.tokenizer_dir))
         split = args.split or "validation"
-        return list(documents(run.config().datamodule, tokenizer, run.pin(), split))
+        if (data := config_of(run).datamodule).node:
+            raise InputError("The run had a datamodule of its own. Name text with --data PATH.")
+        return list(documents(data, tokenizer, run.pin(), split))
     if not args.data:
         raise InputError(f"{args.model} is not a run, so it has no data of its own: give --data.")
     if args.split:
         raise InputError(f"--split chooses among a run's data, and {args.data} is not a run.")
-    own = checkpoint.config().datamodule if checkpoint else DataConfig()
+    own = config_of(checkpoint).datamodule if checkpoint else DataConfig()
     text_field = args.text_field or own.text_field
     files = DataConfig(source="files", text_field=text_field, encoding=args.encoding)
     return list(documents_at(args.data, files))

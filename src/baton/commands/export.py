@@ -14,6 +14,7 @@ from typer import Argument, Option
 from baton import __version__
 from baton.errors import InputError
 from baton.flags import Dtype, Model, TrustCode, require_positive
+from baton.models.huggingface import cannot_export
 from baton.runs.atomic import whole_folder
 
 if TYPE_CHECKING:
@@ -61,17 +62,22 @@ def run(args: Flags) -> None:
     pretrained = open_pretrained(args.model, trust_code=args.trust_code)
     context = args.context or pretrained.context
 
+    for name, node in pretrained.model_config.parts.items():
+        raise cannot_export(f"model.{name}={node['_target_']}")
+    pretrained.require_trust()
+
     import torch
 
     from baton.models.export import write_model
-    from baton.models.weights import real_shape
+    from baton.models.network import count_parameters
 
     with whole_folder(target, args.overwrite) as folder:
         tokenizer, model = pretrained.load_tokenizer(), pretrained.load(getattr(torch, args.dtype))
-        write_model(folder, model, context, tokenizer.eos_id)
+        if args.context and pretrained.model_config.node:
+            raise InputError("--context is for Baton's GPT. This model keeps its own config's.")
+        family = write_model(folder, model, context, tokenizer.eos_id)
         tokenizer.save(folder)
-        size = sum(torch.Size(real_shape(model, name)).numel() for name in model.state_dict())
-        card = model_card(target.name, pretrained, size, context)
+        card = model_card(target.name, family, pretrained, count_parameters(model), context)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
     print(args.out_dir)
 
@@ -91,24 +97,31 @@ def check_target(path: Path, overwrite: bool) -> Path:
     return target
 
 
-def model_card(name: str, pretrained: Pretrained, parameters: int, context: int) -> str:
+def model_card(
+    name: str, family: str, pretrained: Pretrained, parameters: int, context: int
+) -> str:
     shape = pretrained.model_config
-    facts = {
-        "Parameters": f"{parameters:,}",
-        "Shape": f"{shape.n_layers} layers of width {shape.dim}, {shape.n_heads} heads",
-        "Vocabulary": f"{shape.vocab_size:,} tokens",
-        "Context": f"{context:,} tokens",
-    }
+    facts = {"Parameters": f"{parameters:,}"}
+    if shape.is_stock:
+        facts["Shape"] = f"{shape.n_layers} layers of width {shape.dim}, {shape.n_heads} heads"
+        facts["Vocabulary"] = f"{shape.vocab_size:,} tokens"
+    facts["Context"] = f"{context:,} tokens"
     if pretrained.checkpoint:
         config, progress = pretrained.config(), pretrained.checkpoint.progress()
         if config.init_from:
             facts["Started from"] = public_name(config.init_from)
-        facts["Data"] = public_name(config.datamodule.path or config.datamodule.source)
-        facts["Training"] = f"{progress.step:,} steps, {progress.tokens:,} tokens"
+        data = config.datamodule
+        facts["Data"] = (
+            data.node["_target_"] if data.node else public_name(data.path or data.source)
+        )
+        facts["Training"] = f"{progress.step:,} steps"
+        if tokens := progress.more.get("tokens"):
+            facts["Training"] += f", {tokens:,} tokens"
+        if progress.more.get("averaged_weights"):
+            facts["Weights"] = "averaged over the training steps"
         if progress.val_loss is not None:
             facts["Last validation loss"] = f"{progress.val_loss:.4f} nats a token"
     rows = "\n".join(f"| {key} | {value} |" for key, value in facts.items())
-    family = "Qwen3" if shape.qk_norm else "Llama"
     return CARD.format(name=name, family=family, version=__version__, rows=rows)
 
 

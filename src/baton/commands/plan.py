@@ -15,15 +15,24 @@ from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from baton.flags import Overrides
 from baton.hardware.gpus import GPUS
+from baton.hardware.layout import host_memory
 from baton.launch.compose import run_hydra
+from baton.launch.preflight import check_classes, for_estimates
 from baton.launch.resolve import launcher_settings
 from baton.launch.resources import job_layout
 from baton.models import cost
-from baton.resilience.layout import host_memory
 from baton.training.startup import with_vocabulary
 
 # Of each job, this goes to starting up and to the warning before its limit.
 _OVERHEAD_HOURS = 3 / 60
+_WITHOUT_A_BATCH = (
+    "Parameters",
+    "Devices",
+    "  weights",
+    "  gradients",
+    "  optimizer",
+    "Checkpoint",
+)
 _DEVICES = ", ".join([*GPUS, "cpu"])
 
 
@@ -59,6 +68,8 @@ def plan(config: Config, args: Flags) -> None:
     check_batch(config, layout.world_size)
     if config.model.vocab_size is None:
         config = with_vocabulary(config, load_tokenizer(config.datamodule.tokenizer))
+    check_classes(config)
+    config = for_estimates(config)
     trainer, data = config.trainer, config.datamodule
     name = args.gpu or ("cpu" if trainer.accelerator == "cpu" else "h100")
     gpu = GPUS.get(name)
@@ -93,8 +104,23 @@ def plan(config: Config, args: Flags) -> None:
         lines["Hours"] = f"{hours:,.{3 if hours < 1 else 1}f} at {args.mfu:.0%} MFU"
         jobs = math.ceil(hours / (job_hours - _OVERHEAD_HOURS))
         lines["SLURM jobs"] = f"{jobs:,} of {job_hours:.3g} h"
+    if data.node:  # the sizes of its batches are its own
+        lines = {label: lines[label] for label in _WITHOUT_A_BATCH}
+    if guesses := _guesses(config):
+        lines["Not known"] = "; ".join(guesses)
     for label, value in lines.items():
         print(f"{label:<24}{value}")
+
+
+def _guesses(config: Config) -> list[str]:
+    guesses = {
+        "the network's activations and arithmetic, which are taken as a dense transformer's": (
+            not config.model.is_stock
+        ),
+        "the optimizer's state, which is taken as AdamW's": config.optimizer.node,
+        "the datamodule's batches": config.datamodule.node,
+    }
+    return [words for words, applies in guesses.items() if applies]
 
 
 def _verdict(fits: bool, hardware: cost.Hardware) -> str:

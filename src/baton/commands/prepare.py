@@ -3,24 +3,11 @@
 baton prepare experiment=hf_wikitext trainer.max_steps=20000
 """
 
-import math
-import os
 from dataclasses import dataclass
 
-from rich.filesize import decimal
-
-from baton.config.schema import Config
-from baton.data.cache import cache_root
-from baton.data.stream import Stream, lookahead_batches
-from baton.data.text_source import TextSource
-from baton.errors import InputError
 from baton.flags import Overrides
 from baton.launch.compose import run_hydra
-from baton.progress import progress
-from baton.runs.checkpoints import newest_whole
-from baton.runs.directory import Run
-from baton.threads import Stop
-from baton.training.startup import pin_inputs
+from baton.launch.prepare import prepare
 
 
 @dataclass
@@ -30,62 +17,3 @@ class Flags:
 
 def run(args: Flags) -> None:
     run_hydra(prepare, args.overrides, trains=False)
-
-
-def prepare(config: Config, *, max_download_bytes: int | None = None) -> None:
-    """Fill the cache from where the run stands to its end. What it already holds is kept."""
-    data, stop = config.datamodule, Stop()
-    checkpoint = (
-        newest_whole(Run.of(config).checkpoints, weights_only=True)[0] if config.run_dir else None
-    )
-    startup = pin_inputs(config, checkpoint, preparing=True)
-    tokenizer, pin, position = startup.tokenizer(), startup.pin, startup.progress.position
-    stream = Stream(data, config.seed, tokenizer, pin, stop, threads=min(16, os.cpu_count() or 1))
-    wanted, tokens = _tokens_wanted(config, startup.progress.step), 0
-    # After one whole epoch every block is there. An epoch that was entered midway is not whole.
-    end_epoch = position["epoch"] + 2 if position else 1
-
-    def refuse_large_download() -> None:
-        """Runs before a request, so what is cached already never counts."""
-        total = sum(file.size for file in stream.splits["train"].files if file.remote)
-        bytes_a_token = 0.4 if data.tokenizer == "bytes" else 2.0  # Compressed English text.
-        left = min(total - tokens * bytes_a_token, (wanted - tokens) * bytes_a_token)
-        if max_download_bytes is not None and left > max_download_bytes:
-            raise InputError(
-                f"The run needs about {decimal(int(left))} more from {data.path}, which is "
-                "too much to fetch unasked. Run `baton prepare` with the same overrides first, "
-                "or set hydra.launcher.prepare=false to stream it on the compute nodes."
-            )
-
-    try:
-        with progress("Preparing", wanted, "tokens") as advance:
-            validation_tokens = len(stream.validation_tokens()) - 1
-            stream.downloader.before_request = refuse_large_download
-            for window in stream.order.windows(position):
-                stream.downloader.started = True
-                if window.start.epoch >= end_epoch:
-                    break
-                tokens += (new := (len(window.sequences) - window.first) * data.seq_len)
-                advance(new)
-                if tokens >= wanted:
-                    break
-    finally:
-        stop.set()
-
-    extent = "as far as the run reads" if tokens >= wanted else "the whole corpus"
-    print(
-        f"Prepared {tokens:,} training tokens ({extent}) and {validation_tokens:,} for validation."
-    )
-    if "revision" in pin:
-        print(f"The dataset is {data.path} at revision {pin['revision']}.")
-    used = sum(s.cache.disk_bytes() for s in stream.sources.values() if isinstance(s, TextSource))
-    print(f"This corpus takes {decimal(used)} of the cache in {cache_root(data)}.")
-
-
-def _tokens_wanted(config: Config, steps_done: int) -> float:
-    data, max_steps = config.datamodule, config.trainer.max_steps
-    if max_steps is None:
-        return math.inf
-    # Beyond its queue, training holds one batch that waits for room and one that it peeks at.
-    steps = max(0, max_steps - steps_done) + lookahead_batches(data) + 3
-    return steps * data.batch_size * data.seq_len

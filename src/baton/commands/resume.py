@@ -7,20 +7,30 @@ baton resume logs/hf_wikitext/default -m hydra/launcher=submitit_slurm
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from baton.config.parse import absolute, literal
+from baton.config.parse import absolute, literal, to_dict
 from baton.errors import InputError
 from baton.flags import Overrides
 from baton.launch.compose import run_hydra
 from baton.launch.train import train
 from baton.runs.directory import Run
+from baton.runs.stored_config import stored_config
 
-_FIXED = ("experiment", "model", "datamodule", "optimizer", "scheduler", "trainer", "run_dir")
+_FIXED = (
+    "experiment",
+    "model",
+    "datamodule",
+    "loss",
+    "optimizer",
+    "scheduler",
+    "trainer",
+    "run_dir",
+)
 
 
 @dataclass
@@ -38,9 +48,11 @@ def resume(argv: Sequence[str]) -> None:
     run, overrides = Run(Path(absolute(argv[0]))), argv[1:]
     if run.path.parent.name == "checkpoints" or run.path.name.startswith("hpc_ckpt_"):
         raise InputError(f"{run} is a checkpoint. Give its run's directory, or use init_from=.")
-    if (stored := run.stored_config()) is None:
+    if (stored := stored_config(run)) is None:
+        if run.has_checkpoint():
+            raise InputError(f"{run} was made by a script's own Trainer: run that script again.")
         raise InputError(f"{run} is not a run: it has no config.yaml. `baton status` lists runs.")
-    values = asdict(stored)
+    values = to_dict(stored)
     for group in ("logger", "callbacks"):
         values[group] = _moved(values[group], str(stored.run_dir), str(run.path))
     for key in (override.split("=")[0].lstrip("+~") for override in overrides):

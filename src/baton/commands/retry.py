@@ -6,17 +6,17 @@ A rank that was killed cannot requeue itself, so the script does it:
 """
 
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
-from baton.config.schema import RequeueConfig
 from baton.errors import InputError, Reported
 from baton.resilience import requeue, slurm
 from baton.runs.attempts import CRASHES, Attempt, History
 from baton.runs.directory import Run, find_runs
+from baton.runs.stored_config import stored_config
 
 
 @dataclass
@@ -44,8 +44,9 @@ def _retry(run: Run, job_id: str, status: int) -> None:
             unborn.start_step = unborn.step = unborn.saved_step = last.saved_step
         own = [unborn]
     if own and (own[-1].cause in CRASHES or _failed_of_a_signal(history, own[-1])):
-        stored = run.stored_config()
-        requeue.decide(history, own[-1], stored.requeue if stored else RequeueConfig())
+        stored, recorded = stored_config(run), [a.limits for a in history.read() if a.limits]
+        limits = asdict(stored.requeue) if stored else recorded[-1] if recorded else {}
+        requeue.decide(history, own[-1], requeue.Limits(**limits))
 
 
 def _failed_of_a_signal(history: History, attempt: Attempt) -> bool:

@@ -5,7 +5,8 @@ import operator
 from datetime import timedelta
 from typing import Any
 
-from baton.config.parse import keys
+from baton.config import trainer_arguments
+from baton.config.parse import keys, own_nodes
 from baton.config.schema import Config, ModelConfig, TrainerConfig
 from baton.errors import InputError
 
@@ -26,7 +27,9 @@ def check(config: Config) -> None:
     _check_trainer(config.trainer)
     if len(config.optimizer.betas) != 2:
         raise InputError(f"optimizer.betas needs two numbers, not {config.optimizer.betas}.")
-    if config.scheduler.name != "constant" and config.trainer.max_steps is None:
+    trainer_arguments.check(config.trainer.more, own_data=bool(config.datamodule.node))
+    decays = config.scheduler.name != "constant" and not config.scheduler.node
+    if decays and config.trainer.max_steps is None:
         raise InputError(
             f"scheduler={config.scheduler.name} decays over trainer.max_steps, which is not set. "
             "Set it (trainer.max_epochs can still end the run sooner), or use scheduler=constant."
@@ -39,14 +42,13 @@ def check(config: Config) -> None:
             "datamodule.path is set, but datamodule=python_stdlib reads no path. "
             "Add datamodule=files for your own files, or datamodule=huggingface for the Hub."
         )
-    for group in ("logger", "callbacks"):
-        for name, node in getattr(config, group).items():
-            if node is not None and not (isinstance(node, dict) and "_target_" in node):
-                raise InputError(f"{group}.{name} needs a `_target_` that names its class.")
+    for name, node in own_nodes(config).items():
+        if not (isinstance(node, dict) and isinstance(node.get("_target_"), str)):
+            raise InputError(f"{name} needs a `_target_` that names its class.")
 
 
 def check_batch(config: Config, world_size: int) -> None:
-    if config.datamodule.batch_size % world_size:
+    if config.datamodule.batch_size % world_size and not config.datamodule.node:
         raise InputError(
             f"datamodule.batch_size={config.datamodule.batch_size} is the global batch, and does "
             f"not divide among {world_size} ranks (trainer.devices x trainer.num_nodes)."

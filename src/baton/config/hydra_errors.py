@@ -7,7 +7,7 @@ from dataclasses import fields
 from omegaconf.errors import OmegaConfBaseException
 
 from baton.config import parse
-from baton.config.schema import Config
+from baton.config.schema import PARTS, Config
 
 _OWN_EXPERIMENT = (
     "An experiment of your own goes in conf/experiment/NAME.yaml (not .yml), and runs with "
@@ -23,7 +23,7 @@ def explain(error: BaseException) -> str:
     where = f"In {in_file[1]}.yaml, " if in_file else ""
     cause = error.__cause__ or error.__context__ or error
     if unknown := re.match(r"Could not override '([^']+)'\.\nTo append", text):
-        return _unknown_key(unknown[1])
+        return _unknown_key(unknown[1], getattr(cause, "object_type", None) is dict)
     if isinstance(cause, OmegaConfBaseException) and cause.full_key:
         return where + parse.explain(cause)
     if section := re.search(r"str is not a subclass of (\w+)\. value: (.*)", text):
@@ -51,10 +51,12 @@ def explain(error: BaseException) -> str:
     return re.sub(r"\s+(full_key|reference_type|object_type)[:=].*", "", text)
 
 
-def _unknown_key(name: str) -> str:
+def _unknown_key(name: str, is_argument: bool) -> str:
     from hydra_plugins.baton_launcher._settings import SlurmSettings
 
-    if name.startswith(("callbacks.", "logger.", "hydra.launcher.additional_parameters.")):
+    open_ended = ("callbacks", "logger", "loss", "hydra.launcher.additional_parameters")
+    parts = (f"model.{part}" for part in PARTS)
+    if name.startswith(tuple(f"{key}." for key in (*open_ended, *parts))) or is_argument:
         return f"{name} is not set yet. To add it, put a plus in front: +{name}=..."
     if not name.startswith("hydra.launcher."):
         return parse.unknown_key(name)

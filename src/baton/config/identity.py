@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from baton.config.parse import LOCATION_KEYS, absolute, keys
+from baton.config import trainer_arguments
+from baton.config.parse import LOCATION_KEYS, absolute, keys, own_nodes
 from baton.config.schema import Config
 
 LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
@@ -19,19 +20,62 @@ Changes = dict[str, tuple[Any, Any]]
 def result_values(config: Config) -> dict[str, Any]:
     """The keys that change the result. Paths under the working directory are made relative."""
     values = {name: value for name, value, key in keys(config) if key.metadata["changes_result"]}
-    for name in LOCATION_KEYS:
-        if values[name]:
+    del values["loss"]
+    for name, node in own_nodes(config).items():
+        group = name.split(".")[0]
+        if group not in ("logger", "callbacks", "trainer") or node.get("changes_result"):
+            values.pop(name, None)
+            values |= flatten(node, name)
+    values.pop("datamodule.micro_batch_size", None)
+    for name in config.trainer.more.keys() & trainer_arguments.CHANGE_RESULT:
+        values[f"trainer.{name}"] = config.trainer.more[name]
+    for name in (*LOCATION_KEYS, "model.name"):
+        if isinstance(values.get(name), str) and values[name]:
             path = Path(absolute(values[name]))
             inside = path.is_relative_to(Path.cwd())
             values[name] = str(path.relative_to(Path.cwd()) if inside else path)
     return values
 
 
+def flatten(node: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """A null argument is spelt out, since it is not the same as one that is left out."""
+    values: dict[str, Any] = {}
+    for name, value in node.items():
+        if isinstance(value, dict) and value:
+            values |= flatten(value, f"{prefix}.{name}")
+        elif name != "changes_result":
+            values[f"{prefix}.{name}"] = "null" if value is None else value
+    return values
+
+
+def callback_changes(old: Config, new: Config) -> Changes:
+    """Of those that do not name the run. Saving, and where the run lies, are not among them."""
+
+    def values(config: Config) -> dict[str, Any]:
+        nodes = {k: v for k, v in config.callbacks.items() if v and k != "hpc_checkpoint"}
+        return {
+            name: value.replace(str(config.run_dir), "${run_dir}") if type(value) is str else value
+            for name, value in flatten(nodes, "callbacks").items()
+        }
+
+    return _differences(values(old), values(new))
+
+
 def changes(old: Config, new: Config) -> Changes:
     """The old and new value of each result-changing key that differs."""
-    before, after = result_values(old), result_values(new)
+    return _differences(result_values(old), result_values(new))
+
+
+def _differences(before: dict[str, Any], after: dict[str, Any]) -> Changes:
     pairs = {name: (before.get(name), after.get(name)) for name in sorted(before | after)}
-    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+    changed = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+    # That the class differs says it all: the old one's arguments need no mention.
+    swapped = tuple(name.removesuffix("_target_") for name in changed if name.endswith("._target_"))
+    return {
+        name: pair
+        for name, pair in changed.items()
+        if name in after or name.endswith("._target_") or not name.startswith(swapped)
+    }
 
 
 def run_name(changed: Changes) -> str:
@@ -39,7 +83,9 @@ def run_name(changed: Changes) -> str:
     if not changed:
         return "default"
     values = {name: new for name, (_, new) in changed.items()}
-    exact = "__".join(f"{name}-{_spell(value)}" for name, value in values.items())
+    exact = "__".join(
+        f"{name.removesuffix('._target_')}-{_spell(value)}" for name, value in values.items()
+    )
     safe = re.sub(r"[^A-Za-z0-9_.-]+", "_", exact)
     if safe == exact and len(safe) <= _LONGEST_NAME:
         return safe
@@ -50,7 +96,7 @@ def run_name(changed: Changes) -> str:
 def changes_to_run(stored: Config, config: Config) -> Changes:
     """How `config` differs from the one that a run was started with."""
     changed = changes(stored, config)
-    if config.model.vocab_size is None:
+    if config.model.vocab_size is None and not config.model.node:
         changed.pop("model.vocab_size", None)
     # Local files are compared by content when the run starts, so they may move.
     for name in ("path", "val_path", "test_path", "tokenizer"):

@@ -12,7 +12,8 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from baton.config.schema import Config
+from baton.config import trainer_arguments
+from baton.config.schema import PARTS, SWAPPABLE, Config
 from baton.errors import InputError
 
 # Keys that may name a local file or folder, or else something on the Hub.
@@ -31,10 +32,11 @@ _SYNONYMS: dict[str, dict[Any, Any]] = {
     "gradient_clip_val": {0: None},
 }
 _LIGHTNING_HABITS = {
-    "accumulate_grad_batches": "datamodule.batch_size is the whole step's, and is taken "
-    "datamodule.micro_batch_size at a time.",
+    "accumulate_grad_batches": trainer_arguments.NEED_OWN_DATA["accumulate_grad_batches"],
     "ckpt_path": "The same command resumes a run, and init_from= starts from a model's weights.",
 }
+# What Baton reads too, among the arguments of a user's class.
+SHARED_KEYS = {"model": ("vocab_size",), "datamodule": ("tokenizer", "seq_len", "micro_batch_size")}
 
 
 def literal(value: Any) -> Any:
@@ -50,6 +52,14 @@ def literal(value: Any) -> Any:
 
 def from_dict(values: Any) -> Config:
     """Check keys and types against the schema. Nothing is interpolated or instantiated."""
+    values = dict(values)
+    nodes = {name: values[name] for name in SWAPPABLE if _has(values.get(name), "_target_")}
+    for name, node in nodes.items():
+        shared = {key: node.get(key) for key in SHARED_KEYS.get(name, ())}
+        values[name] = {key: value for key, value in shared.items() if isinstance(value, int | str)}
+    if more := [name for name in trainer_arguments.NAMES if _has(values.get("trainer"), name)]:
+        values["trainer"] = dict(values["trainer"])
+    arguments = {name: values["trainer"].pop(name) for name in more}
     try:
         merged = OmegaConf.merge(OmegaConf.structured(Config), literal(values))
         config = cast(Config, OmegaConf.to_object(merged))
@@ -58,7 +68,37 @@ def from_dict(values: Any) -> Config:
     for name, synonyms in _SYNONYMS.items():
         value = getattr(config.trainer, name)
         setattr(config.trainer, name, synonyms.get(value, value))
+    for name, node in nodes.items():
+        getattr(config, name).node = dict(node)
+    for name in PARTS:
+        if isinstance(path := getattr(config.model, name), str):
+            setattr(config.model, name, {"_target_": path})
+    config.trainer.more = arguments
     return config
+
+
+def to_dict(config: Config) -> dict[str, Any]:
+    """What `from_dict` takes."""
+    values = dataclasses.asdict(config)
+    del values["model"]["counted_parameters"]
+    values["trainer"] |= values["trainer"].pop("more")
+    return values | {name: values[name].pop("node") or values[name] for name in SWAPPABLE}
+
+
+def own_nodes(config: Config) -> dict[str, dict[str, Any]]:
+    """Each key that names a class, with its `_target_` and arguments."""
+    nodes = {name: getattr(config, name).node for name in SWAPPABLE} | {"loss": config.loss}
+    nodes |= {f"model.{name}": node for name, node in config.model.parts.items()}
+    nodes |= {
+        f"trainer.{name}": v for name, v in config.trainer.more.items() if _has(v, "_target_")
+    }
+    for group in ("logger", "callbacks"):
+        nodes |= {f"{group}.{name}": node for name, node in getattr(config, group).items()}
+    return {name: node for name, node in nodes.items() if node}
+
+
+def _has(section: Any, name: str) -> bool:
+    return isinstance(section, dict) and name in section
 
 
 def explain(error: OmegaConfBaseException) -> str:
@@ -73,6 +113,8 @@ def unknown_key(name: str) -> str:
         return "an experiment's YAML must begin with the line `# @package _global_`."
     if hint := _LIGHTNING_HABITS.get(name.split(".")[-1]):
         return f"{name} is not a config key. {hint}"
+    if name.removeprefix("trainer.") in trainer_arguments.NAMES and "." in name:
+        return f"{name} is an argument of Lightning's Trainer. Put a plus in front: +{name}=..."
     known = [key for key, _, _ in keys(Config())]
     same_leaf = [key for key in known if key.split(".")[-1] == name.split(".")[-1]]
     guesses = same_leaf or difflib.get_close_matches(name, known, n=1, cutoff=0.7)
@@ -81,9 +123,11 @@ def unknown_key(name: str) -> str:
 
 
 def keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
-    """Each key's dotted name, value and declaration."""
+    """Each key's dotted name, value and declaration, but for a section that names a class."""
     for declared in dataclasses.fields(section):
         value = getattr(section, declared.name)
+        if "omegaconf_ignore" in declared.metadata or getattr(value, "node", None):
+            continue
         if dataclasses.is_dataclass(value):
             yield from keys(value, f"{prefix}{declared.name}.")
         else:
@@ -109,11 +153,15 @@ def anchor_paths(config: Config) -> None:
     data.cache_dir = data.cache_dir and absolute(data.cache_dir)
     if data.tokenizer != "bytes":
         data.tokenizer = if_local(data.tokenizer)
+        if data.node:
+            data.node["tokenizer"] = data.tokenizer
+    if config.model.is_transformers and config.model.node and config.model.node.get("name"):
+        config.model.node["name"] = if_local(str(config.model.node["name"]))
     config.init_from = config.init_from and if_local(config.init_from)
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True)
 
 
 def read_config(path: Path) -> Config:

@@ -37,6 +37,18 @@ def operational(default: Any, doc: str, **limits: Any) -> Any:
     return key(default, doc, changes_result=False, **limits)
 
 
+def unlisted(default: Any = None) -> Any:
+    """Declare a field that is no key: `config.parse` fills it, or a later step does."""
+    factory = default.copy if isinstance(default, dict) else lambda: default
+    return field(default_factory=factory, metadata={"omegaconf_ignore": True})
+
+
+# Each of these sections may instead be a `_target_` and its arguments, which are then its `node`.
+SWAPPABLE = ("model", "optimizer", "scheduler", "datamodule")
+PARTS = ("block", "attention", "mlp", "norm")
+TRANSFORMERS = "baton.models.transformers_model.CausalModel"
+
+
 @dataclass
 class RopeScaling:
     """Llama 3's stretching of the slow rotary frequencies."""
@@ -64,6 +76,24 @@ class ModelConfig:
     dropout: float = key(0.0, "Dropout on each block's two outputs.", at_least=0, below=1)
     init_std: float = key(0.02, "Standard deviation of the initial weights.", above=0)
     zero_init: bool = key(False, "Start each block's output projections at zero.")
+    block: Any = key(None, "A class in place of the block: its path, or a `_target_` node.")
+    attention: Any = key(None, "The same for the attention.")
+    mlp: Any = key(None, "The same for the MLP.")
+    norm: Any = key(None, "The same for the blocks' two norms, and the last one.")
+    node: dict[str, Any] | None = unlisted()
+    counted_parameters: int | None = unlisted()  # where they do not follow from the keys above
+
+    @property
+    def parts(self) -> dict[str, dict[str, Any]]:
+        return {name: node for name in PARTS if (node := getattr(self, name))}
+
+    @property
+    def is_stock(self) -> bool:
+        return not (self.node or self.parts)
+
+    @property
+    def is_transformers(self) -> bool:
+        return (self.node or {}).get("_target_") == TRANSFORMERS
 
     @property
     def head_width(self) -> int:
@@ -109,6 +139,7 @@ class DataConfig:
     retry_minutes: float = operational(
         30.0, "How long a started run waits out a Hub outage.", at_least=0
     )
+    node: dict[str, Any] | None = unlisted()
 
 
 @dataclass
@@ -122,6 +153,7 @@ class OptimizerConfig:
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
     momentum: float = key(0.95, "Muon's momentum.", at_least=0, below=1)
     adamw_lr: float = key(0.01, "With Muon: the rate of embedding, head and norms.", at_least=0)
+    node: dict[str, Any] | None = unlisted()
 
 
 @dataclass
@@ -134,6 +166,7 @@ class SchedulerConfig:
     decay_fraction: float = key(
         0.65, "With `wsd`: the share of steps in decay.", above=0, at_most=1
     )
+    node: dict[str, Any] | None = unlisted()
 
 
 @dataclass
@@ -179,6 +212,7 @@ class TrainerConfig:
         90.0, "How long the ranks wait for each other at the start.", above=0
     )
     profile: bool = operational(False, "Write a profiler trace of a few steps to `profile/`.")
+    more: dict[str, Any] = unlisted({})  # other arguments of Lightning's Trainer
 
     @property
     def collective_timeout(self) -> timedelta:
@@ -232,10 +266,13 @@ class Config:
     init_from: str | None = key(None, "Take shape, tokenizer and first weights from this model.")
     model: ModelConfig = field(default_factory=ModelConfig)
     datamodule: DataConfig = field(default_factory=DataConfig)
+    loss: dict[str, Any] = key({}, "A `_target_` from logits and targets to each token's loss.")
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     requeue: RequeueConfig = field(default_factory=RequeueConfig)
     logger: dict[str, Any] = operational({}, "Lightning loggers by name, each with a `_target_`.")
-    callbacks: dict[str, Any] = operational({}, "Lightning callbacks, in the same form.")
+    callbacks: dict[str, Any] = operational(
+        {}, "Lightning callbacks, likewise. `changes_result: true` in one makes it name the run."
+    )

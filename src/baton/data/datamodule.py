@@ -1,9 +1,10 @@
 """The LightningDataModule: this rank's rows of each global batch, made ahead by a thread."""
 
-import threading
-from collections import deque
+import queue
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from baton.data.stream import Stream, lookahead_batches
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
 from baton.models.loss import IGNORE
-from baton.threads import Stop, Stopped
+from baton.threads import Stop
 
 
 @dataclass
@@ -30,6 +31,21 @@ class Batch:
     ends_epoch: bool  # The next batch belongs to a later epoch.
     digest: str  # Of the global batch, so the same on every rank and at any world size.
     position: dict[str, Any]  # Where the stream stands after this batch.
+
+    @property
+    def inputs(self) -> Tensor:
+        return self.tokens[:, :-1]
+
+    @property
+    def targets(self) -> Tensor:
+        return self.tokens[:, 1:]
+
+    def __getitem__(self, index: int) -> Tensor:
+        """So that `inputs, targets = batch` serves for training as it does for validation."""
+        return (self.inputs, self.targets)[index]
+
+    def to(self, device: torch.device) -> "Batch":
+        return replace(self, tokens=self.tokens.to(device, non_blocking=True))
 
 
 class TextDataModule(LightningDataModule):
@@ -58,13 +74,12 @@ class TextDataModule(LightningDataModule):
         self.config, self.seed, self.rank, self.world_size = config, seed, rank, world_size
         self.tokenizer = tokenizer or load_tokenizer(config.tokenizer)
         self.pin = pin or pin_corpus(config, self.tokenizer)
-        self.position = position  # Where to start; read when the first batch is asked for.
+        self.position = position  # After the last batch that a Trainer took.
         self._stop = Stop()
-        self._changed = threading.Condition()
-        self._ready: deque[tuple[GlobalBatch, str]] = deque()
-        self._validation: Tokens | None = None
-        self._failure: Exception | None = None
-        self._started = False
+        self._ready: queue.Queue[tuple[GlobalBatch, str]] = queue.Queue(lookahead_batches(config))
+        self._next: tuple[GlobalBatch, str] | None = None
+        self._validation: Future[Tokens] = Future()
+        self._producer: Future[None] | None = None
 
     def __str__(self) -> str:
         """Lightning's would open the loaders to measure them, and training's has no end."""
@@ -74,36 +89,46 @@ class TextDataModule(LightningDataModule):
         return TrainingBatches(self)
 
     def val_dataloader(self) -> "ValidationBatches":
-        if self._started:
-            with self._changed:
-                self._changed.wait_for(lambda: self._validation is not None or self._failure)
-                if self._validation is None and self._failure:
-                    raise self._failure
-        elif self._validation is None:  # Validation alone needs no training text.
-            self._validation = self._open().validation_tokens()
-        assert self._validation is not None
+        if not (self._producer or self._validation.done()):  # This needs no training text.
+            self._validation.set_result(self._open().validation_tokens())
         rows = self.config.batch_size // self.world_size
         rows = min(rows, self.config.micro_batch_size or rows)
         return ValidationBatches(
-            self._validation, self.config.seq_len, rows, self.rank, self.world_size
+            self._validation.result(), self.config.seq_len, rows, self.rank, self.world_size
         )
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """The place moves when a batch is used, and not when it is read ahead."""
+        if isinstance(batch, Batch):
+            self.position = batch.position
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.position}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._producer and state_dict["position"] != self.position:
+            raise InputError("This TextDataModule has begun reading. Resume with a new one.")
+        self.position = state_dict["position"]
 
     def wait(self, timeout: float | None) -> bool:
         """Whether the next batch and the validation set are ready; raises if they never will be."""
-        with self._changed:
-            if not self._started:
-                self._started = True
-                self._stop.spawn(self._produce)
-            self._changed.wait_for(lambda: self._ready or self._failure, timeout)
-            if self._failure and not self._ready:
-                raise self._failure
-            return bool(self._ready)
+        self._producer = self._producer or self._stop.spawn(self._produce)
+        while self._next is None:
+            has_ended = self._producer.done()
+            try:
+                self._next = self._ready.get(not has_ended, 0.25 if timeout is None else timeout)
+            except queue.Empty:
+                if has_ended:
+                    self._producer.result()
+                if timeout is not None:
+                    return False
+        return True
 
     def next_batch(self) -> Batch:
         self.wait(None)
-        with self._changed:
-            batch, digest = self._ready.popleft()
-            self._changed.notify_all()
+        assert self._next
+        (batch, digest), self._next = self._next, None
         # Torch is used here only: the background thread has not chosen this rank's GPU.
         tokens = torch.from_numpy(batch.tokens.astype(np.int64))
         if torch.cuda.is_initialized():
@@ -112,8 +137,6 @@ class TextDataModule(LightningDataModule):
 
     def close(self) -> None:
         self._stop.set()
-        with self._changed:
-            self._changed.notify_all()
 
     def _open(self) -> Stream:
         return Stream(self.config, self.seed, self.tokenizer, self.pin, self._stop)
@@ -122,38 +145,37 @@ class TextDataModule(LightningDataModule):
         try:
             stream = self._open()
             stream.downloader.started = self.position is not None
-            validation = stream.validation_tokens()
-            with self._changed:
-                self._validation = validation
-                self._changed.notify_all()
-            depth = lookahead_batches(self.config)
-            rows = self.config.batch_size // self.world_size
-            for batch in stream.order.batches(self.position):
-                stream.downloader.started = True
-                digest = xxhash.xxh3_64_hexdigest(batch.tokens.tobytes())
-                batch.tokens = batch.tokens[self.rank * rows : (self.rank + 1) * rows].copy()
-                with self._changed:
-                    while len(self._ready) >= depth and not self._stop.is_set():
-                        self._changed.wait(0.2)
-                    self._stop.check()
-                    self._ready.append((batch, digest))
-                    self._changed.notify_all()
+            if not self._validation.done():
+                self._validation.set_result(stream.validation_tokens())
         except Exception as error:
-            closed = isinstance(error, Stopped)
-            with self._changed:
-                self._failure = RuntimeError("The data module was closed.") if closed else error
-                self._changed.notify_all()
+            if not self._validation.done():
+                self._validation.set_exception(error)
+            raise
+        rows = self.config.batch_size // self.world_size
+        for batch in stream.order.batches(self.position):
+            stream.downloader.started = True
+            digest = xxhash.xxh3_64_hexdigest(batch.tokens.tobytes())
+            batch.tokens = batch.tokens[self.rank * rows : (self.rank + 1) * rows].copy()
+            while True:
+                self._stop.check()
+                with suppress(queue.Full):
+                    self._ready.put((batch, digest), timeout=0.2)
+                    break
 
 
-@dataclass(eq=False)
 class TrainingBatches:
-    """Endless. A new iterator goes on from where the last one stopped."""
+    """Endless, and a `Stream` to Baton's Trainer. A new iterator goes on from the last one."""
 
-    module: TextDataModule
+    def __init__(self, module: TextDataModule) -> None:
+        self.wait, self._next_batch = module.wait, module.next_batch
+        self.patience_seconds = 60 * module.config.retry_minutes
+
+    def take(self) -> tuple[Batch, bool]:
+        return (batch := self._next_batch()), batch.ends_epoch
 
     def __iter__(self) -> Iterator[Batch]:
         while True:
-            yield self.module.next_batch()
+            yield self._next_batch()
 
 
 class ValidationBatches:

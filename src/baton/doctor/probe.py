@@ -18,9 +18,10 @@ from lightning.pytorch import Callback, Trainer
 from baton.doctor import GPUS, RANKS, Check
 from baton.doctor.folders import Folder, check_folder
 from baton.hardware import driver
+from baton.hardware.layout import visible_gpus
 from baton.hardware.rendezvous import NOT_MET
 from baton.resilience import signals, slurm
-from baton.resilience.layout import Layout, visible_gpus
+from baton.resilience.layout import Layout
 from baton.resilience.ranks import Ranks
 from baton.runs.atomic import write_text
 

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from baton.config.schema import CheckpointConfig, Config, DataConfig, RequeueConfig
+from baton.config.trainer_arguments import NEED_OWN_DATA
 from baton.doctor.verdicts import STEPS, STOP_STEP, Outcome
 from baton.errors import BatonError
 from baton.launch import sweep
@@ -24,6 +25,7 @@ from baton.models.cost import ENOUGH_TOKENS
 from baton.resilience import slurm
 from baton.resilience.layout import Layout
 from baton.runs.directory import Run
+from baton.runs.stored_config import store_config
 
 # Python's library, which the runs read, holds a few batches of this size.
 _MOST_TOKENS = 2**22
@@ -59,6 +61,7 @@ def shortened(config: Config, layout: Layout, on_gpu: bool, cache: Path) -> Conf
             sample_tokens=min(config.trainer.sample_tokens, 2),
             rendezvous_minutes=min(config.trainer.rendezvous_minutes, 5),
             profile=False,
+            more={k: v for k, v in config.trainer.more.items() if k not in NEED_OWN_DATA},
         ),
         checkpoint=CheckpointConfig(every_n_steps=None, every_n_minutes=None, keep_last=1),
         requeue=RequeueConfig(max_crashes=0),
@@ -114,7 +117,7 @@ def _run_here(config: Config) -> str:
     """Start the run, and once more if USR1 stops it. Returns what it printed last."""
     run = Run.of(config)
     run.path.mkdir()
-    run.store(config)
+    store_config(config)
     command = [sys.executable, "-P", "-m", "baton", "resume", str(run.path)]
     env = {name: value for name, value in os.environ.items() if name not in _JOB_VARIABLES}
     with tempfile.TemporaryDirectory() as temporary:  # where compilers leave their files

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from baton.config.schema import TrainerConfig
 from baton.errors import InputError
 from baton.hardware import driver
-from baton.resilience.layout import visible_gpus
+from baton.hardware.layout import visible_gpus
 from baton.resilience.ranks import Ranks
 
 if TYPE_CHECKING:

@@ -14,6 +14,7 @@ import psutil
 from baton.config.schema import TrainerConfig
 from baton.errors import BatonError
 from baton.hardware import driver
+from baton.resilience.failures import one_line
 from baton.resilience.layout import Layout
 from baton.resilience.ranks import Ranks
 
@@ -56,24 +57,6 @@ def join(layout: Layout, trainer: TrainerConfig) -> Ranks:
             "every rank started, and that the nodes reach each other by that name. MASTER_ADDR "
             "chooses another address, and GLOO_SOCKET_IFNAME another interface."
         ) from error
-
-
-def is_lost_peer(error: BaseException) -> bool:
-    """Whether a collective failed because another rank is gone, which a retry may cure."""
-    if is_nccl_error(error):
-        return "remote process exited" in str(error)
-    from_torch = type(error).__name__.startswith("Dist") or "gloo" in str(error).lower()
-    return isinstance(error, RuntimeError) and from_torch
-
-
-def is_nccl_error(error: BaseException) -> bool:
-    return type(error).__name__ == "DistBackendError" and "nccl" in str(error).lower()
-
-
-def one_line(error: BaseException) -> str:
-    """A library's own words, without the C++ stack that torch may add to them."""
-    words = " ".join(str(error).partition("Exception raised from")[0].split())
-    return words.removesuffix(".") + "."
 
 
 def _exchange(store: Any, layout: Layout, own: dict[str, Any]) -> list[dict[str, Any]]:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from baton.data.tokenizer import Tokenizer
 from baton.inference.request import Completion, Request
 from baton.inference.sampling import continue_texts, pick
-from baton.models.gpt import GPT
-from baton.models.init import derive_seed
+from baton.seeds import derive_seed
 
 # What a tokenizer decodes the first bytes of a character to.
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
@@ -37,26 +36,27 @@ class TextStream:
 
 
 def predict(
-    model: GPT, tokenizer: Tokenizer, batch: Request | str | Sequence[str], context: int
+    model: nn.Module, tokenizer: Tokenizer, batch: Request | str | Sequence[str], context: int
 ) -> list[Completion]:
     """Continue each prompt. `context` applies unless the request has its own."""
     if not isinstance(batch, Request):
         batch = Request([batch] if isinstance(batch, str) else list(batch))
     indices = range(len(batch.prompts))
     completions = []
-    was_training = model.training
+    training = [module for module in model.modules() if module.training]
     model.eval()
     try:
         for start in indices[:: batch.batch_size]:
             together = indices[start : start + batch.batch_size]
             completions += _complete(model, tokenizer, batch, together, batch.context or context)
     finally:
-        model.train(was_training)
+        for module in training:
+            module.training = True
     return completions
 
 
 def _complete(
-    model: GPT, tokenizer: Tokenizer, request: Request, indices: range, context: int
+    model: nn.Module, tokenizer: Tokenizer, request: Request, indices: range, context: int
 ) -> list[Completion]:
     results = [Completion(request.prompts[index]) for index in indices]
     # In training, end-of-text is what comes before a document.
@@ -81,7 +81,6 @@ def _complete(
         max_tokens=request.max_tokens,
         context=context,
         eos_id=tokenizer.eos_id if request.stop_at_end_of_text else -1,
-        fused=request.fused,
     ):
         results[row].tokens.append(token)
         results[row].completion += (text := streams[row].add(token))

@@ -24,7 +24,7 @@ class Request:
     context: int | None = None  # None is the model's own
     batch_size: int = 16
     stop_at_end_of_text: bool = True
-    fused: bool = False  # faster, but it bypasses the modules: not for a sharded model
+    fused: bool = False  # has no effect: there is one forward pass
     # Called with (prompt's index, new text), prompt after prompt, at least once for each.
     on_text: Callable[[int, str], None] | None = None
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from baton.errors import BatonError
-from baton.models.fused import FusedStep
 from baton.models.gpt import GPT
+from baton.models.network import device_of, logits_and_extra_loss
 
 
 class KVCache:
@@ -85,27 +85,14 @@ def pick(logits: Tensor, draws: Tensor, temperature: float, top_k: int, top_p: f
     return (chosen if ids is None else ids.gather(1, chosen))[:, 0]
 
 
-@torch.no_grad()
-def continue_texts(
-    model: GPT,
-    prompts: list[list[int]],
-    choose: Callable[[Tensor], Tensor],
-    *,
-    max_tokens: int,
-    context: int,
-    eos_id: int,
-    fused: bool = False,
-) -> Iterator[tuple[int, int]]:
-    """Yield (row, new token) until each row has ended or has `max_tokens`; never `eos_id`."""
-    device = model.embedding.device
-    # The fused step works in place, which autocast does not follow.
-    fused = fused and not torch.is_autocast_enabled(device.type)
-    step = FusedStep(model) if fused else model.hidden
-    texts = [list(prompt) for prompt in prompts]
-    cache = KVCache(len(texts), min(context, max(map(len, texts)) + max_tokens), device)
-    starts = [-1] * len(texts)
-    going = list(range(len(texts)))
-    for _ in range(max_tokens):
+NextLogits = Callable[[list[list[int]], list[int]], Tensor]
+
+
+def _with_cache(model: GPT, rows: int, capacity: int, context: int) -> NextLogits:
+    device = device_of(model)
+    cache, starts = KVCache(rows, capacity, device), [-1] * rows
+
+    def next_logits(texts: list[list[int]], going: list[int]) -> Tensor:
         for row in going:
             start = window_start(len(texts[row]), context)
             if start != starts[row] and (earlier := texts[row][start:-1]):
@@ -115,7 +102,46 @@ def continue_texts(
         # A row that has ended repeats its last step, and its result is dropped.
         positions = cache.begin_step([len(t) - s - 1 for t, s in zip(texts, starts, strict=True)])
         last = torch.tensor([text[-1:] for text in texts], device=device)
-        logits = model.logits(step(last, positions, cache)[:, 0])
+        return model.logits(model.hidden(last, positions, cache)[:, 0])
+
+    return next_logits
+
+
+def _without_cache(model: nn.Module, context: int) -> NextLogits:
+    """For a user's code, which may look at earlier tokens in ways that no cache of ours holds."""
+    latest: dict[int, Tensor] = {}
+
+    def next_logits(texts: list[list[int]], going: list[int]) -> Tensor:
+        for row in going:
+            seen = texts[row][window_start(len(texts[row]), context) :]
+            tokens = torch.tensor([seen], device=device_of(model))
+            latest[row] = logits_and_extra_loss(model, tokens)[0][0, -1].clone()
+        return torch.stack([*latest.values()])
+
+    return next_logits
+
+
+@torch.no_grad()
+def continue_texts(
+    model: nn.Module,
+    prompts: list[list[int]],
+    choose: Callable[[Tensor], Tensor],
+    *,
+    max_tokens: int,
+    context: int,
+    eos_id: int,
+) -> Iterator[tuple[int, int]]:
+    """Yield (row, new token) until each row has ended or has `max_tokens`; never `eos_id`."""
+    texts = [list(prompt) for prompt in prompts]
+    is_ours = type(model).__name__.removeprefix("FSDP") == "GPT"  # and not a subclass
+    if is_ours and isinstance(model, GPT) and model.config.is_stock:
+        capacity = min(context, max(map(len, texts)) + max_tokens)
+        next_logits = _with_cache(model, len(texts), capacity, context)
+    else:
+        next_logits = _without_cache(model, context)
+    going = list(range(len(texts)))
+    for _ in range(max_tokens):
+        logits = next_logits(texts, going)
         if not math.isfinite(logits.amax()):
             raise BatonError("The model's output is not finite: its weights have diverged.")
         chosen = choose(logits).tolist()

@@ -17,7 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from baton.config import hydra_errors
+from baton.config import composition, hydra_errors
 from baton.config.schema import Config
 from baton.errors import BatonError, InputError
 from baton.launch.resolve import resolve
@@ -31,6 +31,7 @@ def run_hydra(
 
     ConfigStore.instance().store(name="schema", node=Config)
     register_launchers()
+    composition.install()
     ConfigSource._get_header_dict = staticmethod(_read_header)  # type: ignore[method-assign, assignment]
 
     failures: list[Exception] = []

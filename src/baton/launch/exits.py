@@ -12,13 +12,13 @@ from typing import NoReturn
 
 from baton.errors import BatonError, Reported
 from baton.resilience import signals
-from baton.runs.log import to_console
+from baton.runs.log import all_to_console
 
 log = logging.getLogger(__name__)
 
 
 def exit_code(command: Callable[[], object]) -> int:
-    to_console()
+    all_to_console()
     try:
         command()
     except Reported as error:

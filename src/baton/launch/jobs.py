@@ -10,9 +10,10 @@ from pathlib import Path
 
 from baton.config.schema import TrainerConfig
 from baton.errors import InputError
+from baton.hardware.layout import visible_gpus
 from baton.launch import resources
 from baton.launch.resources import Settings, job_layout
-from baton.resilience.layout import Layout, visible_gpus
+from baton.resilience.layout import Layout
 
 log = logging.getLogger(__name__)
 

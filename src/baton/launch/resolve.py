@@ -11,14 +11,15 @@ from omegaconf import DictConfig, OmegaConf
 
 from baton.config import identity, parse
 from baton.config.checks import check
-from baton.config.schema import Config, ModelConfig
+from baton.config.schema import PARTS, Config, ModelConfig
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
 from baton.runs.directory import Run
+from baton.runs.stored_config import stored_config
 
 # The keys of `model` that leave the shapes and the meaning of pretrained weights alone.
-_FREE_MODEL_KEYS = ("dropout", "init_std", "zero_init")
+_FREE_MODEL_KEYS = ("dropout", "init_std", "zero_init", *PARTS, "node", "counted_parameters")
 
 
 def resolve(composed: DictConfig) -> Config:
@@ -67,14 +68,16 @@ def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:
     """Take the shape and the tokenizer from `init_from`, or from the run once it has begun."""
     assert config.init_from
     run = Run.of(config)
-    stored = run.stored_config() if run.has_checkpoint() else None
+    stored = stored_config(run) if run.has_checkpoint() else None
     if stored and stored.init_from in (config.init_from, parse.absolute(config.init_from)):
         config.init_from = stored.init_from  # which may be gone by now
         shape, tokenizer = stored.model, stored.datamodule.tokenizer
     else:
-        source = open_pretrained(config.init_from)
+        source = open_pretrained(config.init_from, any_family=config.model.is_transformers)
         shape, tokenizer = source.model_config, source.tokenizer
-    for name in {field.name for field in fields(ModelConfig)} - set(_FREE_MODEL_KEYS):
+        _require_its_classes(config, shape)
+    fixed = {field.name for field in fields(ModelConfig)} - set(_FREE_MODEL_KEYS)
+    for name in () if config.model.node else fixed:
         if f"model.{name}" in changed and getattr(config.model, name) != getattr(shape, name):
             raise InputError(
                 f"model.{name}={getattr(config.model, name)}, but init_from={config.init_from} "
@@ -87,5 +90,26 @@ def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:
                 f"datamodule.tokenizer={config.datamodule.tokenizer} is not the tokenizer that "
                 f"init_from={config.init_from} was trained with. Leave it out."
             )
-    config.model = replace(shape, **{key: getattr(config.model, key) for key in _FREE_MODEL_KEYS})
+    if not config.model.node:
+        free = {key: getattr(config.model, key) for key in _FREE_MODEL_KEYS}
+        config.model = replace(shape, **free)
     config.datamodule.tokenizer = tokenizer
+    if config.datamodule.node:
+        config.datamodule.node["tokenizer"] = tokenizer
+
+
+def _require_its_classes(config: Config, theirs: ModelConfig) -> None:
+    """They are not taken from the checkpoint, whose code nobody has said is to be trusted."""
+    ours = config.model
+    for key, node in ({"": theirs.node} | {f".{k}": v for k, v in theirs.parts.items()}).items():
+        if node and not (ours.parts.get(key[1:]) if key else ours.node):
+            wanted = "transformers" if theirs.is_transformers else node["_target_"]
+            raise InputError(
+                f"init_from={config.init_from} was trained with model{key}={wanted}. Give this "
+                "run that too, with its arguments."
+            )
+    if ours.node and not theirs.node:
+        raise InputError(
+            f"init_from={config.init_from} holds Baton's GPT, which model={ours.node['_target_']} "
+            "cannot load. For model=transformers, `baton export` it first."
+        )

@@ -16,19 +16,22 @@ from typing import Any
 from baton.config.checks import check_batch
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
-from baton.config.targets import check_targets
+from baton.config.targets import missing_modules
 from baton.errors import InputError
+from baton.hardware.layout import launched_layout, requested_layout
 from baton.launch import jobs, resources, snapshot
+from baton.launch.preflight import check_classes, for_estimates
 from baton.launch.rank import run_local_task, run_rank
 from baton.launch.spawn import free_port
 from baton.models import cost
 from baton.resilience import slurm
-from baton.resilience.layout import Layout, launched_layout, requested_layout
+from baton.resilience.layout import Layout
 from baton.runs import lock
 from baton.runs.checkpoints import newest_whole
 from baton.runs.directory import Run, as_typed
 from baton.runs.status import Summary, job_of, summarise
 from baton.runs.status_table import show_runs
+from baton.runs.stored_config import check_run
 from baton.training import messages
 from baton.training.startup import with_likely_vocabulary
 
@@ -54,7 +57,8 @@ class Member:
     def host_memory(self) -> int:
         """A rank's, as `baton plan` estimates it."""
         shards = self.config.trainer.shards(self.layout.world_size, self.layout.devices)
-        return sum(cost.host_memory(with_likely_vocabulary(self.config), shards).values())
+        estimate = with_likely_vocabulary if missing_modules(self.config) else for_estimates
+        return sum(cost.host_memory(estimate(self.config), shards).values())
 
 
 def check_local(members: Sequence[Member]) -> None:
@@ -62,7 +66,7 @@ def check_local(members: Sequence[Member]) -> None:
     for config in (member.config for member in members):
         layout = launched_layout(config.trainer) or requested_layout(config.trainer)
         check_batch(config, layout.world_size)
-        check_targets(config)
+        check_classes(config)
 
 
 def show_results(members: Sequence[Member]) -> None:
@@ -74,8 +78,9 @@ def submit(members: Sequence[Member], cluster: str, folder: str) -> Sequence[Sum
     _check_runs(members)
     for member in members:
         check_batch(member.config, member.layout.world_size)
-        if not member.settings.get("setup"):  # which may make other modules available
-            check_targets(member.config)
+        # The job's set-up lines may make other modules available.
+        if not (member.settings.get("setup") and missing_modules(member.config)):
+            check_classes(member.config)
         member.config.requeue.warning_seconds = jobs.warning_seconds(member.settings)
     if cluster == "slurm":
         slurm.require()
@@ -106,12 +111,12 @@ def _check_runs(members: Sequence[Member]) -> None:
             "the result, and leave run_dir unset or make it depend on them."
         )
     for member in members:
-        member.run.check(member.config)
+        check_run(member.config)
 
 
 def _needs_a_job(member: Member) -> bool:
     """Whether it is neither finished nor under way. If so, its inputs are made ready."""
-    from baton.commands.prepare import prepare
+    from baton.launch.prepare import prepare
 
     config, run, job = member.config, member.run, job_of(member.run)
     queued = job and shutil.which("squeue") and slurm.is_under_way(job)
@@ -119,9 +124,10 @@ def _needs_a_job(member: Member) -> bool:
         as_job = f", as job {job}. To change its resources, scancel it first" if queued else ""
         log.info("%s is already under way%s.", run, as_job)
         return False
-    checkpoint, _ = newest_whole(run.checkpoints)
-    if checkpoint and checkpoint.progress().finished(config.trainer):
-        messages.already_finished(config, checkpoint)
+    checkpoint, limits = newest_whole(run.checkpoints)[0], config.trainer
+    if checkpoint and checkpoint.progress().finished(limits.max_steps, limits.max_epochs):
+        log.info("Run %s is already finished, at step %d.", run, checkpoint.progress().step)
+        messages.mention_new_inputs(config, checkpoint)
         return False
     if member.settings["prepare"]:
         with redirect_stdout(sys.stderr):

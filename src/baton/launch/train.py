@@ -3,11 +3,12 @@
 from baton.config.checks import check_batch
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
-from baton.config.targets import check_targets
 from baton.errors import InputError, Reported
+from baton.hardware.layout import launched_layout, requested_layout, share_cores
+from baton.launch.preflight import check_classes
 from baton.launch.spawn import spawn
-from baton.resilience.layout import launched_layout, requested_layout
 from baton.runs.directory import Run
+from baton.runs.stored_config import check_run
 
 
 def train(config: Config) -> float | None:
@@ -16,11 +17,13 @@ def train(config: Config) -> float | None:
     layout = launched or requested_layout(config.trainer)
     check_batch(config, layout.world_size)
     run = Run.of(config)
-    run.check(config)
-    check_targets(config)
+    check_run(config)
+    if launched:
+        share_cores(layout)  # before the check imports torch
+    check_classes(config)
     is_new = not run.path.exists()
     if launched or layout.world_size == 1:
-        from baton.resilience.attempt import run_attempt
+        from baton.training.fit import run_attempt
 
         code = run_attempt(config, layout)
     else:

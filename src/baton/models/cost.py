@@ -35,19 +35,24 @@ def embedding_size(model: ModelConfig) -> int:
 
 def parameters(model: ModelConfig) -> int:
     """Without the vocabulary's padding."""
+    if model.counted_parameters is not None:
+        return model.counted_parameters
     block = block_matrices(model) + 2 * model.dim + 2 * model.head_width * model.qk_norm
     return model.n_layers * block + model.dim + embedding_size(model) * (2 - model.tie_embeddings)
 
 
 def flops_per_token(model: ModelConfig, seq_len: int) -> int:
     """Forward and backward. Attention counts only the half that the causal mask leaves."""
+    if not model.is_stock:  # as if each parameter met each token once
+        return 6 * parameters(model)
     attention = model.n_heads * model.head_width * seq_len
     return 6 * (model.n_layers * (block_matrices(model) + attention) + embedding_size(model))
 
 
 def optimizer_bytes(config: Config) -> int:
     """Two fp32 moments a parameter, or one where Muon applies."""
-    muon = config.model.n_layers * block_matrices(config.model) * (config.optimizer.name == "muon")
+    applies = config.optimizer.name == "muon" and config.model.is_stock
+    muon = config.model.n_layers * block_matrices(config.model) * applies
     return 8 * parameters(config.model) - 4 * muon
 
 
@@ -57,7 +62,8 @@ def checkpoint_bytes(config: Config) -> int:
 
 def memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[str, int]:
     """One rank's peak in bytes, by kind."""
-    model, count = config.model, parameters(config.model)
+    count = parameters(config.model)
+    model = _likely_shape(config.model) if config.model.node else config.model
     width = 2 if hardware.bf16 else 4
     tokens = micro_batch_size * config.datamodule.seq_len
     heads = (model.n_heads + model.n_kv_heads) * model.head_width
@@ -69,8 +75,10 @@ def memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[st
     elif trainer.compiles(hardware.device_type):  # only the results of matrix products
         kept = 2 * model.dim + 2 * heads + 2 * model.mlp_dim
     logits = min(CHUNK_LOGITS[hardware.device_type], tokens * embedding_size(model) // model.dim)
+    if config.model.node:  # it makes all of its logits, which the loss copies
+        logits = 3 * tokens * (model.vocab_size or 0)
     if hardware.world_size > 1:  # the embedding and two blocks, gathered, with their gradients
-        gathered = count - (model.n_layers - 2) * block_matrices(model)
+        gathered = max(0, count - (model.n_layers - 2) * block_matrices(model))
         working = gathered * (2 * width + 4)
     else:
         working = 2 * count * hardware.bf16
@@ -88,6 +96,12 @@ def memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[st
     return kinds
 
 
+def _likely_shape(model: ModelConfig) -> ModelConfig:
+    """A usual transformer of that many parameters stands in for a network that is not Baton's."""
+    layers = max(2, round((parameters(model) / (12 * 64**2)) ** (1 / 3)))
+    return ModelConfig(64 * layers, layers, layers, layers, None, 256 * layers, model.vocab_size)
+
+
 def host_memory(config: Config, shards: int) -> dict[str, int]:
     """The peak of a rank that trains on a GPU, in bytes of the host's memory, by kind."""
     return {
@@ -95,7 +109,7 @@ def host_memory(config: Config, shards: int) -> dict[str, int]:
         "torch, CUDA and data": 5 * 2**30,
         "compiler": 2 * 2**30 * config.trainer.compiles("cuda"),
         "checkpoint copy": checkpoint_bytes(config) // shards,
-    }
+    } | ({"the model as it is built": 4 * parameters(config.model)} if config.model.node else {})
 
 
 def fits(config: Config, hardware: Hardware, micro_batch_size: int) -> bool:

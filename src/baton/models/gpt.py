@@ -5,6 +5,7 @@ H heads, E the width of a head, V the vocabulary.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Protocol
 
 import torch
@@ -12,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baton.config.schema import ModelConfig
-from baton.models.loss import chunk_loss, head_loss
+from baton.models.init import drawing, linear, part, weight
+from baton.models.loss import Loss, head_loss
 from baton.models.norm import RMSNorm
 
 # Matrix kernels are fastest on multiples of this. The extra rows are never scored or sampled.
@@ -52,10 +54,10 @@ class Attention(nn.Module):
         super().__init__()
         self.layer = layer
         self.head_width = width = config.head_width
-        self.q = nn.Linear(config.dim, config.n_heads * width, bias=False)
-        self.k = nn.Linear(config.dim, config.n_kv_heads * width, bias=False)
-        self.v = nn.Linear(config.dim, config.n_kv_heads * width, bias=False)
-        self.out = nn.Linear(config.n_heads * width, config.dim, bias=False)
+        self.q = linear("attention.q", config.dim, config.n_heads * width)
+        self.k = linear("attention.k", config.dim, config.n_kv_heads * width)
+        self.v = linear("attention.v", config.dim, config.n_kv_heads * width)
+        self.out = linear("attention.out", config.n_heads * width, config.dim)
         self.q_norm = RMSNorm(width, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(width, config.norm_eps) if config.qk_norm else nn.Identity()
 
@@ -78,9 +80,9 @@ class Attention(nn.Module):
 class SwiGLU(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.gate = nn.Linear(config.dim, config.mlp_dim, bias=False)
-        self.up = nn.Linear(config.dim, config.mlp_dim, bias=False)
-        self.out = nn.Linear(config.mlp_dim, config.dim, bias=False)
+        self.gate = linear("mlp.gate", config.dim, config.mlp_dim)
+        self.up = linear("mlp.up", config.dim, config.mlp_dim)
+        self.out = linear("mlp.out", config.mlp_dim, config.dim)
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.out(F.silu(self.gate(x)) * self.up(x))
@@ -90,10 +92,10 @@ class SwiGLU(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.attention_norm = RMSNorm(config.dim, config.norm_eps)
-        self.attention = Attention(config, layer)
-        self.mlp_norm = RMSNorm(config.dim, config.norm_eps)
-        self.mlp = SwiGLU(config)
+        self.attention_norm = part("norm", RMSNorm, config, layer)
+        self.attention = part("attention", Attention, config, layer)
+        self.mlp_norm = part("norm", RMSNorm, config, layer)
+        self.mlp = part("mlp", SwiGLU, config, layer)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, rope: Rotation, cache: Cache | None = None) -> Tensor:
@@ -102,20 +104,30 @@ class Block(nn.Module):
         return output
 
 
+def make_block(config: ModelConfig, layer: int, seed: int) -> nn.Module:
+    with drawing(config, seed, f"blocks.{layer}."):
+        return part("block", Block, config, layer)
+
+
 class GPT(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(
+        self, config: ModelConfig, seed: int = 0, blocks: Iterable[nn.Module] | None = None
+    ) -> None:
+        """`blocks` may come ready made, each sharded before the next was allocated."""
         super().__init__()
         if config.vocab_size is None:
             raise ValueError("ModelConfig.vocab_size must be set to build a GPT")
         self.config = config
         self.vocab_size = config.vocab_size
         rows = math.ceil(config.vocab_size / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
-        self.embedding = nn.Parameter(torch.empty(rows, config.dim))
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
-        self.norm = RMSNorm(config.dim, config.norm_eps)
-        # A tied model has no second parameter, so sharding and loading cannot break the tie.
-        self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(rows, config.dim))
-        self.chunk_loss = chunk_loss  # an attribute, so that a compiled one can take its place
+        if blocks is None:
+            blocks = (make_block(config, layer, seed) for layer in range(config.n_layers))
+        with drawing(config, seed, ""):
+            self.embedding = weight("embedding", rows, config.dim)
+            self.blocks = nn.ModuleList(blocks)
+            self.norm = part("norm", RMSNorm, config, config.n_layers)
+            # A tied model has no second parameter, so sharding and loading cannot break the tie.
+            self.head = None if config.tie_embeddings else weight("head", rows, config.dim)
 
     @property
     def head_weight(self) -> Tensor:
@@ -139,9 +151,11 @@ class GPT(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.head_weight[: self.vocab_size])  # (..., V)
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, targets: Tensor | None = None, loss: Loss | None = None
+    ) -> Tensor:
         """Logits (B, T, V), or with `targets` (B, T) the summed loss of those that are not -100."""
         hidden = self.hidden(tokens)
         if targets is None:
             return self.logits(hidden)
-        return head_loss(hidden, self.head_weight, targets, self.vocab_size, self.chunk_loss)
+        return head_loss(hidden, self.head_weight, targets, self.vocab_size, loss)

@@ -62,8 +62,16 @@ class UnsupportedModel(InputError):
     def __init__(self, name: str, feature: str) -> None:
         super().__init__(
             f"{name} has {feature}, which Baton cannot reproduce exactly. It loads plain Llama and "
-            "Qwen3 models from safetensors; `baton eval` also scores other causal models."
+            "Qwen3 models from safetensors; model=transformers trains other causal models, and "
+            "`baton eval` scores them."
         )
+
+
+def cannot_export(what: str) -> InputError:
+    return InputError(
+        f"{what} cannot be exported: no family of transformers has it, and another network would "
+        "give other results. `baton generate`, `baton eval` and api.load take it, with trust_code."
+    )
 
 
 def parameter_name(ours: str) -> str:
@@ -72,6 +80,10 @@ def parameter_name(ours: str) -> str:
     if match := re.fullmatch(r"blocks\.(\d+)\.(.+)", ours):
         return f"model.layers.{match[1]}.{PARAMETERS[match[2]]}.weight"
     return f"{PARAMETERS[ours]}.weight"
+
+
+def has_counterpart(ours: str) -> bool:
+    return re.sub(r"^blocks\.\d+\.|\.weight$", "", ours) in PARAMETERS
 
 
 def read_config(name: str, theirs: dict[str, Any]) -> tuple[ModelConfig, int]:

@@ -4,11 +4,14 @@ Each chunk of tokens is scored and differentiated at once, while its logits are 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from baton.errors import InputError
 from baton.models.cost import CHUNK_LOGITS
 
 IGNORE = -100
@@ -44,6 +47,48 @@ def fusable_chunk_loss(
     return torch.where(targets == IGNORE, 0, losses).sum()
 
 
+@dataclass(frozen=True)
+class Loss:
+    """How a batch is scored. The default is the plain cross-entropy."""
+
+    # A user's function from logits (N, V) and targets (N,) to N losses.
+    per_token: Callable[[Tensor, Tensor], Tensor] | None = None
+    cross_entropy: ChunkLoss = chunk_loss  # a compiled one can take its place
+    masked: bool = True  # whether any target may be IGNORE: finding out would wait for the device
+
+    def of_chunk(
+        self, logits: Tensor, targets: Tensor, vocab_size: int, differentiate: bool
+    ) -> Tensor:
+        if self.per_token is None:
+            return self.cross_entropy(logits, targets, vocab_size, differentiate)
+        scores = logits[:, :vocab_size].to(torch.float32, copy=True).requires_grad_(differentiate)
+        with torch.enable_grad():
+            loss = self.of_logits(scores, targets)
+        if differentiate:
+            logits[:, :vocab_size] = torch.autograd.grad(loss, scores)[0]
+            logits[:, vocab_size:] = 0
+        return loss.detach()
+
+    def of_logits(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self.per_token is None:
+            return F.cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="sum")
+        losses = self.per_token(logits.float(), targets)
+        if getattr(losses, "shape", None) != targets.shape:
+            raise InputError(
+                "loss must return one loss for each of the N targets, as reduction='none' does, "
+                f"and not {tuple(losses.shape) if isinstance(losses, Tensor) else losses!r}."
+            )
+        return losses.sum()
+
+    def scored(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, T, ...) and (B, T) as flat rows, without those that a user's loss must not see."""
+        rows, targets = rows.flatten(0, -2), targets.flatten()
+        if self.per_token is None or not self.masked:
+            return rows, targets
+        kept = (targets != IGNORE).nonzero()[:, 0]
+        return rows[kept], targets[kept]
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -55,8 +100,7 @@ class _HeadLoss(torch.autograd.Function):
         score: ChunkLoss,
         differentiate: bool,
     ) -> Tensor:
-        most = max(1, CHUNK_LOGITS["cuda" if hidden.is_cuda else "cpu"] // len(weight))
-        size = min(len(hidden), 2 ** (most.bit_length() - 1))  # a power of two splits most evenly
+        size = _chunk_rows(hidden, len(weight))
         buffer = hidden.new_empty(size, len(weight))
         loss = hidden.new_zeros((), dtype=torch.float32)
         weight = weight.to(hidden.dtype)
@@ -84,13 +128,30 @@ class _HeadLoss(torch.autograd.Function):
         return hidden_grad.mul_(scale), weight_grad.mul_(scale), None, None, None, None
 
 
+def _chunk_rows(rows: Tensor, vocab_size: int) -> int:
+    most = max(1, CHUNK_LOGITS["cuda" if rows.is_cuda else "cpu"] // vocab_size)
+    return max(1, min(len(rows), 2 ** (most.bit_length() - 1)))  # a power of two splits most evenly
+
+
 def head_loss(
-    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, score: ChunkLoss = chunk_loss
+    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, loss: Loss | None = None
 ) -> Tensor:
-    """The summed cross-entropy of `hidden @ weight.T`, over the first `vocab_size` columns."""
+    """The summed loss of `hidden @ weight.T`, over the first `vocab_size` columns."""
+    loss = loss or Loss()
     differentiate = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    hidden, targets = loss.scored(hidden, targets)
     with torch.autocast(hidden.device.type, enabled=False):
-        loss: Tensor = _HeadLoss.apply(  # type: ignore[no-untyped-call]
-            hidden.flatten(0, -2), weight, targets.flatten(), vocab_size, score, differentiate
+        total: Tensor = _HeadLoss.apply(  # type: ignore[no-untyped-call]
+            hidden, weight, targets, vocab_size, loss.of_chunk, differentiate
         )
-    return loss
+    return total
+
+
+def logits_loss(logits: Tensor, targets: Tensor, loss: Loss) -> Tensor:
+    """The same for a network that has made all of its logits."""
+    logits, targets = loss.scored(logits, targets)
+    if not len(targets):
+        return logits.sum()  # zero, and still part of the graph that every rank goes back through
+    size = _chunk_rows(logits, logits.shape[1])
+    with torch.autocast(logits.device.type, enabled=False):
+        return torch.stack([*map(loss.of_logits, logits.split(size), targets.split(size))]).sum()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from baton.errors import InputError
 from baton.models.gpt import GPT
-from baton.models.huggingface import UnsupportedModel, parameter_name
+from baton.models.huggingface import UnsupportedModel, has_counterpart, parameter_name
 
 EMBEDDING, HEAD = parameter_name("embedding"), parameter_name("head")
 PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
@@ -21,6 +21,11 @@ def real_shape(model: GPT, name: str) -> list[int]:
     """A parameter's shape without the vocabulary's padding."""
     rows, *rest = model.get_parameter(name).shape
     return [model.vocab_size if name in ("embedding", "head") else rows, *rest]
+
+
+def stock_parameters(model: GPT) -> dict[str, nn.Parameter]:
+    """Without those that a user's part adds, which stay as its constructor left them."""
+    return {name: value for name, value in model.named_parameters() if has_counterpart(name)}
 
 
 @torch.no_grad()
@@ -45,7 +50,7 @@ def read_weights(
             if not torch.equal(stored.setdefault(EMBEDDING, head)[:8], head[:8]):
                 raise UnsupportedModel(source, f"tie_word_embeddings=True but its own {HEAD}")
         _check(source, stored, model)
-        for name, parameter in model.named_parameters():
+        for name, parameter in stock_parameters(model).items():
             shard, rows = local_rows(parameter)
             real = range(rows.start, min(rows.stop, real_shape(model, name)[0]))
             shard[len(real) :] = 0
@@ -54,7 +59,7 @@ def read_weights(
 
 
 def _check(source: str, stored: dict[str, Any], model: GPT) -> None:
-    shapes = {parameter_name(name): real_shape(model, name) for name, _ in model.named_parameters()}
+    shapes = {parameter_name(name): real_shape(model, name) for name in stock_parameters(model)}
     for key, shape in shapes.items():
         if key not in stored:
             raise InputError(f"The weights of {source} lack {key}.")

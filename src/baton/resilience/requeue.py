@@ -1,8 +1,8 @@
 """Whether a batch job comes back after an attempt, and the bounds that keep it out of a loop."""
 
 import logging
+from dataclasses import dataclass
 
-from baton.config.schema import RequeueConfig
 from baton.errors import BatonError
 from baton.resilience import slurm
 from baton.runs.attempts import CRASHES, MAX_TIME, OUTAGE, Attempt, History
@@ -13,7 +13,15 @@ TIME_LIMIT = "time limit"
 TIMEOUTS = ("SIGUSR1", "SIGUSR2", TIME_LIMIT, MAX_TIME, OUTAGE)
 
 
-def check_budget(history: History, job_id: str, limits: RequeueConfig) -> None:
+@dataclass(frozen=True)
+class Limits:
+    max_timeouts: int = 1000  # requeues for lack of time
+    max_crashes: int = 3
+    max_stalls: int = 3  # attempts in a row with no new checkpoint
+    warning_seconds: float | None = None  # how early the job is warned
+
+
+def check_budget(history: History, job_id: str, limits: Limits) -> None:
     """Raise if this job has had its share of attempts. Preempted ones cost nothing."""
     attempts = [attempt for attempt in history.read() if attempt.job_id == job_id]
     # One that was killed after a TERM was being preempted, and had no time to record that.
@@ -40,7 +48,7 @@ def check_budget(history: History, job_id: str, limits: RequeueConfig) -> None:
     raise BatonError(f"Job {job_id} gives up: {reason}. Submit it again to continue.")
 
 
-def decide(history: History, attempt: Attempt, limits: RequeueConfig) -> None:
+def decide(history: History, attempt: Attempt, limits: Limits) -> None:
     """Requeue the job if this attempt, whose saving is over, calls for it."""
     assert attempt.job_id
     job = slurm.show(attempt.job_id)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -28,6 +29,28 @@ def listen() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     if LAUNCHER_PID in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
         _die_with_launcher()
+
+
+@contextmanager
+def listening() -> Iterator[None]:
+    """For the length of a script's `fit`. Afterwards its own handlers are back."""
+    global _received, _interrupts
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    listen()
+    try:
+        yield
+    finally:
+        _received = _interrupts = 0
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def listen_for(number: int) -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(number, _note)
 
 
 def release() -> None:
@@ -68,6 +91,24 @@ def _note(number: int, frame: FrameType | None) -> None:
             os._exit(128 + number)
         with suppress(OSError):  # the same Ctrl+C may have ended the `tee` that reads this
             os.write(2, b"\nStopping after this step. Ctrl+C again exits without saving.\n")
+
+
+def _deafen_forked_child() -> None:
+    """SLURM signals every process of a job, and a loader's dead worker would cost the save."""
+    if signal.getsignal(signal.SIGTERM) is not _note or sys.platform != "linux":
+        return
+    parent = os.getppid()
+
+    def obey_only_the_parent() -> None:
+        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    threading.Thread(target=obey_only_the_parent, daemon=True).start()
+
+
+os.register_at_fork(after_in_child=_deafen_forked_child)
 
 
 def _die_with_launcher() -> None:

@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from baton.errors import BatonError, InputError
+from baton.runs.status import Queued
 
 # SLURM numbers its own steps (batch, interactive) from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -104,11 +104,6 @@ def _insist(*command: str) -> str:
     from tenacity import Retrying, stop_after_delay, wait_exponential
 
     return Retrying(stop=stop_after_delay(15), wait=wait_exponential(), reraise=True)(run, *command)
-
-
-class Queued(NamedTuple):
-    state: str
-    reason: str  # why it waits
 
 
 def queue(jobs: Iterable[str], timeout: float = 60) -> dict[str, Queued] | None:

@@ -1,76 +1,92 @@
 """Writing a checkpoint: copied aside, written by all ranks, synced, and only then renamed."""
 
 import copy
-import io
-import json
 import logging
 import pickle
 import shutil
 import threading
 from collections import ChainMap
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from baton.config.parse import to_yaml
-from baton.config.schema import Config
-from baton.data.tokenizer import Tokenizer
 from baton.errors import BatonError
+from baton.resilience import pickling, shards
 from baton.resilience.ranks import Ranks
 from baton.runs import checkpoint_store
 from baton.runs.atomic import sync
-from baton.runs.checkpoints import MANIFEST, Checkpoint, Progress
-from baton.runs.tensors import save_tensors
-from baton.training.sharding import local
+from baton.runs.checkpoints import MANIFEST, PROGRESS, STATE, Checkpoint, Progress
+from baton.runs.tensors import local, save_tensors
 
 log = logging.getLogger(__name__)
 
-Tensors = dict[str, Tensor]
+Then = Callable[[Checkpoint, Progress], None]
+# The key of the names of what could not be pickled. A resume refuses a checkpoint that has it.
+LEFT_OUT = "left_out"
+_NOT_NEEDED = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters")
 
 
 class CheckpointWriter:
     """Writes one checkpoint at a time. All ranks call it together, and all fail together."""
 
     def __init__(
-        self, ranks: Ranks, config: Config, tokenizer: Tokenizer, pin: dict[str, Any]
+        self,
+        ranks: Ranks,
+        module: nn.Module,
+        sharded: bool,
+        describe: Callable[[Path], None] | None,
     ) -> None:
-        self._ranks = ranks.for_another_thread()
-        self._tokenizer = tokenizer
-        self._texts = {"config.yaml": to_yaml(config), "data.json": json.dumps(pin)}
-        self._copies: dict[str, Tensors] = {}
+        self.ranks = ranks.for_another_thread()
+        self._module, self._sharded, self._describe = module, sharded, describe
+        self._copies: shards.Parts = {}
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
+        self._warned: set[str] = set()
 
     @property
     def failed(self) -> bool:
         return self._error is not None
 
+    def rehearse(self, dump: dict[str, Any]) -> None:
+        """Say now what a resume could not load."""
+        self._serialise(shards.split(dump, self._module)[0])
+
     def save(
         self,
         path: Path,
-        parts: dict[str, Tensors],
+        dump: dict[str, Any],
         progress: Progress,
-        callbacks: dict[str, Any],
         *,
         background: bool = False,
-        then: Callable[[Checkpoint], None] = lambda checkpoint: None,
+        then: Then = lambda checkpoint, progress: None,
     ) -> None:
-        """Each of `parts` gets a folder. Rank 0 calls `then` once the checkpoint is in place."""
+        """Every rank calls `then` once the checkpoint is in place."""
         self.wait()
-        texts = self._texts | {"progress.json": json.dumps(asdict(progress), indent=1)}
+        progress = copy.deepcopy(progress)
+        progress.more = dict(dump.get(PROGRESS, {}))
+        if "current_model_state" in dump:  # as Lightning's WeightAveraging leaves it
+            progress.more["averaged_weights"] = True
+        parts: shards.Parts = {}
+        if self._sharded or shards.is_sharded(self._module):
+            dump, parts = shards.split(dump, self._module)
+        elif not self.ranks.is_first:  # replicas hold what rank 0 holds
+            dump = {k: v for k, v in dump.items() if k not in ("state_dict", "optimizer_states")}
+        self.ranks.on_each(lambda: self._check_finite(parts))
+        state = self._serialise(dump)
         # The writer would copy a GPU's tensors to the host itself, beside the copies kept here.
-        if background or any(tensor.is_cuda for tensor in parts["model"].values()):
+        if background or any(tensor.is_cuda for tensor in parts.get("model", {}).values()):
             parts = self._copy_aside(parts)
-        if not background:
-            self._write(path, parts, texts, callbacks, then)
-            return
-        arguments = path, parts, texts, copy.deepcopy(callbacks), then
-        self._thread = threading.Thread(target=self._write_catching, args=arguments, daemon=True)
-        self._thread.start()
+        arguments = path, state, parts, progress, then
+        if background:
+            self._thread = threading.Thread(
+                target=self._write_catching, args=arguments, daemon=True
+            )
+            self._thread.start()
+        else:
+            self._write(*arguments)
 
     def wait(self) -> None:
         """Let a background save end, and raise its failure."""
@@ -80,16 +96,58 @@ class CheckpointWriter:
         if error:
             raise error
 
-    def _copy_aside(self, parts: dict[str, Tensors]) -> dict[str, Tensors]:
+    def _serialise(self, dump: dict[str, Any]) -> bytes:
+        if (state := _pickled(dump)) and not pickling.refused_classes(state):
+            return state
+        dump = dump | {"callbacks": dict(dump.get("callbacks", {})), LEFT_OUT: []}
+        pieces = [(dump["callbacks"], key, f"the callback {key}") for key in dump["callbacks"]]
+        pieces += [(dump, key, f"`{key}`") for key in dump if key != "callbacks"]
+        for holder, key, name in pieces:
+            piece = _pickled(holder[key])
+            if piece and not (refused := pickling.refused_classes(piece)):
+                continue
+            if key in _NOT_NEEDED:
+                del holder[key]
+            elif piece:
+                self._warn(f"The state of {name} holds {refused[0]}, which a resume will refuse.")
+            else:
+                self._warn(f"The state of {name} cannot be pickled, so this run cannot resume.")
+                dump[LEFT_OUT].append(name)
+                del holder[key]
+        return pickling.dumps(dump)
+
+    def _warn(self, problem: str) -> None:
+        if problem not in self._warned and self.ranks.is_first:
+            log.warning("%s %s", problem, pickling.HOW_TO_ALLOW)
+        self._warned.add(problem)
+
+    def _check_finite(self, parts: shards.Parts) -> None:
+        """Buffers are spared, since a mask may rightly hold infinities."""
+        tensors = dict(self._module.named_parameters()) | parts.get("optimizer", {})
+        held = {
+            name: local(tensor)
+            for name, tensor in tensors.items()
+            if tensor.is_floating_point() and local(tensor).numel()
+        }
+        extremes = [torch.stack(values.aminmax()) for values in held.values()]
+        for name, pair in zip(held, extremes, strict=True):
+            if not pair.isfinite().all():
+                raise BatonError(f"The run diverged: {name} is not finite, so it was not saved.")
+
+    def _copy_aside(self, parts: shards.Parts) -> shards.Parts:
         """The copies' memory is kept, because fresh pages cost more than the copying."""
-        for part, tensors in parts.items():
-            copies = self._copies.setdefault(part, {})
-            for name, tensor in tensors.items():
-                if name in copies:
-                    local(copies[name]).copy_(local(tensor))
-                else:
-                    copies[name] = tensor.detach().to("cpu", copy=True)
-        return {part: self._copies[part] for part in parts}
+
+        def copied(tensor: Tensor, old: Tensor | None) -> Tensor:
+            if old is None or (old.shape, old.dtype) != (tensor.shape, tensor.dtype):
+                return tensor.detach().to("cpu", copy=True)
+            local(old).copy_(local(tensor))
+            return old
+
+        self._copies = {
+            part: {k: copied(v, self._copies.get(part, {}).get(k)) for k, v in tensors.items()}
+            for part, tensors in parts.items()
+        }
+        return self._copies
 
     def _write_catching(self, *arguments: Any) -> None:
         try:
@@ -98,41 +156,40 @@ class CheckpointWriter:
             self._error = error
 
     def _write(
-        self,
-        path: Path,
-        parts: dict[str, Tensors],
-        texts: dict[str, str],
-        callbacks: dict[str, Any],
-        then: Callable[[Checkpoint], None],
+        self, path: Path, state: bytes, parts: shards.Parts, progress: Progress, then: Then
     ) -> None:
-        ranks, staged = self._ranks, Checkpoint(checkpoint_store.staging_path(path))
+        ranks, staged = self.ranks, Checkpoint(checkpoint_store.staging_path(path))
+        rank = ranks.layout.rank
 
         def begin() -> None:
             shutil.rmtree(staged.path, ignore_errors=True)
-            staged.tokenizer_dir.mkdir(parents=True)
-            self._tokenizer.save(staged.tokenizer_dir)
-            for name, text in texts.items():
-                (staged.path / name).write_text(text, encoding="utf-8")
-            (staged.path / "callbacks.pt").write_bytes(_serialise(_loadable(callbacks)))
+            staged.path.mkdir(parents=True)
+            (staged.path / "progress.json").write_text(progress.to_json())
+            if self._describe:
+                self._describe(staged.path)
 
-        def finish(shards: list[dict[str, Any]]) -> None:
+        def write_own() -> dict[str, Any]:
+            own = staged.path / (f"rank_{rank}.ckpt" if rank else STATE)
+            own.write_bytes(state)
+            sync(own)
+            return staged.measure([own, *staged.path.glob(f"*/__{rank}_*.distcp")])
+
+        def finish(measured: list[dict[str, Any]]) -> None:
             contents = list(staged.path.rglob("*"))
-            small = [file for file in contents if file.is_file() and file.suffix != ".distcp"]
-            staged.write_manifest(dict(ChainMap(staged.measure(small), *shards)))
+            rest = [f for f in contents if f.is_file() and f.suffix not in (".distcp", ".ckpt")]
+            staged.write_manifest(dict(ChainMap(staged.measure(rest), *measured)))
             folders = [folder for folder in contents if folder.is_dir()]
-            for written in (*small, staged.path / MANIFEST, *folders, staged.path):
+            for written in (*rest, staged.path / MANIFEST, *folders, staged.path):
                 sync(written)
             checkpoint_store.commit(path)
-            then(Checkpoint(path))
 
         try:
-            ranks.on_each(lambda: _check_finite(parts))
             ranks.on_rank_zero(begin)
-            for part, tensors in parts.items():
-                save_tensors(staged.path / part, tensors, ranks.group)
-            own_shards = f"*/__{ranks.layout.rank}_*.distcp"
-            shards = ranks.on_each(lambda: staged.measure(staged.path.glob(own_shards)))
-            ranks.on_rank_zero(lambda: finish(shards))
+            for part in sorted(set().union(*ranks.on_each(lambda: set(parts)))):
+                save_tensors(staged.path / part, parts.get(part, {}), ranks.group)
+            measured = ranks.on_each(write_own)
+            ranks.on_rank_zero(lambda: finish(measured))
+            then(Checkpoint(path), progress)
         except OSError as error:
             if ranks.is_first:
                 shutil.rmtree(staged.path, ignore_errors=True)
@@ -142,31 +199,8 @@ class CheckpointWriter:
             ) from None
 
 
-def _serialise(state: Any) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(state, buffer)
-    return buffer.getvalue()
-
-
-def _loadable(callbacks: dict[str, Any]) -> dict[str, Any]:
-    """Without the states that a resume would refuse to unpickle, and so stop at."""
-    kept = {}
-    for name, state in callbacks.items():
-        try:
-            torch.load(io.BytesIO(_serialise(state)), "cpu", weights_only=True)
-            kept[name] = state
-        except (pickle.PickleError, TypeError, AttributeError):
-            log.warning(
-                "The state of the callback %s is not saved, so it will start afresh on resume: "
-                "it may hold only tensors, numbers, text, lists and dicts.",
-                name,
-            )
-    return kept
-
-
-def _check_finite(parts: dict[str, Tensors]) -> None:
-    for tensors in parts.values():
-        for name, tensor in tensors.items():
-            values = local(tensor)
-            if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
-                raise BatonError(f"The run diverged: {name} is not finite, so it was not saved.")
+def _pickled(value: Any) -> bytes | None:
+    try:
+        return pickling.dumps(value)
+    except (pickle.PickleError, TypeError, AttributeError):
+        return None

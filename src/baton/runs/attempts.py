@@ -7,6 +7,7 @@ import threading
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from baton.runs.atomic import write_text
 
@@ -44,6 +45,8 @@ class Attempt:
     seconds_training: float = 0.0
     seconds_validating: float = 0.0
     seconds_saving: float = 0.0
+    changes: list[str] = field(default_factory=list)  # since the last attempt, in code or callbacks
+    limits: dict[str, Any] = field(default_factory=dict)  # on requeues, for `baton retry`
 
     @property
     def steps_done(self) -> int:

@@ -7,13 +7,23 @@ import logging
 import shutil
 import uuid
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from baton.config.schema import CheckpointConfig
 from baton.runs.atomic import point_link, sync
 from baton.runs.checkpoints import Checkpoint, newest_whole, saved_steps
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Which checkpoints outlive a newer one."""
+
+    last: int
+    every_n_steps: int | None
+    epochs: bool
+    best: bool
 
 
 def staging_path(target: Path) -> Path:
@@ -33,7 +43,7 @@ def commit(target: Path) -> None:
         _delete(replaced)
 
 
-def publish(checkpoint: Checkpoint, keep: CheckpointConfig) -> None:
+def publish(checkpoint: Checkpoint, keep: Keep) -> None:
     """Point the links at a checkpoint that was just committed, then prune the older ones."""
     folder = checkpoint.path.parent
     point_link(folder / "latest", checkpoint.path)
@@ -42,10 +52,10 @@ def publish(checkpoint: Checkpoint, keep: CheckpointConfig) -> None:
     saved = saved_steps(folder)
     doomed = [
         old
-        for step, old in list(saved.items())[keep.keep_last :]
-        if not (keep.keep_every_n_steps and step % keep.keep_every_n_steps == 0)
-        and not (keep.keep_best and step == best_step)
-        and not (keep.keep_epochs and _epoch_of(old)[1])
+        for step, old in list(saved.items())[keep.last :]
+        if not (keep.every_n_steps and step % keep.every_n_steps == 0)
+        and not (keep.best and step == best_step)
+        and not (keep.epochs and _epoch_of(old)[1])
     ]
     _relink(folder, [kept for kept in saved.values() if kept not in doomed])
     for old in doomed:
@@ -85,7 +95,7 @@ def _relink(folder: Path, newest_first: list[Checkpoint]) -> None:
     links: dict[Path, Path] = {}
     for checkpoint in newest_first:
         if (epoch := _epoch_of(checkpoint)[0]) is not None:
-            links.setdefault(folder.parent / f"hpc_ckpt_{epoch}.ckpt", checkpoint.path)
+            links.setdefault(folder.parent / f"hpc_ckpt_{epoch}.ckpt", checkpoint.entry)
     for link, target in links.items():
         point_link(link, target)
     for link in folder.parent.glob("hpc_ckpt_*.ckpt"):

@@ -1,51 +1,64 @@
 """One checkpoint on disk: its layout, its manifest, and whether it is whole. No torch.
 
 step_<N>/
-  model/, optimizer/   torch.distributed.checkpoint shards
-  callbacks.pt         the state of Lightning callbacks
-  progress.json        counters and the data position
-  data.json            the pinned corpus
-  config.yaml, tokenizer/
-  manifest.json        the format version, and each other file's size and checksum
+  state.ckpt                   what Lightning dumps, on rank 0
+  rank_<R>.ckpt                what each other rank dumps, but for the replicated weights
+  model/, optimizer/, other/   torch.distributed.checkpoint shards, which those files refer to
+  progress.json                the counters
+  manifest.json                the format version, and each other file's size and checksum
+
+A language model's also has `config.yaml`, `tokenizer/` and the pinned corpus, `data.json`.
 """
 
 import json
 import logging
-import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from baton.config.parse import read_config
-from baton.config.schema import Config, TrainerConfig
 from baton.errors import InputError
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+FORMAT_VERSION = 2
+MANIFEST, STATE = "manifest.json", "state.ckpt"
+PROGRESS = "baton_progress"
+_FOR_TRAINING = ("optimizer/", "other/", "rank_")
 
 
 @dataclass
 class Progress:
-    """Where a run stands after `step` optimizer steps."""
+    """Where a run stands. A step is a batch, or the batches whose gradients are accumulated."""
 
     step: int = 0
-    tokens: int = 0
-    epoch: int = 0
+    global_step: int | None = None  # Lightning's, which counts each optimizer's steps
+    epoch: int = 0  # that of the last step
     ends_epoch: bool = False
-    position: dict[str, Any] | None = None
     val_loss: float | None = None
     best_val_loss: float | None = None
     best_step: int | None = None
-    skipped_in_a_row: int = 0
     stopped_early: bool = False
     # This step's metrics, kept until its validation is done and both are logged.
-    open_row: dict[str, Any] | None = None
+    pending_metrics: dict[str, Any] | None = None
+    event_sizes: dict[str, int] | None = None  # how long TensorBoard's files were
+    # What `on_save_checkpoint` left in `checkpoint[PROGRESS]`, to be read without torch.
+    more: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "Progress":
+        stored = dict(json.loads(text))
+        stored["pending_metrics"] = stored.pop("open_row", None)
+        known = {key.name: stored.pop(key.name) for key in fields(cls) if key.name in stored}
+        return cls(**known, more=stored)
+
+    def to_json(self) -> str:
+        values = asdict(self)
+        values["open_row"] = values.pop("pending_metrics")
+        return json.dumps(values.pop("more") | values, indent=1)
 
     @property
     def epochs_done(self) -> int:
@@ -54,17 +67,18 @@ class Progress:
     @property
     def logged_step(self) -> int:
         """The last step whose metrics are complete."""
-        return self.step - (self.open_row is not None)
+        return self.step - (self.pending_metrics is not None)
 
-    def at_end(self, trainer: TrainerConfig) -> bool:
-        return (
-            self.stopped_early
-            or self.step >= (trainer.max_steps or math.inf)
-            or self.epochs_done >= (trainer.max_epochs or math.inf)
+    def at_end(self, max_steps: int | None, max_epochs: int | None) -> bool:
+        """None and -1 set no limit."""
+        steps = self.step if self.global_step is None else self.global_step
+        counts = (steps, max_steps), (self.epochs_done, max_epochs)
+        return self.stopped_early or any(
+            limit is not None and 0 <= limit <= count for count, limit in counts
         )
 
-    def finished(self, trainer: TrainerConfig) -> bool:
-        return self.at_end(trainer) and self.open_row is None
+    def finished(self, max_steps: int | None, max_epochs: int | None) -> bool:
+        return self.at_end(max_steps, max_epochs) and self.pending_metrics is None
 
 
 @dataclass(frozen=True)
@@ -83,11 +97,13 @@ class Checkpoint:
     def tokenizer_dir(self) -> Path:
         return self.path / "tokenizer"
 
-    def config(self) -> Config:
-        return read_config(self.path / "config.yaml")
+    @property
+    def entry(self) -> Path:
+        """What to give `load_from_checkpoint`: the one file, unless the weights are in shards."""
+        return self.path if self.weights_dir.exists() else self.path / STATE
 
     def progress(self) -> Progress:
-        return Progress(**json.loads((self.path / "progress.json").read_bytes()))
+        return Progress.from_json((self.path / "progress.json").read_bytes())
 
     def pin(self) -> dict[str, Any]:
         return dict(json.loads((self.path / "data.json").read_bytes()))
@@ -121,7 +137,7 @@ class Checkpoint:
         if version < 1 or "progress.json" not in entries:
             return f"{MANIFEST} is damaged"
         if weights_only:
-            entries = {k: v for k, v in entries.items() if not k.startswith("optimizer/")}
+            entries = {k: v for k, v in entries.items() if not k.startswith(_FOR_TRAINING)}
         with ThreadPoolExecutor(8) as pool:
             return next(filter(None, pool.map(self._file_damage, entries, entries.values())), None)
 

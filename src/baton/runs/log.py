@@ -1,4 +1,4 @@
-"""Baton's messages: to stderr, and during a run to its `train.log` as well."""
+"""Baton's messages and those of the user's code: to stderr, and to a run's `train.log`."""
 
 import logging
 import sys
@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_baton = logging.getLogger("baton")
+from baton.runs.versions import is_users_file
+
+_baton, _root = logging.getLogger("baton"), logging.getLogger()
 
 
 class _Console(logging.Handler):
@@ -22,11 +24,21 @@ class _Console(logging.Handler):
 
 
 def to_console(rank: int = 0) -> None:
-    logging.raiseExceptions = False  # a full disk is reported once, by what fails on it
+    """Baton's own messages. A script's logging stays as the script set it up."""
     for logger in (_baton, logging.getLogger("hydra_plugins")):  # a sweeper reports its best there
         logger.handlers = [_Console()]
         logger.propagate = False
         logger.setLevel(logging.INFO if rank == 0 else logging.WARNING)
+
+
+def all_to_console(rank: int = 0) -> None:
+    """Where Baton is the program: the messages of the user's code as well."""
+    to_console(rank)
+    logging.raiseExceptions = False  # a full disk is reported once, by what fails on it
+    handler = _Console()
+    handler.addFilter(_is_worth_showing)
+    _root.handlers = [*(old for old in _root.handlers if not isinstance(old, _Console)), handler]
+    _root.setLevel(_baton.level)
 
 
 @contextmanager
@@ -35,10 +47,21 @@ def to_file(path: Path, rank: int) -> Iterator[None]:
     origin = f"rank {rank} " if rank else ""
     template = f"%(asctime)s {origin}%(levelname)s %(message)s"
     handler.setFormatter(logging.Formatter(template, "%Y-%m-%d %H:%M:%S"))
-    _baton.addHandler(handler)
+    handler.addFilter(lambda record: record.name.startswith("baton") or _is_worth_showing(record))
+    for logger in (_baton, _root):
+        logger.addHandler(handler)
     try:
         yield
     finally:
-        _baton.removeHandler(handler)
+        for logger in (_baton, _root):
+            logger.removeHandler(handler)
         with suppress(OSError):
             handler.close()
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """Of a library, only the warnings that it does not print itself."""
+    if record.name == "root" or is_users_file(record.pathname):
+        return True
+    library = logging.getLogger(record.name.partition(".")[0])
+    return record.levelno >= logging.WARNING and not library.handlers

@@ -4,62 +4,79 @@ import csv
 import io
 import os
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from baton.runs.atomic import write_text
 
-COLUMNS = (
-    "step",
-    "epoch",
-    "tokens",
-    "train/loss",
-    "val/loss",
-    "val/perplexity",
-    "lr",
-    "grad_norm",
-    "skipped",
-    "tokens_per_s",
-    "mfu",
-    "memory_gb",
-    "batch_digest",
-)
+
+class MetricsFile:
+    """A row a step. It gains a column whenever a new name is logged."""
+
+    def __init__(self, path: Path, first_columns: Iterable[str] = ()) -> None:
+        self.path = path
+        self._columns = dict.fromkeys(["step", "epoch", *first_columns])
+
+    def append(self, row: dict[str, Any]) -> None:
+        if row.keys() - self._columns.keys() or not self.path.exists():
+            rows = self._read()
+            self._columns |= dict.fromkeys(row)
+            self._write(rows)
+        with self.path.open("a", newline="", encoding="utf-8") as stream:
+            csv.DictWriter(stream, [*self._columns], lineterminator="\n").writerow(row)
+
+    def rewind(self, step: int) -> int:
+        """Drop the rows after `step`, and any cut short. Returns the last step there was."""
+        if rows := self._read():
+            self._write(row for row in rows if int(row["step"]) <= step)
+        elif self.path.exists():
+            self._write([])
+        return max((int(row["step"]) for row in rows), default=0)
+
+    def _read(self) -> list[dict[str, str]]:
+        if not self.path.exists():
+            return []
+        text = self.path.read_text(encoding="utf-8-sig", errors="replace").replace("\0", "")
+        lines = text[: text.rfind("\n") + 1].splitlines()
+        # A spreadsheet may have saved the file with its own delimiter.
+        reader = csv.DictReader(lines, delimiter=";" if ";" in text[:7] else ",")
+        if "step" in (reader.fieldnames or ()):
+            self._columns = dict.fromkeys(filter(None, reader.fieldnames or ())) | self._columns
+        return [row for row in reader if (row.get("step") or "").isdecimal()]
+
+    def _write(self, rows: Iterable[dict[str, str]]) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, [*self._columns], extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        write_text(self.path, text.getvalue())
 
 
-def append_row(path: Path, row: dict[str, Any]) -> None:
-    with path.open("a", newline="", encoding="utf-8") as stream:
-        writer = csv.DictWriter(stream, COLUMNS, lineterminator="\n")
-        if stream.tell() == 0:
-            writer.writeheader()
-        writer.writerow(row)
+def event_sizes(folder: Path) -> dict[str, int]:
+    files = folder.rglob("events.out.tfevents.*")
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
 
 
-def rewind_csv(path: Path, step: int) -> int:
-    """Drop the rows after `step`, and any cut short by a kill. Returns the last step there was."""
-    if not path.exists():
-        return 0
-    text = path.read_text(encoding="utf-8-sig", errors="replace").replace("\0", "")
-    lines = text[: text.rfind("\n") + 1].splitlines()
-    # A spreadsheet may have saved the file with its own delimiter.
-    reader = csv.DictReader(lines, delimiter=";" if lines and ";" in lines[0] else ",")
-    rows = [row for row in reader if (row.get("step") or "").isdecimal()]
-    kept = io.StringIO()
-    writer = csv.DictWriter(kept, COLUMNS, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(row for row in rows if int(row["step"]) <= step)
-    write_text(path, kept.getvalue())
-    return max((int(row["step"]) for row in rows), default=0)
+def rewind_events(folder: Path, sizes: dict[str, int]) -> None:
+    """Make the event files as they were at a checkpoint, whatever steps their writers gave."""
+    for name, size in event_sizes(folder).items():
+        if not sizes.get(name):
+            (folder / name).unlink()
+        elif sizes[name] < size:
+            os.truncate(folder / name, sizes[name])
 
 
-def rewind_events(folder: Path, step: int) -> None:
-    """Cut each event file at its first record that is after `step` or incomplete."""
+def event_sizes_at(folder: Path, step: int) -> dict[str, int]:
+    """For format 1, which kept no sizes: up to the first record after `step` or incomplete."""
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from tensorboard.compat.proto.event_pb2 import Event
 
-    for path in folder.glob("events.out.tfevents.*"):
-        data, end = path.read_bytes(), 0
+    sizes = event_sizes(folder)
+    for name in sizes:
+        data, end = (folder / name).read_bytes(), 0
         # A record: 8 bytes of length, a 4-byte checksum, the event, a 4-byte checksum.
-        while end + 12 <= len(data):
+        while step and end + 12 <= len(data):
             (length,) = struct.unpack_from("<Q", data, end)
             try:
                 event = Event.FromString(data[end + 12 : end + 12 + length])
@@ -68,7 +85,5 @@ def rewind_events(folder: Path, step: int) -> None:
             if not length or end + 16 + length > len(data) or event.step > step:
                 break
             end += 16 + length
-        if step == 0:
-            path.unlink()  # its settings, logged at step 0, are about to be logged again
-        elif end < len(data):
-            os.truncate(path, end)
+        sizes[name] = end
+    return sizes

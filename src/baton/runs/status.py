@@ -1,13 +1,17 @@
 """Where a run stands, from its attempts, its lock and SLURM's queue."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
-from baton.resilience import slurm
 from baton.runs import attempts, lock
 from baton.runs.directory import Run
 
 Summary = dict[str, Any]
+
+
+class Queued(NamedTuple):
+    state: str
+    reason: str  # why it waits
 
 
 def job_of(run: Run) -> str | None:
@@ -26,7 +30,7 @@ def _awaits_its_job(run: Run, history: list[attempts.Attempt]) -> bool:
     )
 
 
-def summarise(run: Run, queue: dict[str, slurm.Queued]) -> Summary:
+def summarise(run: Run, queue: dict[str, Queued]) -> Summary:
     history, job_id = run.history.read(), job_of(run)
     last = history[-1] if history else attempts.Attempt(0, 0)
     job = queue.get(job_id or "")

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.tensor import DTensor
 
 from baton.errors import InputError
 
@@ -28,7 +29,7 @@ _ALLOWED = {
     },
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.serialization": {"_get_layout"},
-    "torch": {"Size", "float32", "bfloat16"},
+    "torch": {"Size", *(name for name, it in vars(torch).items() if isinstance(it, torch.dtype))},
 }
 
 
@@ -82,6 +83,15 @@ def load_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
     except CheckpointException as error:
         reason = str(_first_failure(error)).splitlines()[0]
         raise InputError(f"Could not load {folder}: {reason}") from None
+
+
+def tensor_names(folder: Path) -> set[str]:
+    return set(_Reader(folder).read_metadata().state_dict_metadata)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that may be sharded."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
 def _first_failure(error: Any) -> BaseException:

@@ -9,8 +9,9 @@ import platform
 import torch
 
 from baton.config.schema import Config
+from baton.hardware.layout import host_memory
 from baton.models import cost
-from baton.resilience.layout import Layout, host_memory
+from baton.resilience.layout import Layout
 
 
 def tune(config: Config, layout: Layout, device: torch.device) -> Config:
@@ -28,7 +29,8 @@ def tune(config: Config, layout: Layout, device: torch.device) -> Config:
         layout.world_size,
         trainer.shards(layout.world_size, layout.devices),
     )
-    config.datamodule.micro_batch_size = cost.micro_batch_size(config, hardware)
+    if not config.datamodule.node:  # whose batches are of a size that only it knows
+        config.datamodule.micro_batch_size = cost.micro_batch_size(config, hardware)
     if on_gpu:
         gc.collect()  # a sweep's last member may still hold the GPU's memory, through a cycle
     else:

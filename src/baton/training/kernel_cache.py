@@ -78,7 +78,7 @@ class KernelCache(Callback):
             torch.__version__,
             torch.cuda.get_device_name(device) if device.type == "cuda" else os.uname().machine,
             device.index,
-            asdict(self._config.model),
+            (asdict(self._config.model), self._config.loss),
             (data.seq_len, data.micro_batch_size, trainer.world_size > 1),
             (settings.precision, settings.activation_checkpointing, settings.deterministic),
         )

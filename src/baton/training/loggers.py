@@ -1,31 +1,26 @@
 """Lightning loggers that keep one series for a run, however many attempts it takes."""
 
+import sys
 import textwrap
 import uuid
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch.utils.tensorboard.summary import hparams
 
+from baton.errors import Interrupted
+from baton.resilience.logs import RunTensorBoard
 from baton.runs.atomic import write_text
 
 # The table of hyper-parameters opens with five columns, and prefers those marked as differing.
 _OFTEN_SWEPT = ("optimizer.lr", "optimizer.name", "datamodule.batch_size", "model.dim", "seed")
 
 
-class TensorBoard(TensorBoardLogger):
-    """Always `<run>/tensorboard`, where the stock logger would begin a new `version_N`."""
-
-    def __init__(self, run_dir: str, **options: Any) -> None:
-        super().__init__(run_dir, name="", version="tensorboard", **{"flush_secs": 10, **options})
-
-    @property
-    def log_dir(self) -> str:
-        """The stock one would expand a `$` in the path."""
-        return str(Path(self.save_dir, "tensorboard"))
+class TensorBoard(RunTensorBoard):
+    """The run's one series, with a table of its settings and its samples."""
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
@@ -46,10 +41,6 @@ class TensorBoard(TensorBoardLogger):
         # TensorBoard renders Markdown, in which indented text stays as it is.
         self.experiment.add_text(key, textwrap.indent(text, "    ", lambda line: True), step)
 
-    @rank_zero_only
-    def save(self) -> None:
-        self.experiment.flush()
-
 
 class Wandb(WandbLogger):
     """One W&B run for all attempts: its id is kept in the run directory."""
@@ -67,4 +58,5 @@ class Wandb(WandbLogger):
     def finalize(self, status: str) -> None:
         """Close the run, or the next member of a local sweep would write into it."""
         super().finalize(status)
-        self.experiment.finish(exit_code=int(status != "success"))
+        has_failed = status != "success" and not isinstance(sys.exception(), Interrupted)
+        self.experiment.finish(exit_code=int(has_failed))

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from baton.config.schema import Config
 from baton.errors import InputError
-from baton.hardware.rendezvous import NCCL_FAILED, is_nccl_error, one_line
+from baton.hardware.rendezvous import NCCL_FAILED
+from baton.resilience.failures import is_nccl_error, is_out_of_memory, one_line
 from baton.runs.attempts import Attempt
 from baton.runs.checkpoints import Checkpoint
 from baton.runs.directory import Run, as_typed
-from baton.training.startup import pin_inputs
+from baton.training.startup import changed_callbacks, pin_inputs
 
 log = logging.getLogger(__name__)
 
@@ -36,20 +37,18 @@ def after_finish(run: Run, attempt: Attempt, sample: str) -> None:
     log.info("\nNext:%s", "".join(f"\n  {_scripts()}{command}" for command in commands))
 
 
-def already_finished(config: Config, checkpoint: Checkpoint) -> None:
-    log.info("Run %s is already finished, at step %d.", Run.of(config), checkpoint.progress().step)
+def mention_new_inputs(config: Config, checkpoint: Checkpoint) -> None:
+    """For a run that was finished already: the user may have meant to train on what is new."""
+    if change := changed_callbacks(config):
+        log.warning("%s", change)
     try:
         pin_inputs(config, checkpoint)
-    except InputError as error:  # the user may have meant to train on the new text
+    except InputError as error:
         log.warning("%s", error)
 
 
-def after_stop(run: Run, attempt: Attempt) -> None:
-    step = attempt.saved_step
-    path = run.checkpoints / f"step_{step}"
-    saved = f" Emergency checkpoint: {as_typed(path)}" if path.exists() else ""
-    log.info("Stopped by %s at step %d.%s", attempt.cause, step, saved)
-    log.info("To continue, run the same command again, or: %sbaton resume %s", _scripts(), run)
+def how_to_continue(run: Run) -> str:
+    return f"run the same command again, or: {_scripts()}baton resume {run}"
 
 
 def known_cause(error: Exception) -> str | None:
@@ -72,11 +71,6 @@ def known_cause(error: Exception) -> str | None:
             "Python's headers on the node that trains. Provide them, or set trainer.compile=false."
         )
     return None
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    phrases = ("out of memory", "can't allocate memory", "Failed to CUDA calloc")
-    return isinstance(error, MemoryError) or any(words in str(error) for words in phrases)
 
 
 def _scripts() -> str:

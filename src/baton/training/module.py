@@ -1,202 +1,272 @@
 """The LightningModule. One Lightning batch is one optimizer step, micro-batches and all."""
 
+import copy
 import math
-import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from baton.config.schema import Config
 from baton.data.datamodule import Batch
 from baton.data.tokenizer import Tokenizer
+from baton.errors import InputError
 from baton.inference.prediction import predict
 from baton.inference.pretrained import Pretrained, open_pretrained
 from baton.inference.request import Completion
+from baton.models import network
 from baton.models.gpt import GPT
-from baton.models.init import derive_seed
-from baton.models.loss import IGNORE
+from baton.models.loss import IGNORE, Loss
 from baton.resilience import signals
-from baton.runs.checkpoints import Progress
-from baton.training import sharding
-from baton.training.optimizers import build_optimizer, lr_factor
+from baton.runs.checkpoints import PROGRESS
+from baton.runs.tensors import local
+from baton.training import classes, sharding
+from baton.training.batches import inputs_and_targets
+from baton.training.optimizers import build_optimizer, build_scheduler
 
 
 class GPTModule(LightningModule):
-    def __init__(self, config: Config, tokenizer: Tokenizer, model: GPT | None = None) -> None:
-        """Without `model`, the weights stay on the meta device until `configure_model`."""
+    """Trains any network from tokens to logits, which is `model`."""
+
+    model: nn.Module
+    validation_can_restart = True  # so a signal may cut one short
+
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer, model: nn.Module | None = None
+    ) -> None:
+        """Without `model`, no weights are allocated until `configure_model`."""
         super().__init__()
-        self.automatic_optimization = False
-        self.config = config
-        self.tokenizer = tokenizer
-        self.progress = Progress()
+        self.config, self.tokenizer = config, tokenizer
         self.resuming = False
         self.source: Pretrained | None = None  # what `init_from` named
-        self.shards = 1
-        self._compile_pending = False
-        if model is None:
+        self.stored: Path | None = None  # the config of a model of `transformers`
+        self.tokens = self.skipped_in_a_row = 0
+        self.last_step: dict[str, Any] = {}  # its metrics
+        self._is_built, self._shards = model is not None, 1
+        self._compile_pending, self._has_checked_ids = False, False
+        if model is None and config.model.is_stock:
             with torch.device("meta"):
                 model = GPT(config.model)
-        self.model = model
+        if model is not None:
+            self.model = model
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: str | Path, map_location: str | torch.device = "cpu"
+        cls,
+        checkpoint_path: str | Path,
+        map_location: str | torch.device = "cpu",
+        *,
+        trust_code: bool = False,
     ) -> "GPTModule":
         """One whole model from a run directory, a checkpoint or a Hugging Face model."""
-        source = open_pretrained(str(checkpoint_path))
+        source = open_pretrained(str(checkpoint_path), trust_code=trust_code)
         return cls(source.config(), source.load_tokenizer(), source.load()).to(map_location)
 
     def configure_model(self) -> None:
-        """Shard first and allocate second, so that no rank ever holds the whole model."""
-        if not self.model.embedding.is_meta:
+        if self._is_built:
             return
-        settings, trainer = self.config.trainer, self.trainer
+        config, trainer, self._is_built = self.config, self.trainer, True
+        settings = replace(config.trainer, precision=str(trainer.precision))
+        ranks = trainer.world_size, trainer.num_devices
         device = trainer.strategy.root_device
-        sharding.transform_blocks(
-            self.model,
-            compiled=bool(settings.compile),
-            recomputed=settings.activation_checkpointing,
-        )
-        self._compile_pending = bool(settings.compile)
-        if trainer.world_size > 1:
-            self.shards = settings.shards(trainer.world_size, trainer.num_devices)
-            mesh = sharding.make_mesh(device.type, trainer.world_size, self.shards)
-            sharding.set_timeout(mesh, settings.collective_timeout)
-            sharding.shard(self.model, mesh, bf16=trainer.precision == "bf16-mixed")
-        self.model.to_empty(device=device)
-        if self.resuming:
-            return  # the run's own checkpoint wins over `init_from`
-        if self.source:
-            self.source.load_into(self.model)
+        placement = sharding.Placement.of(settings, device, *ranks, config.model.is_stock)
+        self._shards, self._compile_pending = settings.shards(*ranks), placement.compiled
+        source = None if self.resuming else self.source  # the run's own checkpoint wins
+        if config.model.node:
+            self.model = placement.network(classes.own_network(config, source, self.stored))
         else:
-            sharding.initialise(self.model, self.config.seed)
+            is_new = not (self.resuming or source)
+            self.model = placement.new_gpt(config.model, config.seed, initialised=is_new)
+        if source and not source.loads_when_built:
+            source.load_into(self.model, sharding.local_rows)
 
-    def configure_optimizers(self) -> Optimizer:
-        return build_optimizer(self.model, self.config.optimizer)
+    def configure_optimizers(self) -> Any:
+        config = self.config
+        optimizer = build_optimizer(self.model, config.optimizer, config.model.vocab_size or 0)
+        scheduler = build_scheduler(optimizer, config.scheduler, config.trainer.max_steps)
+        stepping = {"scheduler": scheduler, "interval": "step"}
+        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            stepping["monitor"] = "train/loss"
+        return {"optimizer": optimizer, "lr_scheduler": stepping}
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.config.loss and not hasattr(self, "own_loss"):
+            self.own_loss = classes.own_loss(self.config.loss)  # if a module, its buffers are saved
+
+    @cached_property
+    def _loss(self) -> Loss:
+        return classes.training_loss(getattr(self, "own_loss", None), self._compile_pending)
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
-        output: Tensor = self.model(tokens, targets)
-        return output
+        """Logits, or with `targets` the summed cross-entropy."""
+        if targets is None:
+            return network.logits_and_extra_loss(self.model, tokens)[0]
+        return network.summed_loss(self.model, tokens, targets)
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        if isinstance(batch, Batch):
-            batch.tokens = batch.tokens.to(device, non_blocking=True)
-            return batch
-        if isinstance(batch, tuple | list):
-            return super().transfer_batch_to_device(batch, device, dataloader_idx)
-        return batch
+        if self.trainer.predicting and not isinstance(batch, tuple | list):
+            return batch  # a `Request`, which holds no tensor
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        progress, step = self.progress, self.progress.step + 1
-        # Seeded afresh at each step, so that there is no generator state to save or lose.
-        seed = derive_seed(self.config.seed, step, self.global_rank)
-        torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        with signals.sparing_children() if self._compile_pending else nullcontext():
-            local_loss = self._accumulate_gradients(batch.tokens)
-        self._compile_pending = False
-        with torch.autocast(self.device.type, enabled=False):
-            loss, grad_norm = self._measure(local_loss)
-            skipped = not (math.isfinite(loss) and math.isfinite(grad_norm))
-            lr = self._update(step, grad_norm, skipped)
-
-        progress.step = step
-        progress.tokens += self.config.datamodule.batch_size * self.config.datamodule.seq_len
-        progress.epoch, progress.ends_epoch = batch.epoch, batch.ends_epoch
-        progress.position = batch.position
-        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
-        progress.open_row = {
-            "step": step,
-            "epoch": batch.epoch,
-            "tokens": progress.tokens,
-            "train/loss": loss,
-            "lr": lr,
-            "grad_norm": grad_norm,
-            "skipped": int(skipped),
-            "batch_digest": batch.digest,
-        }
-        self.trainer.callback_metrics["train/loss"] = shared_loss = torch.tensor(loss)
-        return shared_loss
-
-    def _accumulate_gradients(self, tokens: Tensor) -> Tensor:
-        """Backpropagate this rank's mean loss, and return it. FSDP averages over ranks."""
-        micro_batches = tokens.split(self.config.datamodule.micro_batch_size or len(tokens))
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        """Backpropagates each micro-batch but the last, whose loss it leaves to Lightning."""
+        inputs, targets = inputs_and_targets(batch)
+        accumulated = self.trainer.accumulate_grad_batches
+        scored = targets.numel() if isinstance(batch, Batch) else self._count(inputs, targets)
+        loss = replace(self._loss, masked=not isinstance(batch, Batch))
+        size = self.config.datamodule.micro_batch_size or len(inputs)
+        micro_batches = list(zip(inputs.split(size), targets.split(size), strict=True))
         total = torch.zeros((), device=self.device)
-        for rows in micro_batches:
+        for number, rows in enumerate(micro_batches, 1):
+            is_last = number == len(micro_batches)
             if isinstance(self.model, FSDPModule):
                 # Shards are reduced every time, to stay small; replicas need agree only once.
-                self.model.set_requires_all_reduce(rows is micro_batches[-1])
-            loss = self.model(rows[:, :-1], rows[:, 1:]) / tokens[:, 1:].numel()
-            with torch.autocast(self.device.type, enabled=False):
-                self.manual_backward(loss)
-            total += loss.detach()
-        return total
+                self.model.set_requires_all_reduce(is_last)
+            share = network.summed_loss(self.model, *rows, loss) / scored
+            if not is_last:
+                with torch.autocast(self.device.type, enabled=False):
+                    self.trainer.strategy.backward(share / accumulated, None)
+                total += share.detach()
+        self._tokens_in_step += inputs.numel() * self.trainer.world_size
+        self._local_loss += (total + share.detach()) / accumulated
+        self.last_step = {"batch_digest": batch.digest} if isinstance(batch, Batch) else {}
+        return total + share
 
-    def _gradients(self) -> list[Tensor]:
-        return [sharding.local(p.grad) for p in self.model.parameters() if p.grad is not None]
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self._begin_gradients()
 
-    def _measure(self, local_loss: Tensor) -> tuple[float, float]:
+    def _begin_gradients(self) -> None:
+        for optimizer in self.trainer.optimizers:
+            optimizer.zero_grad()
+        self._local_loss, self._tokens_in_step = torch.zeros((), device=self.device), 0
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        """Lightning calls this after `training_step`, whose first gradients it would erase."""
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        lr, passes = float(optimizer.param_groups[0]["lr"]), 0
+
+        def closure() -> Any:
+            nonlocal passes
+            if (passes := passes + 1) > 1:  # an optimizer such as L-BFGS asks again
+                self._begin_gradients()
+            return optimizer_closure()
+
+        with ExitStack() as stack:
+            if self._compile_pending:
+                stack.enter_context(signals.sparing_children())
+            optimizer.step(closure=closure)
+        self._compile_pending = False
+        self.tokens += self._tokens_in_step
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if self.last_step["skipped"] else 0
+        self.last_step |= {"tokens": self.tokens, "lr": lr}
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """Also drops gradients that are not finite, so that the step changes nothing."""
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        loss, grad_norm = self._measure(gradients)
+        skipped = not (math.isfinite(loss) and math.isfinite(grad_norm))
+        limit = gradient_clip_val or self.config.trainer.gradient_clip_val
+        if skipped:
+            optimizer.zero_grad()
+        elif limit and gradient_clip_algorithm == "value":
+            for gradient in gradients:
+                local(gradient).clamp_(-limit, limit)
+        elif limit and grad_norm > limit:
+            torch._foreach_mul_([*map(local, gradients)], limit / grad_norm)
+        self.last_step |= {"train/loss": loss, "grad_norm": grad_norm, "skipped": int(skipped)}
+        self.trainer.callback_metrics["train/loss"] = torch.tensor(loss)
+
+    def _measure(self, gradients: list[Tensor]) -> tuple[float, float]:
         """The global loss and gradient norm: the one time in a step that the host waits."""
-        world_size = self.trainer.world_size
-        squares = torch.nn.utils.get_total_norm(self._gradients(), foreach=True).square()
-        sums = torch.stack([local_loss / world_size, squares * self.shards / world_size])
+        world_size, shards = self.trainer.world_size, self._shards
+        # Every rank holds the whole of a gradient that is not sharded.
+        own = [
+            local(each) if isinstance(each, DTensor) or shards == 1 else each / shards**0.5
+            for each in gradients
+        ]
+        squares = torch.nn.utils.get_total_norm(own, foreach=True).square().to(self.device)
+        sums = torch.stack([self._local_loss / world_size, squares * shards / world_size])
         if world_size > 1:
             dist.all_reduce(sums)
         loss, squared_norm = sums.tolist()
         return loss, math.sqrt(squared_norm)
 
-    def _update(self, step: int, grad_norm: float, skipped: bool) -> float:
-        """Clip and step. Returns the learning rate."""
-        optimizer, limit = self.trainer.optimizers[0], self.config.trainer.gradient_clip_val
-        factor = lr_factor(self.config.scheduler, step, self.config.trainer.max_steps)
-        for group in optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * factor
-        if skipped:
-            optimizer.zero_grad()  # the step below then changes nothing, but Lightning counts it
-        elif limit and grad_norm > limit:
-            torch._foreach_mul_(self._gradients(), limit / grad_norm)
-        self.optimizers().step()  # type: ignore[union-attr]
-        optimizer.zero_grad()
-        return float(optimizer.param_groups[0]["lr"])
+    def _count(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """The targets of a user's batch, as a mean over the ranks, over which FSDP averages."""
+        size = self.config.model.vocab_size or 0
+        if not (self._has_checked_ids or self.config.model.node) and inputs.max() >= size:
+            raise InputError(
+                f"The datamodule gave the id {int(inputs.max())}, and the model has {size} tokens. "
+                "Give +datamodule.tokenizer= or model.vocab_size=."
+            )
+        self._has_checked_ids = True
+        count = self.trainer.strategy.reduce((targets != IGNORE).sum().float(), reduce_op="mean")
+        return torch.where(count > 0, count, 1)
 
     def on_validation_epoch_start(self) -> None:
         self._val_sums = torch.zeros(2, dtype=torch.float64, device=self.device)
 
-    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        inputs, targets = batch
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        inputs, targets = inputs_and_targets(batch)
         with torch.compiler.set_stance("force_eager"):  # too brief to repay compiling
-            self._val_sums += torch.stack([self.model(inputs, targets), (targets != IGNORE).sum()])
+            self._val_sums += torch.stack([self(inputs, targets), (targets != IGNORE).sum()])
+        sharding.reshard(self.model)
 
     def on_validation_epoch_end(self) -> None:
         total, tokens = self.trainer.strategy.reduce(self._val_sums, reduce_op="sum").tolist()
-        alone = self.trainer.state.fn != "fit"  # in `fit`, it is logged with the step's row
-        with warnings.catch_warnings():
-            # `Trainer.validate` returns only what is meant for a logger, even if it has none.
-            warnings.filterwarnings("ignore", ".*but have no logger configured")
-            # Already the same on every rank, which "max" keeps exact.
-            self.log("val/loss", total / tokens, logger=alone, sync_dist=True, reduce_fx="max")
-        self._reshard()
+        # Already the same on every rank, which "max" keeps exact.
+        self.log("val/loss", total / max(1, tokens), sync_dist=True, reduce_fx="max")
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> list[Completion]:
         if isinstance(self.model, FSDPModule):
-            self.model.unshard()  # sampling calls the blocks, but not the root's `forward`
+            self.model.unshard()  # sampling may call the blocks, and not the root's `forward`
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             completions = predict(self.model, self.tokenizer, batch, self.config.datamodule.seq_len)
-        self._reshard()
+        sharding.reshard(self.model)
         return completions
 
-    def _reshard(self) -> None:
-        """FSDP leaves some weights gathered for a backward pass that is not coming."""
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        counts = {"tokens": self.tokens, "skipped_in_a_row": self.skipped_in_a_row}
+        checkpoint.setdefault(PROGRESS, {}).update(counts)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        counts = checkpoint.get(PROGRESS, {})
+        self.tokens, self.skipped_in_a_row = (
+            counts.get("tokens", 0),
+            counts.get("skipped_in_a_row", 0),
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GPTModule":
+        """As `WeightAveraging` needs. FSDP refuses to be copied, so the network is made anew."""
+        if isinstance(self.model, FSDPModule):
+            memo[id(self.model)] = classes.twin_of(self.model, self.config, self.stored)
+        else:  # a compiled `forward` is bound to the original
+            for module in self.model.modules():
+                if "forward" in vars(module):
+                    memo[id(module.forward)] = None
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        for module in twin.model.modules():
+            if vars(module).get("forward", True) is None:
+                del module.forward
+        return twin

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from baton.training.sharding import local
+from baton.runs.tensors import local
 
 # The most numbers that one rank orthogonalises at a time.
 _STACK_NUMBERS = 2**26
@@ -49,10 +49,9 @@ class Muon(torch.optim.AdamW):
     """
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
-        if closure:
-            with torch.enable_grad():
-                closure()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
         for group in self.param_groups:
             if "momentum" not in group:
                 continue
@@ -66,6 +65,7 @@ class Muon(torch.optim.AdamW):
                 for start in range(0, len(alike), count):
                     self._update(alike[start : start + count], group)
         super().step()
+        return loss
 
     def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         first = parameters[0]
@@ -75,6 +75,8 @@ class Muon(torch.optim.AdamW):
         directions = []
         for parameter in parameters:
             assert parameter.grad is not None
+            if "momentum" not in self.state[parameter]:
+                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
             gradient, average = local(parameter.grad), local(self.state[parameter]["momentum"])
             average.lerp_(gradient, 1 - group["momentum"])
             directions.append(gradient.lerp_(average, group["momentum"]).to(dtype))  # Nesterov

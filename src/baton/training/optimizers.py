@@ -3,54 +3,86 @@
 import math
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
+from baton.config import targets
 from baton.config.schema import OptimizerConfig, SchedulerConfig
 from baton.models.gpt import GPT
 from baton.training.muon import Muon
 
 
-def build_optimizer(model: GPT, config: OptimizerConfig) -> Optimizer:
-    """An optimizer with all of its state in place, ready to be saved or loaded into."""
-    muon = config.name == "muon"
+def build_optimizer(network: nn.Module, config: OptimizerConfig, vocab_size: int = 0) -> Optimizer:
+    parameters = [p for p in network.parameters() if p.is_floating_point()]
+    scalars = []
+    if any(isinstance(parameter, DTensor) for parameter in parameters):
+        # They are not sharded, and one kernel cannot take both kinds.
+        scalars = [p for p in parameters if p.ndim == 0]
+        parameters = [p for p in parameters if p.ndim]
+    if config.node:
+        params = [{"params": parameters}, {"params": scalars}] if scalars else parameters
+        optimizer: Optimizer = targets.build("optimizer", config.node, Optimizer, params=params)
+        return optimizer
+    muon, matrices = config.name == "muon", _hidden_matrices(network, vocab_size)
     other_lr = config.adamw_lr if muon else config.lr
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in model.blocks.parameters() if p.ndim == 2], "lr": config.lr},
-        {"params": list(model.parameters(recurse=False)), "lr": other_lr},  # embedding and head
-        {
-            "params": [p for p in model.parameters() if p.ndim < 2],
-            "lr": other_lr,
-            "weight_decay": 0,
-        },
+        {"params": [p for p in parameters if p in matrices], "lr": config.lr},
+        {"params": [p for p in parameters if p.ndim > 1 and p not in matrices], "lr": other_lr},
+        {"params": [p for p in parameters if p.ndim < 2], "lr": other_lr, "weight_decay": 0},
     ]
+    if scalars:
+        groups.append(groups[2] | {"params": scalars})
     if muon:
         groups[0]["momentum"] = config.momentum
-    optimizer = (Muon if muon else AdamW)(
+    return (Muon if muon else AdamW)(
         groups,
         betas=(config.betas[0], config.betas[1]),
         eps=config.eps,
         weight_decay=config.weight_decay,
         fused=True,
     )
-    for group in optimizer.param_groups:
-        group["initial_lr"] = group["lr"]
-        for parameter in group["params"]:
-            moments = ["momentum"] if "momentum" in group else ["exp_avg", "exp_avg_sq"]
-            optimizer.state[parameter] = {name: torch.zeros_like(parameter) for name in moments}
-            if "momentum" not in group:
-                optimizer.state[parameter]["step"] = torch.zeros((), device=parameter.device)
-    return optimizer
 
 
-def optimizer_tensors(model: GPT, optimizer: Optimizer) -> dict[str, Tensor]:
-    """The optimizer's live state, by parameter name."""
-    return {
-        f"{name}.{kind}": tensor
-        for name, parameter in model.named_parameters()
-        for kind, tensor in optimizer.state[parameter].items()
+def _hidden_matrices(network: nn.Module, vocab_size: int) -> set[nn.Parameter]:
+    """The matrices that are neither a table of embeddings nor the output head."""
+    tables: set[Any] = {
+        p for m in network.modules() if isinstance(m, nn.Embedding) for p in m.parameters()
     }
+    if isinstance(network, GPT):
+        return {p for p in network.blocks.parameters() if p.ndim == 2} - tables
+    heads = [m for m in network.modules() if isinstance(m, nn.Linear)][-1:]
+    tables |= {head.weight for head in heads if head.out_features >= vocab_size}
+    return {p for p in network.parameters() if p.ndim == 2 and vocab_size not in p.shape} - tables
+
+
+def build_scheduler(optimizer: Optimizer, config: SchedulerConfig, max_steps: int | None) -> Any:
+    if config.node:
+        return targets.build("scheduler", config.node, LRScheduler, optimizer=optimizer)
+    return Schedule(optimizer, config, max_steps)
+
+
+class Schedule(LRScheduler):
+    def __init__(self, optimizer: Optimizer, config: SchedulerConfig, steps: int | None) -> None:
+        self._config, self._max_steps = config, steps
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        step = min(self.last_epoch + 1, self._max_steps or self.last_epoch + 1)
+        factor = lr_factor(self._config, step, self._max_steps)
+        # A group that a callback has added begins from its own rate.
+        return [g.setdefault("initial_lr", g["lr"]) * factor for g in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch, "max_steps": self._max_steps}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch = state_dict["last_epoch"]
+        if state_dict["max_steps"] != self._max_steps:  # the run was extended
+            for group, lr in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+                group["lr"] = lr
+        self._last_lr = [group["lr"] for group in self.optimizer.param_groups]
 
 
 def lr_factor(config: SchedulerConfig, step: int, max_steps: int | None) -> float:

@@ -25,7 +25,11 @@ class Trace(Callback):
         self._profile.step()
 
     def on_train_end(self, *args: Any) -> None:
-        self._profile.stop()
+        if self._profile.profiler:
+            self._profile.stop()
+
+    def on_exception(self, *args: Any) -> None:
+        self.on_train_end()
 
     def _write(self, profile: profiler.profile) -> None:
         self._path.parent.mkdir(exist_ok=True)

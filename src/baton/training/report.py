@@ -7,119 +7,184 @@ import sys
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback
+from lightning.pytorch.strategies import DDPStrategy
 from rich import progress as bars
 from rich.console import Console
 
 from baton.config.identity import result_values
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
+from baton.data.datamodule import Batch, TextDataModule
+from baton.errors import BatonError
 from baton.hardware.gpus import peak_flops
+from baton.inference.request import Request, printable
 from baton.models import cost
-from baton.runs import metrics
+from baton.resilience.trainer import Trainer
+from baton.runs.checkpoints import PROGRESS
 from baton.runs.directory import Run
 from baton.training.loggers import TensorBoard
+from baton.training.module import GPTModule
 
 log = logging.getLogger(__name__)
 
+COLUMNS = (
+    *("step", "epoch", "tokens", "train/loss", "val/loss", "val/perplexity", "lr", "grad_norm"),
+    *("skipped", "tokens_per_s", "mfu", "memory_gb", "batch_digest"),
+)
 
-class Reporter:
-    """All ranks may call it; only rank 0 writes."""
 
-    def __init__(self, config: Config, trainer: Trainer) -> None:
-        self._config, self._trainer, self._run = config, trainer, Run.of(config)
-        self._device = trainer.strategy.root_device
-        self._tokens_a_step = config.datamodule.batch_size * config.datamodule.seq_len
-        self._step_seconds: list[float] = []
-        self._bar = bars.Progress(
-            bars.TextColumn("step"),
-            bars.MofNCompleteColumn(),
-            bars.BarColumn(bar_width=None),
-            bars.TextColumn("{task.description}"),
-            bars.TimeRemainingColumn(),
-            console=Console(stderr=True),
-            transient=True,
-            speed_estimate_period=600,
-            refresh_per_second=2,
-            redirect_stdout=sys.stdout.isatty(),
-            disable=not (trainer.is_global_zero and sys.stderr.isatty()),
-        )
+class Reporter(Callback):
+    """Every rank calls it; only rank 0 writes."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._run = config, Run.of(config)
+        self._seconds = self._tokens = 0.0  # since the last logged row
+        self._shown_step = 0
+        self._bar: bars.Progress | None = None
+        self.sample = ""
 
     @property
     def hardware(self) -> str:
         settings, ranks = self._config.trainer, self._trainer.world_size
-        strategy = f" ({settings.strategy.replace('auto', 'fsdp')})" if ranks > 1 else ""
+        replicated = isinstance(self._trainer.strategy, DDPStrategy)
+        name = "ddp" if replicated else settings.strategy.replace("auto", "fsdp")
+        strategy = f" ({name})" if ranks > 1 else ""
         compiled = ", compiled" if settings.compile else ""
         return f"{ranks} x {self._device_name()}{strategy} | {settings.precision}{compiled}"
 
-    def open(self, step: int) -> None:
-        config, data = self._config, self._config.datamodule
-        if step and self._trainer.is_global_zero:
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._trainer: Trainer = trainer
+        self._device = trainer.strategy.root_device
+        config, data, progress = self._config, self._config.datamodule, trainer.progress
+        self._tokens_before, self._shown_step = getattr(module, "tokens", 0), progress.step
+        if progress.step and trainer.is_global_zero:
             self._mention_other_hardware()
+        trainer.attempt.record.hardware = self.hardware
         log.info("%s parameters | %s", f"{cost.parameters(config.model):,}", self.hardware)
-        log.info(
-            "%s tokens a step: %d sequences of %d, %s at a time on a rank",
-            f"{self._tokens_a_step:,}",
-            data.batch_size,
-            data.seq_len,
-            data.micro_batch_size,
-        )
-        self._task = self._bar.add_task("", total=config.trainer.max_steps, completed=step)
-        if not self._bar.disable:
+        if not data.node:
+            log.info(
+                "%s tokens a step: %d sequences of %d, %s at a time on a rank",
+                f"{data.batch_size * data.seq_len:,}",
+                data.batch_size,
+                data.seq_len,
+                data.micro_batch_size if isinstance(module, GPTModule) else "all",
+            )
+        if not trainer.attempt.checkpoint or not (progress.logged_step or progress.event_sizes):
+            for logger in trainer.loggers:
+                logger.log_hyperparams(result_values(config))
+            self._log_text("config", to_yaml(config), step=0)
+        if trainer.is_global_zero and sys.stderr.isatty() and not trainer.progress_bar_callback:
+            self._bar = _progress_bar()
+            self._task = self._bar.add_task(
+                "", total=config.trainer.max_steps, completed=progress.step
+            )
             self._bar.start()
 
-    def close(self) -> None:
-        if not self._bar.disable:
+    def on_train_end(self, *args: Any) -> None:
+        if self._bar:
             self._bar.stop()
 
-    def log_settings(self) -> None:
-        for logger in self._trainer.loggers:
-            logger.log_hyperparams(result_values(self._config))
-        self.log_text("config", to_yaml(self._config), step=0)
+    def on_exception(self, *args: Any) -> None:
+        self.on_train_end()
 
-    def log_text(self, name: str, text: str, step: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.fit_loop._should_accumulate():
+            return
+        step = trainer.progress.step
+        row = module.last_step if isinstance(module, GPTModule) else self._row(outputs, batch)
+        row = row | self._speed(row.get("tokens"), batch)
+        is_wanted = trainer.metrics.is_logging_step or bool(row.get("skipped"))
+        trainer.metrics.add(row, wanted=is_wanted)
+        if row.get("skipped"):
+            log.info("Step %d is skipped: its loss or gradient is not finite.", step)
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=_summary(row))
+        if is_wanted:
+            self._show_step()
+        if (
+            count := getattr(module, "skipped_in_a_row", 0)
+        ) >= self._config.trainer.max_skipped_steps:
+            trainer.metrics.write_row()
+            raise BatonError(
+                f"The run diverged: the loss or gradient was not finite for the last {count} "
+                "steps. Try a lower optimizer.lr."
+            )
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        if trainer.sanity_checking or "val/loss" not in (trainer.progress.pending_metrics or {}):
+            return
+        loss = trainer.progress.pending_metrics["val/loss"]
+        trainer.metrics.add({"val/perplexity": perplexity(loss)})
+        self._show_step()
+        log.info("%s  val loss %.4f  perplexity %.2f", self._step_label(), loss, perplexity(loss))
+        length = self._config.trainer.sample_tokens
+        if length and math.isfinite(loss) and isinstance(module, GPTModule):
+            # Sharded ranks must make the same number of passes, whatever tokens each draws.
+            request = Request([""], length, 0.8, seed=self._config.seed, stop_at_end_of_text=False)
+            with trainer.precision_plugin.forward_context():
+                self.sample = printable(module.predict_step(request)[0].completion)
+            self._log_text("sample", self.sample, trainer.progress.step)
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        """`baton prepare` reads the place in the data, without torch."""
+        if isinstance(trainer.datamodule, TextDataModule):
+            checkpoint.setdefault(PROGRESS, {})["position"] = trainer.datamodule.position
+
+    def _row(self, outputs: Any, batch: Any) -> dict[str, Any]:
+        """What can be seen from outside of a user's LightningModule. The loss is this rank's."""
+        trainer, data = self._trainer, self._config.datamodule
+        row: dict[str, Any] = {}
+        if isinstance(batch, Batch):
+            tokens = trainer.progress.step * data.batch_size * data.seq_len
+            row |= {"tokens": tokens, "batch_digest": batch.digest}
+        if (loss := outputs.get("loss") if isinstance(outputs, dict) else outputs) is not None:
+            row["train/loss"] = float(loss) * trainer.accumulate_grad_batches
+        return row
+
+    def _speed(self, tokens: int | None, batch: Any) -> dict[str, float]:
+        """Since the last logged row."""
+        trainer, data = self._trainer, self._config.datamodule
+        row = {"memory_gb": round(self._peak_memory() / 1e9, 3)}
+        if tokens is None:
+            return row
+        self._tokens += (
+            tokens - self._tokens_before if data.node else data.batch_size * data.seq_len
+        )
+        self._seconds += trainer.fit_loop.boundary.step_seconds
+        self._tokens_before, rate = tokens, self._tokens / self._seconds
+        row["tokens_per_s"] = round(rate, 1)
+        is_known = self._config.model.is_stock and not data.node
+        if (
+            is_known
+            and trainer.precision == "bf16-mixed"
+            and (peak := peak_flops(self._device_name()))
+        ):
+            flops = rate * cost.flops_per_token(self._config.model, data.seq_len)
+            row["mfu"] = round(flops / peak / trainer.world_size, 4)
+        return row
+
+    def _show_step(self) -> None:
+        progress = self._trainer.progress
+        if self._shown_step == progress.step:
+            return
+        self._shown_step, self._seconds, self._tokens = progress.step, 0.0, 0.0
+        row = progress.pending_metrics or {}
+        styles = {"train/loss": "loss {:.4f}", "lr": "lr {:.2e}", "tokens_per_s": "{:,.0f} tok/s"}
+        words = [style.format(row[name]) for name, style in styles.items() if name in row]
+        words.append(f"MFU {row['mfu']:.1%}" if "mfu" in row else "MFU n/a")
+        has_bar = bool(self._bar or self._trainer.progress_bar_callback)
+        log.info("%s", "  ".join([self._step_label(), *words]), extra={"file_only": has_bar})
+
+    def _step_label(self) -> str:
+        return f"step {self._trainer.progress.step}/{self._config.trainer.max_steps or '?'}"
+
+    def _log_text(self, name: str, text: str, step: int) -> None:
         for logger in self._trainer.loggers:
             if isinstance(logger, TensorBoard):
                 logger.log_text(name, text, step)
-
-    def note_step(self, row: dict[str, Any], seconds: float) -> None:
-        """Add the speed since the last logged row to a step's `row`."""
-        self._step_seconds.append(seconds)
-        rate = self._tokens_a_step * len(self._step_seconds) / sum(self._step_seconds)
-        row["tokens_per_s"] = round(rate, 1)
-        row["memory_gb"] = round(self._peak_memory() / 1e9, 3)
-        if self._trainer.precision == "bf16-mixed" and (peak := peak_flops(self._device_name())):
-            flops = rate * cost.flops_per_token(self._config.model, self._config.datamodule.seq_len)
-            row["mfu"] = round(flops / peak / self._trainer.world_size, 4)
-        summary = f"loss {row['train/loss']:.3f}  {rate:,.0f} tok/s "
-        self._bar.update(self._task, completed=row["step"], description=summary)
-
-    def log_row(self, row: dict[str, Any]) -> None:
-        self._step_seconds.clear()
-        if not self._trainer.is_global_zero:
-            return
-        metrics.append_row(self._run.metrics, row)
-        scalars = {k: v for k, v in row.items() if k not in ("step", "batch_digest")}
-        for logger in self._trainer.loggers:
-            logger.log_metrics(scalars, row["step"])
-        step = f"step {row['step']}/{self._config.trainer.max_steps or '?'}"
-        log.info(
-            "%s  loss %.4f  lr %.2e  %s tok/s  MFU %s",
-            step,
-            row["train/loss"],
-            row["lr"],
-            f"{row['tokens_per_s']:,.0f}",
-            f"{row['mfu']:.1%}" if "mfu" in row else "n/a",
-            extra={"file_only": not self._bar.disable},
-        )
-        if "val/loss" in row:
-            log.info(
-                "%s  val loss %.4f  perplexity %.2f", step, row["val/loss"], row["val/perplexity"]
-            )
-
-    def flush(self) -> None:
-        for logger in self._trainer.loggers:
-            logger.save()
 
     def _mention_other_hardware(self) -> None:
         before, precision = self._run.last_hardware(), self._config.trainer.precision
@@ -141,6 +206,26 @@ class Reporter:
             return torch.cuda.max_memory_allocated(self._device)
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _progress_bar() -> bars.Progress:
+    return bars.Progress(
+        bars.TextColumn("step"),
+        bars.MofNCompleteColumn(),
+        bars.BarColumn(bar_width=None),
+        bars.TextColumn("{task.description}"),
+        bars.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        speed_estimate_period=600,
+        refresh_per_second=2,
+        redirect_stdout=sys.stdout.isatty(),
+    )
+
+
+def _summary(row: dict[str, Any]) -> str:
+    styles = {"train/loss": "loss {:.3f}  ", "tokens_per_s": "{:,.0f} tok/s "}
+    return "".join(style.format(row[name]) for name, style in styles.items() if name in row)
 
 
 def perplexity(loss: float) -> float:

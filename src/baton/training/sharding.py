@@ -1,20 +1,123 @@
-"""FSDP2, compilation and recomputation, applied to the model from outside."""
+"""FSDP2, compilation and recomputation, applied to a network from outside."""
 
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch._functorch import config as functorch_config
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.distributed_c10d import _set_pg_timeout
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from baton.models.gpt import GPT
-from baton.models.init import initial_rows
-from baton.models.loss import fusable_chunk_loss
+from baton.config.schema import ModelConfig, TrainerConfig
+from baton.models.gpt import GPT, make_block
+from baton.models.init import drawing, initial_rows, part
+from baton.models.network import blocks_of
+from baton.models.norm import RMSNorm
+from baton.runs.tensors import local
+
+
+@dataclass
+class Placement:
+    """How a network is laid over the ranks, and what is done to each of its blocks."""
+
+    device: torch.device
+    mesh: DeviceMesh | None = None
+    bf16: bool = False
+    compiled: bool = False
+    recomputed: bool = False
+    is_stock: bool = True  # a user's code may break the graph, or use a weight on one rank alone
+
+    @classmethod
+    def of(
+        cls, settings: TrainerConfig, device: torch.device, ranks: int, a_node: int, is_stock: bool
+    ) -> "Placement":
+        mesh = None
+        if ranks > 1:
+            mesh = make_mesh(device.type, ranks, settings.shards(ranks, a_node))
+            set_timeout(mesh, settings.collective_timeout)
+        if settings.compile:
+            torch.compiler.reset()  # or a sweep's earlier members would count as recompiles
+            # Below 1, norms and activations are worked out again in the backward pass, not kept.
+            functorch_config.activation_memory_budget = 0.95
+        bf16, recomputed = settings.precision == "bf16-mixed", settings.activation_checkpointing
+        return cls(device, mesh, bf16, bool(settings.compile), recomputed, is_stock)
+
+    def new_gpt(self, config: ModelConfig, seed: int, *, initialised: bool = True) -> GPT:
+        """Shard first and allocate second, so that no rank ever holds the whole model."""
+        blocks = []
+        for layer in range(config.n_layers):
+            # A user's constructor must really run, so such a block is whole for a moment.
+            with torch.device("cpu" if config.parts else "meta"):
+                block = make_block(config, layer, seed)
+            blocks.append(self.block(block, is_last=layer == config.n_layers - 1))
+        with torch.device("meta"):
+            model = GPT(replace(config, norm=None), seed, blocks)
+        model.config = config
+        with torch.device("cpu"), drawing(config, seed, ""):
+            model.norm = part("norm", RMSNorm, config, config.n_layers)
+        self._shard(model)
+        unfilled = [name for name, parameter in model.named_parameters() if parameter.is_meta]
+        model._apply(  # type: ignore[no-untyped-call]
+            lambda t: torch.empty_like(t, device=self.device) if t.is_meta else t.to(self.device)
+        )
+        for name in unfilled if initialised else ():
+            parameter = model.get_parameter(name)
+            own, rows = local_rows(parameter)
+            own.copy_(initial_rows(config, seed, name, parameter.shape, rows))
+        return model
+
+    def network(self, network: nn.Module, *, stays_gathered: bool = True) -> nn.Module:
+        """One that was built whole, on the host."""
+        blocks = blocks_of(network)
+        for block in blocks:
+            self.block(block, is_last=stays_gathered and block is blocks[-1])
+        if not blocks:
+            self.transform(network)
+        self._shard(network, reshard_after_forward=None if stays_gathered else True)
+        return network.to(self.device)
+
+    def block(self, block: nn.Module, is_last: bool) -> nn.Module:
+        """Each is gathered while the one before it computes, and freed after use."""
+        self.transform(block)
+        # The last block is needed again at once, for the backward pass.
+        self._shard(block, reshard_after_forward=not is_last)
+        return block
+
+    def transform(self, block: nn.Module) -> None:
+        """Replace `forward` rather than wrap the block, so that parameters keep their names."""
+        if self.recomputed:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if self.compiled:
+            block.forward = torch.compile(block.forward, fullgraph=self.is_stock, dynamic=False)
+
+    def _shard(self, module: nn.Module, reshard_after_forward: bool | None = None) -> None:
+        if self.mesh is None:
+            return
+        policy = MixedPrecisionPolicy(
+            param_dtype=torch.bfloat16 if self.bf16 else None,
+            reduce_dtype=torch.float32,
+            cast_forward_inputs=False,  # RoPE's angles stay in fp32
+        )
+        scalars = {parameter for parameter in module.parameters() if parameter.ndim == 0}
+        for scalar in scalars:  # which FSDP refuses
+            if not scalar._post_accumulate_grad_hooks and scalar.requires_grad:
+                scalar.data = scalar.data.to(self.device)
+                scalar.register_post_accumulate_grad_hook(_average_gradient)
+        sharded = fully_shard(
+            module,
+            mesh=self.mesh,
+            mp_policy=policy,
+            reshard_after_forward=reshard_after_forward,
+            ignored_params=scalars or None,
+        )
+        if not self.is_stock and hasattr(sharded, "set_reduce_scatter_unused_params"):
+            sharded.set_reduce_scatter_unused_params(True, recurse=False)
 
 
 def make_mesh(device_type: str, world_size: int, shards: int) -> DeviceMesh:
@@ -31,53 +134,23 @@ def set_timeout(mesh: DeviceMesh, timeout: timedelta) -> None:
         _set_pg_timeout(timeout, group)
 
 
-def transform_blocks(model: GPT, *, compiled: bool, recomputed: bool) -> None:
-    """Replace `forward` rather than wrap the block, so that parameters keep their names."""
-    if compiled:
-        torch.compiler.reset()  # or a sweep's earlier members would count as recompiles
-        # Below 1, norms and activations are worked out again in the backward pass, and not kept.
-        functorch_config.activation_memory_budget = 0.95
-    for block in model.blocks:
-        if recomputed:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        if compiled:
-            block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
-    if compiled:
-        model.chunk_loss = torch.compile(fusable_chunk_loss, fullgraph=True, dynamic=False)
-
-
-def shard(model: GPT, mesh: DeviceMesh, *, bf16: bool) -> None:
-    """Each block is gathered while the one before it computes, and freed after use."""
-    policy = MixedPrecisionPolicy(
-        param_dtype=torch.bfloat16 if bf16 else None,
-        reduce_dtype=torch.float32,
-        cast_forward_inputs=False,  # RoPE's angles stay in fp32
-    )
-    blocks = list(model.blocks)
-    for block in blocks:
-        # The last block is needed again at once, for the backward pass.
-        fully_shard(
-            block, mesh=mesh, mp_policy=policy, reshard_after_forward=block is not blocks[-1]
-        )
-    fully_shard(model, mesh=mesh, mp_policy=policy)
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor that may be sharded."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+def reshard(network: nn.Module) -> None:
+    """FSDP leaves some weights gathered for a backward pass that is not coming."""
+    for module in network.modules() if isinstance(network, FSDPModule) else ():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def local_rows(parameter: Tensor) -> tuple[Tensor, range]:
     """This rank's part of a parameter, and which rows of the whole it is."""
-    part, start = local(parameter), 0
+    own, start = local(parameter), 0
     if isinstance(parameter, DTensor):
         mesh = parameter.device_mesh
         rows_each = -(-len(parameter) // mesh.shape[-1])
         start = min(len(parameter), rows_each * mesh.get_local_rank("shard"))
-    return part, range(start, start + len(part))
+    return own, range(start, start + len(own))
 
 
-def initialise(model: GPT, seed: int) -> None:
-    for name, parameter in model.named_parameters():
-        part, rows = local_rows(parameter)
-        part.copy_(initial_rows(model, seed, name, rows))
+def _average_gradient(parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    dist.all_reduce(parameter.grad.div_(dist.get_world_size()))

@@ -1,4 +1,4 @@
-"""Rank 0's work before training: find the checkpoint, pin the inputs, and rewind the logs."""
+"""Rank 0's work before training: pin the inputs, and store the config."""
 
 import logging
 import shutil
@@ -13,7 +13,7 @@ from baton.data.tokenizer import Tokenizer, is_at_hand, load_tokenizer
 from baton.errors import InputError
 from baton.inference.pretrained import Pretrained, open_pretrained
 from baton.models import cost
-from baton.runs import metrics
+from baton.runs import stored_config
 from baton.runs.checkpoints import Checkpoint, Progress, saved_steps
 from baton.runs.directory import Run
 
@@ -36,6 +36,12 @@ class Startup:
     def progress(self) -> Progress:
         return self.checkpoint.progress() if self.checkpoint else Progress()
 
+    def transformers_folder(self) -> Path | None:
+        """Where the config of a model of `transformers` is, if not at `model.name`."""
+        if self.checkpoint and self.config.model.is_transformers:
+            return self.checkpoint.path / "transformers"
+        return self.source.transformers_folder() if self.source else None
+
     def tokenizer(self) -> Tokenizer:
         """A run keeps the tokenizer it began with, and needs no network for it."""
         if self.checkpoint:
@@ -48,7 +54,9 @@ class Startup:
 def pin_inputs(config: Config, checkpoint: Checkpoint | None, preparing: bool = False) -> Startup:
     """Fetch what a new run needs, or check that a resumed one still has the same inputs."""
     name = config.datamodule.tokenizer
-    source = open_pretrained(config.init_from) if config.init_from and not checkpoint else None
+    source = None
+    if config.init_from and not checkpoint:
+        source = open_pretrained(config.init_from, any_family=config.model.is_transformers)
     tokenizer = Startup(config, checkpoint, {}, source).tokenizer()
     is_users_folder = Path(name).is_absolute() and Path(name).exists() and not config.init_from
     if checkpoint and is_users_folder and load_tokenizer(name).fingerprint != tokenizer.fingerprint:
@@ -59,6 +67,8 @@ def pin_inputs(config: Config, checkpoint: Checkpoint | None, preparing: bool = 
     config = with_vocabulary(config, tokenizer)
     if source:
         source.fetch()
+    if config.datamodule.node:
+        return Startup(config, checkpoint, {}, source)
     previous = checkpoint.pin() if checkpoint else None
     pin = pin_corpus(config.datamodule, tokenizer, previous, preparing=preparing)
     return Startup(config, checkpoint, pin, source)
@@ -75,39 +85,45 @@ def with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
 
 def with_likely_vocabulary(config: Config) -> Config:
     """For estimates. Where the tokenizer is not at hand, they err on the large side."""
-    stored, name = Run.of(config).stored_config(), config.datamodule.tokenizer
+    stored, name = stored_config.stored_config(Run.of(config)), config.datamodule.tokenizer
     size = config.model.vocab_size or (stored and stored.model.vocab_size)
-    if not size and is_at_hand(name):
+    if not size and (is_at_hand(name) or config.model.is_transformers):  # which checks the size
         size = load_tokenizer(name).vocab_size
     return replace(config, model=replace(config.model, vocab_size=size or _LARGE_VOCABULARY))
 
 
-def open_run(run: Run, startup: Startup) -> int:
-    """Make the directory match the checkpoint. Returns the last step that had been logged."""
+def changed_callbacks(config: Config) -> str | None:
+    run = Run.of(config)
+    stored = stored_config.stored_config(run) if run.has_checkpoint() else None
+    if not (changed := stored and identity.callback_changes(stored, config)):
+        return None
+    return (
+        f"The callbacks are not those that the run had ({identity.describe(changed)}). If one "
+        "alters the training, give it `changes_result: true`, and it will name a run of its own."
+    )
+
+
+def open_run(run: Run, startup: Startup) -> None:
     config, progress = startup.config, startup.progress
-    lengthened = run.check(config)
+    lengthened = stored_config.check_run(config)
     if startup.checkpoint:
         log.info("Run %s: resuming from step %d.", run, progress.step)
     else:
         source = f", with the weights of {config.init_from}" if config.init_from else ""
         log.info("Run %s: starting from step 0%s.", run, source)
-        run.mention_shorter_twins(config)
-        run.set_aside_orphaned_curves()
+        stored_config.mention_shorter_twins(config)
     if lengthened:
         log.info(
             "Extending the run (%s). %s",
             identity.describe(lengthened),
             _schedule(lengthened, startup),
         )
-    run.store(config)
-    _warn_if_disk_is_short(run, config)
-    metrics.rewind_events(run.path / "tensorboard", progress.logged_step)
-    return metrics.rewind_csv(run.metrics, progress.logged_step)
+    stored_config.store_config(config)
 
 
 def _schedule(lengthened: identity.Changes, startup: Startup) -> str:
     name = startup.config.scheduler.name
-    if name == "constant" or "trainer.max_steps" not in lengthened:
+    if name == "constant" or startup.config.scheduler.node or "trainer.max_steps" not in lengthened:
         return "The learning-rate schedule stays as it was."
     return (
         f"From step {startup.progress.step + 1} the learning rate follows the {name} schedule of "
@@ -123,7 +139,7 @@ def checkpoints_need(run: Run, config: Config) -> int:
     return max(1, count - len(saved_steps(run.checkpoints))) * cost.checkpoint_bytes(config)
 
 
-def _warn_if_disk_is_short(run: Run, config: Config) -> None:
+def warn_if_disk_is_short(run: Run, config: Config) -> None:
     if (needed := checkpoints_need(run, config)) > (free := shutil.disk_usage(run.path).free):
         log.warning(
             "The checkpoints will need %.3g GB more, and the disk has %.3g GB free. "

@@ -1,98 +1,80 @@
-"""Lightning's strategies, made to save and load Baton's checkpoints."""
+"""Which of Lightning's strategies a run takes."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
-import lightning
 import torch
-from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
-from torch import Tensor
-from torch.optim import Optimizer
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
 
+from baton.config.schema import TrainerConfig
 from baton.errors import InputError
-from baton.models.gpt import GPT
+from baton.models.network import blocks_of
 from baton.resilience.layout import Layout
-from baton.resilience.loop import StaysOnDevice
-from baton.resilience.writer import CheckpointWriter
-from baton.runs.checkpoints import Checkpoint
-from baton.runs.tensors import load_tensors
-from baton.training.optimizers import optimizer_tensors
+from baton.resilience.strategies import FullySharded, StaysOnDevice, WritesShards
+from baton.training import format_1
+from baton.training.module import GPTModule
+from baton.training.sharding import Placement
 
 
-class _BatonCheckpoints(Strategy):
-    """Serves `Trainer.save_checkpoint` and `ckpt_path=`, with one format for every layout."""
-
-    writer: CheckpointWriter
-
+class _ReadsFormat1(Strategy):
     @property
     def restore_checkpoint_after_setup(self) -> bool:
-        return True
-
-    @property
-    def lightning_restore_optimizer(self) -> bool:
-        return False
-
-    @property
-    def _module(self) -> Any:
-        return self.lightning_module
-
-    def lightning_module_state_dict(self) -> dict[str, Tensor]:
-        network: GPT = self._module.model
-        return network.state_dict()
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        return optimizer_tensors(self._module.model, optimizer)
-
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
-    ) -> None:
-        parts = {"model": checkpoint["state_dict"]}
-        if "optimizer_states" in checkpoint:
-            parts["optimizer"] = checkpoint["optimizer_states"][0]
-        progress, callbacks = self._module.progress, checkpoint.get("callbacks", {})
-        self.writer.save(Path(filepath), parts, progress, callbacks, **(storage_options or {}))
+        """Only `GPTModule` wrote that format, and its optimizer must exist to be filled."""
+        return (
+            isinstance(self.lightning_module, GPTModule) or super().restore_checkpoint_after_setup
+        )
 
     def load_checkpoint(
         self, checkpoint_path: str | Path, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        saved = Checkpoint(Path(checkpoint_path))
-        load_tensors(saved.weights_dir, self.lightning_module_state_dict())
-        for optimizer in self.optimizers:
-            load_tensors(saved.optimizer_dir, self.optimizer_state(optimizer))
-        self._module.progress = saved.progress()
-        try:
-            callbacks = torch.load(saved.path / "callbacks.pt", "cpu", weights_only=True)
-        except pickle.UnpicklingError:
-            raise InputError(
-                f"Refused to load {saved.path / 'callbacks.pt'}: a callback's state may hold only "
-                "tensors, numbers, text, lists and dicts."
-            ) from None
-        return {
-            "pytorch-lightning_version": lightning.__version__,
-            "callbacks": callbacks,
-            "lr_schedulers": [],
-        }
-
-    def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
-        """`load_checkpoint` has filled the weights in place."""
+        assert isinstance(self.lightning_module, GPTModule)
+        return format_1.read(Path(checkpoint_path), self.lightning_module, self.optimizers[0])
 
 
-class _OneDevice(_BatonCheckpoints, StaysOnDevice):
+class _OneDevice(_ReadsFormat1, WritesShards, StaysOnDevice):
     pass
 
 
-class _ManyDevices(_BatonCheckpoints, ModelParallelStrategy):
+class _ManyDevices(_ReadsFormat1, FullySharded):
     pass
 
 
-def build_strategy(layout: Layout, device: torch.device, writer: CheckpointWriter) -> Strategy:
-    strategy: _BatonCheckpoints
+def build_strategy(layout: Layout, device: torch.device, module: LightningModule) -> Strategy:
     if layout.world_size == 1:
-        strategy = _OneDevice(device)
-    else:
-        # By default Lightning would take the ranks of a node for tensor parallelism.
-        strategy = _ManyDevices(data_parallel_size=layout.world_size, tensor_parallel_size=1)
-        strategy.parallel_devices = [device] * layout.devices
-    strategy.writer = writer
+        return _OneDevice(device)
+    if not is_overridden("configure_model", module):
+        return DDPStrategy(parallel_devices=[device] * layout.devices)
+    # By default Lightning would take the ranks of a node for tensor parallelism.
+    strategy = _ManyDevices(data_parallel_size=layout.world_size, tensor_parallel_size=1)
+    strategy.parallel_devices = [device] * layout.devices
     return strategy
+
+
+def place_own_module(
+    module: LightningModule, settings: TrainerConfig, layout: Layout, device: torch.device
+) -> None:
+    """A user's LightningModule is replicated, unless it shards itself or `fsdp` is asked for."""
+    shards_itself = is_overridden("configure_model", module)
+    if shards_itself or layout.world_size == 1 or settings.strategy in ("auto", "ddp"):
+        placement = Placement.of(settings, device, 1, 1, is_stock=False)
+        for block in blocks_of(module):
+            placement.transform(block)
+        return
+    networks = [
+        network
+        for child in module.children()
+        for network in (child if isinstance(child, nn.ModuleList) else [child])
+        if list(network.parameters())
+    ]
+    if sum(len(list(each.parameters())) for each in networks) != len(list(module.parameters())):
+        raise InputError(
+            f"trainer.strategy={settings.strategy} shards each submodule of `model` by itself, but "
+            "it has weights outside them or tied between them. Shard it in its configure_model."
+        )
+    placement = Placement.of(settings, device, layout.world_size, layout.devices, is_stock=False)
+    for network in networks:
+        placement.network(network, stays_gathered=False)
+    module.configure_model = lambda: None  # type: ignore[method-assign]

@@ -1,0 +1,2 @@
+# The built-in loss. An option of your own names a `_target_`.
+{}

@@ -1,0 +1,74 @@
+"""Hydra's merging, for a section that names a class of the user's.
+
+Hydra would merge the schema's defaults, and a shipped experiment's values for the built-in class,
+into that class's arguments.
+"""
+
+import copy
+from dataclasses import field, make_dataclass
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from baton.config import trainer_arguments
+from baton.config.schema import SWAPPABLE, Config, TrainerConfig
+
+
+class _Loader(ConfigLoaderImpl):
+    """One for each composition."""
+
+    def __init__(self, stock: ConfigLoaderImpl, overrides: list[str]) -> None:
+        vars(self).update(vars(stock))
+        keys = [override.partition("=")[0].lstrip("+") for override in overrides]
+        self._own = {section for section in SWAPPABLE if f"{section}._target_" in keys}
+        self._trainer_arguments: set[str] = set()
+
+    def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
+        for default in defaults:
+            config = super()._load_single_config(default, repo).config
+            self._own |= {section for section in SWAPPABLE if "_target_" in _keys(config, section)}
+            self._trainer_arguments |= _keys(config, "trainer") & {*trainer_arguments.NAMES}
+        return super()._compose_config_from_defaults_list(defaults, repo)
+
+    def _load_single_config(self, default: Any, repo: Any) -> Any:
+        loaded = super()._load_single_config(default, repo)
+        if not (self._own or self._trainer_arguments):
+            return loaded
+        loaded = copy.deepcopy(loaded)
+        if default.config_path == "schema":
+            loaded.config = self._schema()
+        elif loaded.path == "pkg://baton.configs" and isinstance(loaded.config, DictConfig):
+            for section in self._own:
+                if (keys := _keys(loaded.config, section)) and "_target_" not in keys:
+                    with open_dict(loaded.config):
+                        del loaded.config[section]
+        return loaded
+
+    def _schema(self) -> Any:
+        more = [(name, Any, None) for name in sorted(self._trainer_arguments)]
+        trainer = make_dataclass("TrainerConfig", more, bases=(TrainerConfig,))
+        sections = {"trainer": trainer} | dict.fromkeys(self._own, dict)
+        fields: list[Any] = [
+            (name, dict[str, Any] if kind is dict else kind, field(default_factory=kind))
+            for name, kind in sections.items()
+        ]
+        return OmegaConf.structured(make_dataclass("Config", fields, bases=(Config,)))
+
+
+def _keys(config: Any, section: str) -> set[str]:
+    node = config._get_node(section, validate_access=False) if OmegaConf.is_dict(config) else None
+    return {*map(str, node.keys())} if isinstance(node, DictConfig) else set()
+
+
+_stock_load = ConfigLoaderImpl._load_configuration_impl
+
+
+def _load(
+    stock: ConfigLoaderImpl, config_name: Any, overrides: list[str], *args: Any, **kwargs: Any
+) -> DictConfig:
+    return _stock_load(_Loader(stock, overrides), config_name, overrides, *args, **kwargs)
+
+
+def install() -> None:
+    ConfigLoaderImpl._load_configuration_impl = _load  # type: ignore[method-assign, assignment]

@@ -1,0 +1,98 @@
+"""Any network from tokens to logits, Baton's or not: building it, and calling it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from baton.config import targets
+from baton.config.schema import ModelConfig
+from baton.errors import InputError
+from baton.models.gpt import GPT, VOCAB_MULTIPLE
+from baton.models.loss import IGNORE, Loss, logits_loss
+from baton.seeds import derive_seed, seeded
+
+
+def build_network(
+    config: ModelConfig, seq_len: int, seed: int, stored: Path | None = None, weights: bool = False
+) -> nn.Module:
+    """The whole of it, on the default device, as its constructor starts it.
+
+    A model of `transformers` takes its config from the folder `stored`, and perhaps its weights.
+    """
+    if config.node is None:
+        return GPT(config, seed)
+    node, offered = config.node, {"vocab_size": config.vocab_size, "seq_len": seq_len}
+    if config.is_transformers:
+        node = node | ({"name": str(stored), "pretrained": weights} if stored else {})
+        offered = {"tokenizer_size": config.vocab_size, "seq_len": seq_len}
+    with seeded(derive_seed(seed, "model")):
+        network: nn.Module = targets.build("model", node, nn.Module, **offered)
+    return network
+
+
+def count_parameters(network: nn.Module) -> int:
+    count = sum(parameter.numel() for parameter in network.parameters())
+    if isinstance(network, GPT):
+        tables = 1 + (network.head is not None)
+        count -= tables * (-network.vocab_size % VOCAB_MULTIPLE) * network.config.dim
+    return count
+
+
+def blocks_of(network: nn.Module) -> list[nn.Module]:
+    """The repeated layers, each of which can be compiled and sharded by itself."""
+    if isinstance(network, GPT):
+        return list(network.blocks)
+    uses = Counter(id(p) for _, p in network.named_parameters(remove_duplicate=False))
+
+    def is_apart(module: nn.Module) -> bool:
+        own = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+        return bool(own) and all(uses[key] == count for key, count in own.items())
+
+    def search(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            is_listed = isinstance(parent, nn.ModuleList | nn.Sequential)
+            # A bare layer's weights are often read directly, and a bare list is never called.
+            is_called = bool(child._modules) and type(child).forward is not nn.Module.forward
+            if is_listed and is_called and is_apart(child):
+                yield child
+            else:
+                yield from search(child)
+
+    return list(dict.fromkeys(search(network)))
+
+
+def logits_and_extra_loss(network: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A network may return its logits alone, as `.logits`, or before a loss of its own."""
+    if type(network).forward is nn.Module.forward:
+        raise InputError(f"{type(network).__name__} has no `forward` from tokens to logits.")
+    output: Any = network(tokens)
+    logits, extra = getattr(output, "logits", output), None
+    if isinstance(logits, tuple | list):
+        logits, extra = (*logits, None)[:2]
+    if not isinstance(logits, Tensor) or logits.shape[:-1] != tokens.shape:
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise InputError(
+            f"model must turn tokens (B, T) into logits (B, T, V). For {tuple(tokens.shape)}, "
+            f"{type(network).__name__} gave {found}."
+        )
+    return logits, extra if isinstance(extra, Tensor) and extra.ndim == 0 else None
+
+
+def summed_loss(
+    network: nn.Module, inputs: Tensor, targets: Tensor, loss: Loss | None = None
+) -> Tensor:
+    """Over the targets that are not IGNORE. Without `loss` it is the cross-entropy alone."""
+    if type(network).forward is GPT.forward:
+        total: Tensor = network(inputs, targets, loss)
+        return total
+    logits, extra = logits_and_extra_loss(network, inputs)
+    total = logits_loss(logits, targets, loss or Loss())
+    return total if loss is None or extra is None else total + extra * (targets != IGNORE).sum()
+
+
+def device_of(network: nn.Module) -> torch.device:
+    return next(network.parameters()).device

@@ -1,0 +1,96 @@
+"""`model=transformers`: any causal model of that library, as a network from tokens to logits."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+from baton.errors import InputError
+from baton.models.pretrained_files import ModelFiles
+
+
+class CausalModel(nn.Module):
+    def __init__(
+        self,
+        name: str | None,
+        tokenizer_size: int,
+        seq_len: int,
+        pretrained: bool = False,
+        **changes: Any,
+    ) -> None:
+        """`changes` replace keys of its config, or like `attn_implementation` choose a kernel."""
+        super().__init__()
+        if not name:
+            raise InputError("model=transformers needs model.name=ID_OR_FOLDER, or init_from=.")
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        options = {k: changes.pop(k) for k in list(changes) if k.endswith("_implementation")}
+        config = _read_config(name, changes)
+        _check_sizes(name, config.get_text_config(), tokenizer_size, seq_len)
+        options |= {"dtype": torch.float32, "trust_remote_code": False}
+        self.model: Any
+        if pretrained:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                name, config=config, output_loading_info=True, use_safetensors=True, **options
+            )
+            self.model, report = loaded
+            if missing := sorted(report["missing_keys"]):
+                raise InputError(f"The weights of {name} lack {missing[0]}.")
+        else:
+            self.model = AutoModelForCausalLM.from_config(config, **options)
+        self.train()
+        self._has_router = hasattr(config.get_text_config(), "output_router_logits")
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The logits, and in training a mixture of experts' weighted balancing loss."""
+        if not (self._has_router and self.training):
+            return self.model(tokens, use_cache=False).logits, None
+        # Each family weights that loss by a key of its own, as it adds it to the one made here.
+        made: list[Tensor] = []
+
+        def no_loss(*args: Any, **kwargs: Any) -> Tensor:
+            made.append(torch.zeros((), device=tokens.device))
+            return made[0].clone()
+
+        self.model.loss_function = no_loss
+        output = self.model(tokens, labels=tokens, use_cache=False, output_router_logits=True)
+        del self.model._loss_function
+        if not made:
+            raise InputError(f"{type(self.model).__name__} does not give its balancing loss apart.")
+        return output.logits, output.loss
+
+    def describe(self, folder: Path) -> None:
+        """What a checkpoint needs to build this again with no network."""
+        self.model.config.save_pretrained(folder)
+
+
+def _read_config(name: str, changes: dict[str, Any]) -> Any:
+    # A kernel's name may be a repository on the Hub, whose code would then run.
+    stored = {k: v for k, v in ModelFiles(name).config.items() if "_implementation" not in k}
+    family = str(stored.get("model_type"))
+    if family not in CONFIG_MAPPING or CONFIG_MAPPING[family] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"model.name={name} is a `{family}`: no causal model of transformers.")
+    if stored.get("quantization_config"):
+        raise InputError(f"model.name={name} is quantised, and so cannot be trained.")
+    config = CONFIG_MAPPING[family].from_dict(dict(stored))
+    for key in changes:
+        if not hasattr(config, key):
+            raise InputError(f"model.{key} is not a key of {type(config).__name__}.")
+    changes = {config.attribute_map.get(key, key): value for key, value in changes.items()}
+    config = CONFIG_MAPPING[family].from_dict(stored | changes)
+    if getattr(config, "is_decoder", True) is False and hasattr(config, "type_vocab_size"):
+        raise InputError(f"model.name={name} sees later tokens. Add +model.is_decoder=true.")
+    return config
+
+
+def _check_sizes(name: str, config: Any, tokenizer_size: int, seq_len: int) -> None:
+    if config.vocab_size < tokenizer_size:
+        raise InputError(
+            f"model.name={name} has {config.vocab_size:,} tokens, and datamodule.tokenizer has "
+            f"{tokenizer_size:,}. Choose its own tokenizer, or add +model.vocab_size=."
+        )
+    if seq_len > (context := getattr(config, "max_position_embeddings", None) or seq_len) > 0:
+        raise InputError(f"datamodule.seq_len={seq_len} is more than the {context} of {name}.")

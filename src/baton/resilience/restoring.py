@@ -1,0 +1,92 @@
+"""Lightning's way of restoring, taught to read Baton's checkpoints."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.trainer.states import TrainerFn
+
+from baton.errors import InputError
+from baton.resilience import pickling, rank_state, shards
+from baton.resilience.writer import LEFT_OUT
+from baton.runs.checkpoints import MANIFEST, STATE, Progress
+
+if TYPE_CHECKING:
+    from baton.resilience.trainer import Trainer
+
+
+class Restorer(_CheckpointConnector):
+    trainer: "Trainer"
+
+    def _parse_ckpt_path(self, state_fn: TrainerFn, ckpt_path: Any, **given: bool) -> Any:  # type: ignore[override]
+        """Under SLURM Lightning would load any `hpc_ckpt_` that it finds, even to predict."""
+        if ckpt_path is None and given["model_provided"]:
+            return None
+        return super()._parse_ckpt_path(state_fn, ckpt_path or "best", **given)
+
+    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        trainer, is_fitting = self.trainer, self.trainer.state.fn == TrainerFn.FITTING
+        if folder := checkpoint_path and _folder_of(Path(checkpoint_path)):
+            self._ckpt_path = checkpoint_path
+            self._loaded_checkpoint = self._read(folder, is_fitting)
+        else:
+            super().resume_start(checkpoint_path, weights_only)
+        if is_fitting and self._loaded_checkpoint:
+            trainer.restored = self._loaded_checkpoint.get(rank_state.KEY, {})
+            trainer.seed = trainer.restored.get("seed", trainer.seed)
+            if not trainer.attempt.checkpoint:
+                trainer.progress = _progress_in(self._loaded_checkpoint)
+                if record := trainer.attempt.record:
+                    record.start_step = record.step = trainer.progress.step
+
+    def restore_optimizers(self) -> None:
+        super().restore_optimizers()
+        saved = self._loaded_checkpoint["optimizer_states"]
+        for optimizer, state in zip(self.trainer.optimizers, saved, strict=True):
+            rank_state.keep_dtypes(optimizer, state)
+
+    def _read(self, folder: Path, is_fitting: bool) -> dict[str, Any]:
+        trainer = self.trainer
+        checkpoint: dict[str, Any] = pickling.load(folder / STATE)
+        state = checkpoint.get(rank_state.KEY, {})
+        if state.get("world_size") == trainer.world_size and trainer.global_rank:
+            checkpoint |= pickling.load(folder / f"rank_{trainer.global_rank}.ckpt")
+        if not is_fitting:
+            checkpoint.pop("optimizer_states", None)
+        elif checkpoint.get(LEFT_OUT):
+            raise InputError(
+                f"{folder} lacks the state of {checkpoint[LEFT_OUT][0]}, which could not be "
+                "pickled, so the run cannot go on from it. Its weights still load."
+            )
+        elif state and state["world_size"] != trainer.world_size and "loader" in state:
+            state["loader"].pop("last", None)
+            if trainer.is_global_zero and trainer.restored is None:
+                trainer.attempt.note_change(
+                    f"The run had {state['world_size']} rank(s) and now has {trainer.world_size}. "
+                    "Its loader divides the data by rank, so the batches differ from here on."
+                )
+        if not (folder / "model").exists():
+            return checkpoint
+        for optimizer in trainer.optimizers if is_fitting else ():
+            optimizer.state.clear()  # or there would be two of each moment for a while
+        return shards.join(checkpoint, folder, trainer.lightning_module)
+
+
+def _folder_of(path: Path) -> Path | None:
+    """The checkpoint that a folder, its file or a link to either stands for, if it is Baton's."""
+    path = path.resolve()
+    folder = path.parent if path.name == STATE else path
+    return folder if (folder / MANIFEST).exists() and (folder / STATE).exists() else None
+
+
+def _progress_in(checkpoint: dict[str, Any]) -> Progress:
+    """For a `ckpt_path` from outside the run, from Lightning's own counters."""
+    loop = checkpoint["loops"]["fit_loop"]
+    epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
+    steps = loop["epoch_loop.state_dict"].get("_batches_that_stepped", 0)
+    return Progress(
+        step=steps,
+        global_step=checkpoint["global_step"],
+        epoch=max(0, epochs["started"] - 1),
+        ends_epoch=steps > 0 and batches["is_last_batch"],
+    )

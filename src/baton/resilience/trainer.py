@@ -1,0 +1,245 @@
+"""Lightning's Trainer, made to stop on a signal, save, requeue, and resume exactly."""
+
+import logging
+import math
+import os
+import sys
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.pytorch.loops.utilities import _parse_loop_limits
+from lightning.pytorch.trainer.states import TrainerFn
+
+from baton.errors import InputError, Interrupted
+from baton.resilience import exactness, rank_state, signals, strategies
+from baton.resilience.attempt import RunAttempt
+from baton.resilience.environment import RequeueEnvironment
+from baton.resilience.hpc_checkpoint import HpcCheckpoint
+from baton.resilience.layout import Layout, layout_from_launcher
+from baton.resilience.logs import RunTensorBoard, StepMetrics
+from baton.resilience.loop import ResumableLoop
+from baton.resilience.ranks import Ranks
+from baton.resilience.requeue import Limits
+from baton.resilience.restoring import Restorer
+from baton.resilience.writer import CheckpointWriter
+from baton.runs import log as run_log
+from baton.runs.checkpoints import Progress
+from baton.runs.directory import Run
+from baton.runs.metrics import MetricsFile
+from baton.runs.versions import record_versions
+from baton.seeds import derive_seed, reseed
+
+log = logging.getLogger(__name__)
+
+
+class Trainer(pl.Trainer):
+    """Takes Lightning's arguments. The same `fit` again resumes from `default_root_dir`.
+
+    Args:
+        seed: Seeds every step. By default it is the one that the script gave torch.
+        watchdog_minutes: Give up when no step ends in this time.
+        attempt_seconds: Save and stop after this much training, to go on in another attempt.
+        validate_at_end: Validate after the last step, whether or not that is due.
+        attempt: One that the caller has begun and will end, where its own start-up is part of it.
+    """
+
+    fit_loop: ResumableLoop
+    attempt: RunAttempt
+    writer: CheckpointWriter
+    unsaved_attributes: exactness.UnsavedAttributes
+
+    def __init__(
+        self,
+        *,
+        seed: int | None = None,
+        watchdog_minutes: float | None = None,
+        attempt_seconds: float = math.inf,
+        validate_at_end: bool = False,
+        attempt: RunAttempt | None = None,
+        **arguments: Any,
+    ) -> None:
+        super().__init__(**_with_defaults(arguments))
+        self._stated_seed, self.seed = seed, seed or 0
+        self._watchdog_minutes, self._callers_attempt = watchdog_minutes, attempt
+        self.attempt_seconds, self.validate_at_end = attempt_seconds, validate_at_end
+        self.allows_varying_kernels = attempt is not None  # the caller has its own key for that
+        self.progress = Progress()
+        self.restored: dict[str, Any] | None = None  # this rank's state, until the loop loads it
+        self.first_columns: tuple[str, ...] = ()  # of `metrics.csv`
+        if self.fast_dev_run:  # type: ignore[attr-defined]
+            return  # it saves and logs nothing, so Lightning's loop serves
+        strategies.adapt(self.strategy)
+        callbacks = self.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, HpcCheckpoint) for callback in callbacks):
+            # With `enable_checkpointing=False` a run is still saved at a stop and at its end.
+            callbacks.append(HpcCheckpoint(every_n_epochs=None, every_n_minutes=None))
+        self.fit_loop = ResumableLoop(self)
+        self._logger_connector = self.metrics = StepMetrics(self)
+        self._checkpoint_connector = Restorer(self)
+        # Lightning's handlers run collectives, which deadlocks ranks that are inside another.
+        self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
+    @property
+    def hpc_checkpoint(self) -> HpcCheckpoint:
+        return [each for each in self.checkpoint_callbacks if isinstance(each, HpcCheckpoint)][-1]
+
+    def reseed(self, *place: object) -> None:
+        reseed(derive_seed(self.seed, *place), self.strategy.root_device)
+
+    def dump(self) -> dict[str, Any]:
+        """All that Lightning saves, and what it leaves out."""
+        checkpoint = self._checkpoint_connector.dump_checkpoint(weights_only=False)
+        rank_state.add_to(checkpoint, self)
+        return checkpoint
+
+    def fit(self, model: pl.LightningModule, *args: Any, **kwargs: Any) -> None:
+        """On a stop it saves, requeues a batch job, and raises `SystemExit`."""
+        with ExitStack() as self._fitting:
+            if not self._callers_attempt:
+                self._fitting.push(self._leave_quietly)
+                self._fitting.enter_context(signals.listening())
+            super().fit(model, *args, **kwargs)
+
+    def _run(
+        self, model: pl.LightningModule, ckpt_path: Any = None, weights_only: bool | None = None
+    ) -> Any:
+        if self.state.fn == TrainerFn.FITTING and not self.fast_dev_run:  # type: ignore[attr-defined]
+            self._open_run(model)
+            if self.attempt.checkpoint:  # it wins, or a fine-tune would restart at each requeue
+                ckpt_path = str(self.attempt.checkpoint.entry)
+        return super()._run(model, ckpt_path, weights_only)
+
+    def _run_stage(self) -> Any:
+        if self.state.fn == TrainerFn.FITTING and not self.fast_dev_run:  # type: ignore[attr-defined]
+            exactness.refuse_callbacks(self.callbacks)  # type: ignore[attr-defined]
+        return super()._run_stage()
+
+    def _run_sanity_check(self) -> None:
+        if self.restored is None:
+            super()._run_sanity_check()
+
+    def _open_run(self, model: pl.LightningModule) -> None:
+        exactness.refuse_callbacks(self.callbacks)  # type: ignore[attr-defined]
+        self.attempt = attempt = self._callers_attempt or self._begin_attempt(model)
+        self.progress, self.restored, saver = attempt.progress, None, self.hpc_checkpoint
+        if isinstance(environment := self._environment, RequeueEnvironment):
+            attempt.requeue = environment.requeue
+        self.writer = CheckpointWriter(attempt.ranks, model, saver.sharded, saver.describe)
+        self._fitting.callback(self._finish_saving)
+        self.metrics.file = MetricsFile(attempt.run.metrics, self.first_columns)
+        if attempt.checkpoint:
+            saver.point_at(attempt.checkpoint, self.progress)
+        if attempt.record:
+            attempt.ranks.on_rank_zero(lambda: attempt.rewind_logs(self.metrics.file))
+
+    def _begin_attempt(self, model: pl.LightningModule) -> RunAttempt:
+        script_seed = torch.initial_seed()
+        self.strategy.connect(model)
+        self.strategy.setup_environment()  # the ranks meet sooner than under Lightning
+        run_log.to_console(self.global_rank)
+        run, environment = Run(Path(self.default_root_dir).absolute()), self._environment
+        limits = environment.limits if isinstance(environment, RequeueEnvironment) else Limits()
+        attempt = RunAttempt(run, self._ranks, limits, self._watchdog_minutes)
+        self._fitting.enter_context(attempt)
+        attempt.claim(lambda: _refuse_foreign_files(run))
+        seed = script_seed if self._stated_seed is None else self._stated_seed
+        self.seed = self._ranks.on_rank_zero(lambda: seed)
+        _, max_epochs = _parse_loop_limits(
+            self.min_steps, self.max_steps, self.min_epochs, self.max_epochs, self
+        )
+        if attempt.checkpoint and attempt.progress.finished(self.max_steps, max_epochs):
+            attempt.settle_as_finished()
+            return attempt
+        attempt.begin(max_steps=None)
+        if step := attempt.progress.step:
+            log.info("Run %s: resuming from step %d.", run, step)
+        else:
+            log.info("Run %s: starting from step 0.", run)
+        # torch's own seed has 64 bits, and those that people choose are small.
+        if script_seed >= 2**32 and "PL_GLOBAL_SEED" not in os.environ and self.is_global_zero:
+            log.warning(
+                "The script sets no seed, so whatever it draws before `fit`, such as a random "
+                "split, will differ on resume. Call lightning.seed_everything first."
+            )
+        return attempt
+
+    def say_what_is_inexact(self) -> None:
+        """Once all is built, and before this attempt's first step."""
+        record = self.attempt.record
+        assert record
+        steps = self.estimated_stepping_batches
+        if record.max_steps is None and 0 < steps < math.inf:
+            record.max_steps = int(steps)
+        self.unsaved_attributes = exactness.UnsavedAttributes(self)
+        if self.is_global_zero:
+            for caveat in exactness.caveats(self):
+                log.warning("A resumed run may differ. %s", caveat)
+            changes = record_versions(self.attempt.run.path)
+            for change in changes if self.attempt.checkpoint else ():
+                self.attempt.note_change(change)
+        with suppress(AttributeError, KeyError):  # a hook may need what only training makes
+            self.writer.rehearse(self.dump())
+
+    @cached_property
+    def _ranks(self) -> Ranks:
+        layout = Layout(self.num_nodes, self.num_devices, self.global_rank, self.local_rank)
+        return Ranks(layout).for_another_thread()
+
+    @property
+    def _environment(self) -> ClusterEnvironment | None:
+        return self._accelerator_connector.cluster_environment
+
+    def _finish_saving(self) -> None:
+        with suppress(Exception):  # after a failure, a save in flight is still worth having
+            self.writer.wait()
+
+    def _leave_quietly(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Lightning's launcher kills rank 0 if a rank that it started exits with an error."""
+        if isinstance(error, Interrupted) and self.global_rank and not layout_from_launcher():
+            raise SystemExit(0)
+
+
+def _with_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Lightning's arguments, with Baton's directory, logger, checkpoint and environment."""
+    arguments = dict(arguments)
+    root = arguments.get("default_root_dir") or Path("logs", Path(sys.argv[0]).stem or "run")
+    if "://" in (root := os.fspath(root)):
+        raise InputError(f"default_root_dir={root} must be a folder that every node has mounted.")
+    arguments["default_root_dir"] = root = str(Path(root).expanduser().absolute())
+    if arguments.get("logger") in (None, True) and not arguments.get("barebones"):
+        arguments["logger"] = RunTensorBoard(root)
+    callbacks, plugins = _as_list(arguments.get("callbacks")), _as_list(arguments.get("plugins"))
+    saves = arguments.get("enable_checkpointing") is not False and not arguments.get("barebones")
+    if saves and not any(isinstance(callback, HpcCheckpoint) for callback in callbacks):
+        callbacks.append(HpcCheckpoint())
+    for index, plugin in enumerate(plugins):
+        if type(plugin) is SLURMEnvironment:
+            plugins[index] = RequeueEnvironment(plugin.auto_requeue, plugin.requeue_signal)
+    has_environment = getattr(arguments.get("strategy"), "cluster_environment", None) or any(
+        isinstance(plugin, ClusterEnvironment) for plugin in plugins
+    )
+    if RequeueEnvironment.detect() and not has_environment:
+        plugins.append(RequeueEnvironment())
+    if (layout := layout_from_launcher()) and arguments.get("devices", "auto") == "auto":
+        arguments = {"num_nodes": layout.nodes} | arguments | {"devices": layout.devices}
+    return arguments | {"callbacks": callbacks, "plugins": plugins}
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+
+
+def _refuse_foreign_files(run: Run) -> None:
+    """A run rewinds its curves and replaces its links, which must not cost another's files."""
+    links = [path for path in run.path.glob("hpc_ckpt_*.ckpt") if not path.is_symlink()]
+    if (links or run.has_curves()) and not run.history.folder.exists():
+        raise InputError(
+            f"default_root_dir={run} holds a metrics.csv, a tensorboard folder or an hpc_ckpt_ "
+            "file that Baton did not write. Choose another folder; ckpt_path= can start from one."
+        )

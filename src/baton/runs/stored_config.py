@@ -1,0 +1,83 @@
+"""The config that a run keeps, and whether another config may continue the run."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from baton.config import identity
+from baton.config.parse import read_config, to_yaml
+from baton.config.schema import Config
+from baton.errors import InputError
+from baton.runs.atomic import write_text
+from baton.runs.checkpoints import Checkpoint, saved_steps
+from baton.runs.directory import Run
+
+log = logging.getLogger(__name__)
+
+FILE = "config.yaml"
+
+
+def config_of(checkpoint: Checkpoint) -> Config:
+    if not (checkpoint.path / FILE).exists():
+        raise InputError(
+            f"{checkpoint.path} was saved by a script's own Trainer, and holds no language model "
+            f"of Baton's. Load it with your module's load_from_checkpoint({checkpoint.entry})."
+        )
+    return read_config(checkpoint.path / FILE)
+
+
+def stored_config(run: Run) -> Config | None:
+    copies = [saved.path / FILE for saved in saved_steps(run.checkpoints).values()]
+    found = [path for path in (run.path / FILE, *copies) if path.exists()]
+    return read_config(found[0]) if found else None
+
+
+def store_config(config: Config) -> None:
+    write_text(Run.of(config).path / FILE, to_yaml(config))
+
+
+def check_run(config: Config) -> identity.Changes:
+    """Refuse a config that would make its run another. Returns how it lengthens the run."""
+    run, data = Run.of(config), config.datamodule
+    if run.path.exists() and not run.path.is_dir():
+        raise InputError(f"run_dir={run} is a file.")
+    if data.source == "files" and data.path and _reads_as_text(Path(data.path), run.path):
+        raise InputError(
+            f"The run {run} would lie inside datamodule.path={data.path}, and its logs would "
+            "be read as text. Start Baton from another folder, or give a run_dir= outside it."
+        )
+    stored = stored_config(run)
+    if stored is None and (run.has_curves() or run.has_checkpoint()):
+        raise InputError(f"run_dir={run} holds metrics or checkpoints that are not this command's.")
+    if stored is None or not run.has_work():
+        return {}
+    changed = identity.changes_to_run(stored, config)
+    if not identity.only_lengthens(changed):
+        raise InputError(
+            f"{run} holds a run with other settings ({identity.describe(changed)}).\n"
+            f"  To continue it as it was:    baton resume {run}\n"
+            "  To start a new run:          give another run_dir=\n"
+            f"  To start from its weights:   give another run_dir= and init_from={run}"
+        )
+    return changed
+
+
+def mention_shorter_twins(config: Config) -> None:
+    """A user who raised `max_steps` may have meant to extend a run, not to begin one."""
+    run = Run.of(config)
+    for path in sorted(run.path.parent.glob(f"*/{FILE}")):
+        twin = Run(path.parent)
+        with suppress(InputError):
+            changed = identity.changes(read_config(path), config)
+            if twin == run or not changed or not set(changed) <= set(identity.LENGTH_KEYS):
+                continue
+            log.info("This is a new run. It differs from %s only in length.", twin)
+            if identity.only_lengthens(changed):
+                overrides = identity.as_overrides(changed)
+                log.info("To extend that one instead: baton resume %s %s", twin, overrides)
+
+
+def _reads_as_text(corpus: Path, path: Path) -> bool:
+    """Hidden folders are not part of a corpus."""
+    inside = path.is_relative_to(corpus)
+    return inside and not any(part.startswith(".") for part in path.relative_to(corpus).parts)

@@ -1,0 +1,74 @@
+"""Which code made a run: the versions of Baton and its libraries, and the user's own files."""
+
+import json
+import platform
+import subprocess
+import sys
+import sysconfig
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import xxhash
+
+import baton
+from baton.runs.atomic import write_text
+
+_LIBRARIES = ("torch", "lightning", "hydra-core", "submitit", "tokenizers", "datasets")
+_NOT_THE_USERS = (sysconfig.get_path("stdlib"), f"{Path(baton.__file__).parent}/", "<")
+
+
+def code_version() -> str:
+    """Baton's version, with the commit when it runs from a checkout or a snapshot of one."""
+    package = Path(baton.__file__).parent
+    with suppress(OSError):
+        return (package / "VERSION").read_text()
+    if (package.parents[1] / ".git").exists():
+        with suppress(OSError, subprocess.SubprocessError):
+            command = ["git", "-C", str(package), "describe", "--always", "--dirty"]
+            described = subprocess.run(command, capture_output=True, text=True, check=True)
+            return f"{baton.__version__}+{described.stdout.strip()}"
+    return baton.__version__
+
+
+def is_users_file(path: str) -> bool:
+    return not (path.startswith(_NOT_THE_USERS) or "-packages/" in path)
+
+
+def record_versions(run_dir: Path) -> list[str]:
+    """Write `versions.json`. Returns a sentence for each change that may alter the result."""
+    versions: dict[str, object] = {"baton": code_version(), "python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):  # local files need no `datasets`
+            versions[name] = metadata.version(name)
+    path, sources, changes = run_dir / "versions.json", _users_sources(), []
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        before = json.loads(path.read_bytes())
+        if before["torch"] != versions["torch"]:
+            changes.append(
+                f"torch was {before['torch']} at the last attempt, so rounding may differ."
+            )
+        known = dict(before["sources"])
+        if edited := [
+            name for name, digest in sources.items() if known.get(name, digest) != digest
+        ]:
+            changes.append(
+                f"{', '.join(edited)} changed since the last attempt. The run goes on with the new "
+                "code, so it may not end as it would have."
+            )
+        sources = known | sources
+    write_text(path, json.dumps(versions | {"sources": sources}, indent=1))
+    return changes
+
+
+def _users_sources() -> dict[str, str]:
+    """Checksums by import path, which is the same in a submission's copy of the code."""
+    sources = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and is_users_file(file):
+            depth = name.count(".") + 1 + file.endswith("__init__.py")
+            with suppress(OSError):
+                digest = xxhash.xxh3_64_hexdigest(Path(file).read_bytes())
+                sources["/".join(Path(file).parts[-depth:])] = digest
+    return dict(sorted(sources.items()))
