@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -126,11 +127,18 @@ def events(run):
 
 
 def weights(path):
-    return open_pretrained(path).load().state_dict()
+    return open_pretrained(path, trust_code=True).load().state_dict()
 
 
 def saved(run):
     return sorted(int(path.name[5:]) for path in Path(run, "checkpoints").glob("step_*"))
+
+
+def rewound(run, copy, step):
+    """Copy a run as a kill would have left it, with `step` as its newest checkpoint."""
+    shutil.copytree(run, copy, symlinks=True)
+    for later in (each for each in saved(copy) if each > step):
+        shutil.rmtree(f"{copy}/checkpoints/step_{later}")
 
 
 def assert_same_run(run, reference):

@@ -1,6 +1,7 @@
 import platform
 import resource
 from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from baton.config.schema import Config, ModelConfig, OptimizerConfig, TrainerConfig
 from baton.models import cost
-from baton.models.gpt import GPT, rotation
+from baton.models.gpt import GPT, SwiGLU, rotation
 from baton.runs.tensors import local
 from baton.training import sharding
 from baton.training.optimizers import build_optimizer
@@ -28,17 +29,19 @@ def sixty_four_ranks():
 
 
 @pytest.mark.parametrize(("strategy", "shards"), [("fsdp", 64), ("hsdp", 8)])
-def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shards):
+def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shards, monkeypatch):
+    monkeypatch.setattr("baton.models.init._start", lambda *_: None)
     shape = yaml.safe_load((ROOT / "configs/model/llama_8b.yaml").read_text())
     config = ModelConfig(**shape, vocab_size=128_256)
     count = cost.parameters(config)
     assert round(count / 1e9, 2) == 8.03
     mesh = sharding.make_mesh("cpu", 64, TrainerConfig(strategy=strategy).shards(64, 8))
     with FakeTensorMode(allow_non_fake_inputs=True):
-        with torch.device("meta"):
-            model = GPT(config)
-        model.to_empty(device="cpu")  # fake tensors, like the meta device's, have no storage
-        sharding.Placement(torch.device("cpu"), mesh, bf16=True).network(model)
+        model = GPT(config)  # fake tensors, like the meta device's, have no storage
+        placement = sharding.Placement(torch.device("cpu"), mesh, bf16=True)
+        for block in model.blocks:
+            placement.block(block, is_last=block is model.blocks[-1])
+        placement._shard(model)
         optimizer = build_optimizer(model, OptimizerConfig())
         tokens = torch.zeros(1, 129, dtype=torch.long)
         for parameter in model.parameters():  # as after a first step, so that the peak has them
@@ -57,6 +60,26 @@ def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shard
     (peak,) = tracker.get_tracker_snapshot("peak").values()
     whole_model_in_bf16 = 2 * count
     assert 0 < peak["Total"] - 16 * count / shards < 0.75 * whole_model_in_bf16
+
+
+class CountingMLP(SwiGLU):
+    """Notes how much the earlier ones hold, as each is built."""
+
+    made: ClassVar = []
+    held: ClassVar = []
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.held.append(sum(local(p).numel() for mlp in self.made for p in mlp.parameters()))
+        self.made.append(self)
+
+
+def test_a_swapped_part_is_sharded_before_the_next_is_built(sixty_four_ranks):
+    config = ModelConfig(64, 3, 2, 2, mlp_dim=128, vocab_size=64)
+    config.mlp = {"_target_": f"{__name__}.CountingMLP"}
+    mesh = sharding.make_mesh("cpu", 64, 64)
+    sharding.Placement(torch.device("cpu"), mesh, is_stock=False).new_gpt(config, seed=0)
+    assert CountingMLP.held == [layers * 3 * 64 * 128 // 64 for layers in range(3)]
 
 
 def test_compiled_blocks_and_loss_never_recompile_and_resume_exactly(

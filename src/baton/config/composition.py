@@ -9,6 +9,7 @@ from dataclasses import field, make_dataclass
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from baton.config import trainer_arguments
@@ -20,7 +21,11 @@ class _Loader(ConfigLoaderImpl):
 
     def __init__(self, stock: ConfigLoaderImpl, overrides: list[str]) -> None:
         vars(self).update(vars(stock))
-        keys = [override.partition("=")[0].lstrip("+") for override in overrides]
+        keys, naming = set(), [override for override in overrides if "_target_" in override]
+        for override in OverridesParser.create().parse_overrides(naming):
+            keys.add(key := override.key_or_group)
+            if not override.is_sweep_override() and isinstance(value := override.value(), dict):
+                keys |= {f"{key}.{name}" for name in value}
         self._own = {section for section in SWAPPABLE if f"{section}._target_" in keys}
         self._trainer_arguments: set[str] = set()
 

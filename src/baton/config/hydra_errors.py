@@ -7,7 +7,7 @@ from dataclasses import fields
 from omegaconf.errors import OmegaConfBaseException
 
 from baton.config import parse
-from baton.config.schema import PARTS, Config
+from baton.config.schema import PARTS, SWAPPABLE, Config
 
 _OWN_EXPERIMENT = (
     "An experiment of your own goes in conf/experiment/NAME.yaml (not .yml), and runs with "
@@ -56,7 +56,8 @@ def _unknown_key(name: str, is_argument: bool) -> str:
 
     open_ended = ("callbacks", "logger", "loss", "hydra.launcher.additional_parameters")
     parts = (f"model.{part}" for part in PARTS)
-    if name.startswith(tuple(f"{key}." for key in (*open_ended, *parts))) or is_argument:
+    is_argument &= name.split(".")[0] in SWAPPABLE
+    if is_argument or name.startswith(tuple(f"{key}." for key in (*open_ended, *parts))):
         return f"{name} is not set yet. To add it, put a plus in front: +{name}=..."
     if not name.startswith("hydra.launcher."):
         return parse.unknown_key(name)

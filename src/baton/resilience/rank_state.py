@@ -10,7 +10,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultMetric,
     _Sync,
 )
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 if TYPE_CHECKING:
@@ -21,13 +21,13 @@ KEY = "baton"
 
 def add_to(checkpoint: dict[str, Any], trainer: "Trainer") -> None:
     module, loop = trainer.lightning_module, trainer.fit_loop
-    replicated = checkpoint["state_dict"] if trainer.world_size == 1 else ()
+    replicated = {f"module.{name}" for name in checkpoint["state_dict"] if trainer.world_size == 1}
     parameters, submodules = dict(module.named_parameters()), dict(module.named_modules())
     state = checkpoint[KEY] = {
         "seed": trainer.seed,
         "world_size": trainer.world_size,
         "should_stop": trainer.should_stop,
-        "buffers": {k: v for k, v in module.named_buffers() if k not in replicated},
+        "buffers": {k: v for k, v in _networks(trainer).named_buffers() if k not in replicated},
         "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
         "evaluating": [name for name, submodule in submodules.items() if not submodule.training],
         "ddp_sends_buffers": getattr(trainer.model, "require_forward_param_sync", None),
@@ -37,6 +37,7 @@ def add_to(checkpoint: dict[str, Any], trainer: "Trainer") -> None:
             for name, metric in submodules.items()
             if isinstance(metric, Metric)
         },
+        "in_first_batch": trainer._logger_connector._first_loop_iter,  # or `self.log` would reset
         "logged": {
             key: _dump_result(result)
             for key, result in loop.epoch_loop._results.items()
@@ -61,13 +62,14 @@ def load(trainer: "Trainer", state: dict[str, Any]) -> None:
     state = move_data_to_device(state, device)
     submodules, parameters = dict(module.named_modules()), dict(module.named_parameters())
     trainer.should_stop = state["should_stop"]
+    owners = dict(_networks(trainer).named_modules())
     for name, saved in state["buffers"].items():
         owner, _, leaf = name.rpartition(".")
-        live = getattr(submodules[owner], leaf, None)
+        live = getattr(owners.get(owner), leaf, None)
         if live is not None and (live.shape, live.dtype) == (saved.shape, saved.dtype):
             live.detach().copy_(saved)
-        else:
-            setattr(submodules[owner], leaf, saved)
+        elif owner in owners:
+            setattr(owners[owner], leaf, saved)
     frozen, evaluating = set(state["frozen"]), set(state["evaluating"])
     for name, parameter in parameters.items():
         parameter.requires_grad = name not in frozen
@@ -79,6 +81,7 @@ def load(trainer: "Trainer", state: dict[str, Any]) -> None:
     trainer._logger_connector._callback_metrics.update(state["callback_metrics"])
     for name, (values, updates) in state["torchmetrics"].items():
         vars(submodules[name]).update(values, _update_count=updates, _computed=None)
+    trainer._logger_connector._first_loop_iter = state["in_first_batch"]
     for key, result in state["logged"].items():
         loop.epoch_loop._results[key] = _load_result(result, trainer).to(device)
     if loader_state and (reader := loop.feed.reader):
@@ -95,6 +98,16 @@ def keep_dtypes(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None
             live = optimizer.state.get(parameter, {}).get(name)
             if isinstance(value, Tensor) and isinstance(live, Tensor) and live.dtype != value.dtype:
                 optimizer.state[parameter][name] = value.to(live.device)
+
+
+def _networks(trainer: "Trainer") -> nn.Module:
+    """The module, and those that callbacks hold, such as an average of it."""
+    networks = nn.ModuleDict({"module": trainer.lightning_module})
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        for name, value in vars(callback).items():
+            if isinstance(value, nn.Module):
+                networks[f"{type(callback).__name__} {name}"] = value
+    return networks
 
 
 def _dump_result(result: _ResultMetric) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import math
 import os
 import sys
 from contextlib import ExitStack, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +101,7 @@ class Trainer(pl.Trainer):
         """On a stop it saves, requeues a batch job, and raises `SystemExit`."""
         with ExitStack() as self._fitting:
             if not self._callers_attempt:
-                self._fitting.push(self._leave_quietly)
+                self._fitting.push(self._leave)
                 self._fitting.enter_context(signals.listening())
             super().fit(model, *args, **kwargs)
 
@@ -145,11 +144,14 @@ class Trainer(pl.Trainer):
         run_log.to_console(self.global_rank)
         run, environment = Run(Path(self.default_root_dir).absolute()), self._environment
         limits = environment.limits if isinstance(environment, RequeueEnvironment) else Limits()
-        attempt = RunAttempt(run, self._ranks, limits, self._watchdog_minutes)
+        layout = Layout(self.num_nodes, self.num_devices, self.global_rank, self.local_rank)
+        attempt = RunAttempt(
+            run, Ranks(layout).for_another_thread(), limits, self._watchdog_minutes
+        )
         self._fitting.enter_context(attempt)
         attempt.claim(lambda: _refuse_foreign_files(run))
         seed = script_seed if self._stated_seed is None else self._stated_seed
-        self.seed = self._ranks.on_rank_zero(lambda: seed)
+        self.seed = attempt.ranks.on_rank_zero(lambda: seed)
         _, max_epochs = _parse_loop_limits(
             self.min_steps, self.max_steps, self.min_epochs, self.max_epochs, self
         )
@@ -186,11 +188,6 @@ class Trainer(pl.Trainer):
         with suppress(AttributeError, KeyError):  # a hook may need what only training makes
             self.writer.rehearse(self.dump())
 
-    @cached_property
-    def _ranks(self) -> Ranks:
-        layout = Layout(self.num_nodes, self.num_devices, self.global_rank, self.local_rank)
-        return Ranks(layout).for_another_thread()
-
     @property
     def _environment(self) -> ClusterEnvironment | None:
         return self._accelerator_connector.cluster_environment
@@ -199,10 +196,12 @@ class Trainer(pl.Trainer):
         with suppress(Exception):  # after a failure, a save in flight is still worth having
             self.writer.wait()
 
-    def _leave_quietly(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Lightning's launcher kills rank 0 if a rank that it started exits with an error."""
-        if isinstance(error, Interrupted) and self.global_rank and not layout_from_launcher():
-            raise SystemExit(0)
+    def _leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Interrupted):
+            self.attempt.ranks.leave()
+            # Lightning's launcher kills rank 0 if a rank that it started exits with an error.
+            if self.global_rank and not layout_from_launcher():
+                raise SystemExit(0)
 
 
 def _with_defaults(arguments: dict[str, Any]) -> dict[str, Any]:

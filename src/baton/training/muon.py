@@ -48,6 +48,8 @@ class Muon(torch.optim.AdamW):
     They are one optimizer because Lightning would count the steps of two twice.
     """
 
+    __setstate__ = torch.optim.Optimizer.__setstate__  # AdamW's would want a `step` in each state
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

@@ -1,0 +1,2 @@
+gradient_norms:
+  _target_: examples.gradient_norms.GradientNorms

@@ -1,0 +1,2 @@
+_target_: examples.z_loss.z_loss
+weight: 1e-4

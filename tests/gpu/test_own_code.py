@@ -1,0 +1,61 @@
+"""A user's own classes, and a script's own Trainer, through the GPU branches."""
+
+import json
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from tests.gpu.watchers import BUDGET, recorded
+from tests.models.tiny import save_tiny
+from tests.own_code.test_seams import BUSY, COSINE, DATA, EMA, NET, ODD, SHORT, WHOLE, Z_LOSS
+from tests.support import assert_same_run, rewound, wait_for
+
+pytestmark = pytest.mark.gpu
+
+COMPILED = "trainer.compile=null"
+CASES = {
+    "block": [BUSY, Z_LOSS, EMA, "optimizer=muon", COMPILED],
+    "network": [NET, DATA, ODD, COSINE],
+    "lightning module": [WHOLE],
+    "experts": ["model=transformers", "init_from=published"],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "sharded"),
+    [("block", False), ("block", True), ("network", True), ("lightning module", True)]
+    + [("experts", True)],
+)
+def test_a_users_classes_resume_exactly_and_sample(gpus, request, name, sharded):
+    save_tiny(Path("published"), "mixtral", num_local_experts=4)
+    ranks = f"trainer.devices={request.getfixturevalue('several') if sharded else 1}"
+    train = partial(gpus.baton, *SHORT, *CASES[name], ranks, "checkpoint.keep_last=9")
+    assert "bf16-mixed" in train("run_dir=whole").stderr
+    rewound("whole", "run", step=6)
+    train("run_dir=run")
+    assert_same_run("run", "whole")
+    if name != "lightning module":
+        gpus.baton("generate", "run", "--trust_code", "--device", "cuda", "--max_tokens", 3)
+
+
+def test_a_swapped_part_and_loss_add_no_wait_for_the_device(gpus):
+    gpus.baton(*SHORT, BUSY, Z_LOSS, BUDGET, "run_dir=run")
+    assert recorded("run", "budget") == [{"waits": ["_measure"], "products": ["c10::BFloat16"]}]
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "precision"), [("hooks", 1, "16-mixed"), ("manual", 2, "32-true")]
+)
+def test_a_scripts_own_trainer(gpus, request, name, devices, precision):
+    if devices > 1:
+        request.getfixturevalue("several")
+    settings = {"devices": devices, "precision": precision, "deterministic": True}
+    script = [sys.executable, "-m", "tests.resilience.projects", name]
+    for run, stops, code in (("whole", [], 0), ("run", [5], 138), ("run", [5], 0)):
+        said = gpus.run(*script, run, stops, json.dumps(settings), code=code).stderr
+        assert "used: True" in said and "may differ" not in said
+    for file in (f"outcome_{rank}.json" for rank in range(devices)):
+        wait_for(Path("run", file).exists)
+        assert Path("run", file).read_text() == Path("whole", file).read_text()

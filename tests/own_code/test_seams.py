@@ -1,0 +1,240 @@
+"""A researcher's own network, loss, optimizer and data, through the real command."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from baton import api
+from baton.config.schema import ModelConfig
+from baton.errors import InputError
+from baton.models.gpt import GPT
+from baton.models.loss import Loss, head_loss
+from tests.own_code import mine
+from tests.support import assert_same_run, column, fault, losses, rewound, saved, weights
+
+M = "tests.own_code.mine"
+NET, WHOLE = f"+model._target_={M}.Net", f"+model._target_={M}.Whole"
+BUSY = f"model.block={M}.BusyBlock"
+ODD = f"+optimizer._target_={M}.OddTypes"
+EMA = "+callbacks.ema={_target_:lightning.pytorch.callbacks.EMAWeightAveraging,decay:0.8}"
+COSINE = "+scheduler={_target_:torch.optim.lr_scheduler.CosineAnnealingLR,T_max:8}"
+Z_LOSS = "+loss={_target_:examples.z_loss.z_loss,weight:0.01}"
+DATA = f"+datamodule._target_={M}.Data"
+SHORT = ["experiment=debug", "trainer.max_steps=8", "trainer.val_check_interval=4"]
+SHORT += ["trainer.sample_tokens=3", "checkpoint.every_n_steps=2"]
+SWAPS = {
+    "block": [BUSY, "optimizer=muon", EMA],
+    "parts": [f"model.attention={M}.DoubledAttention", f"model.norm={M}.Norm", ODD, COSINE, Z_LOSS],
+    "network": [NET, "+model.width=16", "optimizer=muon", Z_LOSS],
+    "lightning module": [WHOLE],
+    "datamodule": [DATA, "+trainer.accumulate_grad_batches=2", Z_LOSS],
+}
+
+
+def option(group, name, **node):
+    Path("conf", group).mkdir(parents=True, exist_ok=True)
+    Path("conf", group, f"{name}.yaml").write_text(yaml.safe_dump(node))
+
+
+@pytest.mark.parametrize("name", SWAPS)
+def test_it_resumes_exactly_samples_and_is_scored(stoppable, workdir, name):
+    argv = [*SHORT, *SWAPS[name]]
+    whole = stoppable(*argv, "run_dir=whole")
+    assert whole.code == 0 and "warning" not in whole.err, whole.err
+    stops = fault("backward@1@SIGTERM", "backward@4@SIGUSR1", "backward@7@raise")
+    codes = [stoppable(*argv, "run_dir=run", stops).code for _ in range(3)]
+    assert [*codes, stoppable("resume", "run").code] == [143, 138, 1, 0]
+    assert_same_run("run", "whole")
+
+    Path("text.txt").write_text("def f(x): return x")
+    for command in (["generate", "--max_tokens", 70], ["eval", "--data", "text.txt"]):
+        untrusted = stoppable(command[0], "run", *command[1:])
+        if name != "datamodule":
+            assert untrusted.code == 2 and "--trust_code" in untrusted.err and M in untrusted.err
+        trusted = stoppable(command[0], "run", *command[1:], "--trust_code")
+        assert trusted.code == 0 and ("averaged weights" in trusted.err) == (name == "block")
+    exported = stoppable("export", "run", "out", "--trust_code")
+    assert exported.code == 0 if name == "datamodule" else "cannot be exported" in exported.err
+    assert Path("out").exists() == (name == "datamodule")
+    counted = f"{whole.err.split(' parameters')[0].split()[-1]}\n"
+    assert counted in stoppable("plan", *argv).out
+
+
+@pytest.mark.parametrize("name", SWAPS)
+def test_two_ranks_start_alike_and_resume_exactly(stoppable, workdir, name):
+    argv, two = [*SHORT, *SWAPS[name]], ["trainer.devices=2"]
+    two += ["trainer.strategy=fsdp"] * (name == "lightning module")
+    two += ["trainer.activation_checkpointing=true"] * (name == "network")
+    whole = stoppable(*argv, *two, "run_dir=whole", "checkpoint.keep_last=9")
+    assert whole.code == 0, Path("whole/train.log").read_text()
+    assert len(list(Path("whole/checkpoints/latest/optimizer").glob("*.distcp"))) == 2
+    for run, ranks in (("run", two), ("moved", [])):
+        rewound("whole", run, step=2)
+        assert stoppable(*argv, *ranks, f"run_dir={run}").code == 0
+    assert_same_run("run", "whole")
+    if name not in ("datamodule", "lightning module"):  # whose batches, or losses, are a rank's
+        assert stoppable(*argv, "run_dir=alone").code == 0
+        for run in ("alone", "moved"):
+            assert losses(run) == pytest.approx(losses("whole"), abs=2e-3)
+        assert losses("alone")[0] == pytest.approx(losses("whole")[0], abs=1e-6)
+
+
+def test_nothing_of_the_built_in_options_leaks_into_the_arguments(baton, workdir):
+    option("model", "mine", _target_=f"{M}.Net", width=4)
+    option("optimizer", "mine", _target_=f"{M}.OddTypes", lr=0.2)
+    option("datamodule", "mine", _target_=f"{M}.Data", form="dict")
+    option("scheduler", "mine", _target_="torch.optim.lr_scheduler.StepLR", step_size=1, gamma=0.5)
+    chosen = [f"{group}=mine" for group in ("model", "optimizer", "datamodule", "scheduler")]
+    argv = ["--config-dir", "conf", *chosen, "trainer.max_steps=3", "trainer.log_every_n_steps=1"]
+    result = baton(*argv, "model.width=6", "+optimizer.more=1", "+datamodule.seq_len=12")
+    assert result.code == 0, result.err
+    assert mine.given["model"] == {"vocab_size": 257, "seq_len": 12, "width": 6}
+    assert mine.given["optimizer"] == {"lr": 0.2, "more": 1}
+    assert mine.given["datamodule"] == {"form": "dict", "batch_size": 4}
+    (run,) = Path("logs/quickstart").iterdir()
+    assert column(run, "lr") == ["0.2", "0.1", "0.05"]
+
+
+def test_an_experiment_of_the_users_sets_a_classes_arguments(baton, workdir):
+    option("model", "mine", _target_=f"{M}.Net", width=4)
+    Path("conf/experiment").mkdir()
+    Path("conf/experiment/mine.yaml").write_text(
+        "# @package _global_\ndefaults: [debug, override /model: mine, _self_]\n"
+        "model: {width: 10}\ntrainer: {max_steps: 1, limit_val_batches: 1}\n"
+    )
+    assert baton("--config-dir", "conf", "experiment=mine").code == 0
+    assert mine.given["model"]["width"] == 10 and saved("logs/mine/default") == [1]
+
+
+def test_classes_and_their_arguments_name_the_run(baton, workdir):
+    sweep = [f"model.mlp=null,{M}.SameMLP,{M}.TanhMLP", "seed=0,1"]
+    assert baton("-m", "experiment=debug", "trainer.max_steps=2", *sweep).code == 0
+    runs = {
+        path.name.removesuffix("trainer.max_steps-2"): path for path in Path("logs/debug").iterdir()
+    }
+    assert len(runs) == 6
+    assert losses(runs[f"model.mlp-{M}.SameMLP__"]) == losses(runs[""])
+    assert losses(runs[f"model.mlp-{M}.TanhMLP__"]) != losses(runs[""])
+    for gain in (1.0, 2.0):
+        block = f"+model.block={{_target_:{M}.BusyBlock,gain:{gain}}}"
+        assert "starting from step 0" in baton("experiment=debug", "trainer.max_steps=1", block).err
+
+
+def test_added_tensors_start_as_their_constructor_says_and_are_trained(baton, workdir):
+    assert baton(*SHORT, BUSY, "run_dir=frozen", "optimizer.lr=0").code == 0
+    assert baton(*SHORT, BUSY, "run_dir=run", "optimizer.weight_decay=0").code == 0
+    first, last = (api.load(run, trust_code=True).model for run in ("frozen", "run"))
+    block = first.blocks[0]
+    assert (block.bias == 0.25).all() and block.gain == 0.5 and not block.mlp.out.weight.any()
+    assert 0.8 < block.places.weight.std() < 1.2 and 0.05 < block.mixer.std() < 0.15
+    assert block.ramp[-1] == 0.1 and not torch.equal(block.signs, first.blocks[1].signs)
+    stock = GPT(ModelConfig(32, 2, 4, 2, mlp_dim=64, vocab_size=257))
+    assert torch.equal(block.attention.q.weight, stock.blocks[0].attention.q.weight)
+    assert not any(map(torch.equal, first.parameters(), last.parameters()))
+
+
+def test_sampling_and_scoring_use_the_network_that_trained(baton, workdir):
+    assert baton(*SHORT, BUSY, "run_dir=run").code == 0
+    with pytest.raises(InputError, match="trust_code"):
+        api.load("run")
+    module, text = api.load("run", trust_code=True), list(b"def ")
+    for token in api.generate(module, "def ", temperature=0, max_tokens=6)[0].tokens:
+        assert module(torch.tensor([text]))[0, -1].argmax() == token
+        text.append(token)
+    Path("text.txt").write_text("def f(x): return x")
+    found = json.loads(baton("eval", "run", "--data", "text.txt", "--json", "--trust_code").out)
+    tokens = torch.tensor([list(b"def f(x): return x")])
+    assert found["loss"] == pytest.approx(module(tokens[:, :-1], tokens[:, 1:]).item() / 17)
+
+
+def test_init_from_needs_the_sources_classes_and_may_add_some(baton, trained_run, workdir):
+    start = [*SHORT, "optimizer.lr=0"]
+    assert baton(*start, f"init_from={trained_run}", BUSY, "run_dir=added").code == 0
+    found, source = weights("added"), weights(trained_run)
+    assert all(torch.equal(found[name], tensor) for name, tensor in source.items())
+    refused = baton(*start, "init_from=added", "run_dir=again")
+    assert refused.code == 2 and "model.block" in refused.err
+    assert baton(*start, "init_from=added", BUSY, "run_dir=again").code == 0
+    torch.testing.assert_close(weights("again"), found, rtol=0, atol=0)
+
+
+def test_a_loss_sees_neither_padding_nor_masked_targets_and_gives_the_true_gradient(monkeypatch):
+    monkeypatch.setitem(Loss.of_chunk.__globals__["CHUNK_LOGITS"], "cpu", 4 * 64)
+    hidden, weight = torch.randn(3, 5, 8).requires_grad_(), torch.randn(64, 8).requires_grad_()
+    targets = torch.randint(50, (3, 5))
+    targets[:, 3:] = -100
+    ours = head_loss(hidden, weight, targets, 50, Loss(mine.plain_loss))
+    assert mine.given["loss"][0] == 50 and mine.given["loss"][1] >= 0
+    plain = head_loss(hidden, weight, targets, 50)
+    for own, expected in zip(
+        *(torch.autograd.grad(x, (hidden, weight)) for x in (ours, plain)), strict=True
+    ):
+        torch.testing.assert_close(own, expected)
+
+
+def test_the_validation_loss_stays_the_plain_cross_entropy(baton, workdir):
+    for run, loss in (("plain", []), ("own", [Z_LOSS])):
+        assert baton(*SHORT, "optimizer.lr=0", f"run_dir={run}", *loss).code == 0
+    assert column("own", "val/loss") == column("plain", "val/loss")
+    assert losses("own")[0] > losses("plain")[0] + 0.2
+
+
+@pytest.mark.parametrize("form", ["tokens", "dict"])
+def test_a_datamodule_may_give_its_tokens_in_each_usual_form(baton, workdir, form):
+    assert baton(*SHORT, DATA, f"+datamodule.form={form}", "run_dir=run").code == 0
+    assert baton(*SHORT, DATA, "run_dir=pair").code == 0
+    assert (losses("run") == losses("pair")) == (form == "dict")
+    assert column("run", "tokens")[-1] == str(8 * 4 * 12)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        (["model.mlp=nowhere.MLP"], "model.mlp"),
+        ([f"model.mlp={M}.Absent"], "model.mlp"),
+        (["model.mlp=collections.OrderedDict"], "model.mlp"),
+        ([f"+model.block={{_target_:{M}.BusyBlock,gian:1}}"], "Did you mean model.block.gain"),
+        ([NET, "+model.width=-1"], "model could not be built"),
+        (["+model._target_=torch.nn.Linear"], "model.in_features"),
+        ([WHOLE, ODD], "optimizer would go unused"),
+        (["+loss._target_=torch.nn.CrossEntropyLoss"], "reduction='none'"),
+        (["+loss._target_=examples.z_loss.z_loss"], "loss.weight"),
+        (["+loss.weight=1"], "loss needs a `_target_`"),
+        (["+optimizer={_target_:torch.optim.SGD,betas:1}"], "optimizer.betas"),
+        (["+optimizer={_target_:torch.optim.SGD,lr:-1}"], "optimizer could not be built"),
+        (["+scheduler._target_=torch.optim.lr_scheduler.StepLR"], "scheduler.step_size"),
+        ([f"+datamodule._target_={M}.Net"], "datamodule"),
+        ([DATA, "+datamodule.size=1"], "datamodule.size"),
+        ([f"+callbacks.mine={{_target_:{M}.Meddler,sise:1}}"], "callbacks.mine.sise"),
+        (["+trainer.limit_val_batchs=1"], "trainer.limit_val_batchs"),
+        (["+trainer.limit_val_batches=-3"], "trainer.limit_val_batches"),
+        (["+trainer.logger=false"], "trainer.logger"),
+    ],
+)
+def test_a_wrong_class_or_argument_is_named_before_anything_is_queued(
+    baton, workdir, overrides, named
+):
+    result = baton("-m", "hydra/launcher=submitit_local", "experiment=debug", *overrides)
+    assert result.code == 2 and named in result.err and len(result.err.splitlines()) == 1
+    assert not list(workdir.glob("logs/debug/*")) and "Submitted" not in result.out
+
+
+def test_a_batch_of_another_form_is_refused(baton, workdir):
+    result = baton(*SHORT, DATA, "+datamodule.form=floats")
+    assert result.code == 2 and "integer tokens" in result.err
+
+
+def test_a_swapped_part_and_loss_are_compiled_once(stoppable, workdir, monkeypatch):
+    from torch._dynamo.utils import counters
+
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **kw: compile(f, backend="aot_eager", **kw))
+    counters.clear()
+    argv = [*SHORT, BUSY, Z_LOSS, EMA]
+    assert stoppable(*argv, "trainer.compile=true", "run_dir=compiled").code == 0
+    assert counters["stats"]["unique_graphs"] == 2
+    assert stoppable(*argv, "run_dir=eager").code == 0
+    assert losses("compiled") == pytest.approx(losses("eager"), abs=1e-4)

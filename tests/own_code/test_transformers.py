@@ -1,0 +1,87 @@
+"""`model=transformers`: GPT-2, and a mixture of experts."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from baton import api
+from baton.models.loss import Loss
+from baton.models.network import summed_loss
+from baton.models.transformers_model import CausalModel
+from tests.models.tiny import greedy, random_tokens, save_tiny
+from tests.own_code.test_seams import SHORT
+from tests.support import assert_same_run, losses, rewound
+
+FAMILIES = {"gpt2": {}, "mixtral": {"num_local_experts": 4, "router_aux_loss_coef": 0.5}}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_trains_sharded_resumes_and_exports_as_its_own_family(stoppable, workdir, family):
+    save_tiny(Path("published"), family, **FAMILIES[family])
+    Path("published/model.safetensors").unlink()
+    argv = [*SHORT, "model=transformers", "model.name=published", "trainer.devices=2"]
+    assert stoppable(*argv, "run_dir=whole", "checkpoint.keep_last=9").code == 0
+    assert losses("whole")[-1] < losses("whole")[0] - 0.3
+    rewound("whole", "run", step=2)
+    shutil.rmtree("published")  # a checkpoint needs nothing else
+    assert stoppable("resume", "run").code == 0
+    assert_same_run("run", "whole")
+
+    assert stoppable("export", "run", "out").code == 0
+    exported, tokens = transformers.AutoModelForCausalLM.from_pretrained("out"), random_tokens(2, 9)
+    assert exported.config.model_type == family
+    torch.testing.assert_close(exported(tokens).logits, api.load("run")(tokens))
+    greedily = ["--prompt", "def ", "--temperature", 0, "--max_tokens", 5, "--json"]
+    (sample,) = json.loads(stoppable("generate", "run", *greedily).out)
+    assert sample["tokens"] == greedy(exported, list(b"def "), 5)
+    Path("text.txt").write_text("def f(x): return x")
+    scores = [
+        stoppable("eval", model, "--data", "text.txt", "--json").out for model in ("run", "out")
+    ]
+    assert json.loads(scores[0]) == pytest.approx(json.loads(scores[1]), rel=1e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_init_from_loads_trained_weights_and_so_does_a_run_of_them(baton, workdir, family):
+    published, tokens = (
+        save_tiny(Path("published"), family, **FAMILIES[family]),
+        random_tokens(2, 9),
+    )
+    argv = [*SHORT, "model=transformers", "optimizer.lr=0"]
+    for source, run in (("published", "first"), ("first", "second")):
+        result = baton(*argv, f"init_from={source}", f"run_dir={run}")
+        assert result.code == 0, result.err
+        torch.testing.assert_close(api.load(run)(tokens), published(tokens).logits)
+    refused = baton(*SHORT, "init_from=first")
+    assert refused.code == 2 and "model=transformers" in refused.err
+
+
+def test_the_balancing_loss_is_trained_on_and_not_validated(workdir):
+    published = save_tiny(Path("published"), "mixtral", **FAMILIES["mixtral"])
+    model, tokens = CausalModel("published", 257, 64, pretrained=True), random_tokens(2, 9)
+    theirs = published(tokens[:, :-1], output_router_logits=True)
+    plain, trained = (summed_loss(model, tokens[:, :-1], tokens[:, 1:], x) for x in (None, Loss()))
+    assert theirs.aux_loss > 1
+    torch.testing.assert_close((trained - plain) / 16, 0.5 * theirs.aux_loss)
+    (trained - plain).backward()
+    assert model.model.model.layers[0].mlp.gate.weight.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "named"),
+    [
+        ("gpt2", ["model.name=null"], "needs model.name"),
+        ("gpt2", ["+model.n_layres=1"], "model.n_layres"),
+        ("gpt2", ["datamodule.seq_len=65"], "datamodule.seq_len"),
+        ("gpt2", ["+model.vocab_size=100"], "model.vocab_size"),
+        ("bert", [], "sees later tokens"),
+    ],
+)
+def test_what_would_not_train_is_refused_by_name(baton, workdir, family, overrides, named):
+    save_tiny(Path("published"), family)
+    result = baton(*SHORT, "model=transformers", "model.name=published", *overrides)
+    assert result.code == 2 and named in result.err

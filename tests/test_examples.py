@@ -1,0 +1,44 @@
+"""Each example's own command, at a tiny size."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, column, losses
+
+TINY = ["model=tiny", "datamodule.seq_len=32", "datamodule.val_tokens=256", "trainer.max_steps=12"]
+TINY += ["trainer.sample_tokens=1", "trainer.log_every_n_steps=1", "trainer.accelerator=cpu"]
+
+
+def run_example(baton, name, *more):
+    Path("examples").symlink_to(ROOT / "examples")
+    (command,) = re.findall(r"^baton (.*)", Path("examples", name).read_text(), re.MULTILINE)
+    result = baton(*shlex.split(command), *TINY, *more)
+    assert result.code == 0 and "warning" not in result.err, result.err
+    runs = sorted(Path("logs/quickstart").iterdir())
+    assert all(losses(run)[-1] < losses(run)[0] for run in runs)
+    return runs
+
+
+def test_a_changed_mlp_over_seeds(baton, workdir):
+    runs = run_example(baton, "changed_mlp.py")
+    assert len({tuple(losses(run)) for run in runs}) == 6
+
+
+def test_a_z_loss(baton, workdir):
+    (run,) = run_example(baton, "z_loss.py")
+    assert losses(run)[0] > 5.55 + 1e-3 * 5.5**2 - 0.02  # ln(257), and its square
+
+
+def test_another_optimizer(baton, workdir):
+    (run,) = run_example(baton, "lion.py")
+    assert column(run, "lr")[0] == "0.001"
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_gradient_norms(baton, workdir, devices):
+    (run,) = run_example(baton, "gradient_norms.py", f"trainer.devices={devices}")
+    whole, *blocks = (float(column(run, f"grad_norm{x}")[-1]) for x in ("", "/block_0", "/block_1"))
+    assert 0 < sum(norm**2 for norm in blocks) < whole**2
