@@ -30,7 +30,7 @@ def timings(run: Path, *overrides: str) -> list[dict]:
 
 
 def framework(folder: Path) -> None:
-    """All of a step that is not `training_step`, on the quickstart's small model."""
+    """All of a step that is not its passes and its update, on the quickstart's small model."""
     lines = []
     for steps, batch_size in ((10, 16), (100, 16), (10, 160)):
         overrides = [f"trainer.max_steps={steps + 2}", f"datamodule.batch_size={batch_size}"]

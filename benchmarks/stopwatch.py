@@ -1,4 +1,4 @@
-"""A callback that writes how long each `training_step` took, and the gap until the next."""
+"""A callback that writes how long each step's passes and update took, and the gap until the next."""
 
 import json
 import time
@@ -9,15 +9,14 @@ from lightning.pytorch import Callback
 
 class Stopwatch(Callback):
     def on_train_start(self, trainer, module) -> None:
-        self.spans, training_step = [], module.training_step
+        self.spans, optimizer_step = [], module.optimizer_step
 
-        def timed(batch, batch_idx):
+        def timed(*args):
             began = time.perf_counter()
-            loss = training_step(batch, batch_idx)
+            optimizer_step(*args)
             self.spans.append((began, time.perf_counter()))
-            return loss
 
-        module.training_step = timed
+        module.optimizer_step = timed
 
     def on_train_end(self, trainer, module) -> None:
         steps = [

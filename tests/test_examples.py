@@ -1,5 +1,6 @@
 """Each example's own command, at a tiny size."""
 
+import math
 import re
 import shlex
 from pathlib import Path
@@ -29,7 +30,8 @@ def test_a_changed_mlp_over_seeds(baton, workdir):
 
 def test_a_z_loss(baton, workdir):
     (run,) = run_example(baton, "z_loss.py")
-    assert losses(run)[0] > 5.55 + 1e-3 * 5.5**2 - 0.02  # ln(257), and its square
+    assert baton("experiment=quickstart", *TINY, "run_dir=plain").code == 0
+    assert losses(run)[0] - losses("plain")[0] == pytest.approx(1e-3 * math.log(257) ** 2, rel=0.02)
 
 
 def test_another_optimizer(baton, workdir):

@@ -25,8 +25,7 @@ CASES = {
 
 @pytest.mark.parametrize(
     ("name", "sharded"),
-    [("block", False), ("block", True), ("network", True), ("lightning module", True)]
-    + [("experts", True)],
+    [("block", False), *((name, True) for name in CASES)],
 )
 def test_a_users_classes_resume_exactly_and_sample(gpus, request, name, sharded):
     save_tiny(Path("published"), "mixtral", num_local_experts=4)

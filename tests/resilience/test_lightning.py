@@ -37,10 +37,9 @@ class Plain(LightningModule):
     def __init__(self, calls):
         super().__init__()
         self.layer = torch.nn.Linear(3, 1)
-        for name in dir(LightningModule):
+        for name, hook in inspect.getmembers_static(LightningModule, inspect.isfunction):
             if name.startswith(("on_", "configure_gradient")) and name not in SAVING:
-                if callable(hook := inspect.getattr_static(LightningModule, name)):
-                    setattr(self, name, self._noting(calls, name, hook))
+                setattr(self, name, self._noting(calls, name, hook))
 
     def _noting(self, calls, name, hook):
         def noted(*args, **kwargs):

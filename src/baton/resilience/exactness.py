@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch import callbacks as stock
+from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from baton.errors import InputError
@@ -41,9 +42,12 @@ def refuse_callbacks(callbacks: list[Any]) -> None:
                 raise InputError(f"{kind.__name__} is refused, because {reason}.")
 
 
-def hooks_may_reset_state(trainer: "Trainer") -> bool:
-    hooks = ("on_train_start", "on_train_epoch_start")
-    return any(_overrides(owner, hooks) for owner in _owners_of_hooks(trainer))
+def start_may_reset_state(trainer: "Trainer") -> bool:
+    """Whether a hook may have changed what was restored, or DDP, which copies rank 0's."""
+    hooks = ("on_fit_start", "on_train_start", "on_train_epoch_start")
+    return isinstance(trainer.strategy, DDPStrategy) or any(
+        _overrides(owner, hooks) for owner in _owners_of_hooks(trainer)
+    )
 
 
 def validation_can_restart(trainer: "Trainer") -> bool:

@@ -178,7 +178,7 @@ class ResumableLoop(_FitLoop):
             with trainer.metrics.muted():
                 self._begin_epoch()
         if trainer.restored is not None:
-            if exactness.hooks_may_reset_state(trainer):
+            if exactness.start_may_reset_state(trainer):
                 trainer._checkpoint_connector.restore(trainer.ckpt_path)
                 self._set_counters(epoch_is_open=in_epoch)
             rank_state.load(trainer, trainer.restored)

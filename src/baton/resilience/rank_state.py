@@ -34,7 +34,7 @@ def add_to(checkpoint: dict[str, Any], trainer: "Trainer") -> None:
         "callback_metrics": dict(trainer._logger_connector._callback_metrics),
         "torchmetrics": {
             name: (metric.metric_state, metric._update_count)
-            for name, metric in submodules.items()
+            for name, metric in _networks(trainer).named_modules()
             if isinstance(metric, Metric)
         },
         "in_first_batch": trainer._logger_connector._first_loop_iter,  # or `self.log` would reset
@@ -80,7 +80,8 @@ def load(trainer: "Trainer", state: dict[str, Any]) -> None:
         trainer.model.require_forward_param_sync = state["ddp_sends_buffers"]  # type: ignore[union-attr]
     trainer._logger_connector._callback_metrics.update(state["callback_metrics"])
     for name, (values, updates) in state["torchmetrics"].items():
-        vars(submodules[name]).update(values, _update_count=updates, _computed=None)
+        if name in owners:
+            vars(owners[name]).update(values, _update_count=updates, _computed=None)
     trainer._logger_connector._first_loop_iter = state["in_first_batch"]
     for key, result in state["logged"].items():
         loop.epoch_loop._results[key] = _load_result(result, trainer).to(device)

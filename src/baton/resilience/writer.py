@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from baton.errors import BatonError
 from baton.resilience import pickling, shards
+from baton.resilience.loaders import digest
 from baton.resilience.ranks import Ranks
 from baton.runs import checkpoint_store
 from baton.runs.atomic import sync
@@ -70,9 +71,13 @@ class CheckpointWriter:
         if "current_model_state" in dump:  # as Lightning's WeightAveraging leaves it
             progress.more["averaged_weights"] = True
         parts: shards.Parts = {}
-        if self._sharded or shards.is_sharded(self._module):
+        is_replicated = not shards.is_sharded(self._module)
+        drifted = self._drifted_ranks() if is_replicated else []
+        if self._sharded or not is_replicated:
             dump, parts = shards.split(dump, self._module)
-        elif not self.ranks.is_first:  # replicas hold what rank 0 holds
+            if drifted:
+                self._warn(f"Rank {drifted[0]}'s weights are not rank 0's, and one copy is saved.")
+        elif self.ranks.layout.rank not in (0, *drifted):
             dump = {k: v for k, v in dump.items() if k not in ("state_dict", "optimizer_states")}
         self.ranks.on_each(lambda: self._check_finite(parts))
         state = self._serialise(dump)
@@ -96,6 +101,14 @@ class CheckpointWriter:
         if error:
             raise error
 
+    def _drifted_ranks(self) -> list[int]:
+        """Replicas part when a weight is unfrozen after DDP began, or a hook changes it."""
+        if self.ranks.layout.world_size == 1:
+            return []
+        sums = [weight.detach().sum().cpu() for weight in self._module.parameters()]
+        digests = self.ranks.on_each(lambda: digest(sums))
+        return [rank for rank, found in enumerate(digests) if found != digests[0]]
+
     def _serialise(self, dump: dict[str, Any]) -> bytes:
         if (state := _pickled(dump)) and not pickling.refused_classes(state):
             return state
@@ -108,17 +121,19 @@ class CheckpointWriter:
                 continue
             if key in _NOT_NEEDED:
                 del holder[key]
-            elif piece:
-                self._warn(f"The state of {name} holds {refused[0]}, which a resume will refuse.")
+                continue
+            if piece:
+                problem = f"holds {refused[0]}, which a resume will refuse"
             else:
-                self._warn(f"The state of {name} cannot be pickled, so this run cannot resume.")
+                problem = "cannot be pickled, so this run cannot resume"
                 dump[LEFT_OUT].append(name)
                 del holder[key]
+            self._warn(f"The state of {name} {problem}. {pickling.HOW_TO_ALLOW}")
         return pickling.dumps(dump)
 
     def _warn(self, problem: str) -> None:
         if problem not in self._warned and self.ranks.is_first:
-            log.warning("%s %s", problem, pickling.HOW_TO_ALLOW)
+            log.warning("%s", problem)
         self._warned.add(problem)
 
     def _check_finite(self, parts: shards.Parts) -> None:

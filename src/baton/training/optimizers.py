@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -15,12 +14,9 @@ from baton.training.muon import Muon
 
 
 def build_optimizer(network: nn.Module, config: OptimizerConfig, vocab_size: int = 0) -> Optimizer:
-    parameters = [p for p in network.parameters() if p.is_floating_point()]
-    scalars = []
-    if any(isinstance(parameter, DTensor) for parameter in parameters):
-        # They are not sharded, and one kernel cannot take both kinds.
-        scalars = [p for p in parameters if p.ndim == 0]
-        parameters = [p for p in parameters if p.ndim]
+    trainable = [p for p in network.parameters() if p.is_floating_point()]
+    # Scalars are never sharded, and one kernel cannot take both kinds of tensor.
+    parameters, scalars = [p for p in trainable if p.ndim], [p for p in trainable if not p.ndim]
     if config.node:
         params = [{"params": parameters}, {"params": scalars}] if scalars else parameters
         optimizer: Optimizer = targets.build("optimizer", config.node, Optimizer, params=params)

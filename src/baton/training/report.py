@@ -57,7 +57,8 @@ class Reporter(Callback):
         self._trainer: Trainer = trainer
         self._device = trainer.strategy.root_device
         config, data, progress = self._config, self._config.datamodule, trainer.progress
-        self._tokens_before, self._shown_step = getattr(module, "tokens", 0), progress.step
+        so_far = progress.step * data.batch_size * data.seq_len
+        self._tokens_before, self._shown_step = getattr(module, "tokens", so_far), progress.step
         if progress.step and trainer.is_global_zero:
             self._mention_other_hardware()
         trainer.attempt.record.hardware = self.hardware
@@ -150,9 +151,7 @@ class Reporter(Callback):
         row = {"memory_gb": round(self._peak_memory() / 1e9, 3)}
         if tokens is None:
             return row
-        self._tokens += (
-            tokens - self._tokens_before if data.node else data.batch_size * data.seq_len
-        )
+        self._tokens += tokens - self._tokens_before
         self._seconds += trainer.fit_loop.boundary.step_seconds
         self._tokens_before, rate = tokens, self._tokens / self._seconds
         row["tokens_per_s"] = round(rate, 1)
