@@ -1,4 +1,4 @@
-"""A callback that writes how long each step's passes and update took, and the gap until the next."""
+"""Writes how long each step's passes and update took, and the gap until the next."""
 
 import json
 import time

@@ -62,7 +62,7 @@ class Layer(nn.Module):
         self.mix, self.drop = nn.Linear(width, width), nn.Dropout(0.0)
 
     def forward(self, x):
-        return x + self.drop(self.mix(x.cumsum(1) / x.shape[-1]).tanh())
+        return x + self.drop(self.mix(F.pad(x, (0, 0, 1, -1)) + x).tanh())
 
 
 class Net(nn.Module):
@@ -98,7 +98,7 @@ class Whole(LightningModule):
         return self.loss(batch)
 
     def validation_step(self, batch):
-        self.log("val/loss", self.loss(batch), sync_dist=True)
+        self.log("val/loss", self.loss(batch), sync_dist=True, reduce_fx="max")
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), 0.01)

@@ -109,6 +109,10 @@ class Regressor(LightningModule):
         self.register_buffer("seen", torch.zeros((), dtype=torch.int32), persistent=False)
         self.register_buffer("flags", torch.zeros(2, dtype=torch.bool))
 
+    @property
+    def synced(self):
+        return {"sync_dist": self.device.type == "cpu"}  # the pretend NCCL cannot average a count
+
     def loss(self, batch):
         x, y = batch["a"] if isinstance(batch, dict) else batch
         return F.mse_loss(self.net(x), y + 1e-3 * self.seen + self.flags[0])
@@ -117,13 +121,13 @@ class Regressor(LightningModule):
         self.seen += 1
         self.flags[0] = random.random() < 0.1
         loss = self.loss(batch)
-        self.log("train_loss", loss, on_step=True, on_epoch=True, batch_size=BATCH, sync_dist=True)
+        self.log("train_loss", loss, on_step=True, on_epoch=True, batch_size=BATCH, **self.synced)
         self.error(loss.detach(), torch.zeros_like(loss))
         self.log("error", self.error, on_step=False, on_epoch=True)
         return loss
 
     def validation_step(self, batch, batch_idx):
-        self.log("val_loss", self.loss(batch), sync_dist=True)
+        self.log("val_loss", self.loss(batch), **self.synced)
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 0.05)

@@ -52,9 +52,10 @@ MAKERS = {
     "StochasticWeightAveraging": lambda: stock.StochasticWeightAveraging(0.1),
     "ThroughputMonitor": lambda: stock.ThroughputMonitor(lambda batch: 4),
     "Timer": lambda: stock.Timer({"hours": 1}),
+    "WeightAveraging": lambda: stock.WeightAveraging(use_buffers=False),  # one is of booleans
 }
 # The arguments with which a config builds those that suit a language model.
-IN_A_CONFIG = dict.fromkeys(CALLBACKS.keys() - MAKERS.keys() | {"Timer"}, "") | {
+IN_A_CONFIG = dict.fromkeys(CALLBACKS.keys() - MAKERS.keys() | {"Timer", "WeightAveraging"}, "") | {
     "EarlyStopping": ",monitor:val/loss",
     "GradientAccumulationScheduler": ",scheduling:{0:2}",
     "ModelPruning": ",pruning_fn:l1_unstructured",

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from baton.config.schema import ModelConfig
 from baton.models.init import drawing, linear, part, weight
+from baton.models.linear import is_one_token, project
 from baton.models.loss import Loss, head_loss
 from baton.models.norm import RMSNorm
 
@@ -149,6 +150,8 @@ class GPT(nn.Module):
         return output
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if is_one_token(hidden):
+            return project(hidden, self.head_weight)[..., : self.vocab_size]
         return F.linear(hidden, self.head_weight[: self.vocab_size])  # (..., V)
 
     def forward(

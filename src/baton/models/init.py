@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from baton.config import targets
 from baton.config.schema import ModelConfig
+from baton.models.linear import Linear
 from baton.seeds import derive_seed, seeded
 
 # Rows drawn from one seed. A rank draws only the blocks that overlap its shard.
@@ -64,7 +65,7 @@ def weight(name: str, *shape: int) -> nn.Parameter:
 
 
 def linear(name: str, inputs: int, outputs: int) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias=False)
+    layer = Linear(inputs, outputs)
     _start(layer.weight, f"{name}.weight")
     return layer
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from baton.models.linear import is_one_token
+
 
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
@@ -18,6 +20,9 @@ class RMSNorm(nn.Module):
         if eager_on_cpu and x.requires_grad and x.dtype == torch.float32:
             output: Tensor = _FewerPasses.apply(x, self.weight, self.eps)  # type: ignore[no-untyped-call]
             return output
+        if is_one_token(x):  # the CPU has no fused kernel, and can read one number back for free
+            mean_square = torch.linalg.vector_norm(x).item() ** 2 / x.shape[-1]
+            return (x * self.weight).mul_((mean_square + self.eps) ** -0.5)
         # CUDA's autocast would return fp32, and the output head would then compute in fp32 too.
         with torch.autocast(x.device.type, enabled=False):
             return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)

@@ -25,6 +25,7 @@ REFUSED_CALLBACKS: dict[type[Callback], str] = {
     stock.BatchSizeFinder: _TUNES,
     stock.LearningRateFinder: _TUNES,
     stock.ModelPruning: "it renames the weights in mid-run, so a resume could not load them",
+    stock.SpikeDetection: "its own load_state_dict fails in Lightning 2.6, so no run could resume",
     stock.StochasticWeightAveraging: "it swaps the scheduler and adds an epoch in mid-run, which "
     "a resume would not repeat. Use WeightAveraging",
 }

@@ -64,6 +64,11 @@ def known_cause(error: Exception) -> str | None:
         )
     if nccl:
         return f"{nccl}With NCCL_DEBUG=INFO it says more; NCCL_SOCKET_IFNAME chooses its interface."
+    if "does not have a deterministic implementation" in str(error):
+        return (
+            f"{str(error).split(' does not have')[0]} has no GPU kernel that repeats bit for bit. "
+            "Avoid it, or set trainer.deterministic=false, and a resume will differ by rounding."
+        )
     if type(error).__name__ in _COMPILE_ERRORS:
         words = textwrap.shorten(str(error).partition("Set TORCHDYNAMO_VERBOSE")[0], 400)
         return (

@@ -80,6 +80,8 @@ def get_device_properties(device=None):
         minor=minor,
         total_memory=79 * 2**30,
         multi_processor_count=132,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
     )
 
 
