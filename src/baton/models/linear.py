@@ -9,15 +9,15 @@ _SLABS = 8
 
 def is_one_token(x: Tensor) -> bool:
     """When sampling one text on a CPU, where calling an operation costs as much as its work."""
-    is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled()
+    is_plain = not torch.is_grad_enabled() and x.is_cpu and x.dtype == torch.float32
     return is_plain and x.numel() == x.shape[-1] and x.is_contiguous()
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`. As a batch of slabs of the weight, it is shared among the cores."""
-    rows, width = weight.shape
-    if not is_one_token(x) or rows % _SLABS or not weight.is_contiguous():
+    if not is_one_token(x) or len(weight) % _SLABS or not weight.is_contiguous():
         return F.linear(x, weight)
+    rows, width = weight.shape
     each = rows // _SLABS
     slabs = weight.as_strided((_SLABS, width, each), (each * width, 1, width))
     repeated = x.as_strided((_SLABS, 1, width), (0, width, 1))

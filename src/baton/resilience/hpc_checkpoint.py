@@ -56,6 +56,7 @@ class HpcCheckpoint(ModelCheckpoint):
     on_exception = Callback.on_exception
     state_dict = Callback.state_dict  # it is all in `progress.json`
     load_state_dict = Callback.load_state_dict
+    state_key = Callback.state_key
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.dirpath = self.folder(trainer)

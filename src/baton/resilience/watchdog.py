@@ -19,6 +19,7 @@ class Watchdog:
     ) -> None:
         self._seconds = minutes * 60 if minutes else None
         self._log_file, self._record = log_file, record
+        self._armed_for = 0.0
         self.feed(starting=True)
         self._stopped = threading.Event()
         if self._seconds:
@@ -29,7 +30,9 @@ class Watchdog:
             allowed = max(self._seconds, _START_SECONDS) if starting else self._seconds
             self._deadline = time.monotonic() + allowed
             # For a hang that holds the interpreter's lock, when no Python thread can run.
-            faulthandler.dump_traceback_later(allowed + 3 * _REPORT_SECONDS, file=2, exit=True)
+            if abs(self._deadline - self._armed_for) > 1:  # each arming starts a thread
+                self._armed_for = self._deadline
+                faulthandler.dump_traceback_later(allowed + 3 * _REPORT_SECONDS, file=2, exit=True)
 
     def stop(self) -> None:
         self._stopped.set()
