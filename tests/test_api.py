@@ -62,3 +62,14 @@ def test_ctrl_c_ends_a_call_and_not_the_process(trained_run):
     assert signal.getsignal(signal.SIGINT) is handler
     assert torch.is_grad_enabled()
     assert len(api.generate(module, "a", max_tokens=2, temperature=0)[0].tokens) == 2
+
+
+def test_a_loaded_model_trains_on_under_batons_trainer_in_a_script(trained_run, workdir):
+    def fit(run, steps):
+        module, data = api.load(trained_run).train(), api.load_datamodule(trained_run)
+        api.Trainer(default_root_dir=run, max_steps=steps, seed=0).fit(module, data)
+        data.close()
+        return module.state_dict()
+
+    fit("run", 2)
+    torch.testing.assert_close(fit("run", 4), fit("whole", 4), rtol=0, atol=0)

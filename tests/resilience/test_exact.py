@@ -132,6 +132,12 @@ def test_it_says_when_a_loader_has_not_come_back_the_same(workdir, capsys, monke
     assert "does not give the batches" in History(Path("run")).read()[-1].changes[0]
 
 
+def test_it_says_when_another_experiment_is_given_the_same_folder(workdir, capsys):
+    fit("by epoch", "run", max_steps=1)
+    fit("plateau", "run", max_steps=1)
+    assert "schedule differs from the checkpoint's" in capsys.readouterr().err
+
+
 def test_it_keeps_off_files_that_are_not_its_own(workdir):
     (workdir / "metrics.csv").write_text("mine\n")
     with pytest.raises(InputError, match="Baton did not write"):

@@ -12,6 +12,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils.data import DataLoader, TensorDataset
 
 from baton.api import HpcCheckpoint, RequeueEnvironment, Trainer
+from baton.errors import InputError
 from tests.resilience.projects import QUIET, Regressor, fit, fit_through, outcome, project
 from tests.support import rows, saved
 
@@ -135,6 +136,12 @@ def test_under_slurm_the_environment_is_batons(workdir, monkeypatch):
         assert isinstance(environment, RequeueEnvironment)
         assert isinstance(environment, SLURMEnvironment)
         assert environment.auto_requeue == (plugins is None)
+
+
+def test_the_checkpoint_refuses_a_trainer_that_would_never_ask_it(workdir):
+    module, data, arguments = project("by epoch")
+    with pytest.raises(InputError, match="only under"):
+        lightning.Trainer(callbacks=[HpcCheckpoint()], **arguments).fit(module, *data)
 
 
 def test_fast_dev_run_leaves_nothing(workdir):

@@ -16,10 +16,10 @@ from typing import Any
 import psutil
 
 from baton.config.schema import CheckpointConfig, Config, DataConfig, RequeueConfig
-from baton.config.trainer_arguments import NEED_OWN_DATA
 from baton.doctor.verdicts import STEPS, STOP_STEP, Outcome
 from baton.errors import BatonError
 from baton.launch import sweep
+from baton.launch.preflight import transformers_folder
 from baton.launch.resources import Settings
 from baton.models.cost import ENOUGH_TOKENS
 from baton.resilience import slurm
@@ -38,11 +38,17 @@ def shortened(config: Config, layout: Layout, on_gpu: bool, cache: Path) -> Conf
     data, ranks = config.datamodule, layout.world_size
     tokens = min(ENOUGH_TOKENS["cuda" if on_gpu else "cpu"], _MOST_TOKENS // ranks)
     batch_size = min(data.batch_size, ranks * max(1, tokens // data.seq_len))
+    model = replace(config.model, vocab_size=max(config.model.vocab_size or 0, 257))
+    if model.node and (folder := transformers_folder(config)):
+        model.node = model.node | {"name": str(folder)}
     return replace(
         config,
         init_from=None,
-        model=replace(config.model, vocab_size=max(config.model.vocab_size or 0, 257)),
-        datamodule=DataConfig(
+        model=model,
+        # A user's own data stays, since their model may take no other.
+        datamodule=data
+        if data.node
+        else DataConfig(
             seq_len=data.seq_len,
             batch_size=batch_size,
             micro_batch_size=data.micro_batch_size,
@@ -61,7 +67,6 @@ def shortened(config: Config, layout: Layout, on_gpu: bool, cache: Path) -> Conf
             sample_tokens=min(config.trainer.sample_tokens, 2),
             rendezvous_minutes=min(config.trainer.rendezvous_minutes, 5),
             profile=False,
-            more={k: v for k, v in config.trainer.more.items() if k not in NEED_OWN_DATA},
         ),
         checkpoint=CheckpointConfig(every_n_steps=None, every_n_minutes=None, keep_last=1),
         requeue=RequeueConfig(max_crashes=0),

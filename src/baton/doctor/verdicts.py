@@ -83,6 +83,8 @@ def speed(name: str, outcome: Outcome) -> Check:
     if outcome.failure:
         return Check(name, False, f"The short run failed. {outcome.failure}")
     rows = outcome.rows[_WARM_UP_STEPS:]
+    if not rows[0]["tokens"]:
+        return Check(name, True, "Not measured: only your own module knows what its batches hold.")
 
     def median(column: str) -> float:
         return statistics.median(float(row[column]) for row in rows)

@@ -22,7 +22,7 @@ def check_classes(config: Config) -> None:
     if any(node.keys() != _SHIPPED.get(node["_target_"]) for node in nodes):
         from baton.training.classes import try_classes
 
-        try_classes(with_likely_vocabulary(config), _transformers_folder(config))
+        try_classes(with_likely_vocabulary(config), transformers_folder(config))
     if config.trainer.more:
         from baton.training.assembly import try_trainer_arguments
 
@@ -36,10 +36,10 @@ def for_estimates(config: Config) -> Config:
         return config
     from baton.training.classes import with_count
 
-    return with_count(config, _transformers_folder(config))
+    return with_count(config, transformers_folder(config))
 
 
-def _transformers_folder(config: Config) -> Path | None:
+def transformers_folder(config: Config) -> Path | None:
     if not config.model.is_transformers:
         return None
     for checkpoint in saved_steps(Run.of(config).checkpoints).values():

@@ -36,7 +36,10 @@ class RequeueEnvironment(SLURMEnvironment):
         self.limits = requeue.Limits(max_timeouts, max_crashes, max_stalls, warning_seconds)
         self.layout = layout_from_launcher()
         self._unlaunched = LightningEnvironment()
-        if slurm.job_id():  # the warning may come before `fit`
+
+    def listen(self) -> None:
+        """From the Trainer's start, since the warning may come before `fit`."""
+        if slurm.job_id() and self.requeue_signal:
             signals.listen_for(self.requeue_signal)
 
     def requeue(self, history: History, attempt: Attempt) -> None:

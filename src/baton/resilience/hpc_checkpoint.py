@@ -59,6 +59,8 @@ class HpcCheckpoint(ModelCheckpoint):
     state_key = Callback.state_key
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not hasattr(trainer, "hpc_checkpoint"):
+            raise InputError("HpcCheckpoint saves only under baton.api.Trainer.")
         self.dirpath = self.folder(trainer)
 
     @staticmethod

@@ -54,7 +54,8 @@ class Indexed:
         self._original, self._seed, self._rank, self._note = loader, seed, rank, note
         self._sampler = loader._index_sampler
         self._tickets = _Tickets()
-        self._last: tuple[int, int, str] | None = None  # the epoch, number and indices of a batch
+        self._last: tuple[int, int, Any] | None = None  # the epoch, number and indices of a batch
+        self._saved: tuple[int, int, str] | None = None  # the same, with the indices' digest
         self._drawn: dict[int, Any] = {}
         self._loader = copy.copy(loader)
         role = "sampler" if loader.batch_sampler is None else "batch_sampler"
@@ -64,11 +65,12 @@ class Indexed:
     def epoch(self, epoch: int, taken: int, limit: float) -> Batches:
         self._tickets.draw = lambda: self._draw(epoch, taken, limit)
         for number, batch in enumerate(self._loader, taken):
-            self._last = epoch, number, digest(self._drawn.pop(number))
+            self._last = epoch, number, self._drawn.pop(number)
             yield batch, number + 1 >= limit
 
     def state_dict(self, datamodule_state: Any) -> tuple[dict[str, Any], Any]:
-        return {"last": self._last}, datamodule_state
+        last = (*self._last[:2], digest(self._last[2])) if self._last else self._saved
+        return {"last": last}, datamodule_state
 
     def load_state_dict(self, state: dict[str, Any], limit: float, *, lasts: bool) -> None:
         """Draw the earlier epochs' orders again, for a sampler that counts or has a generator.
@@ -77,7 +79,7 @@ class Indexed:
         """
         if not (last := state.get("last")):
             return
-        self._last = epoch, number, expected = last
+        self._saved = epoch, number, expected = last
         samplers = self._sampler, getattr(self._sampler, "sampler", None), self._original.sampler
         has_memory = any(_may_remember(sampler) for sampler in samplers if sampler is not None)
         if has_memory and lasts:
@@ -109,7 +111,7 @@ class Indexed:
                 self._drawn[number] = indices
                 yield derive_seed(self._seed, "batch", epoch, number, self._rank), indices
             elif (
-                (last := self._last) and last[:2] == (epoch, number) and last[2] != digest(indices)
+                (last := self._saved) and last[:2] == (epoch, number) and last[2] != digest(indices)
             ):
                 self._note(_DIFFERS)
 

@@ -8,6 +8,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from baton.errors import InputError
 from baton.resilience import pickling, rank_state, shards
+from baton.resilience.loaders import digest
 from baton.resilience.writer import LEFT_OUT
 from baton.runs.checkpoints import MANIFEST, STATE, Progress
 
@@ -32,6 +33,8 @@ class Restorer(_CheckpointConnector):
         else:
             super().resume_start(checkpoint_path, weights_only)
         if is_fitting and self._loaded_checkpoint:
+            if trainer.restored is None and trainer.attempt.checkpoint and trainer.is_global_zero:
+                self._mention_other_settings(self._loaded_checkpoint.get("hyper_parameters", {}))
             trainer.restored = self._loaded_checkpoint.get(rank_state.KEY, {})
             trainer.seed = trainer.restored.get("seed", trainer.seed)
             if not trainer.attempt.checkpoint:
@@ -44,6 +47,14 @@ class Restorer(_CheckpointConnector):
         saved = self._loaded_checkpoint["optimizer_states"]
         for optimizer, state in zip(self.trainer.optimizers, saved, strict=True):
             rank_state.keep_dtypes(optimizer, state)
+
+    def _mention_other_settings(self, saved: dict[str, Any]) -> None:
+        now = self.trainer.lightning_module.hparams
+        if changed := [k for k in saved if k in now and digest(saved[k]) != digest(now[k])]:
+            self.trainer.attempt.note_change(
+                f"The module's {', '.join(changed)} differs from the checkpoint's, whose weights "
+                "and optimizer are loaded all the same. A new run needs another default_root_dir."
+            )
 
     def _read(self, folder: Path, is_fitting: bool) -> dict[str, Any]:
         trainer = self.trainer

@@ -74,6 +74,8 @@ class Trainer(pl.Trainer):
         if self.fast_dev_run:  # type: ignore[attr-defined]
             return  # it saves and logs nothing, so Lightning's loop serves
         strategies.adapt(self.strategy)
+        if isinstance(environment := self._environment, RequeueEnvironment):
+            environment.listen()
         callbacks = self.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, HpcCheckpoint) for callback in callbacks):
             # With `enable_checkpointing=False` a run is still saved at a stop and at its end.

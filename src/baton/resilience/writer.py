@@ -70,6 +70,8 @@ class CheckpointWriter:
         progress.more = dict(dump.get(PROGRESS, {}))
         if "current_model_state" in dump:  # as Lightning's WeightAveraging leaves it
             progress.more["averaged_weights"] = True
+        names = [name for name, _ in self._module.named_parameters()]
+        self._parameter_names = {*names, *(name.removeprefix("model.") for name in names)}
         parts: shards.Parts = {}
         is_replicated = not shards.is_sharded(self._module)
         drifted = self._drifted_ranks() if is_replicated else []
@@ -79,7 +81,8 @@ class CheckpointWriter:
                 self._warn(f"Rank {drifted[0]}'s weights are not rank 0's, and one copy is saved.")
         elif self.ranks.layout.rank not in (0, *drifted):
             dump = {k: v for k, v in dump.items() if k not in ("state_dict", "optimizer_states")}
-        self.ranks.on_each(lambda: self._check_finite(parts))
+        if not parts:  # or else their copies are checked, while training goes on
+            self.ranks.on_each(lambda: _check_finite(dict(self._module.named_parameters())))
         state = self._serialise(dump)
         # The writer would copy a GPU's tensors to the host itself, beside the copies kept here.
         if background or any(tensor.is_cuda for tensor in parts.get("model", {}).values()):
@@ -136,19 +139,6 @@ class CheckpointWriter:
             log.warning("%s", problem)
         self._warned.add(problem)
 
-    def _check_finite(self, parts: shards.Parts) -> None:
-        """Buffers are spared, since a mask may rightly hold infinities."""
-        tensors = dict(self._module.named_parameters()) | parts.get("optimizer", {})
-        held = {
-            name: local(tensor)
-            for name, tensor in tensors.items()
-            if tensor.is_floating_point() and local(tensor).numel()
-        }
-        extremes = [torch.stack(values.aminmax()) for values in held.values()]
-        for name, pair in zip(held, extremes, strict=True):
-            if not pair.isfinite().all():
-                raise BatonError(f"The run diverged: {name} is not finite, so it was not saved.")
-
     def _copy_aside(self, parts: shards.Parts) -> shards.Parts:
         """The copies' memory is kept, because fresh pages cost more than the copying."""
 
@@ -198,7 +188,10 @@ class CheckpointWriter:
                 sync(written)
             checkpoint_store.commit(path)
 
+        # Buffers are spared, since a mask may rightly hold infinities.
+        weights = {k: v for k, v in parts.get("model", {}).items() if k in self._parameter_names}
         try:
+            ranks.on_each(lambda: _check_finite(weights | parts.get("optimizer", {})))
             ranks.on_rank_zero(begin)
             for part in sorted(set().union(*ranks.on_each(lambda: set(parts)))):
                 save_tensors(staged.path / part, parts.get(part, {}), ranks.group)
@@ -212,6 +205,14 @@ class CheckpointWriter:
                 f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are "
                 "untouched. Make room or mend the folder, then run the same command to resume."
             ) from None
+
+
+def _check_finite(tensors: dict[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        values = local(tensor)
+        is_checked = values.is_floating_point() and values.numel()
+        if is_checked and not torch.stack(values.aminmax()).isfinite().all():
+            raise BatonError(f"The run diverged: {name} is not finite, so it was not saved.")
 
 
 def _pickled(value: Any) -> bytes | None:
