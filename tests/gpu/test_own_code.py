@@ -19,7 +19,7 @@ CASES = {
     "block": [BUSY, Z_LOSS, EMA, "optimizer=muon", COMPILED],
     "network": [NET, DATA, ODD, COSINE],
     "lightning module": [WHOLE],
-    "experts": ["model=transformers", "init_from=published"],
+    "experts": ["model=transformers", "init_from=published", "+model.experts_implementation=eager"],
 }
 
 

@@ -12,6 +12,7 @@ from baton.config.schema import ModelConfig
 from baton.errors import InputError
 from baton.models.gpt import GPT
 from baton.models.loss import Loss, head_loss
+from baton.training.batches import inputs_and_targets
 from tests.own_code import mine
 from tests.support import assert_same_run, column, fault, losses, rewound, saved, weights
 
@@ -202,6 +203,8 @@ def test_a_datamodule_may_give_its_tokens_in_each_usual_form(baton, workdir, for
         ([WHOLE, ODD], "optimizer would go unused"),
         (["+loss._target_=torch.nn.CrossEntropyLoss"], "reduction='none'"),
         (["+loss._target_=examples.z_loss.z_loss"], "loss.weight"),
+        ([f"model.attention={M}.Norm"], "model.attention cannot be called"),
+        (["+optimizer._target_=torch.optim.Muon"], "optimizer could not be built"),
         (["+loss.weight=1"], "loss needs a `_target_`"),
         (["+optimizer={_target_:torch.optim.SGD,betas:1}"], "optimizer.betas"),
         (["+optimizer={_target_:torch.optim.SGD,lr:-1}"], "optimizer could not be built"),
@@ -220,6 +223,13 @@ def test_a_wrong_class_or_argument_is_named_before_anything_is_queued(
     result = baton("-m", "hydra/launcher=submitit_local", "experiment=debug", *overrides)
     assert result.code == 2 and named in result.err and len(result.err.splitlines()) == 1
     assert not list(workdir.glob("logs/debug/*")) and "Submitted" not in result.out
+
+
+def test_padding_on_the_left_is_refused_and_targets_are_taken_as_given():
+    tokens, mask = torch.arange(6).view(2, 3), torch.tensor([[1, 1, 0], [0, 1, 1]])
+    with pytest.raises(InputError, match="pad on the right"):
+        inputs_and_targets({"input_ids": tokens, "attention_mask": mask})
+    assert inputs_and_targets({"input_ids": tokens, "targets": mask})[1].equal(mask)
 
 
 def test_a_batch_of_another_form_is_refused(baton, workdir):

@@ -60,6 +60,18 @@ def test_init_from_loads_trained_weights_and_so_does_a_run_of_them(baton, workdi
     assert refused.code == 2 and "model=transformers" in refused.err
 
 
+def test_a_changed_key_leaves_the_rest_of_an_older_config_as_it_was(workdir):
+    save_tiny(Path("published"), "qwen3")
+    stored = json.loads((path := Path("published/config.json")).read_text())
+    del stored["rope_parameters"]
+    older = {"rope_theta": 5e5, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+    path.write_text(json.dumps(stored | older))
+    changes = {"rope_theta": 100.0, "rope_scaling": {"factor": 2.0}, "num_hidden_layers": 1}
+    config = CausalModel("published", 257, 64, **changes).model.config
+    assert config.rope_parameters == {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}
+    assert len(config.layer_types) == 1
+
+
 def test_the_balancing_loss_is_trained_on_and_not_validated(workdir):
     published = save_tiny(Path("published"), "mixtral", **FAMILIES["mixtral"])
     model, tokens = CausalModel("published", 257, 64, pretrained=True), random_tokens(2, 9)
@@ -79,6 +91,7 @@ def test_the_balancing_loss_is_trained_on_and_not_validated(workdir):
         ("gpt2", ["datamodule.seq_len=65"], "datamodule.seq_len"),
         ("gpt2", ["+model.vocab_size=100"], "model.vocab_size"),
         ("bert", [], "sees later tokens"),
+        ("bert-generation", [], "sees later tokens"),
     ],
 )
 def test_what_would_not_train_is_refused_by_name(baton, workdir, family, overrides, named):

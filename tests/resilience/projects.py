@@ -17,7 +17,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Subset
 from torchmetrics import MeanSquaredError
 
 from baton.api import Trainer
@@ -100,6 +100,42 @@ class PlaceModule(LightningDataModule):
         self.place.load_state_dict(state)
 
 
+class LatePlace(Place):
+    """Counts a batch only when the next is asked for, so its state lags."""
+
+    def __iter__(self):
+        order = random.sample(range(ITEMS), ITEMS)
+        for start in range(self.position, ITEMS, BATCH):
+            yield [*map(torch.stack, zip(*map(augmented, order[start:][:BATCH]), strict=True))]
+            self.position += BATCH
+        self.position = 0
+
+
+class SavesItsSampler(LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.sampler, self.batches = CountingSampler(), 0
+
+    def train_dataloader(self):
+        return DataLoader(Points(), BATCH, sampler=self.sampler)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.batches += 1
+        return batch[0], batch[1] + self.batches / 100
+
+    def state_dict(self):
+        return {"rng": self.sampler.rng.get_state(), "batches": self.batches}
+
+    def load_state_dict(self, state):
+        self.sampler.rng.set_state(state["rng"])
+        self.batches = state["batches"]
+
+
+class Redrawn(LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(Subset(Points(), torch.randperm(ITEMS)), BATCH)
+
+
 class Regressor(LightningModule):
     def __init__(self, schedule="step"):
         super().__init__()
@@ -167,6 +203,20 @@ class Rivals(Regressor):
         first = torch.optim.Adam(self.net.parameters(), 0.05)
         second = torch.optim.SGD(self.critic.parameters(), 0.05, momentum=0.9)
         return [first, second], [lr_scheduler.ExponentialLR(first, 0.9)]
+
+
+class Grows(Regressor):
+    """Its hooks add a submodule, and later a group of parameters."""
+
+    def on_fit_start(self):
+        self.teacher = nn.Linear(1, 1)
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.optimizers[0].add_param_group({"params": self.net[0].parameters()})
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.net[1:].parameters(), 0.05)
 
 
 class ShardsItself(Regressor):
@@ -249,6 +299,10 @@ def project(name):
         "iterable": lambda: (Regressor("epoch"), DataLoader(Flow(), BATCH, num_workers=1), {}),
         "two loaders": lambda: (Regressor(), {"a": shuffled(), "b": shuffled()}, {}),
         "hooks": lambda: (Regressor(), shuffled(), {"callbacks": [Nudge(), Unfreeze(), ema]}),
+        "late state": lambda: (Regressor("epoch"), LatePlace(), {}),
+        "saved sampler": lambda: (Regressor(), SavesItsSampler(), {}),
+        "reloaded": lambda: (Regressor(), Redrawn(), {"reload_dataloaders_every_n_epochs": 1}),
+        "grows": lambda: (Grows(), shuffled(), {}),
         "fsdp": lambda: (ShardsItself(), shuffled(), {"strategy": ModelParallelStrategy(2, 1)}),
     }[name]()
     data = (loader,) if isinstance(loader, LightningDataModule) else (loader, held_out)

@@ -33,7 +33,7 @@ def assert_same_curves(run, reference):
     [
         *("workers", "persistent", "own generator", "own sampler", "accumulating", "by epoch"),
         *("plateau", "manual", "stateful", "sized stateful", "datamodule", "iterable"),
-        *("two loaders", "hooks"),
+        *("two loaders", "hooks", "late state", "saved sampler", "reloaded", "grows"),
     ],
 )
 def test_on_one_device(workdir, capsys, name):
@@ -111,12 +111,17 @@ class Counts(Callback):
 
     def on_train_batch_end(self, *args):
         self.steps += 1
+        self.last = torch.zeros(())
 
 
 def test_it_says_what_no_checkpoint_holds(workdir, capsys, monkeypatch):
     fit("by epoch", "run", callbacks=[Counts()], max_time={"hours": 1})
     said = capsys.readouterr().err
-    for words in ("Counts.rng is a random generator", "by the clock", "holds Counts.steps"):
+    for words in (
+        "Counts.rng is a random generator",
+        "by the clock",
+        "holds Counts.last, Counts.steps",
+    ):
         assert words in said
     monkeypatch.delenv("PL_GLOBAL_SEED")
     torch.seed()
@@ -124,10 +129,21 @@ def test_it_says_what_no_checkpoint_holds(workdir, capsys, monkeypatch):
     assert "sets no seed" in capsys.readouterr().err
 
 
+class Held(projects.Points):
+    def __init__(self):
+        self.table = torch.zeros(3)
+
+
+def test_validation_data_that_training_leaves_alone_is_not_warned_of(workdir, capsys):
+    validation = torch.utils.data.DataLoader(Held(), 14)
+    Trainer(default_root_dir="run", max_epochs=1, **QUIET).fit(Regressor(), shuffled(), validation)
+    assert "No checkpoint holds" not in capsys.readouterr().err
+
+
 def test_it_says_when_a_loader_has_not_come_back_the_same(workdir, capsys, monkeypatch):
     with pytest.raises(SystemExit):
         fit("stateful", "run", [3])
-    monkeypatch.setattr(projects.Place, "load_state_dict", lambda *_: None)
+    monkeypatch.setattr(projects, "augmented", lambda index: (torch.ones(3), torch.ones(1)))
     fit("stateful", "run")
     assert "does not give the batches" in History(Path("run")).read()[-1].changes[0]
 

@@ -1,6 +1,7 @@
 """Baton's Trainer beside Lightning's: the same hooks, the same values, the same habits."""
 
 import inspect
+from contextlib import suppress
 from pathlib import Path
 
 import lightning
@@ -8,6 +9,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -147,3 +149,33 @@ def test_the_checkpoint_refuses_a_trainer_that_would_never_ask_it(workdir):
 def test_fast_dev_run_leaves_nothing(workdir):
     assert fit("by epoch", "run", fast_dev_run=True).global_step == 1
     assert not Path("run").exists()
+
+
+def test_a_validation_may_come_first_and_each_fit_has_a_folder_and_weights_of_its_own(workdir):
+    _, (loader, held_out), _ = project("by epoch")
+    first_weights = []
+    for _ in range(3):
+        module, trainer = Regressor("epoch"), Trainer(seed=5, max_steps=1, **QUIET)
+        first_weights.append(module.net[0].weight.sum().item())
+        trainer.validate(module, held_out, verbose=False)
+        trainer.fit(module, loader)
+    assert len(set(first_weights)) == len(list(Path("logs").iterdir())) == 3
+
+
+def test_a_users_best_outlives_a_logger_that_begins_a_new_version(workdir):
+    def best(run, stops):
+        for stop in (*stops, 0):
+            own = {"callbacks": [ModelCheckpoint(monitor="epoch")], "logger": CSVLogger(run)}
+            with suppress(SystemExit):
+                return fit("by epoch", run, [stop], **own).checkpoint_callback.best_model_path
+        return None
+
+    assert Path(best("run", [7])).name == Path(best("whole", [])).name == "epoch=0-step=5.ckpt"
+
+
+def test_a_layer_that_the_script_has_unfrozen_stays_so(workdir):
+    for epochs, is_trained in ((1, False), (2, True)):
+        module, data, arguments = project("by epoch")
+        module.net[0].requires_grad_(is_trained)
+        Trainer(default_root_dir="run", **arguments | {"max_epochs": epochs}).fit(module, *data)
+        assert module.net[0].weight.requires_grad == is_trained

@@ -91,7 +91,7 @@ class Pretrained:
         import torch
 
         from baton.inference.stored_weights import weights_not_in
-        from baton.models.network import build_network
+        from baton.models.network import build_network, with_late_layers
 
         config, stored = self.model_config, self.transformers_folder()
         if config.vocab_size is None:
@@ -101,6 +101,7 @@ class Pretrained:
         seed = self.config().seed
         with torch.device("meta" if config.is_stock else "cpu"):
             model = build_network(config, self.context, seed, stored, self.loads_when_built)
+            with_late_layers(model)
         if config.is_stock:
             model.to_empty(device="cpu")
         if not self.loads_when_built:

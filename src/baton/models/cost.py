@@ -109,7 +109,7 @@ def host_memory(config: Config, shards: int) -> dict[str, int]:
         "torch, CUDA and data": 5 * 2**30,
         "compiler": 2 * 2**30 * config.trainer.compiles("cuda"),
         "checkpoint copy": checkpoint_bytes(config) // shards,
-    } | ({"the model as it is built": 4 * parameters(config.model)} if config.model.node else {})
+    } | ({"building the model": 4 * parameters(config.model)} if config.model.node else {})
 
 
 def fits(config: Config, hardware: Hardware, micro_batch_size: int) -> bool:

@@ -49,7 +49,8 @@ def part(name: str, stock: Callable[..., nn.Module], config: ModelConfig, layer:
     node = config.parts.get(name)
     named = targets.parameters_of(targets.locate(f"model.{name}", node) if node else stock)[0]
     offered: dict[str, Any] = {"config": config, "layer": layer}
-    for key, value in {"width": config.dim, "eps": config.norm_eps}.items():
+    sizes = {"width": config.dim, "normalized_shape": config.dim, "eps": config.norm_eps}
+    for key, value in sizes.items():
         if name == "norm" and key in named and named[key].default is named[key].empty:
             offered[key] = value
     if node is None:

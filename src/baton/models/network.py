@@ -1,12 +1,14 @@
 """Any network from tokens to logits, Baton's or not: building it, and calling it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from baton.config import targets
 from baton.config.schema import ModelConfig
@@ -34,8 +36,15 @@ def build_network(
     return network
 
 
+def with_late_layers(network: nn.Module) -> nn.Module:
+    """Those that a LightningModule makes in `configure_model`, if it can without a Trainer."""
+    with suppress(AttributeError, RuntimeError, TypeError):
+        network.configure_model()  # type: ignore[operator]
+    return network
+
+
 def count_parameters(network: nn.Module) -> int:
-    count = sum(parameter.numel() for parameter in network.parameters())
+    count = sum(parameter.numel() for parameter in network.parameters() if not is_lazy(parameter))
     if isinstance(network, GPT):
         tables = 1 + (network.head is not None)
         count -= tables * (-network.vocab_size % VOCAB_MULTIPLE) * network.config.dim
@@ -66,20 +75,23 @@ def blocks_of(network: nn.Module) -> list[nn.Module]:
 
 
 def logits_and_extra_loss(network: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A network may return its logits alone, as `.logits`, or before a loss of its own."""
+    """A network may return a loss of its own beside the logits: second, or as `aux_loss`."""
     if type(network).forward is nn.Module.forward:
         raise InputError(f"{type(network).__name__} has no `forward` from tokens to logits.")
     output: Any = network(tokens)
-    logits, extra = getattr(output, "logits", output), None
-    if isinstance(logits, tuple | list):
-        logits, extra = (*logits, None)[:2]
+    if isinstance(output, tuple | list):
+        logits, extra = (*output, None)[:2]
+    elif isinstance(output, Mapping):
+        logits, extra = output.get("logits"), output.get("aux_loss")
+    else:
+        logits, extra = getattr(output, "logits", output), getattr(output, "aux_loss", None)
     if not isinstance(logits, Tensor) or logits.shape[:-1] != tokens.shape:
-        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(output).__name__
         raise InputError(
-            f"model must turn tokens (B, T) into logits (B, T, V). For {tuple(tokens.shape)}, "
-            f"{type(network).__name__} gave {found}."
+            "model must turn tokens (B, T) into logits (B, T, V): alone, first in a tuple, or "
+            f"named `logits`. For {tuple(tokens.shape)}, {type(network).__name__} gave {found}."
         )
-    return logits, extra if isinstance(extra, Tensor) and extra.ndim == 0 else None
+    return logits, extra.sum() if isinstance(extra, Tensor) and extra.numel() == 1 else None
 
 
 def summed_loss(

@@ -1,5 +1,7 @@
 """`model=transformers`: any causal model of that library, as a network from tokens to logits."""
 
+import copy
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,8 @@ class CausalModel(nn.Module):
                 raise InputError(f"The weights of {name} lack {missing[0]}.")
         else:
             self.model = AutoModelForCausalLM.from_config(config, **options)
+        if self.model.device.type != "meta" and _sees_later_tokens(self.model.eval()):
+            raise InputError(f"model.name={name} sees later tokens, so it would learn nothing.")
         self.train()
         self._has_router = hasattr(config.get_text_config(), "output_router_logits")
 
@@ -75,15 +79,44 @@ def _read_config(name: str, changes: dict[str, Any]) -> Any:
         raise InputError(f"model.name={name} is a `{family}`: no causal model of transformers.")
     if stored.get("quantization_config"):
         raise InputError(f"model.name={name} is quantised, and so cannot be trained.")
-    config = CONFIG_MAPPING[family].from_dict(dict(stored))
-    for key in changes:
-        if not hasattr(config, key):
-            raise InputError(f"model.{key} is not a key of {type(config).__name__}.")
-    changes = {config.attribute_map.get(key, key): value for key, value in changes.items()}
-    config = CONFIG_MAPPING[family].from_dict(stored | changes)
+    config = CONFIG_MAPPING[family].from_dict(copy.deepcopy(stored))
+    if changes:
+        config = CONFIG_MAPPING[family].from_dict(_changed(stored, config, changes, "model"))
     if getattr(config, "is_decoder", True) is False and hasattr(config, "type_vocab_size"):
         raise InputError(f"model.name={name} sees later tokens. Add +model.is_decoder=true.")
     return config
+
+
+def _changed(
+    stored: dict[str, Any] | None, config: Any, changes: dict[str, Any], key: str
+) -> dict[str, Any]:
+    """`stored` is the file's part, from which the library derives whatever it leaves out."""
+    stored, changes = dict(stored or {}), dict(changes)
+    if rope := getattr(config, "rope_parameters", None):  # older files have these two in its place
+        stored = {k: v for k, v in stored.items() if k not in ("rope_theta", "rope_scaling")}
+        theta = {"rope_theta": changes.pop("rope_theta")} if "rope_theta" in changes else {}
+        asked = (changes.pop(name, None) or {} for name in ("rope_scaling", "rope_parameters"))
+        stored["rope_parameters"] = rope | next(asked) | next(asked) | theta
+    for name, value in changes.items():
+        if not hasattr(config, name):
+            raise InputError(f"{key}.{name} is not a key of {type(config).__name__}.")
+        name, now = config.attribute_map.get(name, name), getattr(config, name)
+        if isinstance(value, dict) and isinstance(now, transformers.PreTrainedConfig):
+            value = _changed(stored.get(name), now, value, f"{key}.{name}")
+        elif isinstance(value, dict) and isinstance(now, dict):
+            value = now | value
+        stored[name] = float(value) if (type(now), type(value)) == (float, int) else value
+    if "num_hidden_layers" in changes and "layer_types" in stored.keys() - changes.keys():
+        kinds = cycle(config.layer_types)
+        stored["layer_types"] = [next(kinds) for _ in range(changes["num_hidden_layers"])]
+    return stored
+
+
+@torch.no_grad()
+def _sees_later_tokens(model: Any) -> bool:
+    tokens = torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9]])
+    first, second = (model(row[None], use_cache=False).logits[0, :-1] for row in tokens)
+    return bool((first - second).abs().max() > 1e-4 * first.abs().max())
 
 
 def _check_sizes(name: str, config: Any, tokenizer_size: int, seq_len: int) -> None:
@@ -93,4 +126,6 @@ def _check_sizes(name: str, config: Any, tokenizer_size: int, seq_len: int) -> N
             f"{tokenizer_size:,}. Choose its own tokenizer, or add +model.vocab_size=."
         )
     if seq_len > (context := getattr(config, "max_position_embeddings", None) or seq_len) > 0:
-        raise InputError(f"datamodule.seq_len={seq_len} is more than the {context} of {name}.")
+        raise InputError(
+            f"datamodule.seq_len, which is {seq_len}, must be at most {context} for {name}."
+        )

@@ -135,6 +135,8 @@ class RunAttempt:
         step, sizes = self.progress.logged_step, self.progress.event_sizes
         if not self.checkpoint:
             self.run.set_aside_orphaned_curves()
+        if self.record.number == 1 and not self.checkpoint:  # such as a validation before `fit`
+            sizes = metrics.event_sizes(self.run.events)
         if sizes is None:
             sizes = metrics.event_sizes_at(self.run.events, step) if self.checkpoint else {}
         metrics.rewind_events(self.run.events, sizes)

@@ -1,24 +1,21 @@
 """What a run holds that a resume could not bring back, found before it matters."""
 
-import logging
-import random
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from baton.errors import InputError
-from baton.resilience.loaders import Combined, Iterated
+from baton.resilience.iterated import Combined, Iterated
+from baton.resilience.unsaved import UnsavedAttributes
 
 if TYPE_CHECKING:
     from baton.resilience.trainer import Trainer
 
-log = logging.getLogger(__name__)
 
 _TUNES = "it runs the loop itself, and rewinds it. Tune first, with Lightning's Trainer"
 REFUSED_CALLBACKS: dict[type[Callback], str] = {
@@ -29,8 +26,6 @@ REFUSED_CALLBACKS: dict[type[Callback], str] = {
     stock.StochasticWeightAveraging: "it swaps the scheduler and adds an epoch in mid-run, which "
     "a resume would not repeat. Use WeightAveraging",
 }
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_SAVING_HOOKS = ("state_dict", "on_save_checkpoint", "get_extra_state")
 _VALIDATION_HOOKS = ("start", "epoch_start", "batch_start", "batch_end")
 _ONLY_WATCH = (stock.ProgressBar, stock.Timer, stock.ModelCheckpoint, stock.LearningRateMonitor)
 
@@ -61,13 +56,11 @@ def validation_can_restart(trainer: "Trainer") -> bool:
 def caveats(trainer: "Trainer") -> Iterator[str]:
     """A sentence for each thing that may make a resumed run differ."""
     yield from _loader_caveats(trainer)
-    for owner in _holders(trainer):
-        for name, value in vars(owner).items():
-            if isinstance(value, _GENERATORS):
-                yield (
-                    f"{type(owner).__name__}.{name} is a random generator that no checkpoint "
-                    "holds. Save its state, or draw from the global generators."
-                )
+    for name in UnsavedAttributes(trainer).generators():
+        yield (
+            f"{name} is a random generator that no checkpoint holds. Save its state, or draw from "
+            "the global generators."
+        )
     if any(timer.time_remaining() for timer in _of_kind(trainer, stock.Timer)):
         yield "max_time and Timer end the run by the clock, and so at another step each time."
     if trainer._val_check_time_interval is not None:  # type: ignore[attr-defined]
@@ -77,28 +70,6 @@ def caveats(trainer: "Trainer") -> Iterator[str]:
     is_settled = trainer.allows_varying_kernels or torch.are_deterministic_algorithms_enabled()
     if trainer.strategy.root_device.type == "cuda" and not is_settled:
         yield "Some GPU kernels add in a varying order. Trainer(deterministic=True) bans them."
-
-
-class UnsavedAttributes:
-    """Finds the numbers that a user's objects count in plain attributes, by watching two steps."""
-
-    def __init__(self, trainer: "Trainer") -> None:
-        self._owners = list(_holders(trainer))
-        self._before = [_numbers(owner) for owner in self._owners]
-
-    def report(self) -> None:
-        changed = [
-            f"{type(owner).__name__}.{name}"
-            for owner, before in zip(self._owners, self._before, strict=True)
-            for name, value in _numbers(owner).items()
-            if before.get(name, value) != value
-        ]
-        if changed:
-            log.warning(
-                "No checkpoint holds %s, which training changes. If later steps depend on it, a "
-                "resumed run will differ: make it a buffer, or return it from state_dict.",
-                ", ".join(dict.fromkeys(changed)),
-            )
 
 
 def _loader_caveats(trainer: "Trainer") -> Iterator[str]:
@@ -124,32 +95,6 @@ def _loader_caveats(trainer: "Trainer") -> Iterator[str]:
         yield "Such a loader's persistent workers keep their random state from epoch to epoch."
 
 
-def _holders(trainer: "Trainer") -> Iterator[Any]:
-    """The user's objects that have no hook with which to save their own attributes."""
-    module = trainer.lightning_module
-    owners = [*trainer.callbacks, *trainer.optimizers]  # type: ignore[attr-defined]
-    if not _overrides(module, _SAVING_HOOKS):
-        owners += module.modules()
-    datamodule = trainer.datamodule  # type: ignore[attr-defined]
-    for loader in trainer.fit_loop.feed.combined_loader.flattened:
-        if not (hasattr(loader, "state_dict") or (datamodule and datamodule.state_dict())):
-            while (loader := getattr(loader, "dataset", None)) is not None:
-                owners.append(loader)
-    for owner in owners:
-        is_metric = hasattr(owner, "metric_state")
-        if _is_foreign(type(owner)) and not (is_metric or _overrides(owner, _SAVING_HOOKS)):
-            yield owner
-
-
-def _numbers(owner: Any) -> dict[str, Any]:
-    stock_names = vars(LightningModule()) if isinstance(owner, LightningModule) else {}
-    return {
-        name: value
-        for name, value in getattr(owner, "__dict__", {}).items()
-        if type(value) in (int, float) and name not in stock_names
-    }
-
-
 def _owners_of_hooks(trainer: "Trainer") -> list[Any]:
     watching = _of_kind(trainer, _ONLY_WATCH)
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
@@ -165,10 +110,3 @@ def _overrides(owner: Any, hooks: tuple[str, ...]) -> bool:
     homes = (getattr(getattr(owner, hook, None), "__module__", "torch.") for hook in hooks)
     bases = ("baton.", "torch.", "lightning.pytorch.core.", "lightning.pytorch.callbacks.callback")
     return any(not (home or "").startswith(bases) for home in homes)
-
-
-def _is_foreign(kind: type) -> bool:
-    libraries = ("baton.", "torch.", "lightning.", "transformers.", "datasets.", "builtins")
-    return any(
-        not base.__module__.startswith((*libraries, "abc", "typing")) for base in kind.__mro__[:2]
-    )

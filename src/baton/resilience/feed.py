@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES, CombinedLoader
 
-from baton.resilience import loaders
-from baton.resilience.loaders import Indexed, Iterated, Stream
+from baton.resilience.indexed import Indexed, can_skip_by_index
+from baton.resilience.iterated import Combined, Iterated
+from baton.resilience.loaders import Batches, State, Stream
 
 if TYPE_CHECKING:
     from baton.resilience.trainer import Trainer
@@ -21,7 +22,7 @@ class Feed(_DataFetcher):
         self._trainer = trainer
         self.loader: Any = None
         self._reader: Indexed | Iterated | None = None
-        self._batches: loaders.Batches | None = None
+        self._batches: Batches | None = None
 
     def setup(self, combined_loader: CombinedLoader) -> None:
         self._combined_loader, members = combined_loader, combined_loader.flattened
@@ -29,7 +30,8 @@ class Feed(_DataFetcher):
         kind = _SUPPORTED_MODES[combined_loader._mode]["iterator"]
         combined_loader._iterator = kind(members, combined_loader.limits)
         is_single = combined_loader.iterables is members[0]
-        self.loader = members[0] if is_single else loaders.Combined(combined_loader)
+        self.loader = members[0] if is_single else Combined(combined_loader)
+        self._seeds = getattr(self._reader, "generator_seeds", None)
         self._reader = self._batches = None
 
     @property
@@ -40,11 +42,12 @@ class Feed(_DataFetcher):
     def reader(self) -> Indexed | Iterated | None:
         trainer = self._trainer
         if self._reader is None and not self.stream:
+            datamodule = State(trainer.datamodule)  # type: ignore[attr-defined]
+            kind: Any = Indexed if can_skip_by_index(self.loader) else Iterated
             place = trainer.seed, trainer.global_rank, trainer.attempt.note_change
-            if loaders.can_skip_by_index(self.loader):
-                self._reader = Indexed(self.loader, *place)
-            else:
-                self._reader = Iterated(self.loader, trainer.datamodule, *place)  # type: ignore[attr-defined]
+            self._reader = kind(self.loader, datamodule, *place)
+            if self._seeds and kind is Indexed:  # a reloaded loader may have the same generator
+                self._reader.generator_seeds = self._seeds
         return self._reader
 
     def begin_epoch(self) -> None:

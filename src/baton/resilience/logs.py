@@ -15,6 +15,8 @@ from baton.runs.metrics import MetricsFile
 if TYPE_CHECKING:
     from baton.resilience.trainer import Trainer
 
+OURS = ".baton"  # ends the names of the event files that a run may rewind
+
 
 class StepMetrics(_LoggerConnector):
     trainer: "Trainer"
@@ -51,12 +53,13 @@ class StepMetrics(_LoggerConnector):
 
     def write_row(self) -> None:
         progress = self.trainer.progress
+        own_axis = (progress.pending_metrics or {}).get("step")  # as Lightning lets a module log
         row = (progress.pending_metrics or {}) | {"step": progress.step, "epoch": progress.epoch}
         if self.trainer.is_global_zero:
             self.file.append(row)
         scalars = {k: v for k, v in row.items() if k != "step" and not isinstance(v, str)}
         for logger in self.trainer.loggers:
-            logger.log_metrics(scalars, progress.step)
+            logger.log_metrics(scalars, progress.step if own_axis is None else int(own_axis))
 
     def close_row(self) -> None:
         if self._row_is_wanted:
@@ -82,7 +85,7 @@ class RunTensorBoard(TensorBoardLogger):
     """Always `<run>/tensorboard`, where the stock logger would begin a new `version_N`."""
 
     def __init__(self, run_dir: str, **options: Any) -> None:
-        options = {"flush_secs": 10, "default_hp_metric": False, **options}
+        options = {"flush_secs": 10, "default_hp_metric": False, "filename_suffix": OURS, **options}
         super().__init__(run_dir, name="", version="tensorboard", **options)
 
     @property

@@ -5,6 +5,7 @@ epoch's number.
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,8 @@ from baton.errors import InputError, Interrupted
 from baton.resilience import exactness, rank_state
 from baton.resilience.boundary import StepBoundary
 from baton.resilience.feed import Feed
+from baton.resilience.unsaved import UnsavedAttributes
+from baton.seeds import derive_seed, reseed, seeded
 
 if TYPE_CHECKING:
     from baton.resilience.trainer import Trainer
@@ -67,8 +70,7 @@ class ResumableLoop(_FitLoop):
                     trainer.metrics.write_row()
                 raise
             self.boundary.save(background=False)
-        trainer.reseed("end", trainer.global_rank)
-        torch.manual_seed(torch.initial_seed() % 2**32)  # as a script's own seed would be
+        reseed(trainer.seed_afterwards, trainer.strategy.root_device)
         self.on_run_end()
 
     def _train(self) -> None:
@@ -90,8 +92,10 @@ class ResumableLoop(_FitLoop):
             progress.global_step = trainer.global_step
             self.boundary.after_step()
             self._close_step(took_a_batch)
-            if self.boundary.record.steps_done == 2:
-                trainer.unsaved_attributes.report()
+            # Looking takes time, so it is done ever more seldom.
+            counts = self.boundary.record.steps_done, progress.epochs_done * progress.ends_epoch
+            if trainer.is_global_zero and any(count.bit_count() == 1 for count in counts):
+                self.unsaved.report()
 
     def _take_step(self) -> bool:
         """All the batches whose gradients are accumulated, so that no save falls among them."""
@@ -119,7 +123,10 @@ class ResumableLoop(_FitLoop):
         if is_due := is_due and took_a_batch:
             if self.feed.stream and not self.boundary.record.steps_done:
                 self.boundary.cross(may_save=False)  # the validation set is still being read
-            self.boundary.agree()
+            # Not at an epoch's end, whose hooks may need outputs that the module has gathered.
+            is_clean = getattr(trainer.lightning_module, "validation_can_restart", False)
+            if is_clean or not (progress.ends_epoch or self._at_end()):
+                self.boundary.agree()
             self._validate(may_stop=exactness.validation_can_restart(trainer))
             self._agree_on_early_stop()
         self.epoch_loop.update_lr_schedulers("step", update_plateau_schedulers=True)
@@ -172,19 +179,25 @@ class ResumableLoop(_FitLoop):
         torch.set_grad_enabled(True)
         trainer.should_stop |= trainer.progress.stopped_early
         trainer.reseed("start", trainer.global_rank)
+        self.unsaved = UnsavedAttributes(trainer)
         self.on_run_start()
         in_epoch = self._in_epoch() and attempt.record is not None
         if in_epoch:
             with trainer.metrics.muted():
                 self._begin_epoch()
         if trainer.restored is not None:
-            if exactness.start_may_reset_state(trainer):
-                trainer._checkpoint_connector.restore(trainer.ckpt_path)
+            if exactness.start_may_reset_state(trainer) or trainer.restorer.is_incomplete:
+                trainer.restorer.restore_again()
                 self._set_counters(epoch_is_open=in_epoch)
             rank_state.load(trainer, trainer.restored)
             trainer.restored = None
+        self.unsaved.forgive_numbers()
         if attempt.record:
             trainer.say_what_is_inexact()
+
+    def setup_data(self) -> None:
+        with _seeded_if_reloading(self.trainer):
+            super().setup_data()
 
     def on_run_start(self) -> None:
         if not self.feed.stream:
@@ -230,9 +243,20 @@ class _ValidationLoop(_EvaluationLoop):
     boundary: StepBoundary | None = None  # until the first validation that is no sanity check
     may_stop = False
 
+    def setup_data(self) -> None:
+        with _seeded_if_reloading(self.trainer):
+            super().setup_data()
+
     def _evaluation_step(self, *args: Any, **kwargs: Any) -> None:
         if self.boundary and not self.trainer.sanity_checking:
             self.boundary.feed_watchdog()
             if self.may_stop:
                 self.boundary.agree()
         super()._evaluation_step(*args, **kwargs)
+
+
+def _seeded_if_reloading(trainer: Any) -> AbstractContextManager[None]:
+    """A loader that is built for each epoch must come out the same whenever that happens."""
+    if not trainer.reload_dataloaders_every_n_epochs:
+        return nullcontext()
+    return seeded(derive_seed(trainer.seed, "loaders", trainer.current_epoch))

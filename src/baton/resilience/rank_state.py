@@ -23,17 +23,24 @@ def add_to(checkpoint: dict[str, Any], trainer: "Trainer") -> None:
     module, loop = trainer.lightning_module, trainer.fit_loop
     replicated = {f"module.{name}" for name in checkpoint["state_dict"] if trainer.world_size == 1}
     parameters, submodules = dict(module.named_parameters()), dict(module.named_modules())
+    names = {id(parameter): name for name, parameter in parameters.items()}
     state = checkpoint[KEY] = {
         "seed": trainer.seed,
         "world_size": trainer.world_size,
         "should_stop": trainer.should_stop,
         "buffers": {k: v for k, v in _networks(trainer).named_buffers() if k not in replicated},
         "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
+        "frozen_by_script": sorted(trainer.frozen_by_script),
+        "groups": [
+            [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
+            for optimizer in trainer.optimizers
+        ],
         "evaluating": [name for name, submodule in submodules.items() if not submodule.training],
         "ddp_sends_buffers": getattr(trainer.model, "require_forward_param_sync", None),
         "callback_metrics": dict(trainer._logger_connector._callback_metrics),
         "torchmetrics": {
-            name: (metric.metric_state, metric._update_count)
+            name: metric.metric_state
+            | {k: v for k, v in vars(metric).items() if type(v) in (int, Tensor)}
             for name, metric in _networks(trainer).named_modules()
             if isinstance(metric, Metric)
         },
@@ -71,17 +78,19 @@ def load(trainer: "Trainer", state: dict[str, Any]) -> None:
         elif owner in owners:
             setattr(owners[owner], leaf, saved)
     frozen, evaluating = set(state["frozen"]), set(state["evaluating"])
+    rethought = trainer.frozen_by_script ^ set(state["frozen_by_script"])
     for name, parameter in parameters.items():
-        parameter.requires_grad = name not in frozen
+        if name not in rethought:
+            parameter.requires_grad = name not in frozen
         parameter.grad = state.get("gradients", {}).get(name)
     for name, submodule in submodules.items():
         submodule.training = name not in evaluating
     if state["ddp_sends_buffers"] is not None and trainer.world_size > 1:
         trainer.model.require_forward_param_sync = state["ddp_sends_buffers"]  # type: ignore[union-attr]
     trainer._logger_connector._callback_metrics.update(state["callback_metrics"])
-    for name, (values, updates) in state["torchmetrics"].items():
+    for name, values in state["torchmetrics"].items():
         if name in owners:
-            vars(owners[name]).update(values, _update_count=updates, _computed=None)
+            vars(owners[name]).update(values, _computed=None)
     trainer._logger_connector._first_loop_iter = state["in_first_batch"]
     for key, result in state["logged"].items():
         loop.epoch_loop._results[key] = _load_result(result, trainer).to(device)

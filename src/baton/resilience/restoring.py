@@ -19,6 +19,21 @@ if TYPE_CHECKING:
 class Restorer(_CheckpointConnector):
     trainer: "Trainer"
 
+    is_incomplete = False  # until the start hooks have added what the checkpoint also has
+    _is_second = False
+
+    def restore_again(self) -> None:
+        self._is_second = True
+        try:
+            self.restore(self._ckpt_path)
+        finally:
+            self._is_second = self.is_incomplete = False
+
+    def note_unplaced_checkpoints(self) -> None:
+        """Those that will take their folder from a logger, which may begin another each time."""
+        savers = self.trainer.checkpoint_callbacks
+        self._unplaced = [each for each in savers if getattr(each, "dirpath", "") is None]
+
     def _parse_ckpt_path(self, state_fn: TrainerFn, ckpt_path: Any, **given: bool) -> Any:  # type: ignore[override]
         """Under SLURM Lightning would load any `hpc_ckpt_` that it finds, even to predict."""
         if ckpt_path is None and given["model_provided"]:
@@ -42,10 +57,37 @@ class Restorer(_CheckpointConnector):
                 if record := trainer.attempt.record:
                     record.start_step = record.step = trainer.progress.step
 
+    def restore_model(self) -> None:
+        module, saved = self.trainer.lightning_module, self._loaded_checkpoint.get("state_dict", {})
+        may_wait = self.trainer.state.fn == TrainerFn.FITTING and not self._is_second
+        strict = module._strict_loading
+        if may_wait and saved.keys() - module.state_dict().keys():
+            module._strict_loading, self.is_incomplete = False, True
+        try:
+            super().restore_model()
+        finally:
+            module._strict_loading = strict
+
+    def restore_callbacks(self) -> None:
+        states = self._loaded_checkpoint.get("callbacks", {})
+        is_own = self.trainer.state.fn == TrainerFn.FITTING and self.trainer.attempt.checkpoint
+        for saver in self._unplaced if is_own else ():
+            if (folder := states.get(saver.state_key, {}).get("dirpath")) and Path(folder).exists():
+                saver.dirpath = folder  # type: ignore[attr-defined]
+        super().restore_callbacks()
+
     def restore_optimizers(self) -> None:
+        trainer, saved = self.trainer, self._loaded_checkpoint["optimizer_states"]
+        groups = self._loaded_checkpoint.get(rank_state.KEY, {}).get("groups", [])
+        for optimizer, names in zip(trainer.optimizers, groups, strict=False):
+            for added in names[len(optimizer.param_groups) :]:  # by a hook, in some earlier epoch
+                if not self._is_second:
+                    self.is_incomplete = True
+                    return
+                weights = [*map(trainer.lightning_module.get_parameter, added)]
+                optimizer.add_param_group({"params": weights})
         super().restore_optimizers()
-        saved = self._loaded_checkpoint["optimizer_states"]
-        for optimizer, state in zip(self.trainer.optimizers, saved, strict=True):
+        for optimizer, state in zip(trainer.optimizers, saved, strict=True):
             rank_state.keep_dtypes(optimizer, state)
 
     def _mention_other_settings(self, saved: dict[str, Any]) -> None:
@@ -70,7 +112,7 @@ class Restorer(_CheckpointConnector):
                 "pickled, so the run cannot go on from it. Its weights still load."
             )
         elif state and state["world_size"] != trainer.world_size and "loader" in state:
-            state["loader"].pop("last", None)
+            state["loader"] = {}
             if trainer.is_global_zero and trainer.restored is None:
                 trainer.attempt.note_change(
                     f"The run had {state['world_size']} rank(s) and now has {trainer.world_size}. "

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,17 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch.loops.utilities import _parse_loop_limits
 from lightning.pytorch.trainer.states import TrainerFn
 
 from baton.errors import InputError, Interrupted
 from baton.resilience import exactness, rank_state, signals, strategies
+from baton.resilience.arguments import fitted, refuse_foreign_files, with_defaults
 from baton.resilience.attempt import RunAttempt
 from baton.resilience.environment import RequeueEnvironment
 from baton.resilience.hpc_checkpoint import HpcCheckpoint
 from baton.resilience.layout import Layout, layout_from_launcher
-from baton.resilience.logs import RunTensorBoard, StepMetrics
+from baton.resilience.logs import StepMetrics
 from baton.resilience.loop import ResumableLoop
 from baton.resilience.ranks import Ranks
 from baton.resilience.requeue import Limits
@@ -51,7 +50,6 @@ class Trainer(pl.Trainer):
     fit_loop: ResumableLoop
     attempt: RunAttempt
     writer: CheckpointWriter
-    unsaved_attributes: exactness.UnsavedAttributes
 
     def __init__(
         self,
@@ -63,7 +61,7 @@ class Trainer(pl.Trainer):
         attempt: RunAttempt | None = None,
         **arguments: Any,
     ) -> None:
-        super().__init__(**_with_defaults(arguments))
+        super().__init__(**with_defaults(arguments))
         self._stated_seed, self.seed = seed, seed or 0
         self._watchdog_minutes, self._callers_attempt = watchdog_minutes, attempt
         self.attempt_seconds, self.validate_at_end = attempt_seconds, validate_at_end
@@ -82,7 +80,7 @@ class Trainer(pl.Trainer):
             callbacks.append(HpcCheckpoint(every_n_epochs=None, every_n_minutes=None))
         self.fit_loop = ResumableLoop(self)
         self._logger_connector = self.metrics = StepMetrics(self)
-        self._checkpoint_connector = Restorer(self)
+        self._checkpoint_connector = self.restorer = Restorer(self)
         # Lightning's handlers run collectives, which deadlocks ranks that are inside another.
         self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
@@ -101,11 +99,17 @@ class Trainer(pl.Trainer):
 
     def fit(self, model: pl.LightningModule, *args: Any, **kwargs: Any) -> None:
         """On a stop it saves, requeues a batch job, and raises `SystemExit`."""
+        if any(kind.__module__.startswith("pytorch_lightning") for kind in type(model).__mro__):
+            raise InputError(
+                "This Trainer extends that of `lightning.pytorch`, whose classes are not those of "
+                "`pytorch_lightning`. Write `import lightning.pytorch as pl`."
+            )
         with ExitStack() as self._fitting:
             if not self._callers_attempt:
                 self._fitting.push(self._leave)
                 self._fitting.enter_context(signals.listening())
             super().fit(model, *args, **kwargs)
+        fitted.add(self.default_root_dir)
 
     def _run(
         self, model: pl.LightningModule, ckpt_path: Any = None, weights_only: bool | None = None
@@ -128,6 +132,11 @@ class Trainer(pl.Trainer):
     def _open_run(self, model: pl.LightningModule) -> None:
         exactness.refuse_callbacks(self.callbacks)  # type: ignore[attr-defined]
         self.attempt = attempt = self._callers_attempt or self._begin_attempt(model)
+        # Drawn from the script's own stream, so that its next model is another one.
+        drawn = attempt.ranks.on_rank_zero(lambda: int(torch.randint(2**31, ())))
+        self.seed_afterwards = derive_seed(self.seed, drawn) % 2**32
+        self.frozen_by_script = {k for k, p in model.named_parameters() if not p.requires_grad}
+        self.restorer.note_unplaced_checkpoints()
         self.progress, self.restored, saver = attempt.progress, None, self.hpc_checkpoint
         if isinstance(environment := self._environment, RequeueEnvironment):
             attempt.requeue = environment.requeue
@@ -151,7 +160,13 @@ class Trainer(pl.Trainer):
             run, Ranks(layout).for_another_thread(), limits, self._watchdog_minutes
         )
         self._fitting.enter_context(attempt)
-        attempt.claim(lambda: _refuse_foreign_files(run))
+        attempt.claim(lambda: refuse_foreign_files(run, self.loggers))
+        if self.default_root_dir in fitted and self.is_global_zero:
+            log.warning(
+                "This script has already fitted in %s. That run is loaded, over any change made "
+                "since: give each stage or model a default_root_dir of its own.",
+                run,
+            )
         seed = script_seed if self._stated_seed is None else self._stated_seed
         self.seed = attempt.ranks.on_rank_zero(lambda: seed)
         _, max_epochs = _parse_loop_limits(
@@ -180,7 +195,6 @@ class Trainer(pl.Trainer):
         steps = self.estimated_stepping_batches
         if record.max_steps is None and 0 < steps < math.inf:
             record.max_steps = int(steps)
-        self.unsaved_attributes = exactness.UnsavedAttributes(self)
         if self.is_global_zero:
             for caveat in exactness.caveats(self):
                 log.warning("A resumed run may differ. %s", caveat)
@@ -204,43 +218,3 @@ class Trainer(pl.Trainer):
             # Lightning's launcher kills rank 0 if a rank that it started exits with an error.
             if self.global_rank and not layout_from_launcher():
                 raise SystemExit(0)
-
-
-def _with_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Lightning's arguments, with Baton's directory, logger, checkpoint and environment."""
-    arguments = dict(arguments)
-    root = arguments.get("default_root_dir") or Path("logs", Path(sys.argv[0]).stem or "run")
-    if "://" in (root := os.fspath(root)):
-        raise InputError(f"default_root_dir={root} must be a folder that every node has mounted.")
-    arguments["default_root_dir"] = root = str(Path(root).expanduser().absolute())
-    if arguments.get("logger") in (None, True) and not arguments.get("barebones"):
-        arguments["logger"] = RunTensorBoard(root)
-    callbacks, plugins = _as_list(arguments.get("callbacks")), _as_list(arguments.get("plugins"))
-    saves = arguments.get("enable_checkpointing") is not False and not arguments.get("barebones")
-    if saves and not any(isinstance(callback, HpcCheckpoint) for callback in callbacks):
-        callbacks.append(HpcCheckpoint())
-    for index, plugin in enumerate(plugins):
-        if type(plugin) is SLURMEnvironment:
-            plugins[index] = RequeueEnvironment(plugin.auto_requeue, plugin.requeue_signal)
-    has_environment = getattr(arguments.get("strategy"), "cluster_environment", None) or any(
-        isinstance(plugin, ClusterEnvironment) for plugin in plugins
-    )
-    if RequeueEnvironment.detect() and not has_environment:
-        plugins.append(RequeueEnvironment())
-    if (layout := layout_from_launcher()) and arguments.get("devices", "auto") == "auto":
-        arguments = {"num_nodes": layout.nodes} | arguments | {"devices": layout.devices}
-    return arguments | {"callbacks": callbacks, "plugins": plugins}
-
-
-def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
-
-
-def _refuse_foreign_files(run: Run) -> None:
-    """A run rewinds its curves and replaces its links, which must not cost another's files."""
-    links = [path for path in run.path.glob("hpc_ckpt_*.ckpt") if not path.is_symlink()]
-    if (links or run.has_curves()) and not run.history.folder.exists():
-        raise InputError(
-            f"default_root_dir={run} holds a metrics.csv, a tensorboard folder or an hpc_ckpt_ "
-            "file that Baton did not write. Choose another folder; ckpt_path= can start from one."
-        )

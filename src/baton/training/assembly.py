@@ -24,6 +24,7 @@ from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 from baton.hardware.devices import pick_device
 from baton.inference.lightning import quiet_lightning
+from baton.models.network import with_late_layers
 from baton.resilience.attempt import RunAttempt
 from baton.resilience.environment import RequeueEnvironment
 from baton.resilience.hpc_checkpoint import HpcCheckpoint
@@ -138,7 +139,7 @@ def _module(
     own = classes.own_network(config, None, None)
     assert isinstance(own, LightningModule)
     if startup.source:
-        startup.source.load_into(own, local_rows)
+        startup.source.load_into(with_late_layers(own), local_rows)
     strategies.place_own_module(own, config.trainer, layout, device)
     return own
 

@@ -15,13 +15,15 @@ def inputs_and_targets(batch: Any) -> tuple[Tensor, Tensor]:
     found = batch
     if isinstance(batch, Batch):
         return batch.inputs, batch.targets
-    if isinstance(batch, Mapping) and "input_ids" in batch:  # the labels are not yet shifted
+    if isinstance(batch, Mapping) and "targets" in batch:
+        found = batch.get("inputs", batch.get("input_ids")), batch["targets"]
+    elif isinstance(batch, Mapping) and "input_ids" in batch:  # the labels are not yet shifted
         labels = batch.get("labels", batch["input_ids"])
         if "attention_mask" in batch:
+            if (batch["attention_mask"].long().diff() > 0).any():
+                raise InputError("The network is given no attention_mask, so pad on the right.")
             labels = labels.masked_fill(batch["attention_mask"] == 0, IGNORE)
         found = batch["input_ids"][:, :-1], labels[:, 1:]
-    elif isinstance(batch, Mapping):
-        found = batch.get("inputs"), batch.get("targets")
     elif isinstance(batch, tuple | list) and len(batch) == 1:
         found = batch[0]
     if isinstance(found, Tensor) and found.ndim == 2:

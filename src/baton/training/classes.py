@@ -18,13 +18,24 @@ from baton.config.schema import Config
 from baton.errors import InputError
 from baton.inference.pretrained import Pretrained
 from baton.models.loss import Loss, fusable_chunk_loss
-from baton.models.network import build_network, count_parameters
+from baton.models.network import (
+    build_network,
+    count_parameters,
+    logits_and_extra_loss,
+    with_late_layers,
+)
 from baton.resilience.exactness import refuse_callbacks
 from baton.training.optimizers import build_optimizer, build_scheduler
 
 PerToken = Callable[[Tensor, Tensor], Tensor]
 
 _KINDS = {"callbacks": Callback, "logger": Logger, "datamodule": LightningDataModule}
+_CALLS = {
+    "block": ("blocks.0", ("x", "rope", "cache")),
+    "attention": ("blocks.0.attention", ("x", "rope", "cache")),
+    "mlp": ("blocks.0.mlp", ("x",)),
+    "norm": ("norm", ("x",)),
+}
 
 
 def own_network(config: Config, source: Pretrained | None, stored: Path | None) -> nn.Module:
@@ -118,11 +129,50 @@ def try_classes(config: Config, stored: Path | None = None) -> None:
     swapped["scheduler"] = config.scheduler.node
     for key in filter(swapped.get, swapped) if isinstance(network, LightningModule) else ():
         raise InputError(f"{key} would go unused, since `model` is a LightningModule with its own.")
+    if config.model.parts:
+        _check_parts(network, config)
+    elif not (config.model.is_stock or config.model.is_transformers):
+        _try_forward(network, config)
     if config.loss:
         _try_loss(own_loss(config.loss), config.model.vocab_size or 2)
     if config.optimizer.node or config.scheduler.node:
-        optimizer = build_optimizer(nn.Linear(2, 2, bias=False), config.optimizer)
+        optimizer = build_optimizer(_tiny_copy(network), config.optimizer)
         build_scheduler(optimizer, config.scheduler, config.trainer.max_steps)
+
+
+def _check_parts(network: nn.Module, config: Config) -> None:
+    for name in config.model.parts:
+        path, arguments = _CALLS[name]
+        if name in ("attention", "mlp") and "block" in config.model.parts:
+            continue  # a user's block calls them as it likes
+        try:
+            inspect.signature(network.get_submodule(path).forward).bind(*arguments)
+        except TypeError:
+            raise InputError(
+                f"model.{name} cannot be called as Baton calls it: its `forward` must take "
+                f"({', '.join(arguments)})."
+            ) from None
+
+
+def _try_forward(network: nn.Module, config: Config) -> None:
+    """Much that is sound cannot run without weights, so only a wrong call counts."""
+    weights = list(network.parameters())
+    if isinstance(network, LightningModule) or not (weights and weights[0].is_meta):
+        return
+    tokens = torch.zeros(2, config.datamodule.seq_len, dtype=torch.long, device="meta")
+    try:
+        with suppress(RuntimeError, ValueError, AssertionError, IndexError):
+            logits_and_extra_loss(network, tokens)
+    except (TypeError, AttributeError) as error:
+        if "meta" not in str(error).lower():
+            reason = str(error).splitlines()[0]
+            raise InputError(f"model cannot be called as Baton calls it: {reason}") from None
+
+
+def _tiny_copy(network: nn.Module) -> nn.Module:
+    """Real weights with as many dimensions as the network's, for an optimizer to look at."""
+    dimensions = sorted({parameter.ndim for parameter in network.parameters()})
+    return nn.ParameterList(torch.zeros([2] * count) for count in dimensions)
 
 
 def _try_loss(loss: PerToken, vocab_size: int) -> None:
@@ -139,9 +189,9 @@ def _outline(config: Config, stored: Path | None) -> nn.Module:
     """The network with no weights allocated, if its constructor allows that."""
     arguments = config.model, config.datamodule.seq_len, config.seed, stored
     with suppress(InputError), torch.device("meta"):
-        return build_network(*arguments)
+        return with_late_layers(build_network(*arguments))
     with torch.device("cpu"):
-        return build_network(*arguments)
+        return with_late_layers(build_network(*arguments))
 
 
 def _its_keys(node: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import logging
 import shutil
 import sys
 import textwrap
+import traceback
 from pathlib import Path
 
 from baton.config.schema import Config
@@ -22,14 +23,14 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFB
 _COMPILE_ERRORS = ("InductorError", "BackendCompilerFailed", "TritonMissing", "GPUTooOldForTriton")
 
 
-def after_finish(run: Run, attempt: Attempt, sample: str) -> None:
+def after_finish(run: Run, attempt: Attempt, sample: str, needs_trust: bool) -> None:
     loss = "" if attempt.val_loss is None else f", with a validation loss of {attempt.val_loss:.4f}"
     log.info("Finished at step %d%s.", attempt.step, loss)
     if sample:
         log.info("A sample:\n")
         print(sample, flush=True)
     commands = [
-        f"baton generate {run} --prompt 'The '",
+        f"baton generate {run} --prompt 'The '" + " --trust_code" * needs_trust,
         f"tensorboard --logdir {'logs' if str(run).startswith('logs/') else run}",
     ]
     if attempt.max_steps == attempt.step:
@@ -68,6 +69,12 @@ def known_cause(error: Exception) -> str | None:
         return (
             f"{str(error).split(' does not have')[0]} has no GPU kernel that repeats bit for bit. "
             "Avoid it, or set trainer.deterministic=false, and a resume will differ by rounding."
+        )
+    frames = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    if frames and "/distributed/tensor/" in frames[-1] and any("/optim/" in f for f in frames[-8:]):
+        return (
+            f"optimizer: it uses an operation that sharded weights lack ({one_line(error)[:200]}). "
+            "Train on one device, or choose another optimizer."
         )
     if type(error).__name__ in _COMPILE_ERRORS:
         words = textwrap.shorten(str(error).partition("Set TORCHDYNAMO_VERBOSE")[0], 400)

@@ -170,6 +170,8 @@ class GPTModule(LightningModule):
             if self._compile_pending:
                 stack.enter_context(signals.sparing_children())
             optimizer.step(closure=closure)
+        if not passes:
+            raise InputError("optimizer: its `step` must call the closure that it is given.")
         self._compile_pending = False
         self.tokens += self._tokens_in_step
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if self.last_step["skipped"] else 0

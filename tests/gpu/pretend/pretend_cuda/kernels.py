@@ -74,6 +74,9 @@ class Call:
         kwargs = {name: self.convert(name, value) for name, value in kwargs.items()}
         self.wrap_numbers(args)
         self.check(args)
+        if self.signature.name == "histc" and not args[0].is_floating_point():  # CUDA's alone
+            counts = self.op(args[0].double(), *args[1:], **kwargs)
+            return self.to_device(counts.to(args[0].dtype))
         with self.device_generator() if self.signature.is_random else contextlib.nullcontext():
             result = self.op(*args, **kwargs)
         for name, mine, alias in self.aliases:  # the kernel may have resized an `out=`

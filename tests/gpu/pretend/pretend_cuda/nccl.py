@@ -78,6 +78,7 @@ def collective(op, *args, **kwargs):
 
 
 def install():
+    dist.Logger.set_runtime_stats_and_log = lambda self: None  # it needs CUDA's timer
     torch.cuda.nccl.version = lambda: (2, 28, 9)
     dist.distributed_c10d._new_process_group_helper = new_group
     for name in COLLECTIVES:
