@@ -35,6 +35,7 @@ class CausalModel(nn.Module):
         options |= {"dtype": torch.float32, "trust_remote_code": False}
         self.model: Any
         if pretrained:
+            options["use_kernels"] = False  # or a GPU run fetches code from the Hub as it trains
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 name, config=config, output_loading_info=True, use_safetensors=True, **options
             )
