@@ -136,7 +136,9 @@ class Held(projects.Points):
 
 def test_validation_data_that_training_leaves_alone_is_not_warned_of(workdir, capsys):
     validation = torch.utils.data.DataLoader(Held(), 14)
-    Trainer(default_root_dir="run", max_epochs=1, **QUIET).fit(Regressor(), shuffled(), validation)
+    # Without the sanity check, the validation loader is first met once training has started.
+    trainer = Trainer(default_root_dir="run", max_epochs=1, num_sanity_val_steps=0, **QUIET)
+    trainer.fit(Regressor(), shuffled(), validation)
     assert "No checkpoint holds" not in capsys.readouterr().err
 
 

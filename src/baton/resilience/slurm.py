@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Iterable
@@ -63,10 +64,14 @@ def require() -> None:
 
 
 def run(*command: str, timeout: float = 60) -> str:
+    # A warning reaches every process of a job, and would kill the command. It inherits this mask.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGUSR1, signal.SIGUSR2))
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BatonError(f"Could not run {command[0]}: {error}") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if done.returncode:
         raise BatonError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
     return done.stdout

@@ -29,7 +29,7 @@ def read(path: Path, module: GPTModule, optimizer: Optimizer) -> dict[str, Any]:
             if "momentum" not in group:
                 state["step"] = torch.zeros((), device=parameter.device)
             moments |= {f"{names[parameter]}.{kind}": tensor for kind, tensor in state.items()}
-    load_tensors(path / "optimizer", moments)
+    load_tensors(saved.optimizer_dir, moments)
     progress, steps = saved.progress(), module.trainer.fit_loop.epoch_loop
     for counter in (
         steps.batch_progress,
