@@ -1,5 +1,6 @@
 """A callback that does harm at an exact point of a run, once."""
 
+import ctypes
 import os
 import signal
 import time
@@ -20,11 +21,11 @@ class OddState(Callback):
 
 
 class Fault(Callback):
-    """Each action is `hook@step@what[@rank]`, and `step` counts from 1.
+    """Each action is `hook@step@what[@rank or node]`, and `step` counts from 1.
 
-    `what` is a signal's name, `raise`, `exhaust` (memory), `hang`, `slow`, `nan`, `should_stop`, or
-    `gate`: wait for a signal, or for a file named `open_<step>` in the run.
-    A `*` after it repeats the action in every attempt.
+    `what` is a signal's name, `raise`, `exhaust` (memory), `hang`, `freeze` (the interpreter),
+    `slow`, `nan`, `should_stop`, or `gate`: wait for a signal, or for a file named `open_<step>`
+    in the run. A `*` after it repeats the action in every attempt.
     """
 
     def __init__(self, actions):
@@ -32,8 +33,9 @@ class Fault(Callback):
 
     def _act(self, hook, trainer, step):
         run = Path(trainer.default_root_dir)
+        here = ("any", str(trainer.global_rank), os.environ.get("SLURMD_NODENAME"))
         for when, at, what, rank in self.actions:
-            if (when, int(at)) != (hook, step) or rank not in ("any", str(trainer.global_rank)):
+            if (when, int(at)) != (hook, step) or rank not in here:
                 continue
             done = run / f".fault_{when}_{at}_{what}_{trainer.global_rank}"
             if done.exists() and not what.endswith("*"):
@@ -46,6 +48,9 @@ class Fault(Callback):
                 raise MemoryError
             if what in ("hang", "slow"):
                 time.sleep(3600 if what == "hang" else 1)
+            elif what == "freeze":
+                signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
+                ctypes.PyDLL(None).sleep(3600)
             elif what == "gate":
                 while not ((run / f"open_{step}").exists() or signals.received()):
                     time.sleep(0.05)

@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.compat.proto.event_pb2 import Event
 
 from baton.inference.pretrained import open_pretrained
+from baton.runs.attempts import History
 
 ROOT = Path(__file__).parents[1]
 SEARCH_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -63,6 +64,14 @@ def fault(*actions, name="fault"):
     """An override that adds `tests.faults.Fault`. Each action is `hook@step@what[@rank]`."""
     listed = ",".join(f"'{action}'" for action in actions)
     return f"+callbacks.{name}={{_target_:tests.faults.Fault,actions:[{listed}]}}"
+
+
+def gates(*steps):
+    return fault(*(f"backward@{step}@gate" for step in steps))
+
+
+def causes(run):
+    return [attempt.cause for attempt in History(Path(run)).read()]
 
 
 def environment(**extra):

@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 
@@ -9,7 +8,9 @@ from tests.support import (
     ROOT,
     RUN_PY,
     assert_same_run,
+    causes,
     fault,
+    gates,
     saved,
     started,
     wait_for,
@@ -21,22 +22,6 @@ pytestmark = pytest.mark.slurm
 TWO = "trainer.devices=2"
 
 
-def gates(*steps):
-    return fault(*(f"backward@{step}@gate" for step in steps))
-
-
-def reach_gate(cluster, job, run, step):
-    cluster.until(job, lambda: (run / f".fault_backward_{step}_gate_0").exists())
-
-
-def causes(run):
-    return [attempt.cause for attempt in History(run).read()]
-
-
-def status(cluster, path):
-    return json.loads(cluster.ask(*RUN_PY, "status", path, "--json"))
-
-
 def preempt(cluster):
     cluster.ask("sbatch", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
 
@@ -46,22 +31,22 @@ def test_two_nodes_survive_a_warning_a_preemption_a_requeue_and_a_kill(
 ):
     run = workdir / "run"
     (job,) = cluster.submit(*base, "run_dir=run", "trainer.num_nodes=2", gates(2, 5, 7, 11))
-    reach_gate(cluster, job, run, 2)
+    cluster.reach_gate(job, run, 2)
     assert cluster.field(job, "NodeList") == "n[1-2]"
-    assert status(cluster, run)[0]["state"] == "running"
+    assert cluster.status(run)[0]["state"] == "running"
     cluster.ask("scancel", "--signal=USR1", job)
-    reach_gate(cluster, job, run, 5)
+    cluster.reach_gate(job, run, 5)
     preempt(cluster)
-    reach_gate(cluster, job, run, 7)
+    cluster.reach_gate(job, run, 7)
     cluster.ask("scontrol", "requeue", job)
-    reach_gate(cluster, job, run, 11)
+    cluster.reach_gate(job, run, 11)
     wait_for(lambda: 8 in saved(run))
     os.kill(History(run).read()[-1].pid, signal.SIGKILL)
 
     assert cluster.final_state(job) == "COMPLETED"
     assert causes(run) == ["SIGUSR1", "SIGTERM", "SIGTERM", "killed", "finished"]
     assert_same_run(run, reference(TWO))
-    (summary,) = status(cluster, run)
+    (summary,) = cluster.status(run)
     assert (summary["state"], summary["attempts"], summary["steps_redone"]) == ("finished", 5, 2)
     assert summary["job_id"] == job and 0 < summary["goodput"] < 1
 
@@ -92,9 +77,9 @@ def test_five_warnings_and_a_grace_time_run_the_code_that_was_submitted(
     module.write_text("raise SystemExit('the edited module ran')")
     experiment.write_text("broken: [")
     for step in range(1, 6):
-        reach_gate(cluster, job, run, step)
+        cluster.reach_gate(job, run, step)
         cluster.ask("scancel", "--signal=USR1", job)
-    reach_gate(cluster, job, run, 6)
+    cluster.reach_gate(job, run, 6)
     preempt(cluster)
 
     assert cluster.final_state(job) == "COMPLETED"
@@ -169,15 +154,15 @@ def test_a_sweep_is_resubmitted(cluster, base, reference, workdir):
     assert [job.split("_")[1] for job in jobs] == ["0", "1", "2", "3"]
 
     # The last task's plain id would name the whole array.
-    reach_gate(cluster, cancelled, runs[3], 3)
-    reach_gate(cluster, running, runs[0], 3)
+    cluster.reach_gate(cancelled, runs[3], 3)
+    cluster.reach_gate(running, runs[0], 3)
     cluster.ask("scancel", "--signal=USR1", running)
-    reach_gate(cluster, running, runs[0], 4)
+    cluster.reach_gate(running, runs[0], 4)
     assert (cluster.restarts(running), cluster.restarts(cancelled)) == (1, 0)
     cluster.ask("scancel", cancelled)
     states = [cluster.final_state(job) for job in (finished, failed, cancelled)]
     assert states == ["COMPLETED", "FAILED", "CANCELLED"] and saved(runs[3]) == [3]
-    assert [s["state"] for s in status(cluster, workdir)] == [
+    assert [s["state"] for s in cluster.status(workdir)] == [
         "running",
         "finished",
         "failed",
@@ -213,7 +198,7 @@ def test_the_example_scripts_requeue(cluster, base, reference, workdir, script, 
     job = cluster.ask(
         "sbatch", "--parsable", *options, path, *base, "run_dir=logs/run", fault(*faults)
     )
-    reach_gate(cluster, job, run, 3)
+    cluster.reach_gate(job, run, 3)
     cluster.ask("scancel", "--signal=USR1", job)
     assert cluster.final_state(job) == "COMPLETED"
     assert causes(run)[0] == "SIGUSR1" and cluster.restarts(job) == len(faults)
@@ -283,5 +268,5 @@ def test_a_site_config_reaches_the_batch_script(cluster, base, workdir):
         "NCCL_DEBUG",
     ):
         assert line in script
-    (summary,) = status(cluster, "run")
+    (summary,) = cluster.status("run")
     assert summary["state"] == "queued" and summary["cause"].startswith("JobHeld")

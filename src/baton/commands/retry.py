@@ -2,10 +2,10 @@
 
 A rank that was killed cannot requeue itself, so the script does it:
 
+    trap : TERM
     srun baton experiment=hf_wikitext || baton retry $?
 """
 
-import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +13,7 @@ from typing import Annotated
 from typer import Argument
 
 from baton.errors import InputError, Reported
-from baton.resilience import requeue, slurm
+from baton.resilience import requeue, signals, slurm
 from baton.runs.attempts import CRASHES, Attempt, History
 from baton.runs.directory import Run, find_runs
 from baton.runs.stored_config import stored_config
@@ -28,6 +28,7 @@ class Flags:
 def run(args: Flags) -> None:
     if not (job_id := slurm.batch_job_id()):
         raise InputError("`baton retry` belongs in an sbatch script, after srun.")
+    signals.ignore()  # the requeue itself sends TERM, and a node may yet have to be left out
     for candidate in find_runs(Path(args.dir).absolute()):
         last = candidate.history.read()[-1:]
         if job_id in (candidate.submitted_job(), *(attempt.job_id for attempt in last)):
@@ -36,18 +37,21 @@ def run(args: Flags) -> None:
 
 
 def _retry(run: Run, job_id: str, status: int) -> None:
-    history, restarts = run.history, slurm.restart_count()
-    own = [a for a in history.read() if (a.job_id, a.restart_count) == (job_id, restarts)]
-    if not own and status != InputError.exit_code:  # it died before it could begin a record
-        unborn = Attempt(history.next_number(), time.time(), job_id=job_id, restart_count=restarts)
-        for last in history.read()[-1:]:
-            unborn.start_step = unborn.step = unborn.saved_step = last.saved_step
-        own = [unborn]
-    if own and (own[-1].cause in CRASHES or _failed_of_a_signal(history, own[-1])):
+    history = run.history
+    attempt = requeue.current_attempt(history, job_id)
+    if not attempt and status != InputError.exit_code and _could_have_begun(slurm.show(job_id)):
+        attempt = requeue.record_unborn(history, job_id)
+    if attempt and not attempt.gave_up and _left_undecided(history, attempt):
         stored, recorded = stored_config(run), [a.limits for a in history.read() if a.limits]
         limits = asdict(stored.requeue) if stored else recorded[-1] if recorded else {}
-        requeue.decide(history, own[-1], requeue.Limits(**limits))
+        requeue.decide(history, attempt, requeue.Limits(**limits))
 
 
-def _failed_of_a_signal(history: History, attempt: Attempt) -> bool:
-    return attempt.cause.startswith("SIG") and history.has_failure(attempt.number)
+def _could_have_begun(job: slurm.Job) -> bool:
+    """Not if it was cancelled or preempted first, which is no crash."""
+    return job.running or job.out_of_time
+
+
+def _left_undecided(history: History, attempt: Attempt) -> bool:
+    failed_of_a_signal = attempt.cause.startswith("SIG") and history.has_failure(attempt.number)
+    return attempt.cause in CRASHES or failed_of_a_signal

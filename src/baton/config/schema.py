@@ -216,8 +216,8 @@ class TrainerConfig:
 
     @property
     def collective_timeout(self) -> timedelta:
-        """Longer than the watchdog's limit, which gives the better report."""
-        return timedelta(minutes=30 + 2 * (self.watchdog_minutes or 24 * 60))
+        """A hang is the watchdog's to end. torch's clock would run on while a job is suspended."""
+        return timedelta(days=21)  # its sockets take milliseconds in 32 bits
 
     def compiles(self, device_type: str) -> bool:
         return device_type == "cuda" if self.compile is None else self.compile
@@ -246,7 +246,9 @@ class RequeueConfig:
         1000, "Requeues of one job for lack of time; preemptions are free.", at_least=0
     )
     max_crashes: int = operational(
-        3, "Retries of one job after a killed rank, a failed node or the watchdog.", at_least=0
+        3,
+        "Retries after a killed rank, a failed node or the watchdog, since the last checkpoint.",
+        at_least=0,
     )
     max_stalls: int = operational(
         3, "Attempts in a row with no new checkpoint that end a job.", at_least=1

@@ -96,7 +96,7 @@ class Trials:
     def _submit(self, config: Config, settings: Settings) -> str:
         run = Run.of(config)
         ours = {"submitit_folder": str(run.path / "jobs"), "wait": True, "prepare": False}
-        member = sweep.Member(config, settings | ours | {"max_num_timeout": 3})
+        member = sweep.Member(config, settings | ours | {"max_num_timeout": 3, "min_nodes": None})
         try:
             with redirect_stdout(io.StringIO()):  # which is for the report alone
                 sweep.submit([member], "slurm", str(self.scratch))

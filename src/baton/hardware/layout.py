@@ -17,9 +17,10 @@ def launched_layout(trainer: TrainerConfig) -> Layout | None:
     if (layout := layout_from_launcher()) is None:
         _check_unlaunched(trainer)
         return None
+    takes_what_is_free = os.environ.get(slurm.MIN_NODES)
     for name, stated, started in (
         ("devices", trainer.devices, layout.devices),
-        ("num_nodes", trainer.num_nodes, layout.nodes),
+        ("num_nodes", None if takes_what_is_free else trainer.num_nodes, layout.nodes),
     ):
         if stated not in (None, "auto", -1, started):
             raise InputError(

@@ -3,15 +3,11 @@
 import logging
 import os
 import re
-import shlex
-import sys
-from collections.abc import Sequence
-from pathlib import Path
 
-from baton.config.schema import TrainerConfig
+from baton.config.schema import Config, TrainerConfig
 from baton.errors import InputError
 from baton.hardware.layout import visible_gpus
-from baton.launch import resources
+from baton.launch import reshaping, resources
 from baton.launch.resources import Settings, job_layout
 from baton.resilience.layout import Layout
 
@@ -24,6 +20,7 @@ _NOT_FOR_SUBMITIT = (
     "wait",
     "prepare",
     "max_download_gb",
+    "min_nodes",
 )
 _GENERIC = (
     "name",
@@ -34,14 +31,6 @@ _GENERIC = (
     "gpus_per_node",
     "tasks_per_node",
     "stderr_to_stdout",
-)
-# Where the submitter has put the tokenizer and the tokens.
-_CACHE_VARIABLES = ("BATON_CACHE", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE")
-# The tasks' command. It names what they cannot do without, whatever `srun_args` exports.
-TASK_PYTHON = (
-    '/usr/bin/env ENVIRONMENT=BATCH PYTHONPATH="$PYTHONPATH" PYTHONSAFEPATH=1 '
-    # Through a shell, since env would take a path with `=` in it for one more variable.
-    + shlex.join(["/bin/sh", "-c", 'exec "$0" "$@"', sys.executable])
 )
 
 
@@ -67,22 +56,28 @@ def local_parameters(trainer: TrainerConfig, settings: Settings) -> Settings:
     return parameters
 
 
-def slurm_parameters(trainer: TrainerConfig, settings: Settings, rank_memory: int) -> Settings:
-    """`rank_memory` is the host memory of a rank that has a GPU, in bytes."""
-    layout = job_layout(trainer, settings)
-    parameters, added = _stock(settings, layout), resources.complete(trainer, settings, rank_memory)
-    log.info("Requesting %s", resources.describe(settings, layout, added))
+def slurm_parameters(config: Config, settings: Settings, added: resources.Options) -> Settings:
+    """`added` is what `resources.complete` adds to the options that the user has stated."""
+    layout = job_layout(config.trainer, settings)
+    parameters, stated = _stock(settings, layout), resources.stated_options(settings)
     if parameters.get("gpus_per_node") == 0:
         del parameters["gpus_per_node"]
-    stated = resources.stated_options(settings)
+    srun_arguments, reshaped = _srun_arguments(stated | added), {}
+    if (least := reshaping.smallest_layout(config, settings).nodes) < layout.nodes:
+        reshaped = reshaping.sbatch_options(layout, least, stated | added)
+        srun_arguments[:0] = [f"--ntasks-per-node={layout.devices}", "--cpus-per-task=1"]
+        del parameters["tasks_per_node"]
+    log.info("Requesting %s", resources.describe(settings, layout, added | reshaped))
+    if reshaped:
+        log.info("Any number of nodes sees the same batches, but rounds in its own way.")
     requeue = None if stated.get("no-requeue") else True
     more = {"signal": f"USR1@{warning_seconds(settings)}", "requeue": requeue}
-    more |= added | settings["additional_parameters"]
+    more |= added | settings["additional_parameters"] | reshaped
     # Spelt as submitit spells its own, which they then replace.
     parameters["additional_parameters"] = {
         name.replace("-", "_"): value for name, value in more.items() if value is not None
     }
-    parameters["srun_args"] = [*_srun_arguments(stated | added), *settings["srun_args"]]
+    parameters["srun_args"] = [*srun_arguments, *settings["srun_args"]]
     return {key if key in _GENERIC else f"slurm_{key}": value for key, value in parameters.items()}
 
 
@@ -107,29 +102,3 @@ def _srun_arguments(options: resources.Options) -> list[str]:
 def _stock(settings: Settings, layout: Layout) -> Settings:
     given = {k: v for k, v in settings.items() if v is not None and k not in _NOT_FOR_SUBMITIT}
     return given | {"nodes": layout.nodes, "tasks_per_node": layout.devices}
-
-
-def cache_lines() -> list[str]:
-    """Shell lines that lead to the submitter's caches, even under sbatch's --export=NONE."""
-    known = [name for name in _CACHE_VARIABLES if name in os.environ]
-    return [f"export {name}={shlex.quote(os.environ[name])}" for name in known]
-
-
-def frozen_code_lines(code: Path) -> list[str]:
-    """Shell lines after which Python imports the snapshot, and not the working directory."""
-    return [
-        f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}",
-        "export PYTHONSAFEPATH=1",
-        "set +e",  # a failed srun must reach the lines that retry it
-    ]
-
-
-def retry_lines(run_dirs: Sequence[Path]) -> list[str]:
-    """Shell lines to follow srun: a crashed rank cannot requeue itself."""
-    return [
-        "status=$?",
-        f"runs=({shlex.join(map(str, run_dirs))})",
-        f'[ "$status" = 0 ] || {shlex.quote(sys.executable)} -m baton retry "$status" '
-        '"${runs[${SLURM_ARRAY_TASK_ID:-0}]}"',
-        'exit "$status"',
-    ]

@@ -108,7 +108,7 @@ def complete(trainer: TrainerConfig, settings: Settings, rank_memory: int) -> Op
         return {}
     added: Options = {}
     nodes: list[Node] = []
-    if (gpus := _stated_gpus(options, layout)) is not None or trainer.accelerator == "cuda":
+    if (gpus := stated_gpus(options, layout)) is not None or trainer.accelerator == "cuda":
         with suppress(BatonError):  # the request stands without the nodes' sizes
             nodes = partitions.nodes_of(options.get("partition"))
     else:
@@ -174,7 +174,7 @@ def _memory_option(needed: int, most: int) -> str:
     return f"{granted}M" if granted % 1024 else f"{granted // 1024}G"
 
 
-def _stated_gpus(options: Options, layout: Layout) -> Counter[str] | None:
+def stated_gpus(options: Options, layout: Layout) -> Counter[str] | None:
     """A node's GPUs by type, or None if the options say nothing of GPUs."""
     if gpus := _node_gpus(options, layout.nodes):
         return gpus

@@ -19,7 +19,7 @@ from baton.config.schema import Config
 from baton.config.targets import missing_modules
 from baton.errors import InputError
 from baton.hardware.layout import launched_layout, requested_layout
-from baton.launch import jobs, resources, snapshot
+from baton.launch import batch_script, jobs, reshaping, resources, snapshot
 from baton.launch.preflight import check_classes, for_estimates
 from baton.launch.rank import run_local_task, run_rank
 from baton.launch.spawn import free_port
@@ -54,11 +54,17 @@ class Member:
     def layout(self) -> Layout:
         return resources.job_layout(self.config.trainer, self.settings)
 
-    def host_memory(self) -> int:
-        """A rank's, as `baton plan` estimates it."""
-        shards = self.config.trainer.shards(self.layout.world_size, self.layout.devices)
+    @property
+    def estimated(self) -> Config:
+        """With the sizes that `baton plan` works from."""
         estimate = with_likely_vocabulary if missing_modules(self.config) else for_estimates
-        return sum(cost.host_memory(estimate(self.config), shards).values())
+        return estimate(self.config)
+
+    def host_memory(self) -> int:
+        """A rank's, on the fewest nodes that it may get."""
+        layout = reshaping.smallest_layout(self.config, self.settings)
+        shards = self.config.trainer.shards(layout.world_size, layout.devices)
+        return sum(cost.host_memory(self.estimated, shards).values())
 
 
 def check_local(members: Sequence[Member]) -> None:
@@ -78,12 +84,15 @@ def submit(members: Sequence[Member], cluster: str, folder: str) -> Sequence[Sum
     _check_runs(members)
     for member in members:
         check_batch(member.config, member.layout.world_size)
+        reshaping.smallest_layout(member.config, member.settings)
         # The job's set-up lines may make other modules available.
         if not (member.settings.get("setup") and missing_modules(member.config)):
             check_classes(member.config)
         member.config.requeue.warning_seconds = jobs.warning_seconds(member.settings)
     if cluster == "slurm":
         slurm.require()
+        for member in (member for member in members if member.settings["min_nodes"]):
+            reshaping.check_fit(member.estimated, member.settings)
     arrays = defaultdict(list)  # members that ask for the same resources share an array
     for member in members:
         if _needs_a_job(member):
@@ -140,14 +149,14 @@ def _submit_array(members: Sequence[Member], cluster: str, code: Path) -> list[A
 
     settings, trainer = members[0].settings, members[0].config.trainer
     folder = settings["submitit_folder"]
-    executor = submitit.AutoExecutor(folder, cluster=cluster, slurm_python=jobs.TASK_PYTHON)
+    executor = submitit.AutoExecutor(folder, cluster=cluster, slurm_python=batch_script.TASK_PYTHON)
     if cluster == "slurm":
         for member in members:
             member.config.requeue.max_timeouts = settings["max_num_timeout"]
-        parameters = jobs.slurm_parameters(trainer, settings, max(map(Member.host_memory, members)))
-        setup = settings["setup"] or []
-        parameters["slurm_setup"] = [*jobs.cache_lines(), *setup, *jobs.frozen_code_lines(code)]
-        parameters["slurm_teardown"] = jobs.retry_lines([member.run.path for member in members])
+        added = resources.complete(trainer, settings, max(map(Member.host_memory, members)))
+        parameters = jobs.slurm_parameters(members[0].config, settings, added)
+        setup = batch_script.before_srun([member.config for member in members], settings, code)
+        parameters.update(slurm_setup=setup, slurm_teardown=batch_script.AFTER_SRUN)
         slurm.forget_enclosing_job()
     else:
         parameters = jobs.local_parameters(trainer, settings)

@@ -1,5 +1,7 @@
 """Training: check the layout, then be one of the ranks or start them."""
 
+from dataclasses import asdict
+
 from baton.config.checks import check_batch
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
@@ -7,6 +9,9 @@ from baton.errors import InputError, Reported
 from baton.hardware.layout import launched_layout, requested_layout, share_cores
 from baton.launch.preflight import check_classes
 from baton.launch.spawn import spawn
+from baton.resilience import time_limit
+from baton.resilience.layout import Layout
+from baton.resilience.requeue import Limits
 from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
 
@@ -14,6 +19,13 @@ from baton.runs.stored_config import check_run
 def train(config: Config) -> float | None:
     """Train until the run ends or is stopped. Returns its validation loss, for sweepers."""
     launched = launched_layout(config.trainer)
+    if launched and launched.rank:
+        return _train(config, launched)
+    with time_limit.watching(Run.of(config).path, Limits(**asdict(config.requeue))):
+        return _train(config, launched)
+
+
+def _train(config: Config, launched: Layout | None) -> float | None:
     layout = launched or requested_layout(config.trainer)
     check_batch(config, layout.world_size)
     run = Run.of(config)

@@ -48,7 +48,7 @@ class RunAttempt:
         self.checkpoint: Checkpoint | None = None  # the one to resume from
         self.progress = Progress()
         self.record: Attempt | None = None  # until this attempt holds the lock and has work to do
-        self.requeue: Callable[[History, Attempt], None] = partial(requeue.decide, limits=limits)
+        self.requeue: Callable[[History, Attempt], bool] = partial(requeue.decide, limits=limits)
         self.how_to_continue = "run the same command again"
         self.exit_code = 0
         self.ranks_agree = True  # a `BatonError` is raised on all ranks; anything else seldom is
@@ -74,6 +74,9 @@ class RunAttempt:
                 self._fail(error)
             else:
                 self._crash(error)
+            is_final = error is None or (self.record and self.record.cause == attempts.ERROR)
+            if is_final and self._job_id and self.ranks.is_first:
+                requeue.end_chain(self.history, self._job_id)
         _began = time.time()
 
     def claim(self, check: Callable[[], object]) -> None:
@@ -106,8 +109,7 @@ class RunAttempt:
         self.record = record = Attempt(
             self.ranks.on_rank_zero(self.history.next_number),
             _began,
-            job_id=self._job_id,
-            restart_count=slurm.restart_count(),
+            **slurm.whereabouts(self._job_id),
             world_size=self.ranks.layout.world_size,
             start_step=step,
             step=step,
@@ -123,6 +125,7 @@ class RunAttempt:
                 requeue.check_budget(self.history, self._job_id, self.limits)
                 if not shutil.which("scontrol"):
                     log.warning("There is no scontrol here, so this job cannot requeue itself.")
+                requeue.reopen_chain(self._job_id)
             self.history.write(record)
             threading.Thread(target=self._keep_fresh, args=[record], daemon=True).start()
             self._cleanup.callback(self._ended.set)
@@ -175,20 +178,25 @@ class RunAttempt:
             path = self.run.checkpoints / f"step_{step}"
             saved = f" Emergency checkpoint: {as_typed(path)}" if path.exists() else ""
             log.info("Stopped by %s at step %d.%s", stop.cause, step, saved)
-            log.info("To continue, %s", self.how_to_continue)
-            if self._job_id and shutil.which("scontrol"):
-                self.requeue(self.history, self.record)
+            can_requeue = self._job_id and shutil.which("scontrol")
+            if not (can_requeue and self.requeue(self.history, self.record)):
+                log.info("To continue, %s", self.how_to_continue)
 
         self.exit_code = int(stop.code or 0)
+        if self._job_id:
+            self.watchdog.stop()  # SLURM may take any time to answer, and the job's limit bounds it
         try:
             self.ranks.on_rank_zero(on_rank_zero)
         except BatonError as error:  # such as a job whose requeues are spent
-            self._fail(error)
+            self._say(error)
             raise
 
-    def _fail(self, error: BatonError) -> None:
+    def _say(self, error: BatonError) -> None:
         self.exit_code = error.exit_code
         log.error("%s", error, extra={"file_only": not (self._explain and self.ranks.is_first)})
+
+    def _fail(self, error: BatonError) -> None:
+        self._say(error)
         self._end(attempts.ERROR, str(error))
         if not self.ranks.is_first:  # if it is this rank's alone, rank 0 will see only a lost peer
             self._record_failure(attempts.ERROR, str(error))

@@ -33,28 +33,29 @@ class StepBoundary:
         self.trainer, self.stream, self.progress = trainer, stream, trainer.progress
         self.ranks, self.record, self.watchdog = attempt.ranks, attempt.record, attempt.watchdog
         self.saver, self.writer, self.run = trainer.hpc_checkpoint, trainer.writer, attempt.run
-        self._saved_at = self._step_began = time.monotonic()
-        self._deadline = time.monotonic() + trainer.attempt_seconds
+        self._now = self.watchdog.now
+        self._saved_at = self._step_began = self._now()
+        self._deadline = self._now() + trainer.attempt_seconds
         self._saved = self._state() if attempt.checkpoint else None
         self.record.seconds_starting = time.time() - self.record.started
 
     @property
     def step_seconds(self) -> float:
         """Of the step under way, without validation and saving."""
-        return time.monotonic() - self._step_began
+        return self._now() - self._step_began
 
     def after_step(self) -> None:
         self.watchdog.feed()
-        self.record.step = self.progress.step
+        self.record.step, self.record.step_ended = self.progress.step, time.time()
         self.record.seconds_training += self.step_seconds
 
     def cross(self, *, may_save: bool = True) -> None:
         """Wait until every rank has its next batch, and go on answering signals meanwhile."""
-        self._step_began = time.monotonic()
-        patience = time.monotonic() + (self.stream.patience_seconds if self.stream else 0)
+        self._step_began = self._now()
+        patience = self._now() + (self.stream.patience_seconds if self.stream else 0)
         self.feed_watchdog()
         while True:
-            if time.monotonic() < patience:  # a longer wait is no outage, but a hang
+            if self._now() < patience:  # a longer wait is no outage, but a hang
                 self.feed_watchdog()
             ready, failure = False, None
             try:
@@ -62,7 +63,7 @@ class StepBoundary:
             except BatonError as error:
                 failure = error
             minutes = self.saver.every_n_minutes or math.inf
-            overdue = time.monotonic() - self._saved_at > 60 * minutes
+            overdue = self._now() - self._saved_at > 60 * minutes
             due_here = overdue or self.saver.is_due(self.progress)
             waiting, failed, is_due = self.agree(not ready, bool(failure), due_here)
             if failed:
@@ -74,7 +75,7 @@ class StepBoundary:
 
     def agree(self, *flags: bool) -> list[int]:
         """Which of `flags` any rank has set. Raises on all ranks if any has a reason to stop."""
-        late = self.record.steps_done > 0 and time.monotonic() > self._deadline
+        late = self.record.steps_done > 0 and self._now() > self._deadline
         stop_signal, out_of_time, save_failed, *agreed = self.ranks.all_reduce_max(
             signals.received(), late, self.writer.failed, *flags
         )
@@ -92,7 +93,7 @@ class StepBoundary:
         with self.timing("seconds_saving"):
             if self._saved != self._state():
                 self.writer.wait()
-                self._saved, self._saved_at = self._state(), time.monotonic()
+                self._saved, self._saved_at = self._state(), self._now()
                 for logger in self.trainer.loggers:
                     logger.save()  # a checkpoint must not be ahead of the logs
                 sizes = metrics.event_sizes(self.run.events) if self.ranks.is_first else {}
@@ -109,11 +110,11 @@ class StepBoundary:
     @contextmanager
     def timing(self, account: str) -> Iterator[None]:
         """Charge the time to one of the attempt's accounts, and not to the step."""
-        began = time.monotonic()
+        began = self._now()
         try:
             yield
         finally:
-            seconds = time.monotonic() - began
+            seconds = self._now() - began
             setattr(self.record, account, getattr(self.record, account) + seconds)
             self._step_began += seconds
 
@@ -147,7 +148,7 @@ class StepBoundary:
                 logger.after_save_checkpoint(proxy(self.saver))
 
     def _say_saved(self, checkpoint: Checkpoint) -> None:
-        seconds = time.monotonic() - self._saved_at
+        seconds = self._now() - self._saved_at
         log.info("Saved %s in %.1f s.", checkpoint.path.name, seconds)
         step_seconds = self.record.seconds_training / max(1, self.record.steps_done)
         warning = self.trainer.attempt.limits.warning_seconds or math.inf

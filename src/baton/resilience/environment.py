@@ -42,10 +42,9 @@ class RequeueEnvironment(SLURMEnvironment):
         if slurm.job_id() and self.requeue_signal:
             signals.listen_for(self.requeue_signal)
 
-    def requeue(self, history: History, attempt: Attempt) -> None:
-        """On rank 0, once a stopped attempt has saved."""
-        if self.auto_requeue:
-            requeue.decide(history, attempt, self.limits)
+    def requeue(self, history: History, attempt: Attempt) -> bool:
+        """On rank 0, once a stopped attempt has saved. True if the job comes back."""
+        return self.auto_requeue and requeue.decide(history, attempt, self.limits)
 
     @staticmethod
     def detect() -> bool:

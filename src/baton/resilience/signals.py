@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
 # Set for the ranks that `spawn` starts: the process id of their launcher.
 LAUNCHER_PID = "BATON_LAUNCHER_PID"
 
@@ -23,7 +23,7 @@ def received() -> int:
 
 
 def listen() -> None:
-    for number in STOP_SIGNALS:
+    for number in _heeded():
         signal.signal(number, _note)
     # `spawn` blocks them until here, so that none is lost while Python starts.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -55,7 +55,7 @@ def listen_for(number: int) -> None:
 
 def release() -> None:
     """Restore the usual behaviour, for work that has nothing to save."""
-    for number in STOP_SIGNALS:
+    for number in _heeded():
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if _received:
@@ -79,6 +79,11 @@ def sparing_children() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _heeded() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
 
 
 def _note(number: int, frame: FrameType | None) -> None:

@@ -1,20 +1,37 @@
 """Questions to SLURM: through its environment variables, and through its commands."""
 
+import itertools
+import logging
+import math
 import os
 import re
 import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from baton.errors import BatonError, InputError
 from baton.runs.status import Queued
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Set by the launcher for a job that takes as many nodes as are free.
+MIN_NODES = "BATON_MIN_NODES"
 # SLURM numbers its own steps (batch, interactive) from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_NO_ANSWER = re.compile(
+    "unable to contact|timed out|zero bytes|connect|communication|temporarily|standby mode"
+    "|authentication error|try again|killed by",
+    re.IGNORECASE,
+)
+# A refusal may also pass, as when the controller is reading its config again.
+_REFUSAL_SECONDS = 5
 
 
 def job_id() -> str | None:
@@ -33,12 +50,18 @@ def batch_job_id() -> str | None:
     # Under --export=NONE, srun keeps that variable from its tasks.
     if job and in_step() and not os.environ.get("SLURM_EXPORT_ENV", "ALL").startswith("ALL"):
         with suppress(BatonError):
-            return job if shutil.which("scontrol") and show(job).is_batch else None
+            return job if shutil.which("scontrol") and int(show(job).fields["BatchFlag"]) else None
     return None
 
 
 def restart_count() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def whereabouts(job: str | None) -> dict[str, Any]:
+    """What an attempt records of its job."""
+    nodes = os.environ.get("SLURM_JOB_NODELIST", "") if job else ""
+    return {"job_id": job, "restart_count": restart_count(), "nodes": nodes}
 
 
 def in_step() -> bool:
@@ -67,48 +90,103 @@ def run(*command: str, timeout: float = 60) -> str:
     # A warning reaches every process of a job, and would kill the command. It inherits this mask.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGUSR1, signal.SIGUSR2))
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+        done = subprocess.run(command, capture_output=True, errors="replace", timeout=timeout)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BatonError(f"Could not run {command[0]}: {error}") from None
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if done.returncode:
-        raise BatonError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
+        words = f"killed by signal {-done.returncode}" if done.returncode < 0 else done.stderr
+        raise BatonError(f"`{' '.join(command)}` failed: {words.strip()}")
     return done.stdout
+
+
+def hostnames(nodes: str) -> list[str]:
+    """From a list such as `gpu[07-08]`."""
+    return run("scontrol", "show", "hostnames", nodes).split() if nodes else []
 
 
 @dataclass
 class Job:
-    running: bool
-    preempted: bool  # chosen for preemption, though it may run on for its GraceTime
-    out_of_time: bool
-    is_batch: bool
+    id: str
+    fields: dict[str, str]  # as `scontrol show job` names them
+
+    @property
+    def running(self) -> bool:
+        """In the start that this process belongs to."""
+        alive = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "CONFIGURING")
+        return self.fields["JobState"] in alive and int(self.fields["Restarts"]) == restart_count()
+
+    @property
+    def waits(self) -> bool:
+        """Whether it is back in the queue, or on its way there."""
+        return (
+            int(self.fields["Restarts"]) > restart_count() and self.fields["EndTime"] == "Unknown"
+        )
+
+    @property
+    def preempted(self) -> bool:
+        """Chosen for preemption, though it may run on for its GraceTime."""
+        return self.fields.get("PreemptTime", "")[:1].isdecimal()
+
+    @property
+    def out_of_time(self) -> bool:
+        return self.fields["Reason"] == "TimeLimit" or (self.running and self.seconds_left <= 1)
+
+    @property
+    def seconds_run(self) -> float:
+        return _seconds(self.fields["RunTime"]) or 0
+
+    @property
+    def seconds_left(self) -> float:
+        return (_seconds(self.fields["TimeLimit"]) or math.inf) - self.seconds_run
 
 
-def show(job: str) -> Job:
-    shown = _insist("scontrol", "show", "job", job)
-
-    def says(pattern: str) -> bool:
-        """At the start of a line, where the job's name and comment cannot be."""
-        return re.search(rf"^\s*{pattern}", shown, re.MULTILINE) is not None
-
-    return Job(
-        running=says("JobState=RUNNING"),
-        preempted=says(r"(PreemptEligibleTime=\S+ )?PreemptTime=\d"),
-        out_of_time=says(r"JobState=\S+ Reason=TimeLimit"),
-        is_batch=says(r"Requeue=.* BatchFlag=[1-9]"),
-    )
+def show(job: str, *, patient: bool = True) -> Job:
+    command = "scontrol", "show", "job", job
+    shown = _insist(lambda: run(*command)) if patient else run(*command)
+    fields: dict[str, str] = {}
+    # The job's name, on the first line, and the later comment and command may hold any text.
+    for line in shown.splitlines()[1:]:
+        whole = re.fullmatch(r"\s*(StdErr|Comment|Command|WorkDir|\w+Comment)=(.*)", line)
+        for name, value in [whole.groups()] if whole else re.findall(r"(\S+?)=(\S*)", line):
+            fields.setdefault(name, "" if value == "(null)" else value)
+    return Job(job, fields)
 
 
-def requeue(job: str) -> None:
-    _insist("scontrol", "requeue", job)
+def requeue(job: Job) -> None:
+    tries = itertools.count()
+
+    def once() -> None:
+        # A request may have arrived though its answer was lost, or another process made one.
+        if not next(tries) or (now := show(job.id, patient=False)).running or now.out_of_time:
+            run("scontrol", "requeue", job.id)
+
+    _insist(once)
 
 
-def _insist(*command: str) -> str:
-    """A busy controller drops a request now and then, and one lost answer would end the run."""
-    from tenacity import Retrying, stop_after_delay, wait_exponential
+def _insist(request: Callable[[], T]) -> T:
+    """Outlast a controller that is down, for as long as the job lives: giving up would end it."""
+    answered, warned = time.monotonic(), False
+    while True:
+        try:
+            return request()
+        except BatonError as error:
+            if _NO_ANSWER.search(str(error)):
+                if not warned:
+                    log.warning("SLURM does not answer. Waiting for it. %s", error)
+                answered, warned = time.monotonic(), True
+            elif time.monotonic() > answered + _REFUSAL_SECONDS:
+                raise
+        time.sleep(2)
 
-    return Retrying(stop=stop_after_delay(15), wait=wait_exponential(), reraise=True)(run, *command)
+
+def _seconds(duration: str) -> int | None:
+    """From `[DAYS-]HH:MM:SS`."""
+    if not re.fullmatch(r"[\d:-]+", duration):
+        return None
+    parts = reversed(re.split("[-:]", duration))
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
 
 def queue(jobs: Iterable[str], timeout: float = 60) -> dict[str, Queued] | None:

@@ -14,7 +14,7 @@ from lightning.pytorch.loops.utilities import _parse_loop_limits
 from lightning.pytorch.trainer.states import TrainerFn
 
 from baton.errors import InputError, Interrupted
-from baton.resilience import exactness, rank_state, signals, strategies
+from baton.resilience import exactness, rank_state, signals, strategies, time_limit
 from baton.resilience.arguments import fitted, refuse_foreign_files, with_defaults
 from baton.resilience.attempt import RunAttempt
 from baton.resilience.environment import RequeueEnvironment
@@ -150,11 +150,14 @@ class Trainer(pl.Trainer):
 
     def _begin_attempt(self, model: pl.LightningModule) -> RunAttempt:
         script_seed = torch.initial_seed()
+        run, environment = Run(Path(self.default_root_dir).absolute()), self._environment
+        limits = environment.limits if isinstance(environment, RequeueEnvironment) else Limits()
+        requeues = isinstance(environment, RequeueEnvironment) and environment.auto_requeue
+        if requeues and self.is_global_zero:
+            self._fitting.enter_context(time_limit.watching(run.path, limits))
         self.strategy.connect(model)
         self.strategy.setup_environment()  # the ranks meet sooner than under Lightning
         run_log.to_console(self.global_rank)
-        run, environment = Run(Path(self.default_root_dir).absolute()), self._environment
-        limits = environment.limits if isinstance(environment, RequeueEnvironment) else Limits()
         layout = Layout(self.num_nodes, self.num_devices, self.global_rank, self.local_rank)
         attempt = RunAttempt(
             run, Ranks(layout).for_another_thread(), limits, self._watchdog_minutes

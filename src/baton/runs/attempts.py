@@ -5,7 +5,8 @@ import os
 import socket
 import threading
 import time
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from baton.runs.atomic import write_text
 # An attempt's cause is one of these, or the name of the signal that stopped it.
 FINISHED, MAX_TIME, OUTAGE, ERROR = "finished", "max_time", "outage", "error"
 KILLED, LOST_RANK, WATCHDOG = "killed", "lost rank", "watchdog"
+TIME_LIMIT = "time limit"
 CRASHES = (KILLED, LOST_RANK, WATCHDOG)
 
 
@@ -32,10 +34,15 @@ class Attempt:
     pid: int = field(default_factory=os.getpid)
     job_id: str | None = None
     restart_count: int = 0
+    nodes: str = ""  # as SLURM lists them
+    crashed_on: str = ""  # the node whose task ended first, if that is known
+    left_out: list[str] = field(default_factory=list)  # nodes that the job stays off from here on
+    gave_up: str = ""  # why the job was not requeued, though the cause called for it
     world_size: int = 1
     hardware: str = ""  # such as "2 x cpu (fsdp) | 32-true"
     start_step: int = 0
     step: int = 0
+    step_ended: float = 0.0
     saved_step: int = 0
     furthest_before: int = 0
     max_steps: int | None = None
@@ -47,6 +54,11 @@ class Attempt:
     seconds_saving: float = 0.0
     changes: list[str] = field(default_factory=list)  # since the last attempt, in code or callbacks
     limits: dict[str, Any] = field(default_factory=dict)  # on requeues, for `baton retry`
+
+    @property
+    def was_ended_by_slurm(self) -> bool:
+        """One that was killed after a TERM was being preempted, and had no time to record that."""
+        return (self.preempted or self.got_sigterm) and self.cause != TIME_LIMIT
 
     @property
     def steps_done(self) -> int:
@@ -69,6 +81,8 @@ class History:
                 attempt = Attempt(**json.loads(path.read_bytes()))
                 for failure in sorted(self.folder.glob(f"{attempt.number}.rank*.failure"))[:1]:
                     attempt.cause, attempt.message = json.loads(failure.read_bytes())
+                if attempt.cause != FINISHED:
+                    attempt = replace(attempt, **self._amendments(attempt.number))
             except (ValueError, TypeError):
                 continue  # a damaged record must not keep the run from resuming
             attempts.append(attempt)
@@ -87,6 +101,19 @@ class History:
     def write_failure(self, number: int, rank: int, cause: str, message: str) -> None:
         """Any rank may say why it fails. That outranks rank 0, which sees only a lost peer."""
         write_text(self.folder / f"{number}.rank{rank}.failure", json.dumps([cause, message]))
+
+    def amend(self, attempt: Attempt, **fields: Any) -> None:
+        """Add what SLURM says of an attempt. It has a file apart, since rank 0 may still write."""
+        vars(attempt).update(fields)
+        if fields:
+            known = self._amendments(attempt.number)
+            with suppress(OSError):  # a full disk must not keep a job from coming back
+                write_text(self.folder / f"{attempt.number}.amended", json.dumps(known | fields))
+
+    def _amendments(self, number: int) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.folder / f"{number}.amended").read_bytes()))
+        return {}
 
     def has_failure(self, number: int) -> bool:
         return any(self.folder.glob(f"{number}.rank*.failure"))

@@ -46,8 +46,8 @@ def summarise(run: Run, queue: dict[str, Queued]) -> Summary:
     elif last.cause == attempts.FINISHED:
         state = "finished"
     else:
-        failed = last.cause in (attempts.ERROR, *attempts.CRASHES) and not last.got_sigterm
-        state, cause = "failed" if failed else "stopped", last.message or last.cause
+        failed = last.cause in (attempts.ERROR, *attempts.CRASHES) and not last.was_ended_by_slurm
+        state, cause = "failed" if failed or last.gave_up else "stopped", last.message or last.cause
     step = last.step if state == "running" else last.saved_step
     timed = [attempt for attempt in history if attempt.steps_done > 0][-1:]
     seconds_left = None
@@ -58,7 +58,9 @@ def summarise(run: Run, queue: dict[str, Queued]) -> Summary:
         "run_dir": str(run.path),
         "state": state,
         "cause": cause or None,
+        "gave_up": last.gave_up if state == "failed" and last.gave_up else None,
         "job_id": job_id,
+        "left_out": [node for a in history if a.job_id == job_id for node in a.left_out],
         "step": step,
         "max_steps": last.max_steps,
         "train_loss": timed[0].train_loss if timed else None,

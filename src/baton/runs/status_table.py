@@ -11,7 +11,17 @@ from baton.runs.directory import as_typed
 from baton.runs.status import Summary
 
 _RUN = ("state", "job", "step", "loss", "val", "left", "tries", "redone", "goodput")
-_ATTEMPT = ("#", "started", "steps", "redone", "starting", "training", "saving", "ended by")
+_ATTEMPT = (
+    "#",
+    "started",
+    "steps",
+    "redone",
+    "starting",
+    "training",
+    "saving",
+    "ranks",
+    "ended by",
+)
 _WORDS = ("state", "job", "started", "ended by")
 
 
@@ -23,6 +33,10 @@ def show_runs(summaries: list[Summary]) -> None:
         print(as_typed(Path(summary["run_dir"])), row, sep="\n")
         if summary["cause"]:
             print(f"  cause: {summary['cause'].splitlines()[0]}")
+        if summary["gave_up"]:
+            print(f"  not requeued: {summary['gave_up']}")
+        if summary["left_out"]:
+            print(f"  nodes left out after repeated crashes: {', '.join(summary['left_out'])}")
 
 
 def show_attempts(history: list[Summary]) -> None:
@@ -61,7 +75,8 @@ def _attempt_cells(attempt: Summary) -> list[object]:
         f"{attempt['start_step']}-{attempt['step']}",
         attempt["steps_redone"],
         *(_duration(attempt[f"seconds_{kind}"]) for kind in ("starting", "training", "saving")),
-        attempt["cause"],
+        attempt["world_size"],
+        attempt["cause"] + (f" on {attempt['crashed_on']}" if attempt["crashed_on"] else ""),
     ]
 
 

@@ -31,6 +31,8 @@ class SlurmSettings(_Shared, SlurmQueueConf):  # type: ignore[misc]
     # Null is 120 s, or a quarter of a shorter job.
     signal_delay_s: int | None = None
     max_num_timeout: int = "${requeue.max_timeouts}"  # type: ignore[assignment]
+    # Each attempt takes as many nodes as are free, from this up to trainer.num_nodes.
+    min_nodes: int | None = None
     srun_args: list[str] = field(default_factory=list)
 
 
