@@ -24,8 +24,8 @@ class Fault(Callback):
     """Each action is `hook@step@what[@rank or node]`, and `step` counts from 1.
 
     `what` is a signal's name, `raise`, `exhaust` (memory), `hang`, `freeze` (the interpreter),
-    `slow`, `nan`, `should_stop`, or `gate`: wait for a signal, or for a file named `open_<step>`
-    in the run. A `*` after it repeats the action in every attempt.
+    `fork`, `slow`, `nan`, `should_stop`, or `gate`: wait for a signal, or for a file named
+    `open_<step>` in the run. A `*` after it repeats the action in every attempt.
     """
 
     def __init__(self, actions):
@@ -51,6 +51,11 @@ class Fault(Callback):
             elif what == "freeze":
                 signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
                 ctypes.PyDLL(None).sleep(3600)
+            elif what == "fork":
+                if not (child := os.fork()):
+                    os.closerange(0, 3)
+                    time.sleep(3600)
+                (run / "child").write_text(str(child))
             elif what == "gate":
                 while not ((run / f"open_{step}").exists() or signals.received()):
                     time.sleep(0.05)
