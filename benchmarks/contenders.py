@@ -59,7 +59,8 @@ def transformers_llama(shape: dict, seq_len: int):
         use_cache=False,
         attn_implementation="sdpa",
     )
-    model = LlamaForCausalLM(config).to(DEVICE)
+    with torch.device(DEVICE):
+        model = LlamaForCausalLM(config)
     return model, lambda x, y: model(input_ids=x, labels=x, shift_labels=y).loss
 
 

@@ -1,6 +1,7 @@
 """Tokens a second and peak memory: a whole Baton step beside its peers in a bare loop.
 
-Each contender is a process of its own. They take turns, so a noisy machine slows them alike.
+Each contender is a process of its own. On a CPU they take turns, so a noisy machine slows them
+alike. On a GPU they run one after another, since each needs its memory.
 It runs on CUDA where there is one, needs no network, and leaves out peers that are not installed:
 
     make bench
@@ -85,13 +86,12 @@ def take_turn(name: str, process: subprocess.Popen, steps: int, folder: str) -> 
     return json.loads(line)
 
 
-def race(shape_name: str, args: argparse.Namespace) -> None:
-    shape, processes, limits = SHAPES[shape_name], {}, []
+def take_turns(
+    contenders: dict[str, list[str]], args: argparse.Namespace, folder: str, limits: list[float]
+) -> dict[str, list[dict]]:
+    processes = {}
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        for name, command in commands(shape, args.batch_size, folder).items():
-            if not name.startswith(("Baton", args.peer)):
-                continue
+        for name, command in contenders.items():
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             errors = stack.enter_context(Path(folder, name).open("w"))
             process = subprocess.Popen(command, env=ENVIRONMENT, stderr=errors, **pipes)
@@ -104,6 +104,20 @@ def race(shape_name: str, args: argparse.Namespace) -> None:
             limits.append(best_matrix_rate())
             for name, process in processes.items():
                 turns[name].append(take_turn(name, process, args.steps, folder))
+    return turns
+
+
+def race(shape_name: str, args: argparse.Namespace) -> None:
+    shape, turns, limits = SHAPES[shape_name], {}, []
+    with tempfile.TemporaryDirectory() as folder:
+        entered = [
+            (name, command)
+            for name, command in commands(shape, args.batch_size, folder).items()
+            if name.startswith(("Baton", args.peer))
+            and name.partition(", ")[2].startswith(args.mode)
+        ]
+        for heat in [[one] for one in entered] if DEVICE == "cuda" else [entered]:
+            turns |= take_turns(dict(heat), args, folder, limits)
 
     tokens = args.steps * args.batch_size * SEQ_LEN
     rates = {name: [tokens / turn["seconds"] for turn in taken] for name, taken in turns.items()}
@@ -143,12 +157,15 @@ def race(shape_name: str, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    on_gpu = DEVICE == "cuda"
+    shapes, batch_size, steps = (["gpt_124m"], 16, 20) if on_gpu else (["gpt_40m", "77m"], 4, 1)
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["gpt_40m", "77m"])
-    parser.add_argument("--batch_size", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=20 if DEVICE == "cuda" else 1, help="a turn")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=shapes)
+    parser.add_argument("--batch_size", type=int, default=batch_size)
+    parser.add_argument("--steps", type=int, default=steps, help="a turn")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peer", default="", help="only the peers whose names begin so")
+    parser.add_argument("--mode", choices=["eager", "compiled"], default="", help="only this one")
     args = parser.parse_args()
     for peer in sorted({peer for peer, _ in PEERS if not find_spec(peer)}):
         print(f"{peer} is not installed, and is left out.")
