@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
@@ -32,6 +33,7 @@ class Request:
     file: str | None  # The dataset's file that was asked for, if any.
     start: int = 0
     sent: int = 0
+    at_cdn: bool = False
 
 
 def parquet_bytes(texts: list[str | None], group_rows: int = 1000, field: str = "text") -> bytes:
@@ -54,7 +56,10 @@ def wikitext_files(config: str, **splits: str) -> dict[str, bytes]:
 
 
 class HubStandIn(ThreadingHTTPServer):
-    """`fault` may answer a request with an HTTP status or `DROP`, or block to hold it up."""
+    """`fault` may answer a request with an HTTP status or `DROP`, or block to hold it up.
+
+    With `redirects`, it grants each download and then sends it to a CDN on another port.
+    """
 
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -63,14 +68,19 @@ class HubStandIn(ThreadingHTTPServer):
         self.fault: Callable[[Request], int | None] = lambda request: None
         self.token: str | None = None  # When set, every dataset is gated by it.
         self.revisions: dict[tuple[str, str], tuple[str, dict[str, bytes]]] = {}
+        self.redirects = False
+        self.cdn: Any = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self.hub = self.cdn.hub = self
 
     def __enter__(self) -> "HubStandIn":
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        for server in (self, self.cdn):
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.shutdown()
-        self.server_close()
+        for server in (self, self.cdn):
+            server.shutdown()
+            server.server_close()
 
     def publish(self, dataset: str, files: dict[str, bytes]) -> str:
         """Make these files the dataset's `main`, and return the commit."""
@@ -113,19 +123,20 @@ class _Handler(BaseHTTPRequestHandler):
     server: HubStandIn
 
     def do_GET(self) -> None:
-        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         route = _ROUTE.fullmatch(path)
         dataset, kind, revision, name = route.groups() if route else ("", None, None, None)
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         self.record = Request(self.command, path, name if kind == "resolve" else None)
         self.record.start = int(span[1]) if span else 0
+        self.record.at_cdn = at_cdn = self.server is hub.cdn
         hub.requests.append(self.record)
         self.fault = hub.fault(self.record)
         if self.fault:
             return self.answer(self.fault)
         if (dataset, "main") not in hub.revisions:
             return self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
-        if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
+        if hub.token and not at_cdn and self.headers.get("Authorization") != f"Bearer {hub.token}":
             return self.answer(401, headers={"X-Error-Code": "GatedRepo"})
         if (dataset, revision or "main") not in hub.revisions:
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
@@ -140,6 +151,9 @@ class _Handler(BaseHTTPRequestHandler):
         data = files[name]
         etag = hashlib.sha1(f"{commit}/{name}".encode()).hexdigest()
         headers = {"ETag": f'"{etag}"', "X-Repo-Commit": commit, "Accept-Ranges": "bytes"}
+        if hub.redirects and not at_cdn and name != "README.md":
+            headers["Location"] = f"http://127.0.0.1:{hub.cdn.server_port}{self.path}"
+            return self.answer(302, headers=headers | {"X-Linked-Size": str(len(data))})
         if not span:
             return self.answer(200, data, headers)
         start, end = int(span[1]), min(int(span[2] or len(data)), len(data) - 1)

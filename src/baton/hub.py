@@ -1,17 +1,22 @@
 """The client of the Hugging Face Hub: datasets, models and tokenizers. Imports no torch."""
 
 import logging
+import os
 import posixpath
-from collections.abc import Callable, Container
-from contextlib import nullcontext
+import time
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from hashlib import sha1
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import tenacity
 from fsspec.spec import AbstractBufferedFile
 
+from baton.claims import claim
 from baton.config.schema import DataConfig
 from baton.errors import BatonError, InputError, SourceOutage, http_status
 from baton.threads import Stop, Stopped
@@ -41,6 +46,7 @@ class FetchFailed(Exception):
         super().__init__((str(error) or "no answer").splitlines()[0])
         self.filename, self.status = filename, http_status(error)
         self.gated = isinstance(error, GatedRepoError)
+        self.from_cdn = _is_from_cdn(error)
 
 
 @dataclass
@@ -91,6 +97,7 @@ class Repository:
     def download(self, filename: str, quiet: bool = False) -> Path:
         from huggingface_hub import hf_hub_download, utils
 
+        _replace_locks("huggingface_hub.file_download", "WeakFileLock")
         try:
             with utils.disable_progress_bars() if quiet else nullcontext():  # type: ignore[attr-defined]
                 return Path(hf_hub_download(self.name, filename, revision=self.revision))
@@ -169,7 +176,7 @@ class Downloader:
             if has_started(error):
                 raise SourceOutage(
                     f"Gave up on {what} ({_cause(error)}); datamodule.retry_minutes is "
-                    f"{self._patience / 60:g}. The same command resumes once the Hub is back."
+                    f"{self._patience / 60:g}. It can go on once the Hub is back."
                 ) from error
             raise _unreachable(what, error) from error
 
@@ -249,6 +256,8 @@ def _resolve_splits(config: DataConfig, commit: str) -> dict[str, list[str]]:
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     datasets.disable_progress_bars()
+    _replace_locks("huggingface_hub.file_download", "WeakFileLock")
+    _replace_locks("datasets.builder", "FileLock")
     try:
         builder = datasets.load_dataset_builder(config.path, config.config, revision=commit)
     except (ValueError, RuntimeError, FileNotFoundError) as error:
@@ -261,21 +270,48 @@ def _resolve_splits(config: DataConfig, commit: str) -> dict[str, list[str]]:
     }
 
 
+def _replace_locks(module: str, name: str) -> None:
+    """The clients' locks fail on NFS without them, and on Lustre can outlive a killed holder."""
+
+    @contextmanager
+    def in_turn(path: str | Path, **_: object) -> Iterator[None]:
+        while True:
+            with claim(
+                Path(path).with_name(f"{sha1(os.fsencode(path)).hexdigest()}.claim")
+            ) as ours:
+                if ours:
+                    yield
+                    return
+            time.sleep(0.1)
+
+    setattr(import_module(module), name, in_turn)
+
+
+def _is_from_cdn(error: BaseException | None) -> bool:
+    """The Hub redirects a download only once it has granted it, so the token is not at fault."""
+    from huggingface_hub import constants
+
+    response: Any = getattr(error, "response", None)
+    if not http_status(error) or "X-Error-Code" in response.headers:  # the Hub, behind a mirror
+        return False
+    return urlsplit(str(response.url)).netloc != urlsplit(constants.ENDPOINT).netloc
+
+
 def _error(state: tenacity.RetryCallState) -> BaseException | None:
     return state.outcome.exception() if state.outcome else None
 
 
 def _cause(error: BaseException | None) -> str:
-    return (
-        f"HTTP {http_status(error)}" if http_status(error) else str(error) or type(error).__name__
-    )
+    if status := http_status(error):
+        return f"HTTP {status}" + " from the Hub's CDN" * _is_from_cdn(error)
+    return str(error) or type(error).__name__
 
 
 def _may_pass(error: BaseException) -> bool:
     from huggingface_hub.errors import OfflineModeIsEnabled
 
     if status := http_status(error):
-        return status in (408, 429) or status >= 500
+        return status in (408, 429) or status >= 500 or _is_from_cdn(error)
     return isinstance(error, Exception) and not isinstance(
         error, Stopped | BatonError | OfflineModeIsEnabled
     )

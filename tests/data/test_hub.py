@@ -10,6 +10,7 @@ import pytest
 from baton import hub
 from baton.config.schema import Config, TrainerConfig
 from baton.data import stream
+from baton.data.cache import cache_root
 from baton.data.corpus import pin_corpus
 from baton.data.documents import documents
 from baton.data.tokenizer import load_tokenizer
@@ -205,6 +206,25 @@ def test_a_tokenizer_and_a_model_are_fetched_once(stand_in, tmp_path, monkeypatc
     stand_in.token = "hf_stand_in"
     with pytest.raises(InputError, match="is gated"):
         ModelFiles("acme/gated")
+
+
+def test_a_403_from_the_cdn_for_a_tokenizer_does_not_blame_the_token(stand_in, monkeypatch):
+    template = stand_in.url + "/datasets/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    stand_in.publish("acme/model", {"tokenizer.json": b"{}"})
+    stand_in.redirects, stand_in.fault = True, lambda request: 403 if request.at_cdn else None
+    with pytest.raises(InputError, match=r"Cannot reach.*\(403\)"):
+        load_tokenizer("acme/model")
+
+
+def test_the_newest_prepared_revision_is_used(stand_in):
+    for seed in range(3):
+        commit = stand_in.publish("acme/text", shards(1, seed=seed))
+        pin_corpus(CONFIG, BYTES, preparing=True)
+        for busy in cache_root(CONFIG).glob("listings/*.cache"):
+            busy.with_suffix(".busy").touch()
+    stand_in.requests.clear()
+    assert pin_corpus(CONFIG, BYTES)["revision"] == commit and not stand_in.requests
 
 
 @pytest.mark.parametrize(

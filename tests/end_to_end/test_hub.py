@@ -1,5 +1,7 @@
 """`experiment=hf_wikitext` through the real `datasets` client, against a loopback Hub."""
 
+import errno
+import fcntl
 import signal
 from pathlib import Path
 
@@ -54,6 +56,32 @@ def test_an_outage_and_a_signal_during_the_wait_each_give_a_checkpoint(baton, st
     hub.fault = lambda request: None
     assert stoppable(*cold, "trainer.watchdog_minutes=30").code == 0
     assert_same_run(RUN, "whole")
+
+
+def test_a_403_is_an_outage_from_the_cdn_and_a_matter_of_the_token_from_the_hub(stoppable, hub):
+    hub.redirects = True
+    assert stoppable(*SMALL, "run_dir=run", "trainer.max_time=0.0001").code == 75
+    cold = [*SMALL, "datamodule.cache_dir=cold", "datamodule.retry_minutes=0.01"]
+    hub.fault = lambda request: 403 if request.at_cdn else None
+    outage = stoppable(*cold, "run_dir=run")
+    assert outage.code == 75 and "403 from the Hub's CDN" in outage.err
+    assert "HF_TOKEN" not in outage.err and History(RUN).read()[-1].cause == "outage"
+
+    hub.fault = lambda request: 403
+    refused = stoppable(*cold, "run_dir=new")
+    assert refused.code == 2 and "HF_TOKEN" in refused.err
+    hub.fault = lambda request: None
+    assert stoppable(*cold, "run_dir=run").code == 0 and len(rows(RUN)) == 6
+
+
+def test_no_lock_is_taken_but_the_runs_own(baton, hub, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    result = baton(*SMALL)
+    assert result.code == 0, result.err
+    assert [path.name for path in Path().rglob("*.lock")] == [".lock"]
 
 
 def test_after_prepare_training_asks_the_hub_nothing(baton, hub):

@@ -93,16 +93,20 @@ def run_name(changed: Changes) -> str:
     return f"{safe[: _LONGEST_NAME - 12]}__{digest}"
 
 
+def movable_paths(config: Config) -> dict[str, str]:
+    """The keys that name local files which a run knows by their content, so that they may move."""
+    names = ("path", "val_path", "test_path", "tokenizer")
+    places = {f"datamodule.{name}": getattr(config.datamodule, name) for name in names}
+    return {name: place for name, place in places.items() if place and Path(place).is_absolute()}
+
+
 def changes_to_run(stored: Config, config: Config) -> Changes:
     """How `config` differs from the one that a run was started with."""
     changed = changes(stored, config)
     if config.model.vocab_size is None and not config.model.node:
         changed.pop("model.vocab_size", None)
-    # Local files are compared by content when the run starts, so they may move.
-    for name in ("path", "val_path", "test_path", "tokenizer"):
-        places = getattr(stored.datamodule, name), getattr(config.datamodule, name)
-        if all(place and Path(place).is_absolute() for place in places):
-            changed.pop(f"datamodule.{name}", None)
+    for name in movable_paths(stored).keys() & movable_paths(config).keys():
+        changed.pop(name, None)
     return changed
 
 

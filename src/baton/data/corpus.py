@@ -1,7 +1,8 @@
 """Pinning a corpus, so that every attempt of a run reads the same text."""
 
+import json
 import logging
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from baton import hub
 from baton.config.schema import DataConfig
 from baton.data.cache import Cache, cache_root, fingerprint
 from baton.data.files import File, is_local
+from baton.data.hashing import Hashes
 from baton.data.splits import find_splits
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
@@ -33,11 +35,12 @@ def pin_corpus(
     previous: Pin | None = None,
     *,
     preparing: bool = False,
+    pulse: Callable[[], None] = lambda: None,
 ) -> Pin:
     """Identify a run's data, or check that it is still what the pin `previous` identified.
 
     A pin holds the Hub's commit and files under `revision` and `hub`, and the content hashes of
-    local files under `local`.
+    local files under `local`. `pulse` is called often while those are read.
     """
     pin: Pin = {"version": FORMAT_VERSION, "tokenizer": tokenizer.fingerprint}
     if previous and previous["version"] != FORMAT_VERSION:
@@ -50,7 +53,7 @@ def pin_corpus(
             f"The tokenizer {config.tokenizer} is not the one that the run started with. "
             "Restore that one (each checkpoint holds a copy), or start another run."
         )
-    pin["local"] = _identify(find_splits(config), config)
+    pin["local"] = _identify(find_splits(config), config, previous, pulse)
     if previous:
         _refuse_changes(previous["local"], pin["local"], config)
         return previous
@@ -59,12 +62,31 @@ def pin_corpus(
     return pin
 
 
-def open_splits(config: DataConfig, pin: Pin) -> dict[str, Split]:
+def open_splits(config: DataConfig, pin: Pin, pulse: Callable[[], None]) -> dict[str, Split]:
     """The files of `train`, and of `validation` where there is one, as found from here."""
     splits = {name: hub_split(config, pin, name) for name in pin.get("hub", {}) if name != "test"}
     found = find_splits(config)
-    _refuse_changes(pin["local"], _identify(found, config), config)
+    _refuse_changes(pin["local"], _identify(found, config, pin, pulse), config)
     return splits | {name: Split(found[name], of["digest"]) for name, of in pin["local"].items()}
+
+
+def is_same_corpus(config: DataConfig, pin: Pin, pulse: Callable[[], None]) -> bool:
+    """Whether the local files are those of `pin`. It stops at the first that is not."""
+    splits = find_splits(config)
+    if splits.keys() - {"test"} != pin["local"].keys():
+        return False
+    for split, pinned in pin["local"].items():
+        files, then = splits[split], _pinned_hashes(pinned, config)
+        if then and then.keys() != {file.name for file in files}:
+            return False
+        with Hashes(files, _records(config), pulse) as hashes:
+            for file in files:
+                digest = hashes.of(file, pinned.get("piece_bytes"))
+                if then and digest != then[file.name]:
+                    return False
+        if fingerprint({file.name: file.digest for file in files}) != pinned["digest"]:
+            return False
+    return True
 
 
 def hub_split(config: DataConfig, pin: Pin, name: str) -> Split:
@@ -74,13 +96,14 @@ def hub_split(config: DataConfig, pin: Pin, name: str) -> Split:
 
 
 def _records(config: DataConfig) -> Cache:
-    return Cache(cache_root(config) / "listings")
+    return Cache(cache_root(config), "listings")
 
 
 def _list_on_hub(config: DataConfig, records: Cache, preparing: bool) -> Pin:
     splits = (config.train_split, config.val_split, config.test_split)
     key = fingerprint(config.path, config.config, config.revision, splits)
-    known = records.get_json(key)
+    versions = [{"number": 0} | json.loads(record) for record in records.get_all(key)]
+    known = max(versions, key=lambda record: record["number"], default=None)
     # What was prepared is used without asking, because the job may have no network.
     if known and known["prepared"] and not preparing:
         return dict(known["listing"])
@@ -93,43 +116,31 @@ def _list_on_hub(config: DataConfig, records: Cache, preparing: bool) -> Pin:
         log.info(
             "The Hub cannot be reached; using the revision %s from the cache", listing["revision"]
         )
-    if known != (record := {"listing": listing, "prepared": preparing}):
-        records.put_json(key, record)
+    if not known or (known["listing"], known["prepared"]) != (listing, preparing):
+        number = known["number"] + 1 if known else 1
+        records.put_json(key, {"listing": listing, "prepared": preparing, "number": number})
     return listing
 
 
-def _identify(splits: dict[str, list[File]], config: DataConfig) -> dict[str, Any]:
-    """Each split's digest and, to name what changes, its files' hashes."""
+def _identify(
+    splits: dict[str, list[File]], config: DataConfig, pin: Pin | None, pulse: Callable[[], None]
+) -> dict[str, Any]:
+    """Each split's digest and, to name what changes, its files' hashes, made as `pin`'s were."""
     records, identities = _records(config), {}
     for split in sorted(splits.keys() - {"test"}):
-        hashes = _hash_files(splits[split], records)
+        with Hashes(splits[split], records, pulse) as known:
+            pinned = pin and pin["local"].get(split)
+            piece_bytes = pinned.get("piece_bytes") if pinned else known.usual_piece_bytes()
+            hashes = {file.name: known.of(file, piece_bytes) for file in splits[split]}
         identity: dict[str, Any] = {"digest": fingerprint(hashes)}
+        if piece_bytes:
+            identity["piece_bytes"] = piece_bytes
         if len(hashes) <= MOST_FILES_IN_A_PIN:
             identity["files"] = hashes
         elif records.get(identity["digest"]) is None:
             records.put_json(identity["digest"], hashes)
         identities[split] = identity
     return identities
-
-
-def _hash_files(files: list[File], records: Cache) -> dict[str, str]:
-    """Content hashes by name. A file with the size and time that it had before is not read."""
-    key = fingerprint(files[0].location, files[-1].location)
-    known: dict[str, str] = records.get_json(key) or {}
-    stamps = [fingerprint(file.location, file.size, file.modified) for file in files]
-    unread = sum(file.size for file, stamp in zip(files, stamps, strict=True) if stamp not in known)
-    if unread > 5e9:
-        log.info("Reading %.0f GB once, to identify the corpus", unread / 1e9)
-    # A file written this instant could be written again with the same time stamp.
-    settled = time.time_ns() - 50_000_000
-    hashes, remembered = {}, {}
-    for file, stamp in zip(files, stamps, strict=True):
-        hashes[file.name] = file.digest = known.get(stamp) or file.hash_content()
-        if file.modified < settled:
-            remembered[stamp] = hashes[file.name]
-    if remembered != known:
-        records.put_json(key, remembered)
-    return hashes
 
 
 def _pinned_hashes(pinned: dict[str, Any], config: DataConfig) -> dict[str, str]:

@@ -4,8 +4,9 @@ import glob
 import logging
 import os
 import re
+import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -36,6 +37,7 @@ class File:
     size: int
     modified: int = 0
     digest: str | None = None  # Of the content, once the corpus has been pinned.
+    piece_bytes: int | None = None  # If it is larger, the digest is that of its pieces' hashes.
 
     @property
     def remote(self) -> bool:
@@ -52,12 +54,25 @@ class File:
     def __str__(self) -> str:
         return self.location
 
-    def hash_content(self) -> str:
+    def content_digest(self, hash_span: Callable[..., str]) -> str:
+        """`hash_span` takes the start and the length of a piece, or nothing for the whole."""
+        if not self.piece_bytes or self.size <= self.piece_bytes:
+            return hash_span()
+        starts = range(0, self.size, self.piece_bytes)
+        hashes = "".join(hash_span(start, self.piece_bytes) for start in starts)
+        return xxhash.xxh3_64_hexdigest(hashes.encode())
+
+    def hash_content(
+        self, start: int = 0, length: int = sys.maxsize, *, pulse: Callable[[], None] = lambda: None
+    ) -> str:
         hasher = xxhash.xxh3_64()
         try:
             with Path(self.location).open("rb") as stream:
-                while chunk := stream.read(1 << 20):
+                stream.seek(start)
+                while chunk := stream.read(min(length, 1 << 20)):
+                    pulse()
                     hasher.update(chunk)
+                    length -= len(chunk)
         except OSError as error:
             raise InputError(f"Cannot read {self}: {error.strerror}.") from error
         return hasher.hexdigest()
@@ -68,7 +83,9 @@ class File:
             return
         now = _describe(self.location, self.name)
         if (now.size, now.modified) != (self.size, self.modified):
-            if now.size != self.size or self.digest not in (None, self.hash_content()):
+            if now.size != self.size or (
+                self.digest and self.digest != self.content_digest(self.hash_content)
+            ):
                 raise InputError(f"{self} was edited while the run was reading it. Restore it.")
             self.modified = now.modified
 

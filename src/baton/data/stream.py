@@ -33,7 +33,7 @@ class Stream:
     ) -> None:
         self._config, self._tokenizer, self._stop, self._threads = config, tokenizer, stop, threads
         self.downloader = Downloader(config.retry_minutes, stop)
-        self.splits = open_splits(config, pin)
+        self.splits = open_splits(config, pin, stop.check)
         holds_out = "validation" not in self.splits
         self.sources = {
             name: self._open(split, holds_out and name == "train")

@@ -46,7 +46,7 @@ class TextSource:
     ) -> None:
         reading = (config.text_field, config.rows, config.encoding, config.delimiter)
         name = fingerprint(FORMAT_VERSION, split.digest, config.source, reading)
-        self.cache = Cache(cache_root(config) / name)
+        self.cache = Cache(cache_root(config), name)
         self._tokenizer, self._stop, self._threads = tokenizer, stop, threads
         self._parts = Parts(split.files, config, downloader, self._remember)
         self._indexes: dict[tuple[int, int], dict[str, Any]] = {}

@@ -144,7 +144,7 @@ def _fetch(name: str) -> Path:
         paths = [repo.download(file, quiet=True) for file in present(*_SETTINGS_FILES) + files]
         return paths[-1].parent
     except FetchFailed as error:
-        if error.status in (401, 403, 404):
+        if error.status in (401, 403, 404) and not error.from_cdn:
             raise InputError(
                 f"The tokenizer {name} is not a folder, and the Hub answers {error.status} for it. "
                 "Check the spelling; for a gated or private model, set HF_TOKEN."

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from baton.config.checks import check_batch
 from baton.config.schema import Config, TrainerConfig
-from baton.data.cache import cache_root
+from baton.data.cache import cache_root, writable
 from baton.doctor import GPUS, RANKS, RESUME, Check, verdicts
 from baton.doctor.folders import Folder, check_folder
 from baton.doctor.trials import Trials, shortened
@@ -80,10 +80,11 @@ def _scratch_folders(
     run, data = Run.of(config), config.datamodule
     warning = jobs.warning_seconds({"timeout_min": 60} | settings)
     tokens = (config.trainer.max_steps or 0) * data.batch_size * data.seq_len
+    cache = writable(cache_root(data)).absolute()
     folders = [
         Folder("run folder", str(run.path), "run_dir=", checkpoints_need(run, config)),
         # Ids and compressed text, if no token is read twice.
-        Folder("cache", str(cache_root(data).absolute()), "datamodule.cache_dir=", 4 * tokens),
+        Folder("cache", str(cache), "datamodule.cache_dir=", 4 * tokens, needs_locks=False),
     ]
     folders[0].checkpoint, folders[0].warning_seconds = cost.checkpoint_bytes(config), warning
     unusable = []

@@ -31,6 +31,7 @@ class Folder:
     needed: int  # bytes over the whole run
     checkpoint: int = 0  # bytes that must be written within `warning_seconds`
     warning_seconds: float = 0
+    needs_locks: bool = True
 
 
 def check_folder(folder: Folder, ranks: Ranks) -> list[Check]:
@@ -41,6 +42,8 @@ def check_folder(folder: Folder, ranks: Ranks) -> list[Check]:
         "free space": _space,
         "write rate": _write_rate,
     }
+    if not folder.needs_locks:
+        del tests["locks"]
     checks = []
     for name, test in tests.items():
         try:

@@ -15,6 +15,7 @@ from baton.config.schema import PARTS, Config, ModelConfig
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
+from baton.launch.moved_data import run_on_same_data
 from baton.runs.directory import Run
 from baton.runs.stored_config import stored_config
 
@@ -31,8 +32,15 @@ def resolve(composed: DictConfig) -> Config:
         return config  # `baton resume`: the stored config has been through what follows
     changed = _changes_from_experiment(config)
     name = Path("logs", folder, identity.run_name(changed))
+    placed = _placed(composed, config.run_dir or str(name), changed)
+    if not config.run_dir and (begun := run_on_same_data(placed)):
+        return _placed(composed, str(begun.path), changed)
+    return placed
+
+
+def _placed(composed: DictConfig, run_dir: str, changed: identity.Changes) -> Config:
     composed = copy.deepcopy(composed)
-    composed.run_dir = parse.literal(parse.absolute(config.run_dir or str(name)))
+    composed.run_dir = parse.literal(parse.absolute(run_dir))
     config = _typed(composed)  # again, now that `${run_dir}` has a value
     if config.init_from:
         _adopt_pretrained(config, changed)

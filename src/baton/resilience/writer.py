@@ -203,7 +203,7 @@ class CheckpointWriter:
                 shutil.rmtree(staged.path, ignore_errors=True)
             raise BatonError(
                 f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are "
-                "untouched. Make room or mend the folder, then run the same command to resume."
+                "untouched. Make room or mend the folder, and the run can resume."
             ) from None
 
 

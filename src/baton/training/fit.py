@@ -1,10 +1,12 @@
 """One rank's attempt at the run that a config describes. No torch until there is work to do."""
 
 import gc
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 
 from baton.config.schema import Config
+from baton.data.corpus import open_splits
 from baton.errors import Interrupted
 from baton.hardware import rendezvous
 from baton.hardware.layout import share_cores
@@ -15,6 +17,7 @@ from baton.runs import log as run_log
 from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
 from baton.training import messages
+from baton.training.long_work import on_some_ranks
 from baton.training.startup import Startup, changed_callbacks, open_run, pin_inputs
 
 
@@ -27,7 +30,7 @@ def run_attempt(config: Config, layout: Layout) -> int:
         ranks, run = rendezvous.join(layout, config.trainer), Run.of(config)
         limits, minutes = Limits(**asdict(config.requeue)), config.trainer.watchdog_minutes
         attempt = RunAttempt(run, ranks, limits, minutes, messages.known_cause)
-        attempt.how_to_continue = messages.how_to_continue(run)
+        attempt.how_to_continue = messages.how_to_continue(config)
         with suppress(Exception, Interrupted), attempt:
             _train(config, attempt)
     finally:
@@ -43,18 +46,25 @@ def _train(config: Config, attempt: RunAttempt) -> None:
     if attempt.checkpoint and attempt.progress.finished(settings.max_steps, settings.max_epochs):
         attempt.settle_as_finished()
         if ranks.is_first:
-            messages.mention_new_inputs(config, attempt.checkpoint)
+            messages.mention_new_inputs(config, attempt.checkpoint, attempt.watchdog)
         return
     attempt.begin(settings.max_steps)
 
-    def start_up() -> Startup:
-        startup = pin_inputs(config, attempt.checkpoint)
+    def start_up(pulse: Callable[[], None]) -> Startup:
+        startup = pin_inputs(config, attempt.checkpoint, pulse=pulse)
         if change := changed_callbacks(config):
             attempt.note_change(change)
         open_run(attempt.run, startup)
         return startup
 
-    startup = ranks.on_rank_zero(start_up)
+    startup = on_some_ranks(attempt, ranks.is_first, start_up)[0]
+    assert startup
+    attempt.how_to_continue = messages.how_to_continue(config)  # now that the config is stored
+    if startup.pin and ranks.layout.nodes > 1:  # each may have a copy of the corpus to hash
+        hashes = ranks.layout.local_rank == 0 and not ranks.is_first
+        on_some_ranks(
+            attempt, hashes, lambda p: bool(open_splits(config.datamodule, startup.pin, p))
+        )
     from baton.training.assembly import assemble
 
     gc.enable()

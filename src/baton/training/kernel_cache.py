@@ -17,7 +17,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from baton.config.schema import Config
-from baton.data.cache import cache_root, fingerprint
+from baton.data.cache import cache_root, fingerprint, writable
 from baton.runs.atomic import replacing
 
 log = logging.getLogger(__name__)
@@ -42,9 +42,10 @@ class KernelCache(Callback):
         self._scratch.enter_context(fresh_cache())
         # Or a stored kernel would write its tuning to this folder, from a job that has none such.
         self._scratch.enter_context(inductor.patch(autotune_local_cache=False))
-        self._folder, self._archive = Path(cache_dir()), self._archive_for(trainer)
+        self._folder, shared = Path(cache_dir()), self._archive_for(trainer)
+        self._archive = writable(shared.parents[1], shared.parent.name) / shared.name
         try:
-            with zipfile.ZipFile(self._archive) as archive:
+            with zipfile.ZipFile(self._archive if self._archive.exists() else shared) as archive:
                 archive.extractall(self._folder)
         except (OSError, zipfile.BadZipFile, zlib.error):  # none yet, or a damaged one
             shutil.rmtree(self._folder)

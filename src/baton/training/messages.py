@@ -2,19 +2,27 @@
 
 import errno
 import logging
+import os
+import re
 import shutil
 import sys
 import textwrap
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
+from baton.config import identity
 from baton.config.schema import Config
 from baton.errors import InputError
 from baton.hardware.rendezvous import NCCL_FAILED
+from baton.resilience import signals
 from baton.resilience.failures import is_nccl_error, is_out_of_memory, one_line
+from baton.resilience.watchdog import Watchdog
+from baton.runs import stored_config
 from baton.runs.attempts import Attempt
 from baton.runs.checkpoints import Checkpoint
 from baton.runs.directory import Run, as_typed
+from baton.threads import Stopped
 from baton.training.startup import changed_callbacks, pin_inputs
 
 log = logging.getLogger(__name__)
@@ -38,24 +46,61 @@ def after_finish(run: Run, attempt: Attempt, sample: str, needs_trust: bool) -> 
     log.info("\nNext:%s", "".join(f"\n  {_scripts()}{command}" for command in commands))
 
 
-def mention_new_inputs(config: Config, checkpoint: Checkpoint) -> None:
+def mention_new_inputs(config: Config, checkpoint: Checkpoint, watchdog: Watchdog) -> None:
     """For a run that was finished already: the user may have meant to train on what is new."""
+
+    def pulse() -> None:
+        watchdog.feed(starting=True)
+        if signals.received():
+            raise Stopped
+
     if change := changed_callbacks(config):
         log.warning("%s", change)
     try:
-        pin_inputs(config, checkpoint)
+        with suppress(Stopped):
+            pin_inputs(config, checkpoint, pulse=pulse)
     except InputError as error:
         log.warning("%s", error)
 
 
-def how_to_continue(run: Run) -> str:
-    return f"run the same command again, or: {_scripts()}baton resume {run}"
+def how_to_continue(config: Config) -> str:
+    """A path that belongs to this job will be another in the next one, or gone."""
+    run, movable = Run.of(config), identity.movable_paths(config)
+    if not (run.path / stored_config.FILE).exists():
+        return "run the same command again"
+    values = identity.result_values(config) | movable
+    passing = {name: value for name, value in values.items() if _is_this_jobs(value)}
+    # A corpus may move, but its files' names are part of it.
+    moving = [
+        name
+        for name, place in movable.items()
+        if name in passing and not (Path(place).is_file() and _has_job_id(Path(place).name))
+    ]
+    resume = f"{_scripts()}baton resume {run}" + "".join(f" {name}=NEW_PLACE" for name in moving)
+    if needed := sorted(passing.keys() - {*moving, "init_from"}):
+        return f"keep {', '.join(passing[name] for name in needed)} in place, and run: {resume}"
+    # A run that Baton named after its data is found again. One that the user named is not.
+    is_named_by_job = _has_job_id(str(run).partition("datamodule.")[0])
+    if "init_from" in passing or is_named_by_job:
+        return f"run: {resume}"
+    return f"run the same command again, or: {resume}"
+
+
+def _is_this_jobs(value: object) -> bool:
+    if not isinstance(value, str) or "/" not in value:
+        return False
+    scratch = os.environ.get("SLURM_TMPDIR")
+    return _has_job_id(value) or bool(scratch and Path(value).absolute().is_relative_to(scratch))
+
+
+def _has_job_id(text: str) -> bool:
+    return os.environ.get("SLURM_JOB_ID") in re.findall(r"\d+", text)
 
 
 def known_cause(error: Exception) -> str | None:
     """A message for the failures whose traceback would not help."""
     if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-        return f"{error}. Make room or mend the folder, then run the same command to resume."
+        return f"{error}. Make room or mend the folder, and the run can resume."
     nccl = f"{NCCL_FAILED}: {one_line(error)} " if is_nccl_error(error) else ""
     if is_out_of_memory(error):
         return (

@@ -1,7 +1,9 @@
 """Rank 0's work before training: pin the inputs, and store the config."""
 
+import glob
 import logging
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -51,7 +53,12 @@ class Startup:
         )
 
 
-def pin_inputs(config: Config, checkpoint: Checkpoint | None, preparing: bool = False) -> Startup:
+def pin_inputs(
+    config: Config,
+    checkpoint: Checkpoint | None,
+    preparing: bool = False,
+    pulse: Callable[[], None] = lambda: None,
+) -> Startup:
     """Fetch what a new run needs, or check that a resumed one still has the same inputs."""
     name = config.datamodule.tokenizer
     source = None
@@ -69,9 +76,20 @@ def pin_inputs(config: Config, checkpoint: Checkpoint | None, preparing: bool = 
         source.fetch()
     if config.datamodule.node:
         return Startup(config, checkpoint, {}, source)
+    if checkpoint:
+        _require_its_files(config)
     previous = checkpoint.pin() if checkpoint else None
-    pin = pin_corpus(config.datamodule, tokenizer, previous, preparing=preparing)
+    pin = pin_corpus(config.datamodule, tokenizer, previous, preparing=preparing, pulse=pulse)
     return Startup(config, checkpoint, pin, source)
+
+
+def _require_its_files(config: Config) -> None:
+    for name, place in identity.movable_paths(config).items():
+        if name != "datamodule.tokenizer" and not (Path(place).exists() or glob.has_magic(place)):
+            raise InputError(
+                f"No files matched {name}={place}. If they have moved: "
+                f"baton resume {Run.of(config)} {name}=NEW_PLACE"
+            )
 
 
 def with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
@@ -108,6 +126,7 @@ def open_run(run: Run, startup: Startup) -> None:
     lengthened = stored_config.check_run(config)
     if startup.checkpoint:
         log.info("Run %s: resuming from step %d.", run, progress.step)
+        _mention_moves(run, config)
     else:
         source = f", with the weights of {config.init_from}" if config.init_from else ""
         log.info("Run %s: starting from step 0%s.", run, source)
@@ -119,6 +138,13 @@ def open_run(run: Run, startup: Startup) -> None:
             _schedule(lengthened, startup),
         )
     stored_config.store_config(config)
+
+
+def _mention_moves(run: Run, config: Config) -> None:
+    before = identity.movable_paths(stored_config.stored_config(run) or config)
+    for name, place in identity.movable_paths(config).items():
+        if before.get(name, place) != place:
+            log.info("%s has moved from %s to %s.", name, before[name], place)
 
 
 def _schedule(lengthened: identity.Changes, startup: Startup) -> str:

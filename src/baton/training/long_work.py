@@ -1,0 +1,49 @@
+"""Work before the first step that may outlast the watchdog, a collective's timeout or the job."""
+
+import signal
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from baton.errors import BatonError, Interrupted
+from baton.resilience import signals
+from baton.resilience.attempt import RunAttempt
+
+T = TypeVar("T")
+
+PULSE_SECONDS = 1.0
+
+
+def on_some_ranks(
+    attempt: RunAttempt, is_worker: bool, work: Callable[[Callable[[], None]], T]
+) -> list[T | None]:
+    """Every rank's result. While `work` keeps calling its argument, all live and hear signals."""
+    agreed_at = time.monotonic()
+
+    def is_anyone_working(is_working: bool) -> bool:
+        stop_signal, anyone = attempt.ranks.all_reduce_max(signals.received(), is_working)
+        attempt.watchdog.feed(starting=True)
+        if stop_signal and anyone:
+            raise Interrupted(signal.Signals(stop_signal).name)
+        return bool(anyone)
+
+    def pulse() -> None:
+        nonlocal agreed_at
+        if time.monotonic() - agreed_at >= PULSE_SECONDS:
+            is_anyone_working(True)
+            agreed_at = time.monotonic()
+
+    def wait_for_the_others() -> None:
+        while is_anyone_working(False):
+            pass
+
+    def take_part() -> T | None:
+        try:
+            result = work(pulse) if is_worker else None
+        except (BatonError, OSError):  # which all ranks will raise
+            wait_for_the_others()
+            raise
+        wait_for_the_others()
+        return result
+
+    return attempt.ranks.on_each(take_part)

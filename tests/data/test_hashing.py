@@ -1,0 +1,80 @@
+"""Hashing that takes longer than the watchdog allows, or than a job lasts."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import xxhash
+
+from baton.data import hashing
+from baton.data.corpus import pin_corpus
+from baton.data.files import File
+from baton.data.tokenizer import load_tokenizer
+from baton.errors import InputError
+from baton.resilience.watchdog import Watchdog
+from baton.runs.attempts import History
+from baton.training import long_work
+from tests.data.corpora import digests, files_config, make_texts, write
+
+BYTES = load_tokenizer("bytes")
+
+
+def old_file(path, seed=0):
+    os.utime(write(path, make_texts(40, seed)), (1, 1))
+    return path
+
+
+@pytest.mark.parametrize(("files", "piece_bytes"), [(1, 500), (12, 1 << 30)])
+def test_stopped_attempts_read_nothing_twice_and_feed_the_watchdog(
+    stoppable, workdir, monkeypatch, files, piece_bytes
+):
+    for number in range(files):
+        old_file(workdir / "text" / f"{number}.txt", number)
+    read, fed, hash_content, feed = [], [], File.hash_content, Watchdog.feed
+
+    def stop_at_every_fifth(file, *span, pulse):
+        fed.clear()
+        digest = hash_content(file, *span, pulse=pulse)
+        read.append((file.name, span, bool(fed)))
+        if len(read) % 5 == 0:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return digest
+
+    monkeypatch.setattr(hashing, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(long_work, "PULSE_SECONDS", 0)
+    monkeypatch.setattr(File, "hash_content", stop_at_every_fifth)
+    monkeypatch.setattr(Watchdog, "feed", lambda *a, **k: fed.append(feed(*a, **k)))
+    argv = ["experiment=debug", "datamodule=files", "datamodule.path=text", "run_dir=run"]
+    results = [stoppable(*argv, "trainer.max_steps=2") for _ in range(3)]
+    assert [result.code for result in results] == [138, 138, 0]
+    assert "baton resume" not in results[0].err  # it has no stored config yet
+    assert [each.cause for each in History(Path("run")).read()] == ["SIGUSR1"] * 2 + ["finished"]
+    assert len(set(read)) == len(read) > 10 and all(was_fed for *_, was_fed in read)
+
+
+def test_progress_is_stored_as_it_goes_so_that_a_kill_loses_little(tmp_path, monkeypatch):
+    monkeypatch.setattr(hashing, "PIECE_BYTES", 500)
+    monkeypatch.setattr(hashing, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(hashing.Hashes, "__exit__", lambda *_: None)
+    config = files_config(old_file(tmp_path / "a.txt"))
+    pin = pin_corpus(config, BYTES)
+    monkeypatch.delattr(File, "hash_content")
+    assert pin_corpus(config, BYTES) == pin
+
+
+def test_a_large_file_is_checked_as_it_was_pinned(tmp_path, monkeypatch):
+    path = old_file(tmp_path / "a.txt")
+    whole = pin_corpus(config := files_config(path), BYTES)
+    assert whole["local"]["train"]["files"] == {
+        "a.txt": xxhash.xxh3_64_hexdigest(path.read_bytes())
+    }
+    monkeypatch.setattr(hashing, "PIECE_BYTES", 500)
+    assert pin_corpus(config, BYTES) == whole  # so its cached tokens are found
+    copy = files_config(old_file(tmp_path / "copy" / "a.txt"))
+    in_pieces = pin_corpus(copy, BYTES)
+    assert in_pieces != whole and digests(config, pin=in_pieces) == digests(copy, pin=whole)
+    write(path, path.read_bytes()[:-1] + b"!")
+    for pin in (whole, in_pieces):
+        with pytest.raises(InputError, match=r"a\.txt was edited"):
+            pin_corpus(config, BYTES, pin)
