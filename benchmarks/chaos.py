@@ -1,109 +1,244 @@
-"""Interrupt a 2-rank FSDP run at random, and check that it ends as an undisturbed one does.
+"""Harm runs at random moments, and check that each ends as an undisturbed one does.
 
-    python -m benchmarks.chaos --interruptions 100
+    python -m benchmarks.chaos --faults 500
 
-The seed fixes the signals, their targets and the moments aimed at; where in a step each lands is
-up to the machine. A run that finishes early is checked, and the drill goes on with a new one.
+The seed fixes the faults, their targets and the moments aimed at; where each lands is up to the
+machine. A run that finishes early is checked, and the drill goes on with a new one.
 """
 
 import argparse
+import os
 import random
 import shutil
 import signal
-import subprocess
 import tempfile
+import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
-from baton.runs.attempts import History
 from baton.runs.checkpoints import saved_steps
-from benchmarks.common import BATON, ENVIRONMENT, print_table, train
-from tests.support import assert_same_run, small_run, write_corpus
+from benchmarks.common import print_table
+from benchmarks.forked import STARTING, STEPS, VALIDATION, Command
+from tests.support import assert_same_run, column, small_run, write_corpus
 
-SIGNALS = ["SIGTERM", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGKILL", "SIGKILL"]
-TARGETS = ["the launcher", "rank 0", "rank 1", "all"]
-MOMENTS = ["starting", "training", "training", "saving", "saving"]
+SAVING, BETWEEN = "saving", "between attempts"
+PHASES = [STARTING, STEPS, VALIDATION, SAVING]
+SHORT_STOP, LONG_STOP = "Suspended briefly", "Suspended past the watchdog"
+DAMAGE = "Checkpoint damaged"
+# How often each is drawn.
+FAULTS = {"SIGTERM": 2, "SIGUSR1": 2, "SIGUSR2": 2, "SIGINT": 2, "SIGHUP": 2, "SIGKILL": 6}
+FAULTS |= {SHORT_STOP: 2, LONG_STOP: 1, DAMAGE: 3}
+# The most that a loss may differ from that of a run on another number of ranks.
+ROUNDING = 1e-4
 
-
-def await_moment(moment: str, run: Path, process: psutil.Popen, delay: float) -> None:
-    """`delay`, from 0 to 1, spreads the interruptions over the moment."""
-
-    def wait(condition) -> None:
-        while process.poll() is None and not condition():
-            time.sleep(0.002)
-
-    log = run / "train.log"
-    offset = log.stat().st_size if log.exists() else 0
-    wait(lambda: len(process.children()) == 2)
-    if moment == "starting":
-        time.sleep(4 * delay)
-        return
-    wait(lambda: log.exists() and b"tokens a step" in log.read_bytes()[offset:])
-    time.sleep(delay)
-    if moment == "saving":
-        wait(lambda: any(run.glob("checkpoints/.step_*.tmp")))
-        time.sleep(0.15 * delay)
+_OWN = ["+model._target_=benchmarks.own_code.Net"]
+_OWN += ["+optimizer._target_=benchmarks.own_code.Optimizer"]
+_ONE_AT_A_TIME = threading.Lock()  # building a model changes torch's global state
 
 
-def interrupt(command: list[str], run: Path, chance: random.Random) -> tuple[str, str] | None:
-    """One attempt. Returns what it was sent and when, or None if the run finished first."""
-    name, target, moment = map(chance.choice, (SIGNALS, TARGETS, MOMENTS))
-    process = psutil.Popen(
-        command, env=ENVIRONMENT, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+@dataclass
+class Setup:
+    name: str
+    overrides: list[str]
+    ranks: list[int]  # each attempt draws one
+
+
+SETUPS = [
+    # Dropout's masks depend on the rank. 10 sequences do not divide among 3.
+    Setup("GPT on 1, 2 or 3 ranks", ["model.dropout=0", "datamodule.batch_size=10"], [1, 2, 3]),
+    Setup("GPT and Muon on 2 ranks", ["optimizer=muon"], [2]),
+    Setup("Own network and optimizer on 2 ranks", _OWN, [2]),
+    Setup("Own network and optimizer on 1 rank", _OWN, [1]),
+]
+
+
+class Drill:
+    """One setup's runs. `hits` counts the faults by kind and by where they landed."""
+
+    def __init__(self, setup: Setup, folder: Path, steps: int, seed: int, watchdog: float) -> None:
+        folder.mkdir(parents=True)
+        self.setup, self.folder, self.run, self.watchdog = setup, folder, folder / "run", watchdog
+        shared = small_run(write_corpus(folder))
+        if setup.overrides[0].startswith("+model"):
+            shared = [each for each in shared if not each.startswith("model.")]
+        self.overrides = [*shared, *setup.overrides, f"trainer.max_steps={steps}"]
+        self.overrides += ["datamodule.micro_batch_size=3"]
+        self.overrides += ["checkpoint.keep_last=2", f"trainer.watchdog_minutes={watchdog / 60}"]
+        self.chance = random.Random(f"{seed} {setup.name}")
+        self.hits: Counter[tuple[str, str]] = Counter()
+        self.runs = self.attempts = self.reshapes = 0
+        self.furthest_apart = 0.0
+        self._trained_on: int | None = None  # how many ranks made the run's latest steps
+        self._starting_seconds = 0.0
+
+    def perform(self, faults: int) -> "Drill":
+        reference = self.folder / "reference"
+        began = time.monotonic()
+        with self._start(reference, self.setup.ranks[0]) as command:
+            command.wait_until(lambda: command.phase != STARTING)
+            self._starting_seconds = time.monotonic() - began
+            assert command.wait() == 0, command.output.read_text()
+        while self.hits.total() < faults:
+            while not self._attempt(faults):
+                self.attempts += 1
+            with _ONE_AT_A_TIME:
+                self._judge(reference)
+            shutil.rmtree(self.run)
+            self.runs, self.attempts, self._trained_on = self.runs + 1, self.attempts + 1, None
+        return self
+
+    def _start(self, run: Path, ranks: int) -> Command:
+        argv = [*self.overrides, f"trainer.devices={ranks}", f"run_dir='{run}'"]
+        return Command(argv, self.folder / "output.txt")
+
+    def _attempt(self, faults: int) -> bool:
+        """Harm it until it ends, or until there have been enough. Whether the run finished."""
+        while (fault := self._draw(faults)) == DAMAGE:
+            self.hits[DAMAGE, BETWEEN] += self._damage()
+        ranks, code = self.chance.choice(self.setup.ranks), 0
+        with self._start(self.run, ranks) as command:
+            while fault in (SHORT_STOP, LONG_STOP):
+                if phase := self._await_moment(command):
+                    self._suspend(command, fault)
+                    self.hits[fault, phase] += command.is_alive
+                fault = self._draw(faults, is_running=True)
+            if fault and (phase := self._await_moment(command)):
+                self._send(command, signal.Signals[fault])
+                code = command.wait()
+            else:  # nothing but a signal may end it early: not the watchdog, after a suspension
+                assert command.wait() == 0, command.output.read_text()
+        if command.phase != STARTING:
+            self.reshapes += self._trained_on not in (None, ranks)
+            self._trained_on = ranks
+        if code:  # or else it came too late to touch the run
+            self._check_stop(fault, code, command)
+            self.hits[fault, phase] += 1
+        return not code
+
+    def _draw(self, faults: int, is_running: bool = False) -> str | None:
+        kinds = {kind: n for kind, n in FAULTS.items() if not (is_running and kind == DAMAGE)}
+        is_enough = self.hits.total() >= faults
+        return None if is_enough else self.chance.choices([*kinds], [*kinds.values()])[0]
+
+    def _await_moment(self, command: Command) -> str | None:
+        """Aim at a phase. Returns the one that the run is in by then, or None if it has ended."""
+
+        def phase() -> str | None:
+            # A killed save's folder stays until start-up clears it away.
+            is_saving = command.phase != STARTING and any(self.run.glob("checkpoints/.step_*.tmp"))
+            return SAVING if is_saving else command.phase
+
+        aim, delay = self.chance.choice(PHASES), self.chance.random()
+        if aim == STARTING and command.phase == STARTING:
+            command.watch(delay * self._starting_seconds)
+        else:
+            command.wait_until(lambda: command.phase != STARTING)
+            command.watch(0.15 * self.chance.random())
+            command.wait_until(lambda: aim == STARTING or phase() == aim)
+            command.watch(0.01 * delay)
+        return phase() if command.is_alive else None
+
+    def _send(self, command: Command, number: signal.Signals) -> None:
+        """To the launcher, to one rank, or to the whole process group."""
+        targets = [command.pid, *command.ranks, -command.pid]
+        with suppress(ProcessLookupError):
+            os.kill(targets[int(self.chance.random() * len(targets))], number)
+
+    def _suspend(self, command: Command, fault: str) -> None:
+        seconds = self.chance.random() * 0.5 + (self.watchdog + 0.5) * (fault == LONG_STOP)
+        with suppress(ProcessLookupError):
+            os.killpg(command.pid, signal.SIGSTOP)
+            command.watch(seconds)
+            os.killpg(command.pid, signal.SIGCONT)
+
+    def _damage(self) -> bool:
+        """One file of the newest checkpoint, if that is whole and so is one to fall back on."""
+        newest = list(saved_steps(self.run / "checkpoints").values())[:2]
+        is_latest = newest and newest[0].path == (self.run / "checkpoints" / "latest").resolve()
+        if not is_latest or len(newest) < 2 or any(checkpoint.verify() for checkpoint in newest):
+            return False
+        files = [path for path in newest[0].path.rglob("*") if path.is_file()]
+        file = self.chance.choice(sorted(path for path in files if path.stat().st_size))
+        content = bytearray(file.read_bytes())
+        place, how = self.chance.randrange(len(content)), self.chance.choice(["flip", "cut", "rm"])
+        content[place] ^= 0xFF
+        file.unlink()
+        if how != "rm":
+            file.write_bytes(content[:place] if how == "cut" else content)
+        return True
+
+    def _check_stop(self, fault: str, code: int, command: Command) -> None:
+        """Any signal but KILL is answered, with every completed step saved."""
+        said = f"after {fault}, with exit code {code}:\n{command.output.read_text()}"
+        assert "Watchdog" not in said, f"The watchdog fired {said}"
+        if fault == "SIGKILL":
+            assert code == -signal.SIGKILL or "killed by SIGKILL" in said, f"It failed {said}"
+            return
+        assert code == 128 + signal.Signals[fault], f"It did not stop in order {said}"
+        if command.phase != STARTING:
+            done = max(map(int, column(self.run, "step")), default=0)
+            assert done <= max(saved_steps(self.run / "checkpoints")), f"Steps were lost {said}"
+
+    def _judge(self, reference: Path) -> None:
+        if len(self.setup.ranks) == 1:
+            assert_same_run(self.run, reference)
+            return
+        for name in ("step", "epoch", "tokens", "lr", "batch_digest"):
+            assert column(self.run, name) == column(reference, name), f"{name} differs"
+        for name in ("train/loss", "val/loss"):
+            for pair in zip(column(self.run, name), column(reference, name), strict=True):
+                if any(pair):
+                    gap = abs(float(pair[0]) - float(pair[1]))
+                    assert gap <= ROUNDING, f"{name} differs by {gap:.1e}"
+                    self.furthest_apart = max(self.furthest_apart, gap)
+
+
+def report(drills: list[Drill]) -> None:
+    hits, places = sum((drill.hits for drill in drills), Counter()), [*PHASES, BETWEEN]
+    print_table(
+        ["Fault", *(place.capitalize() for place in places)],
+        ([fault, *(hits[fault, place] or "" for place in places)] for fault in FAULTS),
     )
-    await_moment(moment, run, process, chance.random())
-    ranks = [] if process.poll() is not None else sorted(process.children(), key=lambda p: p.pid)
-    victims = {"the launcher": [process], "rank 0": ranks[:1], "rank 1": ranks[1:]}
-    for victim in victims.get(target, [process, *ranks]):
-        with suppress(psutil.NoSuchProcess):
-            victim.send_signal(signal.Signals[name])
-    said = process.communicate(timeout=120)[1].decode()  # the pipe closes with the last rank
-    if process.returncode == 0:
-        return None
-    if name != "SIGKILL":
-        assert process.returncode == 128 + signal.Signals[name], said
-        lost = History(run).read()[-1].step - max(saved_steps(run / "checkpoints"))
-        assert lost == 0, f"{lost} completed steps were lost:\n{said}"
-    return name, moment
 
+    def verdict(drill: Drill) -> str:
+        if len(drill.setup.ranks) == 1:
+            return "The same weights and series, bit for bit"
+        return (
+            f"The same batches, and losses within {drill.furthest_apart:.0e}, "
+            f"through {drill.reshapes} changes of ranks"
+        )
 
-def drill(folder: Path, interruptions: int, steps: int, seed: int) -> tuple[Counter, int]:
-    overrides = [*small_run(write_corpus(folder)), "trainer.devices=2", "checkpoint.keep_last=1"]
-    overrides += [f"trainer.max_steps={steps}", "optimizer=muon"]
-    reference, run = folder / "reference", folder / "run"
-    train(reference, *overrides)
-    chance, landed, runs = random.Random(seed), Counter(), 0
-    while landed.total() < interruptions:
-        while landed.total() < interruptions and (
-            blow := interrupt([*BATON, *overrides, f"run_dir={run}"], run, chance)
-        ):
-            landed[blow] += 1
-        train(run, *overrides)
-        assert_same_run(run, reference)
-        shutil.rmtree(run)
-        runs += 1
-    return landed, runs
+    print_table(
+        ["Setup", "Faults", "Attempts", "Runs", "Against the undisturbed run"],
+        ([d.setup.name, d.hits.total(), d.attempts, d.runs, verdict(d)] for d in drills),
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--interruptions", type=int, default=100)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--faults", "--interruptions", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=100, help="of each run")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--watchdog", type=float, default=4, help="seconds; more on a busy machine")
+    parser.add_argument("--at_once", type=int, default=len(SETUPS), help="setups side by side")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        landed, runs = drill(Path(folder), args.interruptions, args.steps, args.seed)
-    moments = list(dict.fromkeys(MOMENTS))
-    print_table(
-        ["Signal", *(f"While {moment}" for moment in moments)],
-        ([name, *(landed[name, moment] for moment in moments)] for name in dict.fromkeys(SIGNALS)),
-    )
-    print(f"{landed.total()} interruptions, in {runs} run(s) of {args.steps} steps.")
-    print("Weights, CSV and TensorBoard series equal the undisturbed run's, bit for bit.")
+    os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    folder, began = Path(tempfile.mkdtemp(prefix="chaos-")).resolve(), time.monotonic()
+    print(f"If a check fails, its run stays in {folder}.", flush=True)
+
+    def perform(number: int) -> Drill:
+        drill = Drill(SETUPS[number], folder / str(number), args.steps, args.seed, args.watchdog)
+        return drill.perform(len(range(number, args.faults, len(SETUPS))))
+
+    with ThreadPoolExecutor(args.at_once) as pool:
+        drills = list(pool.map(perform, range(len(SETUPS))))
+    shutil.rmtree(folder)
+    report(drills)
+    print(f"{args.faults} faults in {(time.monotonic() - began) / 60:.1f} minutes.")
 
 
 if __name__ == "__main__":
