@@ -61,7 +61,8 @@ class Drill:
 
     def __init__(self, setup: Setup, folder: Path, steps: int, seed: int, watchdog: float) -> None:
         folder.mkdir(parents=True)
-        self.setup, self.folder, self.run, self.watchdog = setup, folder, folder / "run", watchdog
+        self.setup, self.steps, self.watchdog = setup, steps, watchdog
+        self.folder, self.run = folder, folder / "run"
         shared = small_run(write_corpus(folder))
         if setup.overrides[0].startswith("+model"):
             shared = [each for each in shared if not each.startswith("model.")]
@@ -108,7 +109,9 @@ class Drill:
                 fault = self._draw(faults, is_running=True)
             if fault and (phase := self._await_moment(command)):
                 self._send(command, signal.Signals[fault])
+                left = self.steps - self._logged_step()
                 code = command.wait()
+                assert code or left <= 2, f"{fault} went unheard, with {left} steps to go"
             else:  # nothing but a signal may end it early: not the watchdog, after a suspension
                 assert command.wait() == 0, command.output.read_text()
         if command.phase != STARTING:
@@ -180,8 +183,11 @@ class Drill:
             return
         assert code == 128 + signal.Signals[fault], f"It did not stop in order {said}"
         if command.phase != STARTING:
-            done = max(map(int, column(self.run, "step")), default=0)
-            assert done <= max(saved_steps(self.run / "checkpoints")), f"Steps were lost {said}"
+            saved = max(saved_steps(self.run / "checkpoints"), default=0)
+            assert self._logged_step() <= saved, f"Steps were lost {said}"
+
+    def _logged_step(self) -> int:
+        return len(column(self.run, "step"))
 
     def _judge(self, reference: Path) -> None:
         if len(self.setup.ranks) == 1:

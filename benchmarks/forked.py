@@ -20,7 +20,8 @@ from typing import NoReturn
 STARTING, STEPS, VALIDATION = "start-up", "steps", "validation"
 _RANK = "baton.launch.rank"
 _IMPORTED = [
-    "benchmarks.chaos",
+    "benchmarks.forked",
+    "tests.support",
     "baton.cli",
     "baton.launch.compose",
     "baton.launch.train",
