@@ -6,6 +6,7 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 
@@ -46,6 +47,7 @@ def test_locks_that_fail_or_keep_nobody_out(folder, monkeypatch, flock, cause):
     monkeypatch.setattr(folders.fcntl, "flock", flock)
     ((name, detail),) = failures(folder).items()
     assert name == "disk: locks" and cause in detail
+    assert not failures(replace(folder, path=mkdtemp(dir=folder.path), needs_locks=False))
 
 
 def test_a_rename_that_deletes_first(folder, monkeypatch):

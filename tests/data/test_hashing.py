@@ -2,7 +2,11 @@
 
 import os
 import signal
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import xxhash
@@ -11,7 +15,7 @@ from baton.data import hashing
 from baton.data.corpus import pin_corpus
 from baton.data.files import File
 from baton.data.tokenizer import load_tokenizer
-from baton.errors import InputError
+from baton.errors import InputError, Interrupted
 from baton.resilience.watchdog import Watchdog
 from baton.runs.attempts import History
 from baton.training import long_work
@@ -51,6 +55,33 @@ def test_stopped_attempts_read_nothing_twice_and_feed_the_watchdog(
     assert "baton resume" not in results[0].err  # it has no stored config yet
     assert [each.cause for each in History(Path("run")).read()] == ["SIGUSR1"] * 2 + ["finished"]
     assert len(set(read)) == len(read) > 10 and all(was_fed for *_, was_fed in read)
+
+
+@pytest.mark.parametrize("stop_signal", [0, signal.SIGTERM])
+def test_a_rank_that_waits_is_kept_alive_and_can_stop_the_one_that_hashes(monkeypatch, stop_signal):
+    monkeypatch.setattr(long_work, "PULSE_SECONDS", 0)
+    meeting, said, fed = threading.Barrier(2, timeout=30), {}, Counter()
+
+    def rank(number):
+        def all_reduce_max(_, is_working):
+            said[number] = stop_signal * number, is_working
+            meeting.wait()
+            agreed = [*map(max, *said.values())]
+            meeting.wait()
+            return agreed
+
+        attempt = SimpleNamespace(
+            ranks=SimpleNamespace(all_reduce_max=all_reduce_max, on_each=lambda work: work()),
+            watchdog=SimpleNamespace(feed=lambda starting: fed.update([number])),
+        )
+        try:
+            long_work.on_some_ranks(attempt, number == 0, lambda pulse: [pulse() for _ in range(9)])
+        except Interrupted as stop:
+            return stop.cause
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(rank, (0, 1))) == ["SIGTERM" if stop_signal else None] * 2
+    assert fed[0] == fed[1] == (1 if stop_signal else 10)
 
 
 def test_progress_is_stored_as_it_goes_so_that_a_kill_loses_little(tmp_path, monkeypatch):
