@@ -10,7 +10,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: logs/submissions/${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: ${baton.log_dir:${log_dir}}/submissions/${now:%Y-%m-%d_%H-%M-%S_%f}
     subdir: .
   job:
     name: baton

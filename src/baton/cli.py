@@ -25,6 +25,7 @@ from typing import NoReturn
 
 import baton
 from baton.errors import InputError
+from baton.launch import streams
 from baton.resilience import signals
 
 # Each has a module in `commands/`, with a dataclass `Flags` and a function `run` that takes it.
@@ -32,6 +33,7 @@ COMMANDS = ("prepare", "plan", "doctor", "resume", "status", "generate", "eval",
 
 
 def main() -> NoReturn:
+    streams.restart_if_ascii()
     argv = sys.argv[1:]
     if not argv or argv[0] == "resume" or argv[0] not in COMMANDS:
         signals.listen()  # before any slow import, so that no signal can kill a run

@@ -4,22 +4,32 @@ baton resume RUN [OVERRIDES...]
 baton resume logs/quickstart/default
 baton resume logs/quickstart/default trainer.max_steps=400 trainer.devices=2
 baton resume logs/hf_wikitext/default -m hydra/launcher=submitit_slurm
+baton resume logs/quickstart/default checkpoint.keep_last=1    # prunes a finished run
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
+from rich.filesize import decimal
 
 from baton.config.parse import absolute, literal, to_dict
+from baton.config.schema import Config
 from baton.errors import InputError
 from baton.flags import Overrides
+from baton.hardware.layout import launched_layout
 from baton.launch.compose import run_hydra
 from baton.launch.train import train
+from baton.runs import lock
+from baton.runs.checkpoint_store import Keep, publish
+from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
-from baton.runs.stored_config import stored_config
+from baton.runs.stored_config import is_damaged, store_config, stored_config
+
+log = logging.getLogger(__name__)
 
 _FIXED = (
     "experiment",
@@ -30,6 +40,7 @@ _FIXED = (
     "scheduler",
     "trainer",
     "run_dir",
+    "hydra.run.dir",
 )
 
 
@@ -49,9 +60,7 @@ def resume(argv: Sequence[str]) -> None:
     if run.path.parent.name == "checkpoints" or run.path.name.startswith("hpc_ckpt_"):
         raise InputError(f"{run} is a checkpoint. Give its run's directory, or use init_from=.")
     if (stored := stored_config(run)) is None:
-        if run.has_checkpoint():
-            raise InputError(f"{run} was made by a script's own Trainer: run that script again.")
-        raise InputError(f"{run} is not a run: it has no config.yaml. `baton status` lists runs.")
+        raise InputError(_why_not(run))
     values = to_dict(stored)
     for group in ("logger", "callbacks"):
         values[group] = _moved(values[group], str(stored.run_dir), str(run.path))
@@ -64,8 +73,49 @@ def resume(argv: Sequence[str]) -> None:
         if key in ("logger", "callbacks"):
             values[key] = {}
     values["run_dir"] = str(run.path)
+    if stored.log_dir and not Path(stored.log_dir).is_dir():  # the run has come from elsewhere
+        values["log_dir"] = None
     ConfigStore.instance().store(name="stored", node=literal(values))
-    run_hydra(train, overrides, trains=True, root="resume")
+    prunes = any(override.lstrip("+").startswith("checkpoint.keep_") for override in overrides)
+    run_hydra(_train_and_prune if prunes else train, overrides, trains=True, root="resume")
+
+
+def _why_not(run: Run) -> str:
+    if is_damaged(run):
+        return (
+            f"{run}/config.yaml is damaged, and no checkpoint has a copy. Run the command that "
+            "began the run again."
+        )
+    if run.has_checkpoint():
+        return f"{run} was made by a script's own Trainer: run that script again."
+    if job := run.submitted_job():
+        return f"Job {job} never began {run}. Run the command that submitted it again."
+    return f"{run} is not a run: it has no config.yaml. `baton status` lists runs."
+
+
+def _train_and_prune(config: Config) -> float | None:
+    """Only `resume` prunes: another command may lack the keys by which checkpoints were kept."""
+    run = Run.of(config)
+    attempts, val_loss = run.history.next_number(), train(config)
+    if launched_layout(config.trainer) or run.history.next_number() > attempts:
+        return val_loss  # it had steps to do, and its saves have pruned
+    keys = vars(config.checkpoint)
+    for name, node in config.callbacks.items():  # HpcCheckpoint's own arguments outrank those
+        if node and (name == "hpc_checkpoint" or "HpcCheckpoint" in node["_target_"]):
+            keys = keys | node | ({"keep_best": bool(node["monitor"])} if "monitor" in node else {})
+    keep = Keep(*(keys[f"keep_{name}"] for name in ("last", "every_n_steps", "epochs", "best")))
+    with lock.acquire(run.path):
+        saved = saved_steps(run.checkpoints)  # `train` has left a whole one as the newest
+        publish(saved[max(saved)], keep)
+        store_config(config)
+    kept = sorted(saved_steps(run.checkpoints))
+    log.info(
+        "Removed %d checkpoint(s), and kept step %s. The run takes %s.",
+        len(saved) - len(kept),
+        ", ".join(map(str, kept)),
+        decimal(run.disk_bytes()),
+    )
+    return val_loss
 
 
 def _moved(node: Any, old: str, new: str) -> Any:

@@ -7,28 +7,30 @@ A rank that was killed cannot requeue itself, so the script does it:
 
 import time
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
 from baton.errors import InputError, Reported
 from baton.resilience import requeue, slurm
+from baton.runs import places
 from baton.runs.attempts import CRASHES, Attempt, History
-from baton.runs.directory import Run, find_runs
+from baton.runs.directory import Run
 from baton.runs.stored_config import stored_config
 
 
 @dataclass
 class Flags:
     status: Annotated[int, Argument(metavar="STATUS", help="srun's exit code, which is passed on")]
-    dir: Annotated[str, Argument(metavar="DIR", help="where the run is")] = "logs"
+    dir: Annotated[
+        str | None, Argument(metavar="DIR", help="where the run is, if not in a log_dir")
+    ] = None
 
 
 def run(args: Flags) -> None:
     if not (job_id := slurm.batch_job_id()):
         raise InputError("`baton retry` belongs in an sbatch script, after srun.")
-    for candidate in find_runs(Path(args.dir).absolute()):
+    for candidate in places.runs_in(args.dir):
         last = candidate.history.read()[-1:]
         if job_id in (candidate.submitted_job(), *(attempt.job_id for attempt in last)):
             _retry(candidate, job_id, args.status)

@@ -3,39 +3,39 @@
     baton status
     baton status logs/hf_wikitext/default --json
 
+With no DIR it looks in $BATON_LOG_DIR, in logs, and in each log_dir that was used from here.
 Goodput is the share of the attempts' time that went into steps which were kept.
 """
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from baton.config.parse import absolute
 from baton.errors import InputError
 from baton.resilience import slurm
-from baton.runs.directory import Run, as_typed, find_runs
+from baton.runs import places
+from baton.runs.directory import Run, as_typed
 from baton.runs.status import job_of, summarise
 from baton.runs.status_table import show_attempts, show_runs
 
 
 @dataclass
 class Flags:
-    dir: Annotated[
-        str | None, Argument(metavar="DIR", help="a run, or a folder of runs (default: logs)")
-    ] = None
+    dir: Annotated[str | None, Argument(metavar="DIR", help="a run, or a folder of runs")] = None
     json: Annotated[bool, Option("--json", help="print a JSON list")] = False
 
 
 def run(args: Flags) -> None:
-    root = Path(absolute(args.dir or "logs"))
-    if args.dir and not root.is_dir():
-        raise InputError(f"{args.dir} is not a directory.")
-    runs = find_runs(root)
-    queue = slurm.queue(filter(None, map(job_of, runs)), timeout=0.6) or {}
-    summaries = [summarise(found, queue) for found in runs]
+    folder = args.dir and args.dir.removeprefix("log_dir=")
+    if folder and not places.log_dir(folder).is_dir():
+        raise InputError(f"{folder} is not a directory.")
+    root, runs = places.log_dir(folder), places.runs_in(folder)
+    histories = {found: found.history.read() for found in runs}
+    jobs = map(job_of, runs, histories.values())
+    queue = slurm.queue(filter(None, jobs), timeout=0.6) or {}
+    summaries = [summarise(found, queue, history) for found, history in histories.items()]
     if args.json:
         print(json.dumps(summaries, indent=1))
     elif not runs:

@@ -5,6 +5,7 @@ into that class's arguments.
 """
 
 import copy
+import re
 from dataclasses import field, make_dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from baton.config import trainer_arguments
 from baton.config.schema import SWAPPABLE, Config, TrainerConfig
+from baton.errors import InputError
 
 
 class _Loader(ConfigLoaderImpl):
@@ -66,13 +68,38 @@ def _keys(config: Any, section: str) -> set[str]:
     return {*map(str, node.keys())} if isinstance(node, DictConfig) else set()
 
 
+def as_written(section: Any, key: str) -> Any:
+    """A key's value with its `${...}` unresolved, or None if it is not there."""
+    node = section._get_node(key, validate_access=False)
+    return node if node is None else node._value()
+
+
+def _take_run_dir(composed: DictConfig) -> None:
+    """`hydra.run.dir` is another name for `run_dir`. Hydra itself is to make no folder."""
+    theirs, ours = as_written(composed.hydra.run, "dir"), as_written(composed, "run_dir")
+    if theirs in (".", None) or "log_dir" not in composed:  # such as for --hydra-help
+        return
+    if re.search(r"\$\{hydra[:.](run\.dir|runtime\.output_dir)", str(ours)):
+        return
+    if ours not in (None, "???", theirs) and theirs != "${run_dir}":
+        raise InputError(f"hydra.run.dir={theirs} is another name for run_dir={ours}. Give one.")
+    if "${now:" in theirs:
+        raise InputError(
+            f"hydra.run.dir={theirs} is another folder at each start, so the run could never "
+            "resume. Give log_dir= in its place, and Baton names the run; or a fixed run_dir=."
+        )
+    composed.run_dir, composed.hydra.run.dir = ours if theirs == "${run_dir}" else theirs, "."
+
+
 _stock_load = ConfigLoaderImpl._load_configuration_impl
 
 
 def _load(
     stock: ConfigLoaderImpl, config_name: Any, overrides: list[str], *args: Any, **kwargs: Any
 ) -> DictConfig:
-    return _stock_load(_Loader(stock, overrides), config_name, overrides, *args, **kwargs)
+    composed = _stock_load(_Loader(stock, overrides), config_name, overrides, *args, **kwargs)
+    _take_run_dir(composed)
+    return composed
 
 
 def install() -> None:

@@ -1,12 +1,13 @@
 """Plain data to a typed `Config`, and back."""
 
+import copy
 import dataclasses
 import difflib
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
@@ -37,6 +38,12 @@ _LIGHTNING_HABITS = {
 }
 # What Baton reads too, among the arguments of a user's class.
 SHARED_KEYS = {"model": ("vocab_size",), "datamodule": ("tokenizer", "seq_len", "micro_batch_size")}
+_CHECKED: dict[tuple[str, str], Any] = {}
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class DamagedConfig(InputError):
+    """A stored config that is not all there."""
 
 
 def literal(value: Any) -> Any:
@@ -60,11 +67,7 @@ def from_dict(values: Any) -> Config:
     if more := [name for name in trainer_arguments.NAMES if _has(values.get("trainer"), name)]:
         values["trainer"] = dict(values["trainer"])
     arguments = {name: values["trainer"].pop(name) for name in more}
-    try:
-        merged = OmegaConf.merge(OmegaConf.structured(Config), literal(values))
-        config = cast(Config, OmegaConf.to_object(merged))
-    except OmegaConfBaseException as error:
-        raise InputError(explain(error)) from None
+    config = Config(**{name: _checked(name, value) for name, value in values.items()})
     for name, synonyms in _SYNONYMS.items():
         value = getattr(config.trainer, name)
         setattr(config.trainer, name, synonyms.get(value, value))
@@ -75,6 +78,24 @@ def from_dict(values: Any) -> Config:
             setattr(config.model, name, {"_target_": path})
     config.trainer.more = arguments
     return config
+
+
+def _checked(name: str, value: Any) -> Any:
+    """One top-level key. OmegaConf is slow, and a sweep's members share most of theirs."""
+    if name not in Config.__annotations__:
+        raise InputError(unknown_key(str(name)))
+    if (seen := (name, repr(value))) not in _CHECKED:
+        default = dataclasses.field(default_factory=lambda: getattr(Config(), name))
+        alone = dataclasses.make_dataclass(
+            "Config", [(name, Config.__annotations__[name], default)]
+        )
+        schema = OmegaConf.structured(alone)
+        try:
+            schema.merge_with({name: literal(value)})
+            _CHECKED[seen] = getattr(OmegaConf.to_object(schema), name)
+        except OmegaConfBaseException as error:
+            raise InputError(explain(error)) from None
+    return copy.deepcopy(_CHECKED[seen])
 
 
 def to_dict(config: Config) -> dict[str, Any]:
@@ -145,6 +166,7 @@ def anchor_paths(config: Config) -> None:
     def if_local(name: str) -> str:
         return absolute(name) if os.path.exists(absolute(name)) else name  # noqa: PTH110
 
+    config.log_dir = config.log_dir and absolute(config.log_dir)
     data = config.datamodule
     if data.path:
         data.path = absolute(data.path) if data.source == "files" else if_local(data.path)
@@ -166,9 +188,14 @@ def to_yaml(config: Config) -> str:
 
 def read_config(path: Path) -> Config:
     try:
-        values = yaml.safe_load(path.read_bytes())
-        if not isinstance(values, dict) or "experiment_name" not in values:
-            raise InputError("it has no `experiment_name`")
+        text = path.read_bytes()
+        # The faster loader refuses the escapes that stand for a path's stray bytes.
+        values = yaml.load(text, yaml.SafeLoader if b"\\uD" in text else _LOADER)
+        for name in ("experiment_name", "callbacks"):  # the first key and the last
+            if not (isinstance(values, dict) and values.get(name) is not None):
+                raise DamagedConfig(f"it has no `{name}`")
         return from_dict(values)
     except (OSError, yaml.YAMLError, InputError) as error:
-        raise InputError(f"{path} is not a run's config: {error}") from None
+        is_damaged = isinstance(error, yaml.YAMLError | DamagedConfig)
+        kind = DamagedConfig if is_damaged else InputError
+        raise kind(f"{path} is not a run's config: {error}") from None

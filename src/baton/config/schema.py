@@ -258,8 +258,9 @@ class RequeueConfig:
 
 @dataclass
 class Config:
-    experiment_name: str = operational(
-        "default", "The folder under `logs/`; `experiment=` sets it."
+    experiment_name: str = operational("default", "The folder in `log_dir`; `experiment=` sets it.")
+    log_dir: str | None = operational(
+        None, "Holds runs and submissions; null is `$BATON_LOG_DIR`, or `logs`."
     )
     run_dir: str | None = operational(None, "The run's directory; null names it by its config.")
     seed: int = key(0, "Seeds weights, data order and dropout.", at_least=0, below=2**63)

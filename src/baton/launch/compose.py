@@ -13,14 +13,17 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigSource
+from hydra.plugins.sweeper import Sweeper
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from baton.config import composition, hydra_errors
+from baton.config.members import compose_members
 from baton.config.schema import Config
 from baton.errors import BatonError, InputError
 from baton.launch.resolve import resolve
+from baton.runs.places import log_dir
 
 
 def run_hydra(
@@ -33,6 +36,8 @@ def run_hydra(
     register_launchers()
     composition.install()
     ConfigSource._get_header_dict = staticmethod(_read_header)  # type: ignore[method-assign, assignment]
+    Sweeper.validate_batch_is_legal = _validate_batch  # type: ignore[method-assign, assignment]
+    OmegaConf.register_new_resolver("baton.log_dir", lambda key: str(log_dir(key)), replace=True)
 
     failures: list[Exception] = []
 
@@ -62,6 +67,11 @@ def run_hydra(
         raise InputError(hydra_errors.explain(error)) from None
     finally:
         sys.argv = real_argv
+
+
+def _validate_batch(sweeper: Any, batch: Sequence[Sequence[str]]) -> None:
+    context = getattr(sweeper, "hydra_context", None) or sweeper
+    list(compose_members(context.config_loader, sweeper.config, batch))
 
 
 def _read_header(text: str, read: Any = ConfigSource._get_header_dict) -> Any:

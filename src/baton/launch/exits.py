@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from baton.errors import BatonError, Reported
+from baton.launch import streams
 from baton.resilience import signals
 from baton.runs.log import all_to_console
 
@@ -19,6 +20,21 @@ log = logging.getLogger(__name__)
 
 def exit_code(command: Callable[[], object]) -> int:
     all_to_console()
+    try:
+        code = _outcome(command)
+        sys.stdout.flush()
+    except OSError as error:
+        if error is not streams.stdout_failure():
+            raise
+    if not (failure := streams.stdout_failure()):
+        return code
+    if isinstance(failure, BrokenPipeError):  # such as `baton status | head`
+        return 141
+    log.error("Could not write to stdout: %s.", failure.strerror)
+    return 1
+
+
+def _outcome(command: Callable[[], object]) -> int:
     try:
         command()
     except Reported as error:
@@ -32,14 +48,12 @@ def exit_code(command: Callable[[], object]) -> int:
         return error.code or 0
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # such as `baton status | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     return 0
 
 
 def run_and_exit(command: Callable[[], int]) -> NoReturn:
     """Exit through `SystemExit`, which submitit does not record as the job's result."""
+    streams.guard()
     codes: list[int] = []
     # Registered before the libraries' handlers, so that it runs after them all.
     atexit.register(lambda: codes and _exit_now(codes[0]))

@@ -1,6 +1,5 @@
 """From what Hydra composed to a checked `Config` that knows its run directory."""
 
-import copy
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -9,31 +8,33 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from baton.config import identity, parse
+from baton.config import composition, identity, parse
 from baton.config.checks import check
 from baton.config.schema import PARTS, Config, ModelConfig
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
 from baton.runs.directory import Run
+from baton.runs.places import log_dir
 from baton.runs.stored_config import stored_config
 
 # The keys of `model` that leave the shapes and the meaning of pretrained weights alone.
 _FREE_MODEL_KEYS = ("dropout", "init_std", "zero_init", *PARTS, "node", "counted_parameters")
 
 
-def resolve(composed: DictConfig) -> Config:
-    """Check the config and name its run. `HydraConfig` must be set."""
+def resolve(composed: DictConfig, experiments: dict[str, DictConfig] | None = None) -> Config:
+    """Check the config and name its run. `HydraConfig` must be set.
+
+    A sweep's members share `experiments`, so that each is composed once.
+    """
     config = _typed(composed)
     check(config)
     folder = config.experiment_name.removesuffix(".yaml")  # Hydra takes a name with or without it
     if "experiment" not in HydraConfig.get().runtime.choices:
         return config  # `baton resume`: the stored config has been through what follows
-    changed = _changes_from_experiment(config)
-    name = Path("logs", folder, identity.run_name(changed))
-    composed = copy.deepcopy(composed)
-    composed.run_dir = parse.literal(parse.absolute(config.run_dir or str(name)))
-    config = _typed(composed)  # again, now that `${run_dir}` has a value
+    changed = identity.changes(_experiment({} if experiments is None else experiments), config)
+    name = Path(log_dir(config.log_dir), folder, identity.run_name(changed))
+    config = _typed(composed, run_dir=config.run_dir or str(name))
     if config.init_from:
         _adopt_pretrained(config, changed)
     return config
@@ -46,22 +47,40 @@ def launcher_settings(composed: DictConfig | None = None) -> dict[str, Any]:
     return dict(settings)
 
 
-def _typed(composed: DictConfig) -> Config:
-    own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-    config = parse.from_dict(OmegaConf.to_container(own, resolve=True, throw_on_missing=True))
+def _typed(composed: DictConfig, run_dir: str | None = None) -> Config:
+    """With a `run_dir`, that is the value of `${run_dir}`. `composed` stays as it is."""
+    stated = composition.as_written(composed, "run_dir")
+    try:
+        if run_dir:
+            composed.run_dir = parse.literal(parse.absolute(run_dir))
+        config = parse.from_dict({key: _plain(composed[key]) for key in composed if key != "hydra"})
+    finally:
+        if run_dir:
+            composed.run_dir = stated
     parse.anchor_paths(config)
     return config
 
 
-def _changes_from_experiment(config: Config) -> identity.Changes:
+def _plain(node: Any) -> Any:
+    if OmegaConf.is_config(node):
+        return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+    return node
+
+
+def _experiment(known: dict[str, DictConfig]) -> Config:
+    """The chosen one, with no overrides."""
     settings = HydraConfig.get()
-    experiment = settings.runtime.choices["experiment"]
-    plain = hydra.compose(settings.job.config_name, [f"experiment='{experiment}'"])
+    if (name := settings.runtime.choices["experiment"]) not in known:
+        known[name] = hydra.compose(settings.job.config_name, [f"experiment='{name}'"])
+        _drop_missing(known[name])
+    return _typed(known[name])
+
+
+def _drop_missing(plain: DictConfig) -> None:
     for name in OmegaConf.missing_keys(plain):  # `???`: the experiment leaves it to the user
         section, _, leaf = name.rpartition(".")
         parent = OmegaConf.select(plain, section) if section else plain
         del parent[leaf]
-    return identity.changes(_typed(plain), config)
 
 
 def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:

@@ -1,6 +1,8 @@
 """`-m`: check and prepare every member, submit those with work to do, and follow them."""
 
+import functools
 import io
+import itertools
 import logging
 import os
 import shutil
@@ -26,12 +28,12 @@ from baton.launch.spawn import free_port
 from baton.models import cost
 from baton.resilience import slurm
 from baton.resilience.layout import Layout
-from baton.runs import lock
+from baton.runs import lock, places
 from baton.runs.checkpoints import newest_whole
 from baton.runs.directory import Run, as_typed
-from baton.runs.status import Summary, job_of, summarise
+from baton.runs.status import Summary, expected_job, job_of, summarise
 from baton.runs.status_table import show_runs
-from baton.runs.stored_config import check_run
+from baton.runs.stored_config import check_run, store_config
 from baton.training import messages
 from baton.training.startup import with_likely_vocabulary
 
@@ -85,11 +87,13 @@ def submit(members: Sequence[Member], cluster: str, folder: str) -> Sequence[Sum
     if cluster == "slurm":
         slurm.require()
     arrays = defaultdict(list)  # members that ask for the same resources share an array
-    for member in members:
-        if _needs_a_job(member):
-            request = member.settings, member.layout, member.config.trainer.accelerator
-            arrays[repr(request)].append(member)
-    code = Path(folder, "code").absolute()
+    under_way = _jobs_under_way(members)
+    needy = [member for member in members if _needs_a_job(member, under_way.get(member.run))]
+    _prepare([member for member in needy if member.settings["prepare"]])
+    for member in needy:
+        request = member.settings, member.layout, member.config.trainer.accelerator
+        arrays[repr(request)].append(member)
+    code = _code_folder(Path(folder).absolute())
     if arrays and not code.exists():  # a sweeper's later batches keep the first one's code
         snapshot.freeze(code, [member.config for member in members])
     started = [job for array in arrays.values() for job in _submit_array(array, cluster, code)]
@@ -114,14 +118,31 @@ def _check_runs(members: Sequence[Member]) -> None:
         check_run(member.config)
 
 
-def _needs_a_job(member: Member) -> bool:
-    """Whether it is neither finished nor under way. If so, its inputs are made ready."""
-    from baton.launch.prepare import prepare
+@functools.cache
+def _code_folder(folder: Path) -> Path:
+    """A fixed `hydra.sweep.dir` may hold an earlier submission's code, and its jobs need that."""
+    names = itertools.chain(["code"], (f"code_{number}" for number in itertools.count(2)))
+    return next(folder / name for name in names if not (folder / name).exists())
 
-    config, run, job = member.config, member.run, job_of(member.run)
-    queued = job and shutil.which("squeue") and slurm.is_under_way(job)
-    if queued or lock.is_held(run.path):
-        as_job = f", as job {job}. To change its resources, scancel it first" if queued else ""
+
+def _jobs_under_way(members: Sequence[Member]) -> dict[Run, str]:
+    """One question to SLURM serves them all, unless a job is just ending."""
+    known = {member.run: job for member in members if (job := expected_job(member.run))}
+    queue = slurm.queue(known.values()) if shutil.which("squeue") else {}
+
+    def is_under_way(job: str) -> bool:
+        if queue is None or (job in queue and queue[job].state == "COMPLETING"):
+            return slurm.is_under_way(job)
+        return job in queue
+
+    return {run: job for run, job in known.items() if is_under_way(job)}
+
+
+def _needs_a_job(member: Member, job: str | None) -> bool:
+    """Whether it is neither finished nor under way."""
+    config, run = member.config, member.run
+    if job or lock.is_held(run.path):
+        as_job = f", as job {job}. To change its resources, scancel it first" if job else ""
         log.info("%s is already under way%s.", run, as_job)
         return False
     checkpoint, limits = newest_whole(run.checkpoints)[0], config.trainer
@@ -129,10 +150,16 @@ def _needs_a_job(member: Member) -> bool:
         log.info("Run %s is already finished, at step %d.", run, checkpoint.progress().step)
         messages.mention_new_inputs(config, checkpoint)
         return False
-    if member.settings["prepare"]:
-        with redirect_stdout(sys.stderr):
-            prepare(config, max_download_bytes=int(member.settings["max_download_gb"] * 1e9))
     return True
+
+
+def _prepare(members: Sequence[Member]) -> None:
+    if members:
+        from baton.launch.prepare import prepare
+
+        limit = int(members[0].settings["max_download_gb"] * 1e9)
+        with redirect_stdout(sys.stderr):
+            prepare(*(member.config for member in members), max_download_bytes=limit)
 
 
 def _submit_array(members: Sequence[Member], cluster: str, code: Path) -> list[Any]:
@@ -162,11 +189,15 @@ def _submit_array(members: Sequence[Member], cluster: str, code: Path) -> list[A
             submitted = executor.map_array(run_local_task, configs, [free_port() for _ in configs])
     except submitit.core.utils.FailedJobError as error:
         raise jobs.refusal(str(error).strip(), settings) from None
-    for member, job in zip(members, submitted, strict=True):
+    for member, job, text in zip(members, submitted, configs, strict=True):
+        places.remember(member.config.log_dir)
         if cluster == "slurm":
             member.run.record_submission(job.job_id)
-        print(f"Submitted job {job.job_id}: {member.run}")
-        print(f"  log: {as_typed(job.paths.stdout)}", flush=True)
+            if not member.run.has_work():  # for `baton resume`, if the job never begins
+                store_config(member.config, text)
+        print(f"Submitted job {job.job_id}: {member.run}", flush=True)
+    whose = "Its log" if len(submitted) == 1 else f"Each has a log like job {submitted[0].job_id}'s"
+    log.info("%s: %s", whose, as_typed(submitted[0].paths.stdout))
     return list(submitted)
 
 

@@ -5,14 +5,17 @@ from baton.config.parse import to_yaml
 from baton.config.schema import Config
 from baton.errors import InputError, Reported
 from baton.hardware.layout import launched_layout, requested_layout, share_cores
+from baton.launch import streams
 from baton.launch.preflight import check_classes
 from baton.launch.spawn import spawn
+from baton.runs import places
 from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
 
 
 def train(config: Config) -> float | None:
     """Train until the run ends or is stopped. Returns its validation loss, for sweepers."""
+    streams.forgive_stdout()
     launched = launched_layout(config.trainer)
     layout = launched or requested_layout(config.trainer)
     check_batch(config, layout.world_size)
@@ -21,6 +24,8 @@ def train(config: Config) -> float | None:
     if launched:
         share_cores(layout)  # before the check imports torch
     check_classes(config)
+    if not layout.rank:
+        places.remember(config.log_dir)
     is_new = not run.path.exists()
     if launched or layout.world_size == 1:
         from baton.training.fit import run_attempt

@@ -16,6 +16,7 @@ from baton.resilience.hpc_checkpoint import HpcCheckpoint
 from baton.resilience.layout import layout_from_launcher
 from baton.resilience.logs import OURS, RunTensorBoard
 from baton.runs.directory import Run
+from baton.runs.places import log_dir
 
 fitted: set[str] = set()  # the folders in which this process has finished a `fit`
 
@@ -52,7 +53,7 @@ def _as_list(given: Any) -> list[Any]:
 
 def _default_folder() -> str:
     """By the script's name, and numbered where it fits several models in turn."""
-    first = str(Path("logs", Path(sys.argv[0]).stem or "run").absolute())
+    first = str(log_dir() / (Path(sys.argv[0]).stem or "run"))
     names = chain([first], (f"{first}_{number}" for number in count(2)))
     return next(name for name in names if name not in fitted)
 

@@ -14,6 +14,7 @@ import psutil
 
 from baton.errors import BatonError, InputError, Interrupted
 from baton.resilience import failures, requeue, signals, slurm
+from baton.resilience.other_job import refuse_if_taken
 from baton.resilience.ranks import Ranks
 from baton.resilience.watchdog import Watchdog
 from baton.runs import attempts, checkpoint_store, lock, metrics
@@ -80,6 +81,7 @@ class RunAttempt:
         """Lock the run, let `check` refuse it, and find the checkpoint to resume from."""
 
         def on_rank_zero() -> Checkpoint | None:
+            refuse_if_taken(self.run)
             try:
                 self.run.path.mkdir(parents=True, exist_ok=True)
                 self._cleanup.enter_context(lock.acquire(self.run.path))
@@ -121,6 +123,7 @@ class RunAttempt:
             if self._job_id:
                 # SLURM requeues a job by itself when a node fails, so the bounds apply here too.
                 requeue.check_budget(self.history, self._job_id, self.limits)
+                self.run.record_place()
                 if not shutil.which("scontrol"):
                     log.warning("There is no scontrol here, so this job cannot requeue itself.")
             self.history.write(record)

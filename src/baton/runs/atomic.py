@@ -40,6 +40,13 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8", newline="")
 
 
+def keep_damaged(path: Path) -> str:
+    """Copy a file that is about to be rewritten. Returns the copy's name."""
+    copy = path.with_name(f"{path.name}.damaged_{uuid.uuid4().hex[:6]}")
+    shutil.copyfile(path, copy)
+    return copy.name
+
+
 def point_link(link: Path, target: Path) -> None:
     """Make `link` a relative link to `target`, so that their folder can be moved."""
     relative = target.relative_to(link.parent)

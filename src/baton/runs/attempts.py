@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import socket
 import threading
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from baton.runs.atomic import write_text
 FINISHED, MAX_TIME, OUTAGE, ERROR = "finished", "max_time", "outage", "error"
 KILLED, LOST_RANK, WATCHDOG = "killed", "lost rank", "watchdog"
 CRASHES = (KILLED, LOST_RANK, WATCHDOG)
+UNKNOWN = "unknown"  # its record is damaged
 
 
 @dataclass
@@ -63,19 +66,35 @@ class History:
         self._writing = threading.Lock()
 
     def read(self) -> list[Attempt]:
-        attempts = []
-        for path in self.folder.glob("[0-9]*.json"):
+        records, failures = self._files()
+        attempts: list[Attempt] = []
+        for number, path in sorted(records.items()):
             try:
-                attempt = Attempt(**json.loads(path.read_bytes()))
-                for failure in sorted(self.folder.glob(f"{attempt.number}.rank*.failure"))[:1]:
-                    attempt.cause, attempt.message = json.loads(failure.read_bytes())
-            except (ValueError, TypeError):
-                continue  # a damaged record must not keep the run from resuming
+                attempt = Attempt(**_load(path) | {"number": number})
+            except (OSError, ValueError, TypeError):  # which must not keep the run from resuming
+                attempt = _in_place_of(path, number, attempts[-1] if attempts else Attempt(0, 0))
+            for failure in failures.get(number, ()):
+                with suppress(OSError, ValueError, TypeError):
+                    attempt.cause, attempt.message = _load(failure)
+                    break
             attempts.append(attempt)
-        return sorted(attempts, key=lambda attempt: attempt.number)
+        return attempts
+
+    def _files(self) -> tuple[dict[int, str], dict[int, list[str]]]:
+        """The records and the ranks' failures, by attempt. Any other file is passed over."""
+        records: dict[int, str] = {}
+        failures: dict[int, list[str]] = {}
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            for entry in sorted(os.scandir(self.folder), key=lambda entry: entry.name):
+                if named := re.fullmatch(r"([1-9][0-9]*)\.(json|rank[0-9]+\.failure)", entry.name):
+                    if named[2] == "json":
+                        records[int(named[1])] = entry.path
+                    else:
+                        failures.setdefault(int(named[1]), []).append(entry.path)
+        return records, failures
 
     def next_number(self) -> int:
-        return max((int(path.stem) for path in self.folder.glob("[0-9]*.json")), default=0) + 1
+        return max(self._files()[0], default=0) + 1
 
     def write(self, attempt: Attempt) -> None:
         with self._writing:
@@ -89,7 +108,7 @@ class History:
         write_text(self.folder / f"{number}.rank{rank}.failure", json.dumps([cause, message]))
 
     def has_failure(self, number: int) -> bool:
-        return any(self.folder.glob(f"{number}.rank*.failure"))
+        return number in self._files()[1]
 
     def furthest_step(self, before: int, logged_step: int) -> int:
         """How far the earlier attempts got. A killed one's record lags behind its metrics."""
@@ -106,6 +125,22 @@ class History:
                 last.cause, last.step, last.saved_step = FINISHED, step, step
                 last.val_loss = val_loss
                 self.write(last)
+
+
+def _load(path: str) -> Any:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return json.loads(file.read())
+
+
+def _in_place_of(path: str, number: int, before: Attempt) -> Attempt:
+    """For a damaged record: an attempt of no length, which leaves the run as it was."""
+    written = before.ended
+    with suppress(OSError):
+        written = Path(path).stat().st_mtime
+    attempt = Attempt(number, written, written, UNKNOWN, f"attempts/{number}.json is damaged")
+    attempt.start_step = attempt.step = attempt.saved_step = before.saved_step
+    attempt.job_id, attempt.max_steps = before.job_id, before.max_steps
+    return attempt
 
 
 def goodput(attempts: list[Attempt], running: bool) -> float | None:

@@ -1,6 +1,7 @@
 """The run directory: where each thing lives."""
 
 import logging
+import os
 import re
 import shlex
 import shutil
@@ -76,7 +77,7 @@ class Run:
                     path.rename(aside / path.name)
 
     def discard_if_unused(self) -> None:
-        """A new run that wrong input ended before its first step would only clutter `logs/`."""
+        """A new run that wrong input ended before its first step would only be clutter."""
         with suppress(InputError, OSError), lock.acquire(self.path):
             if not self.has_work():
                 shutil.rmtree(self.path)
@@ -94,9 +95,22 @@ class Run:
     def val_loss(self) -> float | None:
         return next((attempt.val_loss for attempt in reversed(self.history.read())), None)
 
+    def disk_bytes(self) -> int:
+        """The sizes of its files. Links count for nothing."""
+        total, folders = 0, [str(self.path)]
+        for folder in folders:
+            with suppress(OSError), os.scandir(folder) as entries:  # a live run deletes some
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+                    elif entry.is_file(follow_symlinks=False):
+                        total += entry.stat().st_size
+        return total
+
     def submitted_job(self) -> str | None:
-        with suppress(OSError):
-            return (self.path / "job_id").read_text()
+        with suppress(OSError, ValueError):
+            job = (self.path / "job_id").read_text().strip()
+            return job if re.fullmatch(r"[0-9]+(_[0-9]+)?", job) else None
         return None
 
     def submitted_at(self) -> float:
@@ -105,12 +119,23 @@ class Run:
     def record_submission(self, job_id: str) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         write_text(self.path / "job_id", job_id)
+        self.record_place()
+
+    def record_place(self) -> None:
+        """Note which folder the job has, so that a copy of the run does not pass for it."""
+        (self.path / ".job_folder").write_bytes(bytes(self.path))
+
+    def is_a_copy(self) -> bool:
+        with suppress(OSError, ValueError):
+            place = Path(os.fsdecode((self.path / ".job_folder").read_bytes()))
+            return (place / ".job_folder").exists() and not place.samefile(self.path)
+        return False
 
 
 def as_typed(path: Path) -> str:
     """The path as a user would type it."""
-    inside = path.is_relative_to(Path.cwd())
-    return shlex.quote(str(path.relative_to(Path.cwd()) if inside else path))
+    here = Path.cwd()
+    return shlex.quote("." if path == here else str(path).removeprefix(f"{here}/"))
 
 
 def find_runs(root: Path) -> list[Run]:

@@ -2,13 +2,17 @@
 
 import csv
 import io
+import logging
 import os
 import struct
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from baton.runs.atomic import write_text
+from baton.runs.atomic import keep_damaged, write_text
+
+log = logging.getLogger(__name__)
 
 
 class MetricsFile:
@@ -16,6 +20,7 @@ class MetricsFile:
 
     def __init__(self, path: Path, first_columns: Iterable[str] = ()) -> None:
         self.path = path
+        self._header_copy = path.with_name(f".{path.name}.header")
         self._columns = dict.fromkeys(["step", "epoch", *first_columns])
 
     def append(self, row: dict[str, Any]) -> None:
@@ -37,20 +42,55 @@ class MetricsFile:
     def _read(self) -> list[dict[str, str]]:
         if not self.path.exists():
             return []
-        text = self.path.read_text(encoding="utf-8-sig", errors="replace").replace("\0", "")
+        text = self.path.read_text(encoding="utf-8-sig", errors="replace")
         lines = text[: text.rfind("\n") + 1].splitlines()
         # A spreadsheet may have saved the file with its own delimiter.
-        reader = csv.DictReader(lines, delimiter=";" if ";" in text[:7] else ",")
-        if "step" in (reader.fieldnames or ()):
-            self._columns = dict.fromkeys(filter(None, reader.fieldnames or ())) | self._columns
-        return [row for row in reader if (row.get("step") or "").isdecimal()]
+        delimiter = ";" if ";" in text[:7] else ","
+        table = [_cells(line.rpartition("\0")[2], delimiter) for line in lines]
+        has_header = bool(table) and "step" in table[0] and "\0" not in lines[0]
+        names = table[0] if has_header else self._lost_header(max(map(len, table), default=0))
+        self._columns = dict.fromkeys(filter(None, names)) | self._columns
+        if text and not (has_header and "\0" not in text):
+            copy = keep_damaged(self.path)
+            log.warning("%s is damaged. Its whole rows stay; the old file is %s.", self.path, copy)
+        rows = [dict(zip(names, cells, strict=False)) for cells in table]
+        steps = [int(row["step"]) if row.get("step", "").isdecimal() else None for row in rows]
+        for index in (index for index, line in enumerate(lines) if "\0" in line):
+            if len(table[index]) != len(names) or _has_lost_digits(steps, index):
+                steps[index] = None
+        return [row for row, step in zip(rows, steps, strict=True) if step is not None]
+
+    def _lost_header(self, width: int) -> list[str]:
+        """With no copy, as in a run of release 1, only the first columns' names are known."""
+        names = [*self._columns]
+        with suppress(OSError, ValueError):
+            if "step" in (copied := _cells(self._header_copy.read_text(encoding="utf-8"), ",")):
+                names = copied
+        return names + [f"column_{index + 1}" for index in range(len(names), width)]
 
     def _write(self, rows: Iterable[dict[str, str]]) -> None:
         text = io.StringIO()
         writer = csv.DictWriter(text, [*self._columns], extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
+        header = text.getvalue()
         writer.writerows(rows)
         write_text(self.path, text.getvalue())
+        write_text(self._header_copy, header)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter))
+    except csv.Error:
+        return []
+
+
+def _has_lost_digits(steps: list[int | None], index: int) -> bool:
+    """Whether the zeros before a row may have ended inside its step's number."""
+    step, known = steps[index] or 0, [each for each in steps[index + 1 :] if each is not None]
+    if known:
+        return bool(known[0] > 10 ** len(str(step)))
+    return step <= max(filter(None, steps[:index]), default=step)
 
 
 def event_sizes(folder: Path) -> dict[str, int]:

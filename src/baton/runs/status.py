@@ -1,9 +1,9 @@
 """Where a run stands, from its attempts, its lock and SLURM's queue."""
 
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from baton.runs import attempts, lock
+from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
 
 Summary = dict[str, Any]
@@ -14,26 +14,39 @@ class Queued(NamedTuple):
     reason: str  # why it waits
 
 
-def job_of(run: Run) -> str | None:
+def job_of(run: Run, history: list[attempts.Attempt] | None = None) -> str | None:
     """The SLURM job that last took up the run, or was last asked to."""
-    last = run.history.read()[-1:]
+    last = (run.history.read() if history is None else history)[-1:]
     if _awaits_its_job(run, last):
         return run.submitted_job()
     return last[0].job_id if last else None
 
 
+def expected_job(run: Run) -> str | None:
+    """The job that has work to do in this very folder, unless it has ended."""
+    history = run.history.read()
+    is_done = history and history[-1].cause == attempts.FINISHED
+    if (is_done and not _awaits_its_job(run, history)) or run.is_a_copy():
+        return None
+    return job_of(run, history)
+
+
 def _awaits_its_job(run: Run, history: list[attempts.Attempt]) -> bool:
     """Whether no attempt has followed the last submission."""
-    job = run.submitted_job()
-    return job is not None and not any(
-        attempt.job_id == job or attempt.started > run.submitted_at() for attempt in history
-    )
+    if (job := run.submitted_job()) is None:
+        return False
+    submitted = run.submitted_at()
+    return not any(attempt.job_id == job or attempt.started > submitted for attempt in history)
 
 
-def summarise(run: Run, queue: dict[str, Queued]) -> Summary:
-    history, job_id = run.history.read(), job_of(run)
+def summarise(
+    run: Run, queue: dict[str, Queued], history: list[attempts.Attempt] | None = None
+) -> Summary:
+    """`history` is the run's, if it has been read already."""
+    history = run.history.read() if history is None else history
+    job_id = job_of(run, history)
     last = history[-1] if history else attempts.Attempt(0, 0)
-    job = queue.get(job_id or "")
+    job = queue[job_id] if job_id in queue and not run.is_a_copy() else None
     running = lock.is_held(run.path) or (job is not None and job.state == "RUNNING")
     cause = ""
     awaited = _awaits_its_job(run, history)
@@ -49,6 +62,8 @@ def summarise(run: Run, queue: dict[str, Queued]) -> Summary:
         failed = last.cause in (attempts.ERROR, *attempts.CRASHES) and not last.got_sigterm
         state, cause = "failed" if failed else "stopped", last.message or last.cause
     step = last.step if state == "running" else last.saved_step
+    if last.cause == attempts.UNKNOWN:
+        step = max(saved_steps(run.checkpoints), default=0)
     timed = [attempt for attempt in history if attempt.steps_done > 0][-1:]
     seconds_left = None
     if timed and last.max_steps and state != "finished":
@@ -67,8 +82,9 @@ def summarise(run: Run, queue: dict[str, Queued]) -> Summary:
         "attempts": len(history),
         "steps_redone": sum(attempt.steps_redone for attempt in history),
         "goodput": attempts.goodput(history, running),
+        "disk_bytes": run.disk_bytes(),
         "history": [
-            asdict(attempt)
+            vars(attempt)
             | {"steps_done": attempt.steps_done, "steps_redone": attempt.steps_redone}
             | ({"cause": "running"} if attempt is last and state == "running" else {})
             for attempt in history

@@ -4,13 +4,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.console import Console
-from rich.table import Column, Table
-
 from baton.runs.directory import as_typed
 from baton.runs.status import Summary
 
-_RUN = ("state", "job", "step", "loss", "val", "left", "tries", "redone", "goodput")
+_RUN = ("state", "job", "step", "loss", "val", "left", "tries", "redone", "goodput", "disk")
 _ATTEMPT = ("#", "started", "steps", "redone", "starting", "training", "saving", "ended by")
 _WORDS = ("state", "job", "started", "ended by")
 
@@ -26,18 +23,18 @@ def show_runs(summaries: list[Summary]) -> None:
 
 
 def show_attempts(history: list[Summary]) -> None:
-    print("", *_lines(_ATTEMPT, [*map(_attempt_cells, history)], gap=2), sep="\n")
+    print("", *_lines(_ATTEMPT, [*map(_attempt_cells, history)]), sep="\n")
 
 
-def _lines(headers: Sequence[str], rows: list[list[object]], gap: int = 1) -> list[str]:
-    """One for the header and one a row. No cell is wrapped, cut or read as markup."""
-    columns = (Column(name, justify="left" if name in _WORDS else "right") for name in headers)
-    table = Table(*columns, box=None, padding=(0, gap, 0, 0), pad_edge=False, min_width=78)
-    for row in rows:
-        table.add_row(*map(str, row))
-    console = Console(width=1000, height=1, markup=False, emoji=False)
-    lines = console.render_lines(table, pad=False)
-    return ["  " + "".join(segment.text for segment in line).rstrip() for line in lines]
+def _lines(headers: Sequence[str], rows: list[list[object]]) -> list[str]:
+    """One for the header and one a row. rich would take a second for a thousand."""
+    table = [[*headers], *([*map(str, row)] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    gap = 2 if sum(widths) + 2 * len(widths) <= 80 else 1
+    styles = [
+        f"{'<' if name in _WORDS else '>'}{n}" for name, n in zip(headers, widths, strict=True)
+    ]
+    return ["  " + (" " * gap).join(map(format, row, styles)).rstrip() for row in table]
 
 
 def _run_cells(summary: Summary) -> list[object]:
@@ -51,6 +48,7 @@ def _run_cells(summary: Summary) -> list[object]:
         summary["attempts"],
         summary["steps_redone"],
         _number(summary["goodput"], ".0%"),
+        _size(summary["disk_bytes"]),
     ]
 
 
@@ -67,6 +65,15 @@ def _attempt_cells(attempt: Summary) -> list[object]:
 
 def _number(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
+
+
+def _size(size: float) -> str:
+    """In four characters at most, by powers of 1,000: 512B, 4.1M, 89G."""
+    for unit in "BkMGTP":  # noqa: B007
+        if size < 999.5:
+            break
+        size /= 1000
+    return f"{size:.{int(size < 9.95 and unit != 'B')}f}{unit}"
 
 
 def _duration(seconds: float | None) -> str:

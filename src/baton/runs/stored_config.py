@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from baton.config import identity
-from baton.config.parse import read_config, to_yaml
+from baton.config.parse import DamagedConfig, read_config, to_yaml
 from baton.config.schema import Config
 from baton.errors import InputError
-from baton.runs.atomic import write_text
+from baton.runs.atomic import keep_damaged, write_text
 from baton.runs.checkpoints import Checkpoint, saved_steps
 from baton.runs.directory import Run
 
@@ -27,13 +27,47 @@ def config_of(checkpoint: Checkpoint) -> Config:
 
 
 def stored_config(run: Run) -> Config | None:
-    copies = [saved.path / FILE for saved in saved_steps(run.checkpoints).values()]
-    found = [path for path in (run.path / FILE, *copies) if path.exists()]
-    return read_config(found[0]) if found else None
+    """The run's own file, or if that is gone or damaged, the newest checkpoint's copy."""
+    if own := _own_config(run):
+        return own
+    for copy in _copies(run):
+        with suppress(DamagedConfig):
+            return read_config(copy)
+    return None
 
 
-def store_config(config: Config) -> None:
-    write_text(Run.of(config).path / FILE, to_yaml(config))
+def _own_config(run: Run) -> Config | None:
+    if not (path := run.path / FILE).exists():
+        return None
+    try:
+        config, text = read_config(path), path.read_bytes()
+    except DamagedConfig:
+        if run.has_checkpoint() or run.history.folder.exists() or run.submitted_job():
+            return None
+        raise  # the folder is no run, and the file is the user's
+    with suppress(OSError, IndexError):
+        whole = _copies(run)[0].read_bytes()
+        if whole.startswith(text) and whole[len(text) :].strip():  # it is cut short
+            return None
+    return config
+
+
+def _copies(run: Run) -> list[Path]:
+    paths = (saved.path / FILE for saved in saved_steps(run.checkpoints).values())
+    return [path for path in paths if path.exists()]
+
+
+def is_damaged(run: Run) -> bool:
+    return (run.path / FILE).exists() and not _own_config(run)
+
+
+def store_config(config: Config, text: str | None = None) -> None:
+    """`text` is its YAML, if that is at hand."""
+    run = Run.of(config)
+    if is_damaged(run):
+        copy = keep_damaged(run.path / FILE)
+        log.warning("%s/%s was damaged, and is written anew. The old one is %s.", run, FILE, copy)
+    write_text(run.path / FILE, text or to_yaml(config))
 
 
 def check_run(config: Config) -> identity.Changes:
@@ -44,10 +78,10 @@ def check_run(config: Config) -> identity.Changes:
     if data.source == "files" and data.path and _reads_as_text(Path(data.path), run.path):
         raise InputError(
             f"The run {run} would lie inside datamodule.path={data.path}, and its logs would "
-            "be read as text. Start Baton from another folder, or give a run_dir= outside it."
+            "be read as text. Start Baton elsewhere, or give a log_dir= or run_dir= outside it."
         )
     stored = stored_config(run)
-    if stored is None and (run.has_curves() or run.has_checkpoint()):
+    if stored is None and (run.has_checkpoint() or (run.has_curves() and not is_damaged(run))):
         raise InputError(f"run_dir={run} holds metrics or checkpoints that are not this command's.")
     if stored is None or not run.has_work():
         return {}
@@ -67,6 +101,8 @@ def mention_shorter_twins(config: Config) -> None:
     run = Run.of(config)
     for path in sorted(run.path.parent.glob(f"*/{FILE}")):
         twin = Run(path.parent)
+        if not twin.has_work():
+            continue
         with suppress(InputError):
             changed = identity.changes(read_config(path), config)
             if twin == run or not changed or not set(changed) <= set(identity.LENGTH_KEYS):

@@ -1,5 +1,6 @@
 """Lightning loggers that keep one series for a run, however many attempts it takes."""
 
+import re
 import sys
 import textwrap
 import uuid
@@ -49,9 +50,10 @@ class Wandb(WandbLogger):
         folder = Path(run_dir)
         defaults: dict[str, Any] = {"name": f"{folder.parent.name}/{folder.name}"}
         if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
-            if not (folder / "wandb_id").exists():
-                write_text(folder / "wandb_id", uuid.uuid4().hex[:16])
-            defaults["id"] = (folder / "wandb_id").read_text()
+            kept = folder / "wandb_id"
+            if not (kept.exists() and re.fullmatch(rb"[\w-]+\s*", kept.read_bytes())):
+                write_text(kept, uuid.uuid4().hex[:16])
+            defaults["id"] = kept.read_text().strip()
         super().__init__(save_dir=run_dir, **defaults | options)
 
     @rank_zero_only

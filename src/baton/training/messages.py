@@ -15,6 +15,7 @@ from baton.resilience.failures import is_nccl_error, is_out_of_memory, one_line
 from baton.runs.attempts import Attempt
 from baton.runs.checkpoints import Checkpoint
 from baton.runs.directory import Run, as_typed
+from baton.runs.places import known_log_dirs
 from baton.training.startup import changed_callbacks, pin_inputs
 
 log = logging.getLogger(__name__)
@@ -29,9 +30,10 @@ def after_finish(run: Run, attempt: Attempt, sample: str, needs_trust: bool) -> 
     if sample:
         log.info("A sample:\n")
         print(sample, flush=True)
+    folder = next(filter(run.path.is_relative_to, known_log_dirs()), run.path)
     commands = [
         f"baton generate {run} --prompt 'The '" + " --trust_code" * needs_trust,
-        f"tensorboard --logdir {'logs' if str(run).startswith('logs/') else run}",
+        f"tensorboard --logdir {as_typed(folder)}",
     ]
     if attempt.max_steps == attempt.step:
         commands.append(f"baton resume {run} trainer.max_steps={2 * attempt.step}")

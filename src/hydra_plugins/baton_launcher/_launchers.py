@@ -1,6 +1,8 @@
 """The stock launchers, made to check every member first and to leave the rest to Baton."""
 
+import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra._internal.core_plugins.basic_launcher import BasicLauncher
@@ -8,26 +10,51 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
 from hydra_plugins.hydra_submitit_launcher.submitit_launcher import LocalLauncher, SlurmLauncher
 
-from baton.errors import BatonError
-from baton.launch import sweep
+from baton.config.composition import as_written
+from baton.config.members import compose_members
+from baton.errors import BatonError, InputError
+from baton.launch import streams, sweep
 from baton.launch.resolve import launcher_settings, resolve
 from baton.resilience import signals
 from baton.runs.status import Summary
 
+log = logging.getLogger(__name__)
+
 Overrides = Sequence[Sequence[str]]
 
 
+class _ChecksFolders:
+    """Hydra's keys for a sweep's folders are followed or refused, before any folder is made."""
+
+    def setup(self, *, config: Any, **more: Any) -> None:
+        super().setup(config=config, **more)  # type: ignore[misc]
+        keys, advice = config.hydra.sweep, "log_dir= moves the runs, and run_dir= names each."
+        if config.hydra.job.chdir:
+            raise InputError(f"hydra.job.chdir=true would hide the runs from a resume. {advice}")
+        if not as_written(config, "run_dir"):
+            if as_written(keys, "subdir") != ".":
+                raise InputError(f"hydra.sweep.subdir does not name Baton's runs. {advice}")
+            if "${baton.log_dir:" not in as_written(keys, "dir"):
+                if isinstance(self, BasicLauncher):
+                    raise InputError(f"hydra.sweep.dir holds jobs' logs, and no runs. {advice}")
+                log.info("hydra.sweep.dir holds the jobs' logs and code. %s", advice)
+        try:
+            Path(keys.dir).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            problem = f"Cannot write to {error.filename}: {error.strerror}."
+            raise InputError(f"{problem} Choose another log_dir= or hydra.sweep.dir=.") from None
+
+
 def _members(launcher: Any, job_overrides: Overrides) -> list[sweep.Member]:
-    members = []
-    for overrides in job_overrides:
-        loader = launcher.hydra_context.config_loader
-        composed = loader.load_sweep_config(launcher.config, list(overrides))
-        HydraConfig.instance().set_config(composed)
-        members.append(sweep.Member(resolve(composed), launcher_settings(composed)))
+    members, loader = [], launcher.hydra_context.config_loader
+    experiments: dict[str, Any] = {}
+    for composed in compose_members(loader, launcher.config, job_overrides):
+        HydraConfig.instance().cfg = composed  # `set_config` would copy it
+        members.append(sweep.Member(resolve(composed, experiments), launcher_settings(composed)))
     return members
 
 
-class Basic(BasicLauncher):
+class Basic(_ChecksFolders, BasicLauncher):
     """One member after another, in this process."""
 
     def launch(self, job_overrides: Overrides, initial_job_idx: int) -> Sequence[JobReturn]:
@@ -51,6 +78,7 @@ def _submit(launcher: Any, job_overrides: Overrides, initial_job_idx: int) -> Se
         return here.launch(job_overrides, initial_job_idx)
     members = _members(launcher, job_overrides)
     signals.release()
+    streams.forgive_stdout()
     results = sweep.submit(members, launcher._EXECUTOR, launcher.config.hydra.sweep.dir)
     return list(map(_job_return, job_overrides, results))
 
@@ -64,9 +92,9 @@ def _job_return(overrides: Sequence[str], result: Summary | None) -> JobReturn:
     return returned
 
 
-class Slurm(SlurmLauncher):  # type: ignore[misc]
+class Slurm(_ChecksFolders, SlurmLauncher):  # type: ignore[misc]
     launch = _submit
 
 
-class Local(LocalLauncher):  # type: ignore[misc]
+class Local(_ChecksFolders, LocalLauncher):  # type: ignore[misc]
     launch = _submit
