@@ -15,6 +15,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # Only `tests/gpu` sees the machine's GPUs, and no test is part of a SLURM job around it.
 os.environ.setdefault("BATON_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.pop("BATON_LOG_DIR", None)
 slurm.forget_enclosing_job()
 pytest.register_assert_rewrite("tests.support", "tests.gpu.machine")
 

@@ -39,7 +39,9 @@ _LIGHTNING_HABITS = {
 # What Baton reads too, among the arguments of a user's class.
 SHARED_KEYS = {"model": ("vocab_size",), "datamodule": ("tokenizer", "seq_len", "micro_batch_size")}
 _CHECKED: dict[tuple[str, str], Any] = {}
+# Several times as fast, but they refuse a path whose bytes are not UTF-8.
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
 class DamagedConfig(InputError):
@@ -183,13 +185,14 @@ def anchor_paths(config: Config) -> None:
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True)
+    values = to_dict(config)
+    dumper = yaml.SafeDumper if "\\ud" in repr(values) else _DUMPER
+    return yaml.dump(values, Dumper=dumper, sort_keys=False, allow_unicode=True)
 
 
 def read_config(path: Path) -> Config:
     try:
         text = path.read_bytes()
-        # The faster loader refuses the escapes that stand for a path's stray bytes.
         values = yaml.load(text, yaml.SafeLoader if b"\\uD" in text else _LOADER)
         for name in ("experiment_name", "callbacks"):  # the first key and the last
             if not (isinstance(values, dict) and values.get(name) is not None):

@@ -19,7 +19,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from baton.config import composition, hydra_errors
-from baton.config.members import compose_members
 from baton.config.schema import Config
 from baton.errors import BatonError, InputError
 from baton.launch.resolve import resolve
@@ -69,9 +68,10 @@ def run_hydra(
         sys.argv = real_argv
 
 
-def _validate_batch(sweeper: Any, batch: Sequence[Sequence[str]]) -> None:
-    context = getattr(sweeper, "hydra_context", None) or sweeper
-    list(compose_members(context.config_loader, sweeper.config, batch))
+def _validate_batch(sweeper: Any, batch: Any, stock: Any = Sweeper.validate_batch_is_legal) -> None:
+    """Hydra composes every member before it calls the launcher. Baton's do that themselves."""
+    if not getattr(getattr(sweeper, "launcher", None), "checks_members", False):
+        stock(sweeper, batch)
 
 
 def _read_header(text: str, read: Any = ConfigSource._get_header_dict) -> Any:

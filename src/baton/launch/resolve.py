@@ -22,7 +22,7 @@ from baton.runs.stored_config import stored_config
 _FREE_MODEL_KEYS = ("dropout", "init_std", "zero_init", *PARTS, "node", "counted_parameters")
 
 
-def resolve(composed: DictConfig, experiments: dict[str, DictConfig] | None = None) -> Config:
+def resolve(composed: DictConfig, experiments: dict[str, Config] | None = None) -> Config:
     """Check the config and name its run. `HydraConfig` must be set.
 
     A sweep's members share `experiments`, so that each is composed once.
@@ -67,20 +67,18 @@ def _plain(node: Any) -> Any:
     return node
 
 
-def _experiment(known: dict[str, DictConfig]) -> Config:
+def _experiment(known: dict[str, Config]) -> Config:
     """The chosen one, with no overrides."""
     settings = HydraConfig.get()
-    if (name := settings.runtime.choices["experiment"]) not in known:
-        known[name] = hydra.compose(settings.job.config_name, [f"experiment='{name}'"])
-        _drop_missing(known[name])
-    return _typed(known[name])
-
-
-def _drop_missing(plain: DictConfig) -> None:
+    experiment = settings.runtime.choices["experiment"]
+    if (choices := repr(settings.runtime.choices)) in known:  # to which its values may refer
+        return known[choices]
+    plain = hydra.compose(settings.job.config_name, [f"experiment='{experiment}'"])
     for name in OmegaConf.missing_keys(plain):  # `???`: the experiment leaves it to the user
         section, _, leaf = name.rpartition(".")
         parent = OmegaConf.select(plain, section) if section else plain
         del parent[leaf]
+    return known.setdefault(choices, _typed(plain))
 
 
 def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:

@@ -1,5 +1,6 @@
 """The history of a run: one JSON file for each time that it was started."""
 
+import io
 import json
 import os
 import re
@@ -128,7 +129,7 @@ class History:
 
 
 def _load(path: str) -> Any:
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+    with io.FileIO(path) as file:
         return json.loads(file.read())
 
 

@@ -1,5 +1,6 @@
 """The run directory: where each thing lives."""
 
+import io
 import logging
 import os
 import re
@@ -108,8 +109,9 @@ class Run:
         return total
 
     def submitted_job(self) -> str | None:
-        with suppress(OSError, ValueError):
-            job = (self.path / "job_id").read_text().strip()
+        # Not through pathlib, which `baton status` would feel with a thousand runs.
+        with suppress(OSError, ValueError), io.FileIO(f"{self.path}/job_id") as file:
+            job = file.read().decode().strip()
             return job if re.fullmatch(r"[0-9]+(_[0-9]+)?", job) else None
         return None
 
@@ -134,19 +136,18 @@ class Run:
 
 def as_typed(path: Path) -> str:
     """The path as a user would type it."""
-    here = Path.cwd()
-    return shlex.quote("." if path == here else str(path).removeprefix(f"{here}/"))
+    here = os.getcwd()  # noqa: PTH109
+    return shlex.quote("." if str(path) == here else str(path).removeprefix(f"{here}/"))
 
 
 def find_runs(root: Path) -> list[Run]:
     """The runs at or under `root`, those that are only queued included."""
-    if (root / "attempts").is_dir() or (root / "job_id").is_file():
+    if os.path.isdir(f"{root}/attempts") or (root / "job_id").is_file():  # noqa: PTH112
         return [Run(root)]
     if (root / "baton" / "VERSION").is_file():  # a submission's copy of the code
         return []
     try:
-        folders = [path for path in root.iterdir() if path.is_dir() and not path.is_symlink()]
+        names = [entry.name for entry in os.scandir(root) if entry.is_dir(follow_symlinks=False)]
     except OSError:
         return []
-    visible = (path for path in sorted(folders) if not path.name.startswith("."))
-    return [run for folder in visible for run in find_runs(folder)]
+    return [run for name in sorted(names) if name[0] != "." for run in find_runs(root / name)]

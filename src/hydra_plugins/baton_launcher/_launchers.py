@@ -12,6 +12,7 @@ from hydra_plugins.hydra_submitit_launcher.submitit_launcher import LocalLaunche
 
 from baton.config.composition import as_written
 from baton.config.members import compose_members
+from baton.config.schema import Config
 from baton.errors import BatonError, InputError
 from baton.launch import streams, sweep
 from baton.launch.resolve import launcher_settings, resolve
@@ -28,6 +29,7 @@ class _ChecksFolders:
 
     def setup(self, *, config: Any, **more: Any) -> None:
         super().setup(config=config, **more)  # type: ignore[misc]
+        self.checks_members = more["task_function"].trains
         keys, advice = config.hydra.sweep, "log_dir= moves the runs, and run_dir= names each."
         if config.hydra.job.chdir:
             raise InputError(f"hydra.job.chdir=true would hide the runs from a resume. {advice}")
@@ -47,9 +49,10 @@ class _ChecksFolders:
 
 def _members(launcher: Any, job_overrides: Overrides) -> list[sweep.Member]:
     members, loader = [], launcher.hydra_context.config_loader
-    experiments: dict[str, Any] = {}
+    experiments: dict[str, Config] = {}
     for composed in compose_members(loader, launcher.config, job_overrides):
-        HydraConfig.instance().cfg = composed  # `set_config` would copy it
+        # `set_config` would make a copy, which is slow.
+        HydraConfig.instance().cfg = composed  # type: ignore[assignment]
         members.append(sweep.Member(resolve(composed, experiments), launcher_settings(composed)))
     return members
 
