@@ -1,6 +1,8 @@
 """The run directory: where each thing lives."""
 
+import io
 import logging
+import os
 import re
 import shlex
 import shutil
@@ -76,7 +78,7 @@ class Run:
                     path.rename(aside / path.name)
 
     def discard_if_unused(self) -> None:
-        """A new run that wrong input ended before its first step would only clutter `logs/`."""
+        """A new run that wrong input ended before its first step would only be clutter."""
         with suppress(InputError, OSError), lock.acquire(self.path):
             if not self.has_work():
                 shutil.rmtree(self.path)
@@ -94,9 +96,23 @@ class Run:
     def val_loss(self) -> float | None:
         return next((attempt.val_loss for attempt in reversed(self.history.read())), None)
 
+    def disk_bytes(self) -> int:
+        """The sizes of its files. Links count for nothing."""
+        total, folders = 0, [str(self.path)]
+        for folder in folders:
+            with suppress(OSError), os.scandir(folder) as entries:  # a live run deletes some
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+                    elif entry.is_file(follow_symlinks=False):
+                        total += entry.stat().st_size
+        return total
+
     def submitted_job(self) -> str | None:
-        with suppress(OSError):
-            return (self.path / "job_id").read_text()
+        # Not through pathlib, which `baton status` would feel with a thousand runs.
+        with suppress(OSError, ValueError), io.FileIO(f"{self.path}/job_id") as file:
+            job = file.read().decode().strip()
+            return job if re.fullmatch(r"[0-9]+(_[0-9]+)?", job) else None
         return None
 
     def submitted_at(self) -> float:
@@ -105,23 +121,33 @@ class Run:
     def record_submission(self, job_id: str) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         write_text(self.path / "job_id", job_id)
+        self.record_place()
+
+    def record_place(self) -> None:
+        """Note which folder the job has, so that a copy of the run does not pass for it."""
+        (self.path / ".job_folder").write_bytes(bytes(self.path))
+
+    def is_a_copy(self) -> bool:
+        with suppress(OSError, ValueError):
+            place = Path(os.fsdecode((self.path / ".job_folder").read_bytes()))
+            return (place / ".job_folder").exists() and not place.samefile(self.path)
+        return False
 
 
 def as_typed(path: Path) -> str:
     """The path as a user would type it."""
-    inside = path.is_relative_to(Path.cwd())
-    return shlex.quote(str(path.relative_to(Path.cwd()) if inside else path))
+    here = os.getcwd()  # noqa: PTH109
+    return shlex.quote("." if str(path) == here else str(path).removeprefix(f"{here}/"))
 
 
 def find_runs(root: Path) -> list[Run]:
     """The runs at or under `root`, those that are only queued included."""
-    if (root / "attempts").is_dir() or (root / "job_id").is_file():
+    if os.path.isdir(f"{root}/attempts") or (root / "job_id").is_file():  # noqa: PTH112
         return [Run(root)]
     if (root / "baton" / "VERSION").is_file():  # a submission's copy of the code
         return []
     try:
-        folders = [path for path in root.iterdir() if path.is_dir() and not path.is_symlink()]
+        names = [entry.name for entry in os.scandir(root) if entry.is_dir(follow_symlinks=False)]
     except OSError:
         return []
-    visible = (path for path in sorted(folders) if not path.name.startswith("."))
-    return [run for folder in visible for run in find_runs(folder)]
+    return [run for name in sorted(names) if name[0] != "." for run in find_runs(root / name)]
