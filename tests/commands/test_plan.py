@@ -45,6 +45,15 @@ def test_8b_does_not_fit_one_gpu_and_hours_follow_mfu(baton):
     )
 
 
+def test_unequal_shares_cost_the_time_of_the_largest_and_keep_a_large_micro_batch(baton):
+    five, one = (plan(baton, "experiment=fineweb_124m", f"trainer.devices={n}") for n in (5, 1))
+    assert five["Sequences a device"] == "103 on 2 of them, and 102 on 3"  # and 103 is a prime
+    assert five["Micro-batch"] == "52 x 1024 tokens"
+    many = plan(baton, "experiment=fineweb_124m", "trainer.devices=511", "--mfu=0.001")
+    hours = [float(said["Hours"].split()[0]) for said in (many, one)]
+    assert hours[0] == pytest.approx(400 * hours[1] * 2 / 512, rel=0.03)
+
+
 def test_plan_with_a_launcher_submits_nothing(baton, workdir):
     launcher = ["-m", "hydra/launcher=submitit_slurm", "hydra.launcher.tasks_per_node=4"]
     assert plan(baton, "experiment=debug", *launcher)["Devices"].startswith("4 x")

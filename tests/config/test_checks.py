@@ -23,7 +23,7 @@ EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs" / "experiment").glo
         ("optimizer.betas=[0.9]", "optimizer.betas"),
         ("optimizer=sgd", "muon"),
         ("experiment=nope", "hf_wikitext"),
-        ("trainer.devices=5", "datamodule.batch_size=12"),
+        ("trainer.devices=13", "at most 12 ranks"),
         ("trainer.devices=[0,1]", "trainer.devices"),
         ("trainer.num_nodes=2", "needs a launcher"),
         ("trainer.strategy=deepspeed", "fsdp"),

@@ -36,7 +36,7 @@ def write_corpus(tmp_path, layout):
 
 
 @quick
-@given(layouts, st.integers(0, 2**62), st.sampled_from([2, 3, 6]))
+@given(layouts, st.integers(0, 2**62), st.integers(2, 6))
 def test_ranks_and_the_cache_do_not_change_a_batch(small_blocks, tmp_path, layout, seed, world):
     config = files_config(write_corpus(tmp_path, layout))
     alone = take(config, 60, seed=seed)
@@ -48,6 +48,7 @@ def test_ranks_and_the_cache_do_not_change_a_batch(small_blocks, tmp_path, layou
     for whole, *shares in zip(alone, *ranks, strict=True):
         assert torch.equal(whole.tokens, torch.cat([share.tokens for share in shares]))
         assert {share.digest for share in shares} == {whole.digest}
+        assert {(s.scored, s.most_rows) for s in shares} == {(6 * 16, len(shares[0].tokens))}
 
 
 @quick
@@ -104,7 +105,7 @@ def test_seeds_and_epochs_have_their_own_order(tmp_path):
     assert len({batch.digest for batch in batches}) == 250
 
 
-@pytest.mark.parametrize("world", [2, 3, 6])
+@pytest.mark.parametrize("world", [2, 4, 6])
 def test_validation_is_the_same_at_any_world_size(tmp_path, world):
     val = write(tmp_path / "val.jsonl", make_texts(5, words=3))
     write(tmp_path / "train.jsonl", make_texts(50, 1))

@@ -16,6 +16,7 @@ from tests.support import (
     column,
     fault,
     losses,
+    rewound,
     run_process,
     saved,
     started,
@@ -24,8 +25,10 @@ from tests.support import (
 
 RUN = Path("run")
 TWO = "trainer.devices=2"
-# Dropout depends on the layout. The low limit makes every step clip.
+# Dropout depends on the layout. The low limit makes every step clip. Four ranks get 3, 3, 2 and 2
+# rows, so that two of them have none for the second pass; three ranks get 4, 3 and 3.
 PORTABLE = (
+    "datamodule.batch_size=10",
     "model.dropout=0",
     "trainer.gradient_clip_val=0.01",
     "optimizer=muon",
@@ -43,7 +46,8 @@ def gone(processes):
 
 
 def assert_close_run(run, reference):
-    assert column(run, "batch_digest") == column(reference, "batch_digest")
+    for name in ("batch_digest", "tokens"):
+        assert column(run, name) == column(reference, name)
     assert losses(run) == pytest.approx(losses(reference), abs=1e-4)
     for name in ("grad_norm", "val/loss"):
         mine, theirs = ([float(x or 0) for x in column(r, name)] for r in (run, reference))
@@ -85,16 +89,16 @@ def test_ddp_under_torchrun_whose_ranks_die_with_it(base, reference, workdir):
     assert_same_run(RUN, reference(TWO, *ddp))
 
 
-def test_two_ranks_then_one_then_four(stoppable, base, reference, workdir):
+def test_four_ranks_then_three_then_one(stoppable, base, reference, workdir):
     argv = [*base, *PORTABLE, "run_dir=run", fault("backward@4@SIGTERM@0", "backward@9@SIGTERM")]
-    assert stoppable(*argv, TWO).code == 143
-    assert stoppable(*argv, "trainer.activation_checkpointing=true").code == 143
-    assert stoppable(*argv, "trainer.devices=4").code == 0
-    assert [attempt.world_size for attempt in History(RUN).read()] == [2, 1, 4]
+    assert stoppable(*argv, "trainer.devices=4").code == 143
+    assert stoppable(*argv, "trainer.devices=3", "trainer.strategy=ddp").code == 143
+    assert stoppable(*argv, "trainer.activation_checkpointing=true").code == 0
+    assert [attempt.world_size for attempt in History(RUN).read()] == [4, 3, 1]
     assert_close_run(RUN, reference(*PORTABLE))
 
 
-def test_hsdp_on_two_nodes(base, reference, workdir):
+def test_hsdp_on_two_nodes_and_then_one(baton, base, reference, workdir):
     """Two torchrun agents on this machine stand in for two nodes."""
 
     def attempt(*argv):
@@ -110,6 +114,9 @@ def test_hsdp_on_two_nodes(base, reference, workdir):
     attempt("run_dir=run", fault("backward@7@SIGUSR1@3"))
     assert saved(RUN) == [4, 7] and attempt("run_dir=run").returncode == 0
     assert_same_run(RUN, "whole")
+    rewound("whole", "shrunk", 12)
+    assert baton("resume", "shrunk", "trainer.num_nodes=1", TWO).code == 0
+    assert_close_run("shrunk", "whole")
 
 
 def test_a_rank_that_meets_nobody_says_so(base, workdir):

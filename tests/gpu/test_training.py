@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.gpu.machine import SHORT
-from tests.gpu.watchers import BUDGET, SURROUNDINGS, recorded
+from tests.gpu.watchers import BUDGET, GRAPHS, SURROUNDINGS, recorded
 from tests.models.tiny import save_tiny
 from tests.support import ROOT, assert_same_run, column, fault, losses, weights
 
@@ -90,6 +90,15 @@ def test_several_gpus_in_fp32_give_the_cpus_curve(gpus, several, base, reference
     gpus.baton(*base, *SHORT, NO_DROPOUT, *layout, *free, "run_dir=run")
     assert_follows("run", reference(*SHORT, NO_DROPOUT), 1e-3)
     assert "NCCL_ALGO" not in recorded("run", "surroundings")[0]
+
+
+def test_unequal_shares_compile_in_the_first_step_alone(gpus, several, base, reference):
+    """The first rank's second pass is a short one, and the others have no rows for theirs."""
+    argv = [*SHORT, NO_DROPOUT, f"datamodule.batch_size={2 * several + 1}"]
+    gpus.baton(*base, *argv, COMPILED, f"trainer.devices={several}", "run_dir=run", BUDGET, GRAPHS)
+    assert recorded("run", "graphs") == [[4] * 6] + [[2] * 6] * (several - 1)
+    assert recorded("run", "budget") == [WITHIN_BUDGET] * several
+    assert_follows("run", reference(*argv), 0.05)
 
 
 def test_a_sweep_from_two_models_keeps_their_weights_and_frees_the_gpu(gpus, base, trained_run):

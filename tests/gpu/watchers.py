@@ -70,6 +70,17 @@ class Budget(Callback):
             record(trainer, "budget", self.meter.stop())
 
 
+class Graphs(Callback):
+    """How many graphs had been compiled after each step."""
+
+    def __init__(self):
+        self.counts = []
+
+    def on_train_batch_end(self, trainer, *args):
+        self.counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        record(trainer, "graphs", self.counts)
+
+
 class Surroundings(Callback):
     """What is where, and how NCCL is set up, once `fit` has torn down."""
 
@@ -101,4 +112,5 @@ class Surroundings(Callback):
 
 
 BUDGET = f"+callbacks.budget={{_target_:{__name__}.Budget,step:3}}"
+GRAPHS = f"+callbacks.graphs._target_={__name__}.Graphs"
 SURROUNDINGS = f"+callbacks.surroundings._target_={__name__}.Surroundings"

@@ -82,6 +82,14 @@ class Net(nn.Module):
         return self.head(x)
 
 
+class Regularised(Net):
+    """Its own loss is a mean over the tokens that it is given, so padding would show."""
+
+    def forward(self, tokens):
+        logits = super().forward(tokens)
+        return logits, logits.square().mean()
+
+
 class Whole(LightningModule):
     def __init__(self, vocab_size, seq_len):
         super().__init__()
@@ -154,6 +162,21 @@ class Data(LightningDataModule):
 
     def val_dataloader(self):
         return DataLoader(self.rows, 12)
+
+
+class UnequalData(Data):
+    """Each batch has five rows, of which a second rank gets one."""
+
+    def __init__(self):
+        super().__init__()
+
+    def train_dataloader(self):
+        tokens = torch.arange(8 * 5 * 13).view(8, 5, 13) ** 2 % 200
+        shares = tokens.split(4 if self.trainer.world_size > 1 else 5, dim=1)
+        return iter(shares[self.trainer.global_rank])
+
+    def val_dataloader(self):
+        return DataLoader(torch.arange(4 * 13).view(4, 13), 2)
 
 
 class Meddler(Callback):

@@ -83,6 +83,24 @@ def test_two_ranks_start_alike_and_resume_exactly(stoppable, workdir, name):
         assert losses("alone")[0] == pytest.approx(losses("whole")[0], abs=1e-6)
 
 
+ONE_AT_A_TIME = ["datamodule.batch_size=3", "datamodule.micro_batch_size=1"]
+UNEQUAL = {
+    "network": [f"+model._target_={M}.Regularised", Z_LOSS, *ONE_AT_A_TIME],
+    "lightning module": [WHOLE, *ONE_AT_A_TIME, "datamodule.val_tokens=192"],
+    "datamodule": [f"+datamodule._target_={M}.UnequalData", "+datamodule.micro_batch_size=2"],
+}
+
+
+@pytest.mark.parametrize("name", UNEQUAL)
+def test_two_ranks_with_unequal_shares_learn_what_one_does(baton, workdir, name):
+    for ranks in (1, 2):
+        done = baton(*SHORT, *UNEQUAL[name], f"trainer.devices={ranks}", f"run_dir=on{ranks}")
+        assert done.code == 0, done.err
+    torch.testing.assert_close(weights("on2"), weights("on1"), rtol=0, atol=1e-4)
+    one, two = (float(column(run, "val/loss")[-1]) for run in ("on1", "on2"))
+    assert two == pytest.approx(one, rel=0.1 if name == "lightning module" else 1e-4)
+
+
 def test_nothing_of_the_built_in_options_leaks_into_the_arguments(baton, workdir):
     option("model", "mine", _target_=f"{M}.Net", width=4)
     option("optimizer", "mine", _target_=f"{M}.OddTypes", lr=0.2)

@@ -88,6 +88,7 @@ def plan(config: Config, args: Flags) -> None:
         "Tokens a step": f"{data.batch_size * data.seq_len:,}",
         "Tokens": f"{tokens:,}" if tokens else "depend on the corpus: no trainer.max_steps",
         "Devices": f"{layout.world_size} x {name}, on {layout.nodes} node(s)",
+        "Sequences a device": _shares(data.batch_size, layout.world_size),
         "Micro-batch": f"{micro_batch_size} x {data.seq_len} tokens",
         "Memory a device": _gigabytes(sum(memory.values())),
         **{f"  {kind}": _gigabytes(size) for kind, size in memory.items()},
@@ -100,7 +101,9 @@ def plan(config: Config, args: Flags) -> None:
         lines |= {f"  {kind}": _gigabytes(layout.devices * size) for kind, size in host.items()}
     if gpu and tokens:
         flops = tokens * cost.flops_per_token(config.model, data.seq_len)
-        hours = flops / (gpu.flops * args.mfu * layout.world_size) / 3600
+        # A step takes as long as its largest share.
+        largest = math.ceil(data.batch_size / layout.world_size) / data.batch_size
+        hours = flops * largest / (gpu.flops * args.mfu) / 3600
         lines["Hours"] = f"{hours:,.{3 if hours < 1 else 1}f} at {args.mfu:.0%} MFU"
         jobs = math.ceil(hours / (job_hours - _OVERHEAD_HOURS))
         lines["SLURM jobs"] = f"{jobs:,} of {job_hours:.3g} h"
@@ -110,6 +113,11 @@ def plan(config: Config, args: Flags) -> None:
         lines["Not known"] = "; ".join(guesses)
     for label, value in lines.items():
         print(f"{label:<24}{value}")
+
+
+def _shares(batch_size: int, ranks: int) -> str:
+    rows, more = divmod(batch_size, ranks)
+    return f"{rows + 1} on {more} of them, and {rows} on {ranks - more}" if more else f"{rows}"
 
 
 def _guesses(config: Config) -> list[str]:

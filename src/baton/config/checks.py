@@ -48,10 +48,11 @@ def check(config: Config) -> None:
 
 
 def check_batch(config: Config, world_size: int) -> None:
-    if config.datamodule.batch_size % world_size and not config.datamodule.node:
+    size = config.datamodule.batch_size
+    if world_size > size and not config.datamodule.node:
         raise InputError(
-            f"datamodule.batch_size={config.datamodule.batch_size} is the global batch, and does "
-            f"not divide among {world_size} ranks (trainer.devices x trainer.num_nodes)."
+            f"datamodule.batch_size={size} is the global batch, and each rank needs a sequence of "
+            f"it. Use at most {size} ranks (trainer.devices x trainer.num_nodes), not {world_size}."
         )
 
 

@@ -31,6 +31,8 @@ class Batch:
     ends_epoch: bool  # The next batch belongs to a later epoch.
     digest: str  # Of the global batch, so the same on every rank and at any world size.
     position: dict[str, Any]  # Where the stream stands after this batch.
+    scored: int  # The targets of the global batch, over which the loss is a mean.
+    most_rows: int  # Of any rank. Where the batch does not divide, the last ranks have one fewer.
 
     @property
     def inputs(self) -> Tensor:
@@ -66,15 +68,17 @@ class TextDataModule(LightningDataModule):
         world_size: int = 1,
     ) -> None:
         super().__init__()
-        if config.batch_size % world_size:
+        if world_size > config.batch_size:
             raise InputError(
-                f"datamodule.batch_size={config.batch_size} does not divide "
-                f"among {world_size} ranks."
+                f"datamodule.batch_size={config.batch_size} has too few sequences for "
+                f"{world_size} ranks, each of which needs one."
             )
+        self._most_rows = -(-config.batch_size // world_size)
         self.config, self.seed, self.rank, self.world_size = config, seed, rank, world_size
         self.tokenizer = tokenizer or load_tokenizer(config.tokenizer)
         self.pin = pin or pin_corpus(config, self.tokenizer)
         self.position = position  # After the last batch that a Trainer took.
+        self.scores_every_batch = False  # For a module that takes each validation batch's mean.
         self._stop = Stop()
         self._ready: queue.Queue[tuple[GlobalBatch, str]] = queue.Queue(lookahead_batches(config))
         self._next: tuple[GlobalBatch, str] | None = None
@@ -91,11 +95,12 @@ class TextDataModule(LightningDataModule):
     def val_dataloader(self) -> "ValidationBatches":
         if not (self._producer or self._validation.done()):  # This needs no training text.
             self._validation.set_result(self._open().validation_tokens())
-        rows = self.config.batch_size // self.world_size
-        rows = min(rows, self.config.micro_batch_size or rows)
-        return ValidationBatches(
-            self._validation.result(), self.config.seq_len, rows, self.rank, self.world_size
-        )
+        rows = min(self._most_rows, self.config.micro_batch_size or self._most_rows)
+        tokens, seq_len = self._validation.result(), self.config.seq_len
+        batches = ValidationBatches(tokens, seq_len, rows, self.rank, self.world_size)
+        if self.scores_every_batch:
+            batches.replace_unscored(ValidationBatches(tokens[: seq_len + 1], seq_len, 1, 0, 1))
+        return batches
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """The place moves when a batch is used, and not when it is read ahead."""
@@ -133,7 +138,10 @@ class TextDataModule(LightningDataModule):
         tokens = torch.from_numpy(batch.tokens.astype(np.int64))
         if torch.cuda.is_initialized():
             tokens = tokens.pin_memory()
-        return Batch(tokens, batch.epoch, batch.ends_epoch, digest, batch.position)
+        scored = self.config.batch_size * self.config.seq_len
+        return Batch(
+            tokens, batch.epoch, batch.ends_epoch, digest, batch.position, scored, self._most_rows
+        )
 
     def close(self) -> None:
         self._stop.set()
@@ -151,11 +159,10 @@ class TextDataModule(LightningDataModule):
             if not self._validation.done():
                 self._validation.set_exception(error)
             raise
-        rows = self.config.batch_size // self.world_size
         for batch in stream.order.batches(self.position):
             stream.downloader.started = True
             digest = xxhash.xxh3_64_hexdigest(batch.tokens.tobytes())
-            batch.tokens = batch.tokens[self.rank * rows : (self.rank + 1) * rows].copy()
+            batch.tokens = np.array_split(batch.tokens, self.world_size)[self.rank].copy()
             while True:
                 self._stop.check()
                 with suppress(queue.Full):
@@ -192,6 +199,11 @@ class ValidationBatches:
             return tuple(ours.split(rows))
 
         self._batches = list(zip(share(tokens[:-1], 0), share(tokens[1:], IGNORE), strict=True))
+
+    def replace_unscored(self, other: "ValidationBatches") -> None:
+        """A rank's last batch may be all padding, whose mean loss is not a number."""
+        if (self._batches[-1][1] == IGNORE).all():
+            self._batches[-1] = other._batches[0]
 
     def __len__(self) -> int:
         return len(self._batches)

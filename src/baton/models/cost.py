@@ -119,14 +119,18 @@ def fits(config: Config, hardware: Hardware, micro_batch_size: int) -> bool:
 
 
 def micro_batch_size(config: Config, hardware: Hardware) -> int:
-    """The stated size, or the largest that fits and divides a rank's share of the batch.
+    """The stated size, or the largest that fits and splits a rank's share of the batch evenly.
 
     It rests on the device's total memory and not on what is free, so each resume picks the same.
     """
     data = config.datamodule
-    rows = data.batch_size // hardware.world_size
+    rows = -(-data.batch_size // hardware.world_size)
     if data.micro_batch_size:
         return min(rows, data.micro_batch_size)
     enough = ENOUGH_TOKENS[hardware.device_type] // data.seq_len
-    sizes = (size for size in range(1, min(rows, enough) + 1) if rows % size == 0)
+    sizes = {-(-rows // passes) for passes in range(1, rows + 1)}
+    # Equal shares take equal passes, which compile once. An unequal share may well be a prime.
+    if data.batch_size % hardware.world_size == 0:
+        sizes = {size for size in sizes if rows % size == 0}
+    sizes = {size for size in sizes if size <= enough}
     return max((size for size in sizes if fits(config, hardware, size)), default=1)

@@ -32,6 +32,7 @@ from baton.resilience.layout import Layout
 from baton.resilience.trainer import Trainer
 from baton.seeds import derive_seed, reseed
 from baton.training import classes, strategies
+from baton.training.batches import WeighShares
 from baton.training.hardware_defaults import tune
 from baton.training.kernel_cache import KernelCache
 from baton.training.module import GPTModule
@@ -71,6 +72,9 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
     data = _datamodule(config, startup, tokenizer, layout)
     reporter = Reporter(config)
     callbacks = [reporter, *_callbacks(config, _describer(startup, tokenizer, module))]
+    if isinstance(data, TextDataModule) and not isinstance(module, GPTModule):
+        data.scores_every_batch = True
+        callbacks.append(WeighShares())
     if config.trainer.compile:
         callbacks.append(KernelCache(config))
     if config.trainer.profile:

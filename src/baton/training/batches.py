@@ -1,8 +1,10 @@
-"""The forms in which a datamodule may give a batch of tokens."""
+"""The forms in which a datamodule may give a batch of tokens, and a rank's passes over it."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from baton.data.datamodule import Batch
@@ -36,6 +38,37 @@ def inputs_and_targets(batch: Any) -> tuple[Tensor, Tensor]:
             f"{type(batch).__name__} of another form, which needs a LightningModule as `model`."
         )
     return found[0].long(), found[1].long()
+
+
+def micro_batches(
+    inputs: Tensor, targets: Tensor, size: int | None, most_rows: int
+) -> list[tuple[Tensor, Tensor]]:
+    """As many on every rank, since sharded ranks must make each pass together.
+
+    No row is ever padding, which a network's own loss would count. A rank that has run out of
+    rows goes over its first ones again, and scores nothing.
+    """
+    if not size:
+        return [(inputs, targets)]
+    passes = list(zip(inputs.split(size), targets.split(size), strict=True))
+    missing = -(-most_rows // size) - len(passes)
+    return passes + [
+        (inputs[:size], torch.full_like(targets[:size], IGNORE)) for _ in range(missing)
+    ]
+
+
+class WeighShares(Callback):
+    """For a user's LightningModule, whose ranks are averaged as if their shares were equal."""
+
+    weight = 1.0
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *args: Any) -> None:
+        if isinstance(batch, Batch):
+            self.weight = batch.targets.numel() * trainer.world_size / batch.scored
+
+    def on_before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
+        if self.weight != 1:
+            loss.register_hook(lambda gradient: gradient * self.weight)
 
 
 def _is_tokens(value: Any) -> bool:

@@ -30,7 +30,7 @@ from baton.resilience import signals
 from baton.runs.checkpoints import PROGRESS
 from baton.runs.tensors import local
 from baton.training import classes, sharding
-from baton.training.batches import inputs_and_targets
+from baton.training.batches import inputs_and_targets, micro_batches
 from baton.training.optimizers import build_optimizer, build_scheduler
 
 
@@ -122,14 +122,16 @@ class GPTModule(LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         """Backpropagates each micro-batch but the last, whose loss it leaves to Lightning."""
         inputs, targets = inputs_and_targets(batch)
-        accumulated = self.trainer.accumulate_grad_batches
-        scored = targets.numel() if isinstance(batch, Batch) else self._count(inputs, targets)
-        loss = replace(self._loss, masked=not isinstance(batch, Batch))
-        size = self.config.datamodule.micro_batch_size or len(inputs)
-        micro_batches = list(zip(inputs.split(size), targets.split(size), strict=True))
+        accumulated, ranks = self.trainer.accumulate_grad_batches, self.trainer.world_size
+        size, is_ours = self.config.datamodule.micro_batch_size, isinstance(batch, Batch)
+        # FSDP averages over the ranks, so each divides by their mean count, and not by its own.
+        scored = batch.scored / ranks if is_ours else self._count(inputs, targets)
+        most_rows = batch.most_rows if is_ours else self._most_rows(inputs)
+        passes = micro_batches(inputs, targets, size, most_rows)
         total = torch.zeros((), device=self.device)
-        for number, rows in enumerate(micro_batches, 1):
-            is_last = number == len(micro_batches)
+        for number, rows in enumerate(passes, 1):
+            is_last, is_idle = number == len(passes), (number - 1) * (size or 0) >= len(inputs)
+            loss = replace(self._loss, masked=is_idle or not is_ours)
             if isinstance(self.model, FSDPModule):
                 # Shards are reduced every time, to stay small; replicas need agree only once.
                 self.model.set_requires_all_reduce(is_last)
@@ -138,9 +140,9 @@ class GPTModule(LightningModule):
                 with torch.autocast(self.device.type, enabled=False):
                     self.trainer.strategy.backward(share / accumulated, None)
                 total += share.detach()
-        self._tokens_in_step += inputs.numel() * self.trainer.world_size
+        self._tokens_in_step += batch.scored if is_ours else inputs.numel() * ranks
         self._local_loss += (total + share.detach()) / accumulated
-        self.last_step = {"batch_digest": batch.digest} if isinstance(batch, Batch) else {}
+        self.last_step = {"batch_digest": batch.digest} if is_ours else {}
         return total + share
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -214,7 +216,7 @@ class GPTModule(LightningModule):
         return loss, math.sqrt(squared_norm)
 
     def _count(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """The targets of a user's batch, as a mean over the ranks, over which FSDP averages."""
+        """The targets of a user's batch, as a mean over the ranks."""
         size = self.config.model.vocab_size or 0
         if not (self._has_checked_ids or self.config.model.node) and inputs.max() >= size:
             raise InputError(
@@ -224,6 +226,12 @@ class GPTModule(LightningModule):
         self._has_checked_ids = True
         count = self.trainer.strategy.reduce((targets != IGNORE).sum().float(), reduce_op="mean")
         return torch.where(count > 0, count, 1)
+
+    def _most_rows(self, inputs: Tensor) -> int:
+        """Of a user's batches on all ranks. Asking waits for the device, so only if it matters."""
+        if self.trainer.world_size == 1 or not self.config.datamodule.micro_batch_size:
+            return len(inputs)
+        return int(self.trainer.strategy.reduce(inputs.new_full((), len(inputs)), reduce_op="max"))
 
     def on_validation_epoch_start(self) -> None:
         self._val_sums = torch.zeros(2, dtype=torch.float64, device=self.device)
