@@ -96,7 +96,7 @@ def plan(config: Config, args: Flags) -> None:
         "Checkpoint": f"{_gigabytes(cost.checkpoint_bytes(config))} each",
     }
     if gpu:
-        host = cost.host_memory(config, hardware.shards)
+        host = cost.host_memory(config, hardware.shards, hardware.world_size)
         lines["Host memory a node"] = _gigabytes(layout.devices * sum(host.values()))
         lines |= {f"  {kind}": _gigabytes(layout.devices * size) for kind, size in host.items()}
     if gpu and tokens:

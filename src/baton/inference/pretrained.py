@@ -13,6 +13,7 @@ from baton.config.targets import targets_in
 from baton.errors import InputError
 from baton.models.huggingface import read_config
 from baton.models.pretrained_files import CONFIG, ModelFiles
+from baton.runs.checkers import ALONE, Checkers
 from baton.runs.checkpoints import Checkpoint, find_checkpoint
 from baton.runs.directory import Run
 from baton.runs.stored_config import config_of
@@ -123,7 +124,11 @@ class Pretrained:
 
 
 def open_pretrained(
-    name: str | os.PathLike[str], trust_code: bool = False, *, any_family: bool = False
+    name: str | os.PathLike[str],
+    trust_code: bool = False,
+    *,
+    any_family: bool = False,
+    checkers: Checkers = ALONE,
 ) -> Pretrained:
     """Open a run directory, a checkpoint, a link to one, a Hugging Face folder or a Hub id.
 
@@ -132,7 +137,7 @@ def open_pretrained(
     name = os.fspath(name)
     if not name:
         raise InputError("The model's name is empty.")
-    if checkpoint := find_checkpoint(Path(name).expanduser()):
+    if checkpoint := find_checkpoint(Path(name).expanduser(), checkers):
         config = config_of(checkpoint)
         tokenizer = str(checkpoint.tokenizer_dir)
         return Pretrained(

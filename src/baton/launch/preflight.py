@@ -6,6 +6,7 @@ from baton.config.parse import own_nodes
 from baton.config.schema import Config
 from baton.config.targets import check_modules
 from baton.inference.pretrained import open_pretrained
+from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
 from baton.training.startup import with_likely_vocabulary
@@ -46,5 +47,6 @@ def transformers_folder(config: Config) -> Path | None:
         if (checkpoint.path / "transformers" / "config.json").exists():
             return checkpoint.path / "transformers"
     if config.init_from:
-        return open_pretrained(config.init_from, any_family=True).transformers_folder()
+        source = open_pretrained(config.init_from, any_family=True, checkers=BY_MANIFEST)
+        return source.transformers_folder()
     return None

@@ -15,6 +15,7 @@ from baton.config.schema import PARTS, Config, ModelConfig
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
+from baton.runs.checkers import BY_MANIFEST
 from baton.runs.directory import Run
 from baton.runs.stored_config import stored_config
 
@@ -73,7 +74,9 @@ def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:
         config.init_from = stored.init_from  # which may be gone by now
         shape, tokenizer = stored.model, stored.datamodule.tokenizer
     else:
-        source = open_pretrained(config.init_from, any_family=config.model.is_transformers)
+        source = open_pretrained(
+            config.init_from, any_family=config.model.is_transformers, checkers=BY_MANIFEST
+        )
         shape, tokenizer = source.model_config, source.tokenizer
         _require_its_classes(config, shape)
     fixed = {field.name for field in fields(ModelConfig)} - set(_FREE_MODEL_KEYS)

@@ -10,6 +10,8 @@ CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
 _USABLE_SHARE = 0.8
 # Past this many tokens a forward pass gets no faster, only larger.
 ENOUGH_TOKENS = {"cpu": 2**12, "cuda": 2**16}
+# The kinds of memory that are free between two steps.
+_FREED = ("activations", "loss")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,23 @@ def checkpoint_bytes(config: Config) -> int:
 
 def memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[str, int]:
     """One rank's peak in bytes, by kind."""
+    kinds = _step_memory(config, hardware, micro_batch_size)
+    if (more := sample_bytes(config, hardware) - sum(kinds[kind] for kind in _FREED)) > 0:
+        kinds["more for a sample"] = more
+    return kinds
+
+
+def sample_bytes(config: Config, hardware: Hardware) -> int:
+    """The weights that stay gathered during a validation's sample: all, or what there is room for."""
+    if hardware.world_size == 1 or not config.trainer.sample_tokens:
+        return 0
+    kinds = _step_memory(config, hardware, 1)
+    held = sum(size for kind, size in kinds.items() if kind not in _FREED)
+    room = max(0, int(_USABLE_SHARE * hardware.memory) - held)
+    return min(room, parameters(config.model) * (2 if hardware.bf16 else 4))
+
+
+def _step_memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[str, int]:
     count = parameters(config.model)
     model = _likely_shape(config.model) if config.model.node else config.model
     width = 2 if hardware.bf16 else 4
@@ -92,8 +111,16 @@ def memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[st
         "runtime": 2**30 if hardware.device_type == "cuda" else 450 * 2**20,
     }
     if hardware.device_type == "cpu" and config.checkpoint.asynchronous:
-        kinds["checkpoint copy"] = checkpoint_bytes(config) // hardware.shards
+        kinds["checkpoint copy"] = _copy_bytes(config, hardware.shards, hardware.world_size)
     return kinds
+
+
+def _copy_bytes(config: Config, shards: int, ranks: int) -> int:
+    """The most that a rank copies aside for a save. Replicas divide whole tensors among them."""
+    model = _likely_shape(config.model) if config.model.node else config.model
+    largest = 4 * max(embedding_size(model), model.dim * model.mlp_dim)
+    size = checkpoint_bytes(config)
+    return min(size // shards, size // ranks + largest // shards)
 
 
 def _likely_shape(model: ModelConfig) -> ModelConfig:
@@ -102,13 +129,13 @@ def _likely_shape(model: ModelConfig) -> ModelConfig:
     return ModelConfig(64 * layers, layers, layers, layers, None, 256 * layers, model.vocab_size)
 
 
-def host_memory(config: Config, shards: int) -> dict[str, int]:
+def host_memory(config: Config, shards: int, ranks: int) -> dict[str, int]:
     """The peak of a rank that trains on a GPU, in bytes of the host's memory, by kind."""
     return {
         # Allowances, with room to spare: a job that passes its memory is killed.
         "torch, CUDA and data": 5 * 2**30,
         "compiler": 2 * 2**30 * config.trainer.compiles("cuda"),
-        "checkpoint copy": checkpoint_bytes(config) // shards,
+        "checkpoint copy": _copy_bytes(config, shards, ranks),
     } | ({"building the model": 4 * parameters(config.model)} if config.model.node else {})
 
 

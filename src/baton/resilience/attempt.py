@@ -82,7 +82,7 @@ class RunAttempt:
     def claim(self, check: Callable[[], object]) -> None:
         """Lock the run, let `check` refuse it, and find the checkpoint to resume from."""
 
-        def on_rank_zero() -> Checkpoint | None:
+        def on_rank_zero() -> None:
             try:
                 self.run.path.mkdir(parents=True, exist_ok=True)
                 self._cleanup.enter_context(lock.acquire(self.run.path))
@@ -90,9 +90,9 @@ class RunAttempt:
                 raise InputError(f"Cannot write to run_dir={self.run}: {error.strerror}.") from None
             self._cleanup.enter_context(run_log.to_file(self.run.log_file, rank=0))
             check()
-            return checkpoint_store.recover(self.run.checkpoints)
 
-        self.checkpoint = self.ranks.on_rank_zero(on_rank_zero)
+        self.ranks.on_rank_zero(on_rank_zero)
+        self.checkpoint = checkpoint_store.recover(self.run.checkpoints, self.ranks.checkers)
         self.progress = self.checkpoint.progress() if self.checkpoint else Progress()
         self.watchdog.feed(starting=True)  # verifying a large checkpoint may have taken long
         if not self.ranks.is_first:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from baton.errors import BatonError
 from baton.resilience.layout import Layout
+from baton.runs.checkers import Checkers
 
 T = TypeVar("T")
 
@@ -29,6 +30,11 @@ class Ranks:
     @property
     def is_first(self) -> bool:
         return self.layout.rank == 0
+
+    @property
+    def checkers(self) -> Checkers:
+        """So that they divide a checkpoint's verification among them."""
+        return Checkers(self.layout.rank, self.layout.world_size, self.on_each)
 
     def all_reduce_max(self, *values: int) -> list[int]:
         """Each value's maximum over the ranks."""

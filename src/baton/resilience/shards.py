@@ -1,6 +1,7 @@
 """Large tensors leave a checkpoint's dict for shard files, and a reference stands in for each."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from torch.distributed import tensor as distributed
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from baton.resilience.ranks import Ranks
+from baton.runs.checkers import share_of
 from baton.runs.tensors import load_tensors
 
 Parts = dict[str, dict[str, Tensor]]  # by folder, then by name
@@ -46,6 +49,37 @@ def split(checkpoint: dict[str, Any], module: nn.Module) -> tuple[dict[str, Any]
         return {"shards": (folder, name), "shape": value.shape, "dtype": value.dtype, "dims": dims}
 
     return _map(take, checkpoint), parts
+
+
+def own_share(parts: Parts, ranks: Ranks) -> Parts:
+    """What this rank writes: the ranks that hold the same piece of each tensor divide them."""
+    held = {
+        (part, k, v.numel() * v.element_size()): v for part in parts for k, v in parts[part].items()
+    }
+    everywhere = set.intersection(*ranks.on_each(lambda: set(held)))
+    own, by_place = held.keys() - everywhere, defaultdict[tuple[int, int], dict[Any, int]](dict)
+    for key in everywhere:
+        by_place[_place_among_replicas(held[key], ranks)][key] = key[2]
+    for place, sizes in by_place.items():
+        own.update(share_of(sizes, *place))
+    share: Parts = {part: {} for part in parts}
+    for key in filter(own.__contains__, held):
+        share[key[0]][key[1]] = held[key]
+    return share
+
+
+def _place_among_replicas(tensor: Tensor, ranks: Ranks) -> tuple[int, int]:
+    """This rank's number among those that hold what it does, and how many they are."""
+    if not isinstance(tensor, DTensor):
+        return ranks.layout.rank, ranks.layout.world_size
+    mesh, number, count = tensor.device_mesh, 0, 1
+    for dim, placement in enumerate(tensor.placements):
+        if placement.is_replicate() and mesh.size() == ranks.layout.world_size:
+            number, count = (
+                number * mesh.size(dim) + mesh.get_local_rank(dim),
+                count * mesh.size(dim),
+            )
+    return number, count
 
 
 def join(checkpoint: dict[str, Any], folder: Path, module: nn.Module) -> dict[str, Any]:

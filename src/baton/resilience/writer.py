@@ -77,6 +77,7 @@ class CheckpointWriter:
         drifted = self._drifted_ranks() if is_replicated else []
         if self._sharded or not is_replicated:
             dump, parts = shards.split(dump, self._module)
+            parts = shards.own_share(parts, self.ranks)
             if drifted:
                 self._warn(f"Rank {drifted[0]}'s weights are not rank 0's, and one copy is saved.")
         elif self.ranks.layout.rank not in (0, *drifted):
@@ -85,7 +86,7 @@ class CheckpointWriter:
             self.ranks.on_each(lambda: _check_finite(dict(self._module.named_parameters())))
         state = self._serialise(dump)
         # The writer would copy a GPU's tensors to the host itself, beside the copies kept here.
-        if background or any(tensor.is_cuda for tensor in parts.get("model", {}).values()):
+        if background or any(t.is_cuda for tensors in parts.values() for t in tensors.values()):
             parts = self._copy_aside(parts)
         arguments = path, state, parts, progress, then
         if background:

@@ -1,6 +1,6 @@
 """A run's checkpoints as a set: which one to resume, which to keep, and the links to them.
 
-Only the process that holds the run's lock calls these. Each survives a kill at any line.
+Only the process that holds the run's lock changes anything. Each survives a kill at any line.
 """
 
 import logging
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.runs.atomic import point_link, sync
+from baton.runs.checkers import ALONE, Checkers
 from baton.runs.checkpoints import Checkpoint, newest_whole, saved_steps
 
 log = logging.getLogger(__name__)
@@ -62,8 +63,15 @@ def publish(checkpoint: Checkpoint, keep: Keep) -> None:
         _delete(old.path)
 
 
-def recover(folder: Path) -> Checkpoint | None:
+def recover(folder: Path, checkers: Checkers = ALONE) -> Checkpoint | None:
     """Clear up after the last attempt, and return the checkpoint to resume from."""
+    checkers.on_first(lambda: _clear_up(folder))
+    checkpoint, passed_over = newest_whole(folder, checkers)
+    checkers.on_first(lambda: _go_back_to(folder, checkpoint, passed_over))
+    return checkpoint
+
+
+def _clear_up(folder: Path) -> None:
     for replaced in folder.glob(".step_*.old"):
         target = folder / replaced.name[1:].removesuffix(".old")
         if target.exists():
@@ -75,7 +83,9 @@ def recover(folder: Path) -> Checkpoint | None:
             leftover.unlink()
         else:
             shutil.rmtree(leftover, ignore_errors=True)
-    checkpoint, passed_over = newest_whole(folder)
+
+
+def _go_back_to(folder: Path, checkpoint: Checkpoint | None, passed_over: list[str]) -> None:
     for problem in passed_over:
         log.warning("Passed over %s.", problem)
     if checkpoint:
@@ -87,7 +97,6 @@ def recover(folder: Path) -> Checkpoint | None:
                 log.warning("Moved %s to %s, which you may delete.", later.path.name, aside)
         point_link(folder / "latest", checkpoint.path)
     _relink(folder, list(saved_steps(folder).values()))
-    return checkpoint
 
 
 def _relink(folder: Path, newest_first: list[Checkpoint]) -> None:

@@ -15,12 +15,14 @@ import logging
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from baton.errors import InputError
+from baton.runs.checkers import ALONE, BY_MANIFEST, Checkers, share_of
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ FORMAT_VERSION = 2
 MANIFEST, STATE = "manifest.json", "state.ckpt"
 PROGRESS = "baton_progress"
 _FOR_TRAINING = ("optimizer/", "other/", "rank_")
+_TENSOR_FILES = (".distcp", ".metadata", ".ckpt")
 
 
 @dataclass
@@ -122,8 +125,31 @@ class Checkpoint:
         manifest = {"format_version": FORMAT_VERSION, "files": dict(sorted(entries.items()))}
         (self.path / MANIFEST).write_text(json.dumps(manifest, indent=1))
 
-    def verify(self, *, weights_only: bool = False) -> str | None:
+    def verify(self, checkers: Checkers = ALONE, *, weights_only: bool = False) -> str | None:
         """What is wrong with this checkpoint, or None if it is whole."""
+        entries = checkers.on_first(self._listed)
+        if isinstance(entries, str):
+            return entries
+        if weights_only:
+            entries = {k: v for k, v in entries.items() if not k.startswith(_FOR_TRAINING)}
+
+        def damage(name: str) -> str | None:
+            is_read = checkers.read_tensors or not name.endswith(_TENSOR_FILES)
+            return self._file_damage(name, entries[name], is_read)
+
+        def check_share() -> dict[str, str]:
+            sizes = {name: entry["size"] for name, entry in entries.items()}
+            names = share_of(sizes, checkers.rank, checkers.count)
+            with ThreadPoolExecutor(8) as pool:
+                return {k: v for k, v in zip(names, pool.map(damage, names), strict=True) if v}
+
+        first, *others = checkers.on_each(check_share)
+        # One node's stale view of the filesystem must not set a whole checkpoint aside.
+        found = chain(first.values(), map(damage, chain(*others)))
+        return checkers.on_first(lambda: next(filter(None, found), None))
+
+    def _listed(self) -> dict[str, dict[str, Any]] | str:
+        """The manifest's entries, or what is wrong with it."""
         try:
             manifest = json.loads((self.path / MANIFEST).read_bytes())
             version, entries = manifest["format_version"], dict(manifest.get("files", {}))
@@ -132,20 +158,18 @@ class Checkpoint:
                     f"{self.path} has checkpoint format {version}, and this Baton reads up to "
                     f"format {FORMAT_VERSION}. Upgrade Baton to open it."
                 )
+            has_sizes = all(type(entry["size"]) is int for entry in entries.values())
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return f"{MANIFEST} is missing or unreadable"
-        if version < 1 or "progress.json" not in entries:
-            return f"{MANIFEST} is damaged"
-        if weights_only:
-            entries = {k: v for k, v in entries.items() if not k.startswith(_FOR_TRAINING)}
-        with ThreadPoolExecutor(8) as pool:
-            return next(filter(None, pool.map(self._file_damage, entries, entries.values())), None)
+        is_sound = version >= 1 and has_sizes and "progress.json" in entries
+        return entries if is_sound else f"{MANIFEST} is damaged"
 
-    def _file_damage(self, name: str, entry: Any) -> str | None:
+    def _file_damage(self, name: str, entry: dict[str, Any], is_read: bool) -> str | None:
         file = self.path / name
         if not file.is_file():
             return f"{name} is missing"
-        if self.measure([file]) != {name: entry}:
+        is_same_size = file.stat().st_size == entry["size"]
+        if not is_same_size or (is_read and self.measure([file]) != {name: entry}):
             return f"{name} differs from the manifest in size or checksum"
         return None
 
@@ -158,20 +182,12 @@ def saved_steps(folder: Path) -> dict[int, Checkpoint]:
 
 
 def newest_whole(
-    folder: Path, *, weights_only: bool = False
+    folder: Path, checkers: Checkers = BY_MANIFEST, *, weights_only: bool = False
 ) -> tuple[Checkpoint | None, list[str]]:
     """What `latest` points to, or else the highest whole step, and what was passed over."""
-    candidates = list(saved_steps(folder).values())
-    latest = Checkpoint(folder / (folder / "latest").resolve().name)
-    passed_over = []
-    if latest in candidates:
-        candidates.sort(key=lambda candidate: candidate != latest)
-    elif candidates:
-        passed_over.append("latest: the link is missing or leads nowhere")
-    elif (folder / "latest").is_symlink():
-        passed_over.append(f"latest: {latest.path.name} is gone")
+    candidates, passed_over = checkers.on_first(lambda: _candidates(folder))
     for candidate in candidates:
-        if not (damage := candidate.verify(weights_only=weights_only)):
+        if not (damage := candidate.verify(checkers, weights_only=weights_only)):
             return candidate, passed_over
         passed_over.append(f"{candidate.path.name}: {damage}")
     if passed_over:
@@ -182,20 +198,35 @@ def newest_whole(
     return None, []
 
 
-def find_checkpoint(path: Path) -> Checkpoint | None:
+def _candidates(folder: Path) -> tuple[list[Checkpoint], list[str]]:
+    """In the order in which they are tried, and what is wrong with `latest`."""
+    candidates = list(saved_steps(folder).values())
+    latest = Checkpoint(folder / (folder / "latest").resolve().name)
+    if latest in candidates:
+        return sorted(candidates, key=lambda candidate: candidate != latest), []
+    if candidates:
+        return candidates, ["latest: the link is missing or leads nowhere"]
+    return [], [f"latest: {latest.path.name} is gone"] if (folder / "latest").is_symlink() else []
+
+
+def find_checkpoint(path: Path, checkers: Checkers = ALONE) -> Checkpoint | None:
     """The weights that a run directory, checkpoint or link stands for; None for anything else."""
-    if path.is_symlink() and not path.exists():
-        raise InputError(f"{path} is a link to {path.readlink()}, which is gone.")
-    if (path / "progress.json").exists() or (path / "model" / ".metadata").exists():
-        checkpoint = Checkpoint(path.resolve())
-        if damage := checkpoint.verify(weights_only=True):
+
+    def named() -> Checkpoint | None:
+        if path.is_symlink() and not path.exists():
+            raise InputError(f"{path} is a link to {path.readlink()}, which is gone.")
+        is_one = (path / "progress.json").exists() or (path / "model" / ".metadata").exists()
+        return Checkpoint(path.resolve()) if is_one else None
+
+    if checkpoint := checkers.on_first(named):
+        if damage := checkpoint.verify(checkers, weights_only=True):
             raise InputError(f"{path} is damaged: {damage}.")
         return checkpoint
     folder = path if path.name == "checkpoints" else path / "checkpoints"
-    found, passed_over = newest_whole(folder, weights_only=True)
-    for problem in passed_over:
+    found, passed_over = newest_whole(folder, checkers, weights_only=True)
+    for problem in passed_over if checkers.rank == 0 else ():
         log.warning("Passed over %s.", problem)
-    if found is None and (path / "attempts").is_dir():
+    if found is None and checkers.on_first((path / "attempts").is_dir):
         raise InputError(f"The run {path} has no checkpoint yet.")
     return found
 

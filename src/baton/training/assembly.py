@@ -24,6 +24,7 @@ from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 from baton.hardware.devices import pick_device
 from baton.inference.lightning import quiet_lightning
+from baton.models import cost
 from baton.models.network import with_late_layers
 from baton.resilience.attempt import RunAttempt
 from baton.resilience.environment import RequeueEnvironment
@@ -65,14 +66,17 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
     config = classes.with_count(startup.config, startup.transformers_folder())
     if attempt.ranks.is_first:
         warn_if_disk_is_short(attempt.run, config)
-    config = tune(config, layout, device)
+    config, hardware = tune(config, attempt.ranks, device)
     # So that what a user's constructors draw is the same on each rank and in each attempt.
     reseed(derive_seed(config.seed, "assembly"))
     module = _module(config, startup, tokenizer, layout, device)
     data = _datamodule(config, startup, tokenizer, layout)
     reporter = Reporter(config)
     callbacks = [reporter, *_callbacks(config, _describer(startup, tokenizer, module))]
-    if isinstance(data, TextDataModule) and not isinstance(module, GPTModule):
+    if isinstance(module, GPTModule):
+        width = 2 if hardware.bf16 else 4
+        module.gathered_for_a_sample = cost.sample_bytes(config, hardware) // width
+    elif isinstance(data, TextDataModule):
         data.scores_every_batch = True
         callbacks.append(WeighShares())
     if config.trainer.compile:

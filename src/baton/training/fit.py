@@ -15,7 +15,7 @@ from baton.runs import log as run_log
 from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
 from baton.training import messages
-from baton.training.startup import Startup, changed_callbacks, open_run, pin_inputs
+from baton.training.startup import Startup, changed_callbacks, open_run, pin_inputs, verified_source
 
 
 def run_attempt(config: Config, layout: Layout) -> int:
@@ -46,9 +46,10 @@ def _train(config: Config, attempt: RunAttempt) -> None:
             messages.mention_new_inputs(config, attempt.checkpoint)
         return
     attempt.begin(settings.max_steps)
+    source = None if attempt.checkpoint else verified_source(config, ranks.checkers)
 
     def start_up() -> Startup:
-        startup = pin_inputs(config, attempt.checkpoint)
+        startup = pin_inputs(config, attempt.checkpoint, verified=source)
         if change := changed_callbacks(config):
             attempt.note_change(change)
         open_run(attempt.run, startup)

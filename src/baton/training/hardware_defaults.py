@@ -11,10 +11,10 @@ import torch
 from baton.config.schema import Config
 from baton.hardware.layout import host_memory
 from baton.models import cost
-from baton.resilience.layout import Layout
+from baton.resilience.ranks import Ranks
 
 
-def tune(config: Config, layout: Layout, device: torch.device) -> Config:
+def tune(config: Config, ranks: Ranks, device: torch.device) -> tuple[Config, cost.Hardware]:
     """Set up this process, and return a copy of `config` with nothing left on automatic."""
     config = copy.deepcopy(config)
     trainer, on_gpu = config.trainer, device.type == "cuda"
@@ -22,9 +22,13 @@ def tune(config: Config, layout: Layout, device: torch.device) -> Config:
         bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         trainer.precision = "bf16-mixed" if bf16 else "32-true"
     trainer.compile = trainer.compiles(device.type)
+    layout = ranks.layout
+    memory = (
+        torch.cuda.get_device_properties(device).total_memory if on_gpu else host_memory(layout)
+    )
     hardware = cost.Hardware(
         device.type,
-        torch.cuda.get_device_properties(device).total_memory if on_gpu else host_memory(layout),
+        -ranks.all_reduce_max(-memory)[0],  # the least, since all must make the same passes
         trainer.precision == "bf16-mixed",
         layout.world_size,
         trainer.shards(layout.world_size, layout.devices),
@@ -39,7 +43,7 @@ def tune(config: Config, layout: Layout, device: torch.device) -> Config:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    return config
+    return config, hardware
 
 
 def keep_freed_memory() -> None:

@@ -49,6 +49,7 @@ class GPTModule(LightningModule):
         self.resuming = False
         self.source: Pretrained | None = None  # what `init_from` named
         self.stored: Path | None = None  # the config of a model of `transformers`
+        self.gathered_for_a_sample = 0  # how many sharded weights there is room for
         self.tokens = self.skipped_in_a_row = 0
         self.last_step: dict[str, Any] = {}  # its metrics
         self._is_built, self._shards = model is not None, 1
@@ -248,12 +249,12 @@ class GPTModule(LightningModule):
         self.log("val/loss", total / max(1, tokens), sync_dist=True, reduce_fx="max")
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> list[Completion]:
-        if isinstance(self.model, FSDPModule):
-            self.model.unshard()  # sampling may call the blocks, and not the root's `forward`
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            completions = predict(self.model, self.tokenizer, batch, self.config.datamodule.seq_len)
-        sharding.reshard(self.model)
-        return completions
+        with (
+            sharding.gathered(self.model, self.gathered_for_a_sample),
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            return predict(self.model, self.tokenizer, batch, self.config.datamodule.seq_len)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         counts = {"tokens": self.tokens, "skipped_in_a_row": self.skipped_in_a_row}

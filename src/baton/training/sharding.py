@@ -1,5 +1,7 @@
 """FSDP2, compilation and recomputation, applied to a network from outside."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -139,6 +141,25 @@ def reshard(network: nn.Module) -> None:
     for module in network.modules() if isinstance(network, FSDPModule) else ():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+@contextmanager
+def gathered(network: nn.Module, most_weights: int) -> Iterator[None]:
+    """For many small passes: blocks with up to that many weights in all are gathered only once."""
+    kept = []
+    if isinstance(network, FSDPModule):
+        network.unshard()  # sampling may call the blocks, and not the root's `forward`
+        for block in blocks_of(network)[:-1]:  # the last one always stays
+            most_weights -= sum(parameter.numel() for parameter in block.parameters())
+            if most_weights >= 0 and isinstance(block, FSDPModule):
+                block.set_reshard_after_forward(False, recurse=False)
+                kept.append(block)
+    try:
+        yield
+    finally:
+        for block in kept:
+            block.set_reshard_after_forward(True, recurse=False)
+        reshard(network)
 
 
 def local_rows(parameter: Tensor) -> tuple[Tensor, range]:

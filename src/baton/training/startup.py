@@ -14,7 +14,8 @@ from baton.errors import InputError
 from baton.inference.pretrained import Pretrained, open_pretrained
 from baton.models import cost
 from baton.runs import stored_config
-from baton.runs.checkpoints import Checkpoint, Progress, saved_steps
+from baton.runs.checkers import BY_MANIFEST, Checkers
+from baton.runs.checkpoints import Checkpoint, Progress, find_checkpoint, saved_steps
 from baton.runs.directory import Run
 
 log = logging.getLogger(__name__)
@@ -51,12 +52,27 @@ class Startup:
         )
 
 
-def pin_inputs(config: Config, checkpoint: Checkpoint | None, preparing: bool = False) -> Startup:
+def verified_source(config: Config, checkers: Checkers) -> Checkpoint | None:
+    """The checkpoint that `init_from` names, if it names one, with its weights checked."""
+    path = config.init_from
+    return find_checkpoint(Path(path).expanduser(), checkers) if path else None
+
+
+def pin_inputs(
+    config: Config,
+    checkpoint: Checkpoint | None,
+    preparing: bool = False,
+    verified: Checkpoint | None = None,
+) -> Startup:
     """Fetch what a new run needs, or check that a resumed one still has the same inputs."""
     name = config.datamodule.tokenizer
     source = None
     if config.init_from and not checkpoint:
-        source = open_pretrained(config.init_from, any_family=config.model.is_transformers)
+        path, any_family = (
+            verified.path if verified else config.init_from,
+            config.model.is_transformers,
+        )
+        source = open_pretrained(path, any_family=any_family, checkers=BY_MANIFEST)
     tokenizer = Startup(config, checkpoint, {}, source).tokenizer()
     is_users_folder = Path(name).is_absolute() and Path(name).exists() and not config.init_from
     if checkpoint and is_users_folder and load_tokenizer(name).fingerprint != tokenizer.fingerprint:

@@ -1,0 +1,36 @@
+"""Who checks a checkpoint's files: one process, the ranks of a job together, or a login node."""
+
+import heapq
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Checkers:
+    """All of them make the same calls, and get the same answers."""
+
+    rank: int = 0
+    count: int = 1
+    on_each: Callable[[Callable[[], Any]], list[Any]] = lambda work: [work()]
+    read_tensors: bool = True  # or else only the sizes of those files are checked
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        result: T = self.on_each(work if self.rank == 0 else lambda: None)[0]
+        return result
+
+
+ALONE, BY_MANIFEST = Checkers(), Checkers(read_tensors=False)
+
+
+def share_of(sizes: Mapping[Any, int], taker: int, takers: int) -> list[Any]:
+    """One taker's keys. No share is larger than the mean by more than the largest size."""
+    loads, own = [(0, each) for each in range(takers)], []
+    for key in sorted(sizes, key=lambda key: (-sizes[key], key)):
+        load, least = loads[0]
+        heapq.heapreplace(loads, (load + sizes[key], least))
+        if least == taker:
+            own.append(key)
+    return own
