@@ -18,7 +18,7 @@ from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
 from baton.training import messages
 from baton.training.long_work import on_some_ranks
-from baton.training.startup import Startup, changed_callbacks, open_run, pin_inputs
+from baton.training.startup import Startup, changed_callbacks, open_run, pin_inputs, verified_source
 
 
 def run_attempt(config: Config, layout: Layout) -> int:
@@ -49,9 +49,10 @@ def _train(config: Config, attempt: RunAttempt) -> None:
             messages.mention_new_inputs(config, attempt.checkpoint, attempt.watchdog)
         return
     attempt.begin(settings.max_steps)
+    source = None if attempt.checkpoint else verified_source(config, ranks.checkers)
 
     def start_up(pulse: Callable[[], None]) -> Startup:
-        startup = pin_inputs(config, attempt.checkpoint, pulse=pulse)
+        startup = pin_inputs(config, attempt.checkpoint, pulse=pulse, verified=source)
         if change := changed_callbacks(config):
             attempt.note_change(change)
         open_run(attempt.run, startup)

@@ -22,8 +22,8 @@ from baton.runs import stored_config
 from baton.runs.attempts import Attempt
 from baton.runs.checkpoints import Checkpoint
 from baton.runs.directory import Run, as_typed
-from baton.threads import Stopped
 from baton.runs.places import known_log_dirs
+from baton.threads import Stopped
 from baton.training.startup import changed_callbacks, pin_inputs
 
 log = logging.getLogger(__name__)
