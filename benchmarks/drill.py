@@ -108,9 +108,9 @@ def drill(cluster: Cluster, overrides: list[str], spacing: int, chance: random.R
         checked = time.monotonic()
         while True:
             history = History(RUN).read()
-            if len(history) >= attempts and history[-1].seconds_starting:
-                if len(rows(RUN)) >= max(step, history[-1].start_step + 1):
-                    return
+            trains = len(history) >= attempts and history[-1].seconds_starting
+            if trains and len(rows(RUN)) >= max(step, history[-1].start_step + 1):
+                return
             if time.monotonic() > checked + 10:
                 assert (state := cluster.field(job, "State")) not in ENDED, f"the job is {state}"
                 checked = time.monotonic()

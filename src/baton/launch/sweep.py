@@ -66,7 +66,7 @@ class Member:
         """A rank's, on the fewest nodes that it may get."""
         layout = reshaping.smallest_layout(self.config, self.settings)
         shards = self.config.trainer.shards(layout.world_size, layout.devices)
-        return sum(cost.host_memory(self.estimated, shards).values())
+        return sum(cost.host_memory(self.estimated, shards, layout.world_size).values())
 
 
 def check_local(members: Sequence[Member]) -> None:

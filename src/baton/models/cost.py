@@ -71,7 +71,7 @@ def memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[st
 
 
 def sample_bytes(config: Config, hardware: Hardware) -> int:
-    """The weights that stay gathered during a validation's sample: all, or what there is room for."""
+    """The weights that stay gathered during a sample: all, or what there is room for."""
     if hardware.world_size == 1 or not config.trainer.sample_tokens:
         return 0
     kinds = _step_memory(config, hardware, 1)

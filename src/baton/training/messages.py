@@ -48,11 +48,14 @@ def after_finish(run: Run, attempt: Attempt, sample: str, needs_trust: bool) -> 
     log.info("\nNext:%s", "".join(f"\n  {_scripts()}{command}" for command in commands))
 
 
-def mention_new_inputs(config: Config, checkpoint: Checkpoint, watchdog: Watchdog) -> None:
+def mention_new_inputs(
+    config: Config, checkpoint: Checkpoint, watchdog: Watchdog | None = None
+) -> None:
     """For a run that was finished already: the user may have meant to train on what is new."""
 
     def pulse() -> None:
-        watchdog.feed(starting=True)
+        if watchdog:
+            watchdog.feed(starting=True)
         if signals.received():
             raise Stopped
 
