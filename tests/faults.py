@@ -50,7 +50,7 @@ class Fault(Callback):
                 time.sleep(3600 if what == "hang" else 1)
             elif what == "freeze":
                 signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
-                ctypes.PyDLL(None).sleep(3600)
+                list(map(ctypes.PyDLL(None).sleep, [3600] * 9))  # a signal ends one sleep
             elif what == "fork":
                 if not (child := os.fork()):
                     os.closerange(0, 3)

@@ -79,6 +79,11 @@ def test_an_srun_task_finds_its_place(monkeypatch):
         ("trainer.num_nodes=2 hydra.launcher.min_nodes=3", "from 1 to trainer.num_nodes"),
         ("trainer.num_nodes=2 hydra.launcher.min_nodes=0", "from 1 to trainer.num_nodes"),
         ("trainer.num_nodes=2 hydra.launcher.min_nodes=1 hydra.launcher.gpus_per_task=1", "fixes"),
+        (
+            "trainer.num_nodes=2 hydra.launcher.min_nodes=1 "
+            "+datamodule._target_=tests.own_code.mine.Data",
+            "needs Baton's datamodule",
+        ),
         ("seed=1,2 run_dir=one", "would share"),
         ("trainer.devices=1,2", "would share"),
         ("model.n_heads=4,5", "model.n_heads=5"),

@@ -64,7 +64,7 @@ os.kill(os.getpid(), signal.SIGSTOP)
 time.sleep(0.6)
 dog.feed()
 print(dog.now() - began, flush=True)
-ctypes.PyDLL(None).sleep(600)
+list(map(ctypes.PyDLL(None).sleep, [600] * 9))
 """
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with psutil.Popen([RUN_PY[0], "-c", program], **pipes) as process:

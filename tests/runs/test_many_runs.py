@@ -47,18 +47,23 @@ def test_hydras_run_dir_is_run_dir(baton, workdir):
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [
-        ("hydra.run.dir=a run_dir=b", "Give one"),
+        ("hydra.run.dir=a run_dir=b", "since run_dir=b names"),
         ("hydra.run.dir=out/${now:%H}", "could never resume"),
         ("-m hydra.sweep.dir=out", "log_dir="),
         ("-m hydra.sweep.subdir=out", "run_dir="),
-        ("-m hydra.job.chdir=true", "chdir"),
-        ("-m log_dir=/dev/null/logs", "Cannot write to /dev/null"),
-        ("log_dir=/dev/null/logs", "Cannot write to"),
+        ("-m hydra.job.chdir=true", "will not resume"),
     ],
 )
-def test_a_folder_that_cannot_be_honoured_is_refused(baton, workdir, overrides, named):
+def test_a_folder_of_hydras_that_holds_no_run_is_mentioned(baton, workdir, overrides, named):
     result = baton(*SHORT, *overrides.split())
-    assert result.code == 2 and named in result.err
+    assert result.code == 0 and result.err.count(named) == 1
+    assert not Path("a").exists() and not list(workdir.glob("out/**/checkpoints"))
+
+
+@pytest.mark.parametrize("mode", [[], ["-m"]])
+def test_a_log_dir_that_cannot_be_made_is_refused(baton, workdir, mode):
+    result = baton(*SHORT, *mode, "log_dir=/dev/null/logs")
+    assert result.code == 2 and "Cannot write to" in result.err
     assert not [path for path in workdir.iterdir() if path.is_dir()]
 
 
@@ -79,6 +84,18 @@ def test_resume_prunes_a_finished_run_and_status_shows_the_room(baton, base, ref
     assert baton("resume", "run", "checkpoint.keep_every_n_steps=null").code == 0
     assert saved("run") == [16] and size() < before / 2
     assert all(link.exists() for link in Path("run").glob("hpc_ckpt_*"))
+
+
+def test_pruning_starts_no_ranks_and_trusts_no_damaged_checkpoint(baton, reference, workdir):
+    shutil.copytree(reference(), "run", symlinks=True)
+    far_away = ["checkpoint.keep_last=1", "trainer.num_nodes=2", "trainer.accelerator=cuda"]
+    (shard,) = Path("run/checkpoints/step_16/model").glob("*.distcp")
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[::-1])
+    done = baton("resume", "run", *far_away)
+    assert done.code == 2 and "step_16 is damaged" in done.err and saved("run") == [8, 12, 16]
+    shard.write_bytes(whole)
+    assert baton("resume", "run", *far_away).code == 0 and saved("run") == [16]
 
 
 def test_status_lists_and_reads_a_history_once(baton, workdir, monkeypatch):

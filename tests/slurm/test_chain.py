@@ -9,21 +9,22 @@ from tests.support import ROOT, RUN_PY, assert_same_run, causes, fault, gates, s
 
 pytestmark = pytest.mark.slurm
 
-A_MINUTE = "hydra.launcher.timeout_min=1"
+# SLURM may warn 30 s early, and a start on a busy machine must come before that.
+SHORT = ["hydra.launcher.timeout_min=2", "hydra.launcher.signal_delay_s=10"]
 
 
 def test_what_outlasts_the_limit_is_requeued_within_the_bounds(cluster, base, reference, workdir):
-    """All at once, since each takes a job's whole minute."""
+    """All at once, since each takes a job's whole time."""
     hung = [*base, fault("backward@7@freeze@0"), "trainer.devices=2", "run_dir=hung"]
     staging = "hydra.launcher.setup=['[ -e staged ] || { touch staged; sleep 999 & wait; }']"
     never = [*base, fault("start@0@hang*"), "requeue.max_stalls=1", "run_dir=never"]
     (workdir / "job.sh").write_text('#!/bin/sh\nsrun "$@"\n')
     own_script = ["job.sh", *RUN_PY, *base, fault("backward@7@hang"), "run_dir=own"]
     jobs = {
-        "hung": cluster.submit(*hung, A_MINUTE)[0],
-        "staging": cluster.submit(*base, staging, "run_dir=staging", A_MINUTE)[0],
-        "never": cluster.submit(*never, A_MINUTE)[0],
-        "own": cluster.ask("sbatch", "--parsable", "--time=1", *own_script),
+        "hung": cluster.submit(*hung, *SHORT)[0],
+        "staging": cluster.submit(*base, staging, "run_dir=staging", *SHORT)[0],
+        "never": cluster.submit(*never, *SHORT)[0],
+        "own": cluster.ask("sbatch", "--parsable", "--time=2", *own_script),
     }
     states = {name: cluster.final_state(job) for name, job in jobs.items()}
     assert states == dict.fromkeys(jobs, "COMPLETED") | {"never": "TIMEOUT"}

@@ -40,6 +40,16 @@ def test_a_node_that_keeps_crashing_is_left_out(cluster, base, reference, workdi
     assert_same_batches("run", reference("model.dropout=0"))
 
 
+def test_the_advice_to_a_cancelled_job_of_two_nodes_works(cluster, base, reference, workdir):
+    (job,) = cluster.submit(*base, *ONE_OR_TWO, "run_dir=run", gates(3))
+    cluster.reach_gate(job, workdir / "run", 3)
+    cluster.ask("scancel", job)
+    assert cluster.final_state(job) == "CANCELLED"
+    advice = (workdir / "run" / "train.log").read_text().partition("again, or: ")[2].splitlines()[0]
+    cluster.ask(*advice.split())
+    assert_same_batches("run", reference("model.dropout=0"))
+
+
 def test_the_request_for_gpus_and_a_minimum_that_is_too_small(gpu_cluster, base, workdir):
     held = ["+hydra.launcher.additional_parameters.hold=true", "hydra.launcher.wait=false"]
     done = gpu_cluster.baton(*base, *ONE_OR_TWO, "trainer.devices=2", *held)

@@ -20,14 +20,21 @@ from baton.config.parse import absolute, literal, to_dict
 from baton.config.schema import Config
 from baton.errors import InputError
 from baton.flags import Overrides
-from baton.hardware.layout import launched_layout
 from baton.launch.compose import run_hydra
 from baton.launch.train import train
+from baton.resilience.layout import layout_from_launcher
+from baton.resilience.other_job import refuse_if_taken
 from baton.runs import lock
 from baton.runs.checkpoint_store import Keep, publish
-from baton.runs.checkpoints import saved_steps
+from baton.runs.checkpoints import newest_whole, saved_steps
 from baton.runs.directory import Run
-from baton.runs.stored_config import is_damaged, store_config, stored_config
+from baton.runs.stored_config import (
+    check_run,
+    is_damaged,
+    resume_command,
+    store_config,
+    stored_config,
+)
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +84,7 @@ def resume(argv: Sequence[str]) -> None:
         values["log_dir"] = None
     ConfigStore.instance().store(name="stored", node=literal(values))
     prunes = any(override.lstrip("+").startswith("checkpoint.keep_") for override in overrides)
-    run_hydra(_train_and_prune if prunes else train, overrides, trains=True, root="resume")
+    run_hydra(_train_or_prune if prunes else train, overrides, trains=True, root="resume")
 
 
 def _why_not(run: Run) -> str:
@@ -93,19 +100,33 @@ def _why_not(run: Run) -> str:
     return f"{run} is not a run: it has no config.yaml. `baton status` lists runs."
 
 
-def _train_and_prune(config: Config) -> float | None:
+def _train_or_prune(config: Config) -> float | None:
     """Only `resume` prunes: another command may lack the keys by which checkpoints were kept."""
+    run, limits = Run.of(config), config.trainer
+    newest = newest_whole(run.checkpoints)[0]
+    is_finished = newest and newest.progress().finished(limits.max_steps, limits.max_epochs)
+    if not is_finished or layout_from_launcher():
+        return train(config)  # whose saves prune
+    _prune(config)  # with no ranks, so that a login node can do it for a run of any size
+    return run.val_loss()
+
+
+def _prune(config: Config) -> None:
     run = Run.of(config)
-    attempts, val_loss = run.history.next_number(), train(config)
-    if launched_layout(config.trainer) or run.history.next_number() > attempts:
-        return val_loss  # it had steps to do, and its saves have pruned
+    check_run(config)
+    refuse_if_taken(run)
     keys = vars(config.checkpoint)
     for name, node in config.callbacks.items():  # HpcCheckpoint's own arguments outrank those
         if node and (name == "hpc_checkpoint" or "HpcCheckpoint" in node["_target_"]):
             keys = keys | node | ({"keep_best": bool(node["monitor"])} if "monitor" in node else {})
     keep = Keep(*(keys[f"keep_{name}"] for name in ("last", "every_n_steps", "epochs", "best")))
     with lock.acquire(run.path):
-        saved = saved_steps(run.checkpoints)  # `train` has left a whole one as the newest
+        saved = saved_steps(run.checkpoints)
+        if damage := saved[max(saved)].verify():
+            raise InputError(
+                f"Nothing was removed, since step_{max(saved)} is damaged: {damage}. To go back "
+                f"to a whole checkpoint and finish again: {resume_command(config)}"
+            )
         publish(saved[max(saved)], keep)
         store_config(config)
     kept = sorted(saved_steps(run.checkpoints))
@@ -115,7 +136,6 @@ def _train_and_prune(config: Config) -> float | None:
         ", ".join(map(str, kept)),
         decimal(run.disk_bytes()),
     )
-    return val_loss
 
 
 def _moved(node: Any, old: str, new: str) -> Any:

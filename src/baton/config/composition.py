@@ -5,6 +5,8 @@ into that class's arguments.
 """
 
 import copy
+import functools
+import logging
 import re
 from dataclasses import field, make_dataclass
 from typing import Any
@@ -15,7 +17,6 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from baton.config import trainer_arguments
 from baton.config.schema import SWAPPABLE, Config, TrainerConfig
-from baton.errors import InputError
 
 
 class _Loader(ConfigLoaderImpl):
@@ -82,13 +83,20 @@ def _take_run_dir(composed: DictConfig) -> None:
     if re.search(r"\$\{hydra[:.](run\.dir|runtime\.output_dir)", str(ours)):
         return
     if ours not in (None, "???", theirs) and theirs != "${run_dir}":
-        raise InputError(f"hydra.run.dir={theirs} is another name for run_dir={ours}. Give one.")
-    if "${now:" in theirs:
-        raise InputError(
-            f"hydra.run.dir={theirs} is another folder at each start, so the run could never "
-            "resume. Give log_dir= in its place, and Baton names the run; or a fixed run_dir=."
+        _warn_once(f"hydra.run.dir={theirs} is ignored, since run_dir={ours} names the run.")
+    elif "${now:" in theirs:
+        _warn_once(
+            f"hydra.run.dir={theirs} is ignored: it is another folder at each start, so the run "
+            "could never resume. Give log_dir= in its place, or a fixed run_dir=."
         )
-    composed.run_dir, composed.hydra.run.dir = ours if theirs == "${run_dir}" else theirs, "."
+    elif theirs != "${run_dir}":
+        composed.run_dir = theirs
+    composed.hydra.run.dir = "."
+
+
+@functools.cache  # a command composes its config several times
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning("%s", message)
 
 
 _stock_load = ConfigLoaderImpl._load_configuration_impl

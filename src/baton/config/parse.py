@@ -194,11 +194,13 @@ def read_config(path: Path) -> Config:
     try:
         text = path.read_bytes()
         values = yaml.load(text, yaml.SafeLoader if b"\\uD" in text else _LOADER)
-        for name in ("experiment_name", "callbacks"):  # the first key and the last
-            if not (isinstance(values, dict) and values.get(name) is not None):
+        for name, kind in (("experiment_name", object), ("callbacks", dict)):  # first, and last
+            found = values.get(name) if isinstance(values, dict) else None
+            if found is None or not isinstance(found, kind):
                 raise DamagedConfig(f"it has no `{name}`")
         return from_dict(values)
     except (OSError, yaml.YAMLError, InputError) as error:
         is_damaged = isinstance(error, yaml.YAMLError | DamagedConfig)
-        kind = DamagedConfig if is_damaged else InputError
-        raise kind(f"{path} is not a run's config: {error}") from None
+        raise (DamagedConfig if is_damaged else InputError)(
+            f"{path} is not a run's config: {error}"
+        ) from None

@@ -1,7 +1,9 @@
 """The config that a run keeps, and whether another config may continue the run."""
 
 import logging
+import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from baton.config import identity
@@ -70,6 +72,16 @@ def store_config(config: Config, text: str | None = None) -> None:
     write_text(run.path / FILE, text or to_yaml(config))
 
 
+def resume_command(config: Config, *overrides: str) -> str:
+    """As advice. A run that was submitted, or spans nodes, cannot go on where the user types."""
+    run, spans_nodes = Run.of(config), (config.trainer.num_nodes or 1) > 1
+    if (run.submitted_job() or spans_nodes) and shutil.which("sbatch"):
+        overrides += ("-m", "hydra/launcher=submitit_slurm")
+    elif spans_nodes:
+        overrides += ("trainer.num_nodes=1",)
+    return " ".join(["baton resume", str(run), *overrides])
+
+
 def check_run(config: Config) -> identity.Changes:
     """Refuse a config that would make its run another. Returns how it lengthens the run."""
     run, data = Run.of(config), config.datamodule
@@ -87,9 +99,10 @@ def check_run(config: Config) -> identity.Changes:
         return {}
     changed = identity.changes_to_run(stored, config)
     if not identity.only_lengthens(changed):
+        resume = resume_command(replace(stored, run_dir=config.run_dir))
         raise InputError(
             f"{run} holds a run with other settings ({identity.describe(changed)}).\n"
-            f"  To continue it as it was:    baton resume {run}\n"
+            f"  To continue it as it was:    {resume}\n"
             "  To start a new run:          give another run_dir=\n"
             f"  To start from its weights:   give another run_dir= and init_from={run}"
         )
@@ -110,7 +123,8 @@ def mention_shorter_twins(config: Config) -> None:
             log.info("This is a new run. It differs from %s only in length.", twin)
             if identity.only_lengthens(changed):
                 overrides = identity.as_overrides(changed)
-                log.info("To extend that one instead: baton resume %s %s", twin, overrides)
+                command = resume_command(replace(config, run_dir=str(twin.path)), overrides)
+                log.info("To extend that one instead: %s", command)
 
 
 def _reads_as_text(corpus: Path, path: Path) -> bool:

@@ -73,5 +73,4 @@ def _train(config: Config, attempt: RunAttempt) -> None:
     training.fit()
     if ranks.is_first and attempt.record:
         with suppress(OSError):  # a closed pipe does not undo the run
-            is_own = not (config.model.is_stock or config.model.is_transformers)
-            messages.after_finish(attempt.run, attempt.record, training.reporter.sample, is_own)
+            messages.after_finish(config, attempt.record, training.reporter.sample)

@@ -32,7 +32,8 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFB
 _COMPILE_ERRORS = ("InductorError", "BackendCompilerFailed", "TritonMissing", "GPUTooOldForTriton")
 
 
-def after_finish(run: Run, attempt: Attempt, sample: str, needs_trust: bool) -> None:
+def after_finish(config: Config, attempt: Attempt, sample: str) -> None:
+    run, needs_trust = Run.of(config), not (config.model.is_stock or config.model.is_transformers)
     loss = "" if attempt.val_loss is None else f", with a validation loss of {attempt.val_loss:.4f}"
     log.info("Finished at step %d%s.", attempt.step, loss)
     if sample:
@@ -44,7 +45,9 @@ def after_finish(run: Run, attempt: Attempt, sample: str, needs_trust: bool) -> 
         f"tensorboard --logdir {as_typed(folder)}",
     ]
     if attempt.max_steps == attempt.step:
-        commands.append(f"baton resume {run} trainer.max_steps={2 * attempt.step}")
+        commands.append(
+            stored_config.resume_command(config, f"trainer.max_steps={2 * attempt.step}")
+        )
     log.info("\nNext:%s", "".join(f"\n  {_scripts()}{command}" for command in commands))
 
 
@@ -81,7 +84,7 @@ def how_to_continue(config: Config) -> str:
         for name, place in movable.items()
         if name in passing and not (Path(place).is_file() and _has_job_id(Path(place).name))
     ]
-    resume = f"{_scripts()}baton resume {run}" + "".join(f" {name}=NEW_PLACE" for name in moving)
+    resume = _scripts() + stored_config.resume_command(config, *(f"{n}=NEW_PLACE" for n in moving))
     if needed := sorted(passing.keys() - {*moving, "init_from"}):
         return f"keep {', '.join(passing[name] for name in needed)} in place, and run: {resume}"
     # A run that Baton named after its data is found again. One that the user named is not.

@@ -100,7 +100,7 @@ def _require_its_files(config: Config) -> None:
         if name != "datamodule.tokenizer" and not (Path(place).exists() or glob.has_magic(place)):
             raise InputError(
                 f"No files matched {name}={place}. If they have moved: "
-                f"baton resume {Run.of(config)} {name}=NEW_PLACE"
+                + stored_config.resume_command(config, f"{name}=NEW_PLACE")
             )
 
 

@@ -25,21 +25,19 @@ Overrides = Sequence[Sequence[str]]
 
 
 class _ChecksFolders:
-    """Hydra's keys for a sweep's folders are followed or refused, before any folder is made."""
+    """Says so where Hydra's keys for a sweep's folders do not place the runs."""
 
     def setup(self, *, config: Any, **more: Any) -> None:
         super().setup(config=config, **more)  # type: ignore[misc]
         self.checks_members = more["task_function"].trains
         keys, advice = config.hydra.sweep, "log_dir= moves the runs, and run_dir= names each."
-        if config.hydra.job.chdir:
-            raise InputError(f"hydra.job.chdir=true would hide the runs from a resume. {advice}")
-        if not as_written(config, "run_dir"):
+        if config.hydra.job.chdir and isinstance(self, BasicLauncher):
+            log.warning("With hydra.job.chdir, the same command will not resume. %s", advice)
+        elif not as_written(config, "run_dir"):
             if as_written(keys, "subdir") != ".":
-                raise InputError(f"hydra.sweep.subdir does not name Baton's runs. {advice}")
-            if "${baton.log_dir:" not in as_written(keys, "dir"):
-                if isinstance(self, BasicLauncher):
-                    raise InputError(f"hydra.sweep.dir holds jobs' logs, and no runs. {advice}")
-                log.info("hydra.sweep.dir holds the jobs' logs and code. %s", advice)
+                log.warning("hydra.sweep.subdir does not name Baton's runs. %s", advice)
+            elif "${baton.log_dir:" not in as_written(keys, "dir"):
+                log.info("hydra.sweep.dir holds the jobs' logs and code, and no runs. %s", advice)
         try:
             Path(keys.dir).mkdir(parents=True, exist_ok=True)
         except OSError as error:
