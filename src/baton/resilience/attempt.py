@@ -53,7 +53,7 @@ class RunAttempt:
         self.how_to_continue = "run the same command again"
         self.exit_code = 0
         self.ranks_agree = True  # a `BatonError` is raised on all ranks; anything else seldom is
-        self._job_id = slurm.batch_job_id()
+        self._job_id, self._reopened_chain = slurm.batch_job_id(), False
         self._cleanup, self._ended = ExitStack(), threading.Event()
         self.watchdog = Watchdog(
             watchdog_minutes, run.log_file, partial(self._record_failure, attempts.WATCHDOG)
@@ -77,7 +77,7 @@ class RunAttempt:
                 self._crash(error)
             is_final = error is None or (self.record and self.record.cause == attempts.ERROR)
             if is_final and self._job_id and self.ranks.is_first:
-                requeue.end_chain(self.history, self._job_id)
+                requeue.end_chain(self.history, self._job_id, self._reopened_chain)
         _began = time.time()
 
     def claim(self, check: Callable[[], object]) -> None:
@@ -128,7 +128,7 @@ class RunAttempt:
                 self.run.record_place()
                 if not shutil.which("scontrol"):
                     log.warning("There is no scontrol here, so this job cannot requeue itself.")
-                requeue.reopen_chain(self._job_id)
+                self._reopened_chain = requeue.reopen_chain(self._job_id)
             self.history.write(record)
             threading.Thread(target=self._keep_fresh, args=[record], daemon=True).start()
             self._cleanup.callback(self._ended.set)

@@ -85,19 +85,21 @@ def decide(history: History, attempt: Attempt, limits: Limits) -> bool:
     return True
 
 
-def end_chain(history: History, job_id: str) -> None:
+def end_chain(history: History, job_id: str, was_reopened: bool = False) -> None:
     """From 24.05, SLURM queues a job once more at its exit if it was ever given a GraceTime."""
-    if any(attempt.job_id == job_id and attempt.preempted for attempt in history.read()):
+    if was_reopened or any(a.job_id == job_id and a.preempted for a in history.read()):
         with suppress(BatonError):  # at worst the job comes back, and finds nothing to do
             slurm.run("scontrol", "update", f"JobId={job_id}", "Requeue=0")
 
 
-def reopen_chain(job_id: str) -> None:
+def reopen_chain(job_id: str) -> bool:
     """Undo `end_chain` for a later run in the same job. One that came back was allowed to."""
     if slurm.restart_count():
         with suppress(BatonError):
             if slurm.show(job_id, patient=False).fields["Requeue"] == "0":
                 slurm.run("scontrol", "update", f"JobId={job_id}", "Requeue=1")
+                return True
+    return False
 
 
 def current_attempt(history: History, job_id: str) -> Attempt | None:
