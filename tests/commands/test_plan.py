@@ -29,8 +29,11 @@ def test_host_memory_has_room_for_a_nodes_copies_of_the_checkpoint(baton):
         return [float(said[key].split()[0]) for key in ("checkpoint copy", "Host memory a node")]
 
     (sharded, total), (replicated, more) = gigabytes(), gigabytes("trainer.strategy=ddp")
-    assert sharded == 13.29 < total and replicated == pytest.approx(8 * sharded, rel=1e-3)
-    assert more - total == pytest.approx(replicated - sharded, rel=1e-3)
+    # Replicas divide whole tensors, so each may get up to an embedding more than its eighth.
+    embedding = 4 * 50257 * 2048 / 1e9
+    assert sharded == 13.29 < total
+    assert replicated == pytest.approx(sharded + 8 * embedding, abs=0.011)
+    assert more - total == pytest.approx(replicated - sharded, abs=0.021)
 
 
 def test_8b_does_not_fit_one_gpu_and_hours_follow_mfu(baton):

@@ -13,6 +13,7 @@ from baton.data.stream import Stream, lookahead_batches
 from baton.data.text_source import TextSource
 from baton.errors import InputError
 from baton.progress import progress
+from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import Checkpoint, newest_whole
 from baton.runs.directory import Run
 from baton.threads import Stop
@@ -24,7 +25,7 @@ def prepare(*configs: Config, max_download_bytes: int | None = None) -> None:
     alike = defaultdict(list)  # those that read the same text from the same place open it once
     for config in configs:
         checkpoint = (
-            newest_whole(Run.of(config).checkpoints, weights_only=True)[0]
+            newest_whole(Run.of(config).checkpoints, BY_MANIFEST, weights_only=True)[0]
             if config.run_dir
             else None
         )

@@ -29,6 +29,7 @@ from baton.models import cost
 from baton.resilience import slurm
 from baton.resilience.layout import Layout
 from baton.runs import lock, places
+from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import newest_whole
 from baton.runs.directory import Run, as_typed
 from baton.runs.status import Summary, expected_job, job_of, summarise
@@ -154,7 +155,7 @@ def _needs_a_job(member: Member, job: str | None) -> bool:
         as_job = f", as job {job}. To change its resources, scancel it first" if job else ""
         log.info("%s is already under way%s.", run, as_job)
         return False
-    checkpoint, limits = newest_whole(run.checkpoints)[0], config.trainer
+    checkpoint, limits = newest_whole(run.checkpoints, BY_MANIFEST)[0], config.trainer
     if checkpoint and checkpoint.progress().finished(limits.max_steps, limits.max_epochs):
         log.info("Run %s is already finished, at step %d.", run, checkpoint.progress().step)
         messages.mention_new_inputs(config, checkpoint)

@@ -1,7 +1,6 @@
 """Large tensors leave a checkpoint's dict for shard files, and a reference stands in for each."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,27 +11,36 @@ from torch.distributed import tensor as distributed
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from baton.resilience.ranks import Ranks
-from baton.runs.checkers import share_of
+from baton.runs.checkers import divide
 from baton.runs.tensors import load_tensors
 
 Parts = dict[str, dict[str, Tensor]]  # by folder, then by name
 Keys = tuple[Any, ...]
 
 _FOLDERS = {"state_dict": "model", "optimizer_states": "optimizer"}
+# Alike on all replicas, but for buffers. The last is where `WeightAveraging` puts the weights.
+_COMMON = (*_FOLDERS, "current_model_state")
 
 
 def is_sharded(module: nn.Module) -> bool:
     return any(isinstance(parameter, DTensor) for parameter in module.parameters())
 
 
-def split(checkpoint: dict[str, Any], module: nn.Module) -> tuple[dict[str, Any], Parts]:
-    """Take out the weights, and all else that is sharded or would be on more ranks."""
+def split(checkpoint: dict[str, Any], module: nn.Module, rank: int) -> tuple[dict[str, Any], Parts]:
+    """Take out the weights, and all else that is sharded or would be on more ranks.
+
+    The shard files hold one value under a name, so what may differ from rank 0's stays in.
+    """
     parts: Parts = {}
     shapes = set() if is_sharded(module) else {p.shape for p in module.parameters() if p.ndim}
     in_model = all(name.startswith("model.") for name in checkpoint["state_dict"])
+    buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)}
 
     def take(keys: Keys, value: Any) -> Any:
         if not isinstance(value, Tensor):
+            return value
+        is_common = isinstance(value, DTensor) or (keys[0] in _COMMON and keys[-1] not in buffers)
+        if rank and not is_common:
             return value
         is_weight = keys[0] == "state_dict" and len(keys) == 2
         if not (is_weight or isinstance(value, DTensor) or value.shape in shapes):
@@ -53,19 +61,16 @@ def split(checkpoint: dict[str, Any], module: nn.Module) -> tuple[dict[str, Any]
 
 def own_share(parts: Parts, ranks: Ranks) -> Parts:
     """What this rank writes: the ranks that hold the same piece of each tensor divide them."""
-    held = {
-        (part, k, v.numel() * v.element_size()): v for part in parts for k, v in parts[part].items()
-    }
+    held = {(part, name): tensor for part in parts for name, tensor in parts[part].items()}
+    # What only some ranks have, such as a state gathered on rank 0, is left to those.
     everywhere = set.intersection(*ranks.on_each(lambda: set(held)))
-    own, by_place = held.keys() - everywhere, defaultdict[tuple[int, int], dict[Any, int]](dict)
-    for key in everywhere:
-        by_place[_place_among_replicas(held[key], ranks)][key] = key[2]
-    for place, sizes in by_place.items():
-        own.update(share_of(sizes, *place))
-    share: Parts = {part: {} for part in parts}
-    for key in filter(own.__contains__, held):
-        share[key[0]][key[1]] = held[key]
-    return share
+    places = {key: _place_among_replicas(held[key], ranks) for key in everywhere}
+    for count in {count for _, count in places.values()}:
+        sizes = {k: held[k].numel() * held[k].itemsize for k in places if places[k][1] == count}
+        for key, taker in divide(sizes, count).items():
+            if taker != places[key][0]:
+                del held[key]
+    return {part: {k: v for k, v in parts[part].items() if (part, k) in held} for part in parts}
 
 
 def _place_among_replicas(tensor: Tensor, ranks: Ranks) -> tuple[int, int]:
@@ -75,10 +80,8 @@ def _place_among_replicas(tensor: Tensor, ranks: Ranks) -> tuple[int, int]:
     mesh, number, count = tensor.device_mesh, 0, 1
     for dim, placement in enumerate(tensor.placements):
         if placement.is_replicate() and mesh.size() == ranks.layout.world_size:
-            number, count = (
-                number * mesh.size(dim) + mesh.get_local_rank(dim),
-                count * mesh.size(dim),
-            )
+            number = number * mesh.size(dim) + mesh.get_local_rank(dim)
+            count *= mesh.size(dim)
     return number, count
 
 

@@ -53,7 +53,7 @@ class CheckpointWriter:
 
     def rehearse(self, dump: dict[str, Any]) -> None:
         """Say now what a resume could not load."""
-        self._serialise(shards.split(dump, self._module)[0])
+        self._serialise(shards.split(dump, self._module, self.ranks.layout.rank)[0])
 
     def save(
         self,
@@ -75,14 +75,15 @@ class CheckpointWriter:
         parts: shards.Parts = {}
         is_replicated = not shards.is_sharded(self._module)
         drifted = self._drifted_ranks() if is_replicated else []
-        if self._sharded or not is_replicated:
-            dump, parts = shards.split(dump, self._module)
+        in_shards = self._sharded or not is_replicated
+        if in_shards:
+            dump, parts = shards.split(dump, self._module, self.ranks.layout.rank)
             parts = shards.own_share(parts, self.ranks)
             if drifted:
                 self._warn(f"Rank {drifted[0]}'s weights are not rank 0's, and one copy is saved.")
         elif self.ranks.layout.rank not in (0, *drifted):
             dump = {k: v for k, v in dump.items() if k not in ("state_dict", "optimizer_states")}
-        if not parts:  # or else their copies are checked, while training goes on
+        if not in_shards:  # or else their copies are checked, while training goes on
             self.ranks.on_each(lambda: _check_finite(dict(self._module.named_parameters())))
         state = self._serialise(dump)
         # The writer would copy a GPU's tensors to the host itself, beside the copies kept here.

@@ -25,12 +25,10 @@ class Checkers:
 ALONE, BY_MANIFEST = Checkers(), Checkers(read_tensors=False)
 
 
-def share_of(sizes: Mapping[Any, int], taker: int, takers: int) -> list[Any]:
-    """One taker's keys. No share is larger than the mean by more than the largest size."""
-    loads, own = [(0, each) for each in range(takers)], []
+def divide(sizes: Mapping[T, int], takers: int) -> dict[T, int]:
+    """Who takes each key. No share is larger than the mean by more than the largest size."""
+    loads, taker_of = [(0, taker) for taker in range(takers)], {}
     for key in sorted(sizes, key=lambda key: (-sizes[key], key)):
-        load, least = loads[0]
-        heapq.heapreplace(loads, (load + sizes[key], least))
-        if least == taker:
-            own.append(key)
-    return own
+        load, taker_of[key] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[key], taker_of[key]))
+    return taker_of

@@ -15,14 +15,14 @@ import logging
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields
-from itertools import chain
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from baton.errors import InputError
-from baton.runs.checkers import ALONE, BY_MANIFEST, Checkers, share_of
+from baton.errors import BatonError, InputError
+from baton.runs.checkers import ALONE, Checkers, divide
 
 log = logging.getLogger(__name__)
 
@@ -137,16 +137,25 @@ class Checkpoint:
             is_read = checkers.read_tensors or not name.endswith(_TENSOR_FILES)
             return self._file_damage(name, entries[name], is_read)
 
-        def check_share() -> dict[str, str]:
-            sizes = {name: entry["size"] for name, entry in entries.items()}
-            names = share_of(sizes, checkers.rank, checkers.count)
+        def check_share() -> tuple[str, str] | None:
+            takers = divide({k: entry["size"] for k, entry in entries.items()}, checkers.count)
+            names = [name for name in entries if takers[name] == checkers.rank]
             with ThreadPoolExecutor(8) as pool:
-                return {k: v for k, v in zip(names, pool.map(damage, names), strict=True) if v}
+                found = zip(names, pool.map(damage, names), strict=True)
+                return next(((name, problem) for name, problem in found if problem), None)
 
-        first, *others = checkers.on_each(check_share)
-        # One node's stale view of the filesystem must not set a whole checkpoint aside.
-        found = chain(first.values(), map(damage, chain(*others)))
-        return checkers.on_first(lambda: next(filter(None, found), None))
+        for rank, found in enumerate(checkers.on_each(check_share)):
+            if not found:
+                continue
+            name, problem = found
+            # One node's bad view must neither be loaded nor set a whole checkpoint aside.
+            if rank and not checkers.on_first(partial(damage, name)):
+                raise BatonError(
+                    f"In {self.path}, rank {rank} finds that {problem}, and rank 0 finds it whole. "
+                    "Check that their nodes see the same filesystem, and start the run again."
+                )
+            return problem
+        return None
 
     def _listed(self) -> dict[str, dict[str, Any]] | str:
         """The manifest's entries, or what is wrong with it."""
@@ -182,7 +191,7 @@ def saved_steps(folder: Path) -> dict[int, Checkpoint]:
 
 
 def newest_whole(
-    folder: Path, checkers: Checkers = BY_MANIFEST, *, weights_only: bool = False
+    folder: Path, checkers: Checkers = ALONE, *, weights_only: bool = False
 ) -> tuple[Checkpoint | None, list[str]]:
     """What `latest` points to, or else the highest whole step, and what was passed over."""
     candidates, passed_over = checkers.on_first(lambda: _candidates(folder))

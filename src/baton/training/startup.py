@@ -71,10 +71,8 @@ def pin_inputs(
     name = config.datamodule.tokenizer
     source = None
     if config.init_from and not checkpoint:
-        path, any_family = (
-            verified.path if verified else config.init_from,
-            config.model.is_transformers,
-        )
+        path = verified.path if verified else config.init_from
+        any_family = config.model.is_transformers
         source = open_pretrained(path, any_family=any_family, checkers=BY_MANIFEST)
     tokenizer = Startup(config, checkpoint, {}, source).tokenizer()
     is_users_folder = Path(name).is_absolute() and Path(name).exists() and not config.init_from
