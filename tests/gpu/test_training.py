@@ -10,6 +10,7 @@ import torch
 from tests.gpu.machine import SHORT
 from tests.gpu.watchers import BUDGET, GRAPHS, SURROUNDINGS, recorded
 from tests.models.tiny import save_tiny
+from tests.shares import COUNTED, assert_each_byte_was_copied_by_its_writer
 from tests.support import ROOT, assert_same_run, column, fault, losses, weights
 
 pytestmark = pytest.mark.gpu
@@ -69,9 +70,12 @@ def test_several_gpus(gpus, several, base, reference, strategy, recipe, resume):
     train = partial(gpus.baton, *argv, f"trainer.devices={several}")
     if strategy == "hsdp":
         train = partial(gpus.ranks, 2, several // 2, *argv)
-    said = train("run_dir=whole", BUDGET, SURROUNDINGS).stderr
+    said = train("run_dir=whole", BUDGET, SURROUNDINGS, COUNTED).stderr
     assert f"({strategy}) | bf16-mixed" in said and "barrier()" not in said
     assert recorded("whole", "budget") == [WITHIN_BUDGET] * several
+    assert_each_byte_was_copied_by_its_writer("whole")
+    is_sharded = strategy == "fsdp" or (strategy == "hsdp" and several > 2)
+    assert recorded("whole", "gathers") == [[3 * is_sharded] * 2] * several
     places = recorded("whole", "surroundings")
     assert [found["devices"] for found in places] == [[f"cuda:{n}"] for n in range(several)]
     for found in places:

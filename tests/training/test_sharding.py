@@ -1,5 +1,6 @@
 import platform
 import resource
+from collections import Counter
 from types import SimpleNamespace
 from typing import ClassVar
 
@@ -10,14 +11,19 @@ import yaml
 from torch._dynamo.utils import counters
 from torch._subclasses import FakeTensorMode
 from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from baton.config.schema import Config, ModelConfig, OptimizerConfig, TrainerConfig
 from baton.models import cost
 from baton.models.gpt import GPT, SwiGLU, rotation
+from baton.resilience.layout import Layout
+from baton.resilience.ranks import Ranks
+from baton.resilience.shards import own_share
 from baton.runs.tensors import local
 from baton.training import sharding
 from baton.training.optimizers import build_optimizer
+from tests.shares import all_gathers
 from tests.support import ROOT, assert_same_run, fault, losses
 
 
@@ -60,6 +66,60 @@ def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shard
     (peak,) = tracker.get_tracker_snapshot("peak").values()
     whole_model_in_bf16 = 2 * count
     assert 0 < peak["Total"] - 16 * count / shards < 0.75 * whole_model_in_bf16
+
+
+@pytest.mark.parametrize(("room", "regathered"), [(0, 3), (2.5, 1), (3, 0)])
+def test_a_sample_keeps_the_blocks_that_it_has_room_for(sixty_four_ranks, room, regathered):
+    config = ModelConfig(64, 4, 2, 2, mlp_dim=128, vocab_size=64)
+    mesh = sharding.make_mesh("cpu", 64, 64)
+    model = sharding.Placement(torch.device("cpu"), mesh).new_gpt(config, seed=0)
+    block = sum(parameter.numel() for parameter in model.blocks[0].parameters())
+
+    @torch.no_grad()
+    def passes(count):
+        return all_gathers(lambda: [model(torch.zeros(1, 1).long()) for _ in range(count)])[1]
+
+    in_training = passes(2)
+    sharding.reshard(model)
+    with sharding.gathered(model, int(room * block)):
+        passes(1)
+        assert passes(5) == 5 * regathered
+    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    assert passes(2) == in_training == 5 + 3
+
+
+@pytest.mark.parametrize(("gigabytes", "holds_all"), [(80, True), (48, False)])
+def test_the_8b_models_sample_takes_only_the_room_that_a_step_leaves(gigabytes, holds_all):
+    shape = yaml.safe_load((ROOT / "configs/model/llama_8b.yaml").read_text())
+    config = Config(model=ModelConfig(**shape, vocab_size=128_256))
+    config.trainer.activation_checkpointing = True
+    hardware = cost.Hardware("cuda", gigabytes * 10**9, True, 8, 8)
+    whole = 2 * cost.parameters(config.model)
+    assert (cost.sample_bytes(config, hardware) == whole) == holds_all
+    assert "more for a sample" in cost.memory(config, hardware, 1)
+    assert cost.fits(config, hardware, 1)
+
+
+def test_replicas_on_any_mesh_write_each_piece_once(monkeypatch):
+    """A script's own parallelism may replicate some tensors along each dimension."""
+    layouts = {"rows": [Shard(0), Replicate()], "columns": [Replicate(), Shard(0)]}
+    writers = Counter()
+    for rank in range(4):
+        dist.init_process_group("fake", rank=rank, world_size=4, store=FakeStore())
+        mesh = sharding.make_mesh("cpu", 4, 2)
+        held = {
+            f"{kind} {n}": DTensor.from_local(torch.zeros(n), mesh, placements)
+            for kind, placements in layouts.items()
+            for n in (1, 2, 3)
+        }
+        held |= {"plain": torch.zeros(2), f"only on {rank}": torch.zeros(2)}
+        elsewhere = {("model", name) for name in held if not name.startswith("only")}
+        monkeypatch.setattr(Ranks, "on_each", lambda _, work, other=elsewhere: [work(), other])
+        share = own_share({"model": held}, Ranks(Layout(1, 4, rank, rank)))["model"]
+        dist.destroy_process_group()
+        pieces = {"rows": rank // 2, "columns": rank % 2}
+        writers.update((name, pieces.get(name.split()[0])) for name in share)
+    assert list(writers.values()) == [1] * (6 * 2 + 1 + 4)
 
 
 class CountingMLP(SwiGLU):

@@ -58,7 +58,8 @@ class Reporter(Callback):
         self._device = trainer.strategy.root_device
         config, data, progress = self._config, self._config.datamodule, trainer.progress
         so_far = progress.step * data.batch_size * data.seq_len
-        self._tokens_before, self._shown_step = getattr(module, "tokens", so_far), progress.step
+        self._tokens_before = module.tokens if isinstance(module, GPTModule) else so_far
+        self._shown_step = progress.step
         if progress.step and trainer.is_global_zero:
             self._mention_other_hardware()
         trainer.attempt.record.hardware = self.hardware
