@@ -25,7 +25,9 @@ def all_gathers(work):
     """Its result, and how many it made."""
     with profiler.profile(activities=[profiler.ProfilerActivity.CPU]) as profile:
         result = work()
-    return result, sum(event.name.startswith("c10d::_allgather") for event in profile.events())
+    gathers = [event for event in profile.events() if event.name.startswith("c10d::_allgather")]
+    # The pretend NCCL hands each one on to gloo, which is not a second one.
+    return result, sum(event.cpu_parent not in gathers for event in gathers)
 
 
 class Counted(Callback):

@@ -79,7 +79,7 @@ def test_several_gpus(gpus, several, base, reference, strategy, recipe, resume):
     places = recorded("whole", "surroundings")
     assert [found["devices"] for found in places] == [[f"cuda:{n}"] for n in range(several)]
     for found in places:
-        assert (found["NCCL_ALGO"], found["timeout_minutes"]) == ("Ring", [90])
+        assert (found["NCCL_ALGO"], found["timeout_minutes"]) == ("Ring", [21 * 24 * 60])
         assert "NCCL_P2P_DISABLE" not in found
     if NO_DROPOUT in recipe:
         assert_follows("whole", reference(*SHORT, NO_DROPOUT), 0.05)
