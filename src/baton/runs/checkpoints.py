@@ -144,7 +144,8 @@ class Checkpoint:
                 found = zip(names, pool.map(damage, names), strict=True)
                 return next(((name, problem) for name, problem in found if problem), None)
 
-        for rank, found in enumerate(checkers.on_each(check_share)):
+        findings: list[tuple[str, str] | None] = checkers.on_each(check_share)
+        for rank, found in enumerate(findings):
             if not found:
                 continue
             name, problem = found
