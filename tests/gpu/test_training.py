@@ -55,6 +55,17 @@ def test_one_gpu(gpus, base, reference, recipe, resume):
     assert_same_run("run", "whole")
 
 
+def test_kernels_that_are_compiled_anew_give_the_same_bits(gpus, baton):
+    """As on a node that finds no archive. The rows are long enough for kernels of several tiles."""
+    argv = ["experiment=debug", *SHORT, "datamodule.seq_len=384", "checkpoint.keep_last=3"]
+    assert baton(*argv, "run_dir=on_cpu").code == 0
+    train = partial(gpus.baton, *argv, COMPILED)
+    train("run_dir=whole", BATON_CACHE="first")
+    assert_follows("whole", "on_cpu", 0.05)
+    from_a_background_save(partial(train, BATON_CACHE="second"))
+    assert_same_run("run", "whole")
+
+
 @pytest.mark.parametrize(
     ("strategy", "recipe", "resume"),
     [
