@@ -92,7 +92,7 @@ def test_a_decaying_schedule_needs_max_steps(baton, workdir):
 
 
 @pytest.mark.parametrize(
-    "argv", [["model.n_heads=5"], ["trainer.devices=5"], ["status"], ["--help"]]
+    "argv", [["model.n_heads=5"], ["trainer.devices=500"], ["status"], ["--help"]]
 )
 def test_mistakes_help_and_status_need_no_torch(workdir, argv):
     done = run_process(sys.executable, "-X", "importtime", "-m", "baton", *argv)

@@ -21,7 +21,8 @@ def explain(error: BaseException) -> str:
     text = re.sub(r"\n+Config search path:.*", "", str(error), flags=re.DOTALL).strip()
     in_file = re.match(r"In '([^']+)'", text)
     where = f"In {in_file[1]}.yaml, " if in_file else ""
-    cause = error.__cause__ or error.__context__ or error
+    wrapped = error.__cause__ or error.__context__ or error
+    cause = error if isinstance(error, OmegaConfBaseException) else wrapped
     if unknown := re.match(r"Could not override '([^']+)'\.\nTo append", text):
         return _unknown_key(unknown[1], getattr(cause, "object_type", None) is dict)
     if isinstance(cause, OmegaConfBaseException) and cause.full_key:
