@@ -75,9 +75,8 @@ class Events:
         self.cluster.revive()
 
     def lost_node(self) -> None:
-        attempts = last_attempt().number
         self.cluster.crash(self.cluster.field(self.job, "NodeList"))
-        wait_for(lambda: last_attempt().number > attempts, seconds=300)
+        time.sleep(30)
         self.cluster.revive()
 
 

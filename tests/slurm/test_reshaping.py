@@ -3,7 +3,7 @@
 import pytest
 
 from baton.runs.attempts import History
-from tests.support import RUN_PY, column, fault, gates, losses
+from tests.support import RUN_PY, column, fault, gates, losses, wait_for
 
 pytestmark = pytest.mark.slurm
 
@@ -38,6 +38,23 @@ def test_a_node_that_keeps_crashing_is_left_out(cluster, base, reference, workdi
     assert taken == [("n[1-2]", "n2")] * 2 + [("n1", "")] * 2
     assert "left out after repeated crashes: n2" in cluster.ask(*RUN_PY, "status", "run")
     assert_same_batches("run", reference("model.dropout=0"))
+
+
+def test_the_advice_to_a_job_whose_other_nodes_went_down_works(own_cluster, base, workdir):
+    cluster, harm = (
+        own_cluster,
+        fault("backward@3@SIGKILL", "backward@6@SIGKILL", "backward@9@gate"),
+    )
+    (job,) = cluster.submit(*base, "run_dir=run", harm)
+    cluster.reach_gate(job, workdir / "run", 9)
+    cluster.crash("n2")
+
+    def advice():
+        return cluster.ask(*RUN_PY, "status", "run").partition("to allow all: ")[2].split("\n")[0]
+
+    wait_for(advice, seconds=120, pause=2)
+    cluster.ask(*advice().split())
+    assert cluster.final_state(job) == "COMPLETED"
 
 
 def test_the_advice_to_a_cancelled_job_of_two_nodes_works(cluster, base, reference, workdir):
