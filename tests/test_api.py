@@ -3,6 +3,7 @@ import signal
 import pytest
 import torch
 from lightning import Trainer
+from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
 from baton import api
@@ -73,3 +74,19 @@ def test_a_loaded_model_trains_on_under_batons_trainer_in_a_script(trained_run, 
 
     fit("run", 2)
     torch.testing.assert_close(fit("run", 4), fit("whole", 4), rtol=0, atol=0)
+
+
+def test_the_loss_is_a_mean_although_a_hook_shortens_the_batch(trained_run, workdir):
+    class Shorten(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            batch.tokens = batch.tokens[:, :9]
+            self.mean = module(batch.inputs, batch.targets).item() / batch.targets.numel()
+
+        def on_train_batch_end(self, trainer, module, outputs, *more):
+            self.loss = outputs["loss"].item()
+
+    hook, data = Shorten(), api.load_datamodule(trained_run)
+    trainer = api.Trainer(default_root_dir="run", max_steps=1, seed=0, callbacks=hook)
+    trainer.fit(api.load(trained_run).train(), data)
+    data.close()
+    assert hook.loss == pytest.approx(hook.mean)

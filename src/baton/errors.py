@@ -21,6 +21,10 @@ class SourceOutage(BatonError):
     exit_code = 75
 
 
+class RanksNotMet(BatonError):
+    """Another start may go better."""
+
+
 class Interrupted(SystemExit):
     """The ranks agreed to end this attempt, and have saved. `cause` is as the run records it."""
 

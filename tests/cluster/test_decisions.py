@@ -11,6 +11,7 @@ from baton.hardware.driver import Card, fitting_cuda
 from baton.hardware.gpus import peak_flops
 from baton.hardware.layout import launched_layout
 from baton.launch import partitions, resources
+from baton.resilience import bad_nodes, slurm
 from baton.resilience.layout import Layout
 from baton.resilience.requeue import check_budget
 from baton.runs.attempts import Attempt, History, goodput
@@ -46,6 +47,20 @@ def test_the_budget(tmp_path, attempts, refusal):
             check_budget(history, "7", LIMITS)
     else:
         assert check_budget(history, "7", LIMITS) is None
+
+
+@pytest.mark.parametrize(
+    ("since", "blamed"),
+    [
+        ("", "n2"),
+        ("Requeueing job 7 (killed).\n", ""),
+        ("slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 10:00 DUE TO PREEMPTION ***\n", ""),
+    ],
+)
+def test_an_earlier_attempts_crash_blames_no_node_again(tmp_path, since, blamed):
+    crash = "srun: error: n2: task 1: Killed\nsrun: Terminating StepId=7.0\n"
+    (output := tmp_path / "out").write_text(crash + since)
+    assert bad_nodes.culprit(slurm.Job("7", {"StdErr": str(output)}), Attempt(2, 0)) == blamed
 
 
 def test_goodput_leaves_out_steps_that_were_redone():

@@ -48,7 +48,8 @@ def test_ranks_and_the_cache_do_not_change_a_batch(small_blocks, tmp_path, layou
     for whole, *shares in zip(alone, *ranks, strict=True):
         assert torch.equal(whole.tokens, torch.cat([share.tokens for share in shares]))
         assert {share.digest for share in shares} == {whole.digest}
-        assert {(s.scored, s.most_rows) for s in shares} == {(6 * 16, len(shares[0].tokens))}
+        assert {share.most_rows for share in shares} == {len(shares[0].tokens)}
+        assert [len(s.tokens) / s.weight for s in shares] == pytest.approx([6 / world] * world)
 
 
 @quick

@@ -47,6 +47,14 @@ def test_other_text_or_other_settings_make_another_run(stoppable, staged):
     assert len(runs()) == 3
 
 
+def test_a_run_that_the_user_named_or_set_aside_is_not_continued(stoppable, staged):
+    argv = staged(91001)
+    stoppable(*argv, ONE_STEP)
+    runs()[0].rename(f"{runs()[0]}_before")
+    stoppable(*argv, "run_dir=logs/debug/mine", ONE_STEP)
+    assert "resuming" not in stoppable(*argv, ONE_STEP).err and len(runs()) == 3
+
+
 @pytest.mark.parametrize("named", ["run_dir=runs/91001", "init_from=scratch/91001/model"])
 def test_the_same_command_is_not_advised_when_it_would_start_again(
     stoppable, staged, reference, named

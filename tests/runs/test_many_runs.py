@@ -42,6 +42,8 @@ def test_hydras_run_dir_is_run_dir(baton, workdir):
     assert baton("-m", *SHORT, "seed=1,2", "hydra.run.dir=out/${seed}").code == 0
     assert saved("out/1") == saved("out/2") == [1]
     assert "out/1 is already finished" in baton(*SHORT, "seed=1", "hydra.run.dir=out/1").err
+    assert baton(*SHORT, "hydra.run.dir=out/${hydra.job.name}", "hydra.job.name=mine").code == 0
+    assert saved("out/mine") == [1]
 
 
 @pytest.mark.parametrize(
@@ -49,6 +51,7 @@ def test_hydras_run_dir_is_run_dir(baton, workdir):
     [
         ("hydra.run.dir=a run_dir=b", "since run_dir=b names"),
         ("hydra.run.dir=out/${now:%H}", "could never resume"),
+        ("-m seed=1,2 hydra.run.dir=a", "cannot share it"),
         ("-m hydra.sweep.dir=out", "log_dir="),
         ("-m hydra.sweep.subdir=out", "run_dir="),
         ("-m hydra.job.chdir=true", "will not resume"),
@@ -91,11 +94,17 @@ def test_pruning_starts_no_ranks_and_trusts_no_damaged_checkpoint(baton, referen
     far_away = ["checkpoint.keep_last=1", "trainer.num_nodes=2", "trainer.accelerator=cuda"]
     (shard,) = Path("run/checkpoints/step_16/model").glob("*.distcp")
     whole = shard.read_bytes()
-    shard.write_bytes(whole[::-1])
-    done = baton("resume", "run", *far_away)
-    assert done.code == 2 and "step_16 is damaged" in done.err and saved("run") == [8, 12, 16]
+    for damaged in (whole[::-1], whole[:9]):
+        shard.write_bytes(damaged)
+        done = baton("resume", "run", *far_away)
+        assert done.code == 2 and "step_16 is damaged" in done.err and saved("run") == [8, 12, 16]
     shard.write_bytes(whole)
     assert baton("resume", "run", *far_away).code == 0 and saved("run") == [16]
+
+
+def test_a_run_that_was_never_submitted_has_no_launcher_to_repeat(baton, trained_run, workdir):
+    done = baton("resume", trained_run, "-m", "hydra/launcher=as_submitted")
+    assert done.code == 2 and "no readable record of a submission" in done.err
 
 
 def test_status_lists_and_reads_a_history_once(baton, workdir, monkeypatch):

@@ -5,7 +5,17 @@ import time
 import pytest
 
 from baton.runs.attempts import History
-from tests.support import ROOT, RUN_PY, assert_same_run, causes, fault, gates, saved, wait_for
+from tests.support import (
+    ROOT,
+    RUN_PY,
+    assert_same_run,
+    causes,
+    fault,
+    gates,
+    rewound,
+    saved,
+    wait_for,
+)
 
 pytestmark = pytest.mark.slurm
 
@@ -49,6 +59,7 @@ def test_a_requeue_outlasts_a_minute_without_the_controller(own_cluster, base, r
     for name in jobs:
         (workdir / name / "open_5").touch()
     wait_for(lambda: 6 in saved("warned"))
+    assert [summary["state"] for summary in cluster.status(".")] == ["unknown"] * 2
     time.sleep(60)
     cluster.revive()
     for (name, job), cause in zip(jobs.items(), ("SIGUSR1", "killed"), strict=True):
@@ -68,8 +79,9 @@ def test_a_refused_requeue_keeps_the_cause_and_adds_the_refusal(cluster, base, w
 
 
 def test_a_suspension_is_no_hang(cluster, base, reference, workdir):
-    argv = [*base, "trainer.devices=2", "trainer.watchdog_minutes=0.15", gates(5)]
-    (job,) = cluster.submit(*argv, "run_dir=run")
+    argv = [*base, "trainer.devices=2", "trainer.watchdog_minutes=0.15"]
+    argv.append(fault("backward@5@gate@0"))  # so that rank 1 waits in a collective
+    (job,) = cluster.submit(*argv, "trainer.rendezvous_minutes=0.5", "run_dir=run")
     cluster.reach_gate(job, workdir / "run", 5)
     cluster.ask("scontrol", "suspend", job)
     time.sleep(42)  # past the watchdog, and past its allowance for a frozen interpreter
@@ -102,3 +114,40 @@ def test_a_node_that_a_job_needs_is_not_left_out(cluster, base, workdir):
     assert "keep crashing on n2, but the job needs that node" in (workdir / "out").read_text()
     (summary,) = cluster.status("logs/run")
     assert summary["left_out"] == [] and "crashed 3 time(s)" in summary["gave_up"]
+
+
+def test_a_job_that_fails_before_its_attempt_begins_says_why(cluster, base, reference, workdir):
+    rewound(reference(), "rotten", 8)
+    (shard,) = workdir.glob("rotten/checkpoints/step_8/model/*.distcp")
+    shard.write_bytes(shard.read_bytes()[::-1])  # which its size does not show at submission
+    no_way = "hydra.launcher.setup=['export GLOO_SOCKET_IFNAME=nonesuch']"
+    apart = ["trainer.num_nodes=2", "requeue.max_crashes=1", no_way, "run_dir=apart"]
+    (workdir / "job.sh").write_text(
+        '#!/bin/sh\nsrun "$@" ${SLURM_RESTART_COUNT:+sead=1} || baton retry $? edited\n'
+    )
+    edited = ["job.sh", *RUN_PY, *base, fault("backward@2@SIGUSR1"), "run_dir=edited"]
+    jobs = {
+        "rotten": cluster.submit(*base, "run_dir=rotten")[0],
+        "apart": cluster.submit(*base, *apart)[0],
+        "edited": cluster.ask("sbatch", "--parsable", "-o", "out", *edited),
+    }
+    why = {"rotten": "is whole", "apart": "could not meet", "edited": f"see {workdir}/out"}
+    for (name, job), restarts in zip(jobs.items(), (0, 1, 1), strict=True):
+        assert (cluster.final_state(job), cluster.restarts(job)) == ("FAILED", restarts)
+        (summary,) = cluster.status(name)
+        assert summary["state"] == "failed" and why[name] in summary["cause"]
+    ends = [(attempt.cause, attempt.crashed_on) for attempt in History(workdir / "apart").read()]
+    assert ends == [("no meeting", "")] * 2
+
+
+def test_a_finished_run_does_not_bring_back_the_job_that_its_successor_failed(
+    cluster, base, workdir
+):
+    harm = fault("backward@2@SIGUSR1", "backward@3@raise*")
+    (workdir / "job.sh").write_text(
+        '#!/bin/sh\nsrun "$@" run_dir=logs/first && '
+        f'srun "$@" run_dir=logs/second "{harm}" || baton retry $?\n'
+    )
+    job = cluster.ask("sbatch", "--parsable", "job.sh", *RUN_PY, *base)
+    assert (cluster.final_state(job), cluster.restarts(job)) == ("FAILED", 1)
+    assert (causes("logs/first"), causes("logs/second")) == (["finished"], ["SIGUSR1", "error"])

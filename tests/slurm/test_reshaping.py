@@ -58,12 +58,17 @@ def test_the_advice_to_a_job_whose_other_nodes_went_down_works(own_cluster, base
 
 
 def test_the_advice_to_a_cancelled_job_of_two_nodes_works(cluster, base, reference, workdir):
-    (job,) = cluster.submit(*base, *ONE_OR_TWO, "run_dir=run", gates(3))
+    site = ["hydra.launcher.partition=grace", "hydra.launcher.setup=['echo \\${USER:-a} >>ran']"]
+    (job,) = cluster.submit(*base, *ONE_OR_TWO, *site, "run_dir=run", gates(3))
     cluster.reach_gate(job, workdir / "run", 3)
     cluster.ask("scancel", job)
     assert cluster.final_state(job) == "CANCELLED"
     advice = (workdir / "run" / "train.log").read_text().partition("again, or: ")[2].splitlines()[0]
-    cluster.ask(*advice.split())
+    cluster.occupy("n1")
+    again = cluster.ask(*advice.split()).split()[2].rstrip(":")
+    assert (cluster.field(again, "Partition"), cluster.final_state(again)) == ("grace", "COMPLETED")
+    first, second = (workdir / "ran").read_text().split()
+    assert first == second
     assert_same_batches("run", reference("model.dropout=0"))
 
 
@@ -71,7 +76,10 @@ def test_the_request_for_gpus_and_a_minimum_that_is_too_small(gpu_cluster, base,
     held = ["+hydra.launcher.additional_parameters.hold=true", "hydra.launcher.wait=false"]
     done = gpu_cluster.baton(*base, *ONE_OR_TWO, "trainer.devices=2", *held)
     assert "--nodes=1-2 --gpus-per-node=2 --cpus-per-task=4 " in done.stderr
+    per_gpu = ["+hydra.launcher.additional_parameters.cpus-per-gpu=2", "seed=1", held[0]]
+    (job,) = gpu_cluster.submit(*base, *ONE_OR_TWO, "trainer.devices=2", *per_gpu)
+    assert "--cpus-per-task" not in gpu_cluster.ask("scontrol", "write", "batch_script", job, "-")
     large = ["model=llama_8b", "model.vocab_size=131072", "trainer.activation_checkpointing=true"]
     done = gpu_cluster.baton(*base, *ONE_OR_TWO, "trainer.devices=2", *large, *held)
     assert done.returncode == 2 and "It fits from 2 nodes up" in done.stderr
-    assert len(gpu_cluster.ask("squeue", "-h").splitlines()) == 1
+    assert len(gpu_cluster.ask("squeue", "-h").splitlines()) == 2

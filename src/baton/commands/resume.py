@@ -4,11 +4,13 @@ baton resume RUN [OVERRIDES...]
 baton resume logs/quickstart/default
 baton resume logs/quickstart/default trainer.max_steps=400 trainer.devices=2
 baton resume logs/hf_wikitext/default -m hydra/launcher=submitit_slurm
+baton resume logs/hf_wikitext/default -m hydra/launcher=as_submitted    # as its last job was
 baton resume logs/quickstart/default checkpoint.keep_last=1    # prunes a finished run
 """
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,14 +28,16 @@ from baton.resilience.layout import layout_from_launcher
 from baton.resilience.other_job import refuse_if_taken
 from baton.runs import lock
 from baton.runs.checkpoint_store import Keep, publish
-from baton.runs.checkpoints import newest_whole, saved_steps
+from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
 from baton.runs.stored_config import (
+    AS_SUBMITTED,
     check_run,
     is_damaged,
     resume_command,
     store_config,
     stored_config,
+    stored_launcher,
 )
 
 log = logging.getLogger(__name__)
@@ -83,8 +87,20 @@ def resume(argv: Sequence[str]) -> None:
     if stored.log_dir and not Path(stored.log_dir).is_dir():  # the run has come from elsewhere
         values["log_dir"] = None
     ConfigStore.instance().store(name="stored", node=literal(values))
+    if AS_SUBMITTED in overrides:
+        _store_launcher(run)
     prunes = any(override.lstrip("+").startswith("checkpoint.keep_") for override in overrides)
     run_hydra(_train_or_prune if prunes else train, overrides, trains=True, root="resume")
+
+
+def _store_launcher(run: Run) -> None:
+    if (settings := stored_launcher(run)) is None:
+        raise InputError(
+            f"{run} has no readable record of a submission. Use hydra/launcher=submitit_slurm."
+        )
+    group, name = AS_SUBMITTED.split("=")
+    node = {"defaults": ["submitit_slurm", "_self_"], **literal(settings)}
+    ConfigStore.instance().store(group=group, name=name, node=node)
 
 
 def _why_not(run: Run) -> str:
@@ -102,13 +118,18 @@ def _why_not(run: Run) -> str:
 
 def _train_or_prune(config: Config) -> float | None:
     """Only `resume` prunes: another command may lack the keys by which checkpoints were kept."""
-    run, limits = Run.of(config), config.trainer
-    newest = newest_whole(run.checkpoints)[0]
-    is_finished = newest and newest.progress().finished(limits.max_steps, limits.max_epochs)
-    if not is_finished or layout_from_launcher():
+    if not _is_finished(config) or layout_from_launcher():
         return train(config)  # whose saves prune
     _prune(config)  # with no ranks, so that a login node can do it for a run of any size
-    return run.val_loss()
+    return Run.of(config).val_loss()
+
+
+def _is_finished(config: Config) -> bool:
+    """Whole or not: passing over a damaged checkpoint would start training where the user types."""
+    saved, limits = saved_steps(Run.of(config).checkpoints), config.trainer
+    with suppress(OSError, ValueError, TypeError):
+        return saved[max(saved)].progress().finished(limits.max_steps, limits.max_epochs)
+    return False
 
 
 def _prune(config: Config) -> None:

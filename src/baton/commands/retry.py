@@ -14,8 +14,9 @@ from typer import Argument
 from baton.errors import InputError, Reported
 from baton.resilience import requeue, signals, slurm
 from baton.runs import places
-from baton.runs.attempts import CRASHES, Attempt, History
+from baton.runs.attempts import CRASHES, ERROR, Attempt, History
 from baton.runs.directory import Run
+from baton.runs.status import expected_job
 from baton.runs.stored_config import stored_config
 
 
@@ -32,8 +33,7 @@ def run(args: Flags) -> None:
         raise InputError("`baton retry` belongs in an sbatch script, after srun.")
     signals.ignore()  # the requeue itself sends TERM, and a node may yet have to be left out
     for candidate in places.runs_in(args.dir):
-        last = candidate.history.read()[-1:]
-        if job_id in (candidate.submitted_job(), *(attempt.job_id for attempt in last)):
+        if expected_job(candidate) == job_id:
             _retry(candidate, job_id, args.status)
     raise Reported(args.status)
 
@@ -41,8 +41,10 @@ def run(args: Flags) -> None:
 def _retry(run: Run, job_id: str, status: int) -> None:
     history = run.history
     attempt = requeue.current_attempt(history, job_id)
-    if not attempt and status != InputError.exit_code and _could_have_begun(slurm.show(job_id)):
-        attempt = requeue.record_unborn(history, job_id)
+    if not attempt and _could_have_begun(job := slurm.show(job_id)):
+        refused = f"The job's command was refused: see {job.fields.get('StdErr') or 'its log'}"
+        outcome = {"cause": ERROR, "message": refused} if status == InputError.exit_code else {}
+        attempt = requeue.record_unborn(history, job_id, job.seconds_run, **outcome)
     if attempt and not attempt.gave_up and _left_undecided(history, attempt):
         stored, recorded = stored_config(run), [a.limits for a in history.read() if a.limits]
         limits = asdict(stored.requeue) if stored else recorded[-1] if recorded else {}

@@ -8,6 +8,7 @@ Goodput is the share of the attempts' time that went into steps which were kept.
 """
 
 import json
+import shutil
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -19,6 +20,8 @@ from baton.runs import places
 from baton.runs.directory import Run, as_typed
 from baton.runs.status import job_of, summarise
 from baton.runs.status_table import show_attempts, show_runs
+
+_PATIENCE_SECONDS = 0.6
 
 
 @dataclass
@@ -34,7 +37,9 @@ def run(args: Flags) -> None:
     root, runs = places.log_dir(folder), places.runs_in(folder)
     histories = {found: found.history.read() for found in runs}
     jobs = map(job_of, runs, histories.values())
-    queue = slurm.queue(filter(None, jobs), timeout=0.6) or {}
+    queue = (
+        slurm.queue(filter(None, jobs), timeout=_PATIENCE_SECONDS) if shutil.which("squeue") else {}
+    )
     summaries = [summarise(found, queue, history) for found, history in histories.items()]
     if args.json:
         print(json.dumps(summaries, indent=1))

@@ -90,7 +90,7 @@ def _take_run_dir(composed: DictConfig) -> None:
             "could never resume. Give log_dir= in its place, or a fixed run_dir=."
         )
     elif theirs != "${run_dir}":
-        composed.run_dir = theirs
+        composed.run_dir = theirs.replace("${hydra.", "${hydra:")  # as a job's config reads them
     composed.hydra.run.dir = "."
 
 

@@ -31,8 +31,9 @@ class Batch:
     ends_epoch: bool  # The next batch belongs to a later epoch.
     digest: str  # Of the global batch, so the same on every rank and at any world size.
     position: dict[str, Any]  # Where the stream stands after this batch.
-    scored: int  # The targets of the global batch, over which the loss is a mean.
-    most_rows: int  # Of any rank. Where the batch does not divide, the last ranks have one fewer.
+    # Where the batch does not divide, the last ranks have one row fewer.
+    weight: float = 1.0  # This rank's rows, against the mean of all ranks.
+    most_rows: int = 0  # Of any rank.
 
     @property
     def inputs(self) -> Tensor:
@@ -138,9 +139,9 @@ class TextDataModule(LightningDataModule):
         tokens = torch.from_numpy(batch.tokens.astype(np.int64))
         if torch.cuda.is_initialized():
             tokens = tokens.pin_memory()
-        scored = self.config.batch_size * self.config.seq_len
+        weight = len(tokens) * self.world_size / self.config.batch_size
         return Batch(
-            tokens, batch.epoch, batch.ends_epoch, digest, batch.position, scored, self._most_rows
+            tokens, batch.epoch, batch.ends_epoch, digest, batch.position, weight, self._most_rows
         )
 
     def close(self) -> None:

@@ -6,13 +6,14 @@ import json
 import os
 import socket
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 import psutil
 
 from baton.config.schema import TrainerConfig
-from baton.errors import BatonError
+from baton.errors import RanksNotMet
 from baton.hardware import driver
 from baton.resilience.failures import one_line
 from baton.resilience.layout import Layout
@@ -29,6 +30,7 @@ def join(layout: Layout, trainer: TrainerConfig) -> Ranks:
     if layout.world_size == 1:
         return Ranks(layout)
     import torch.distributed as dist
+    from torch.distributed.distributed_c10d import _set_pg_timeout
     from torch.distributed.rendezvous import rendezvous
 
     os.environ.update(layout.environment())
@@ -40,7 +42,6 @@ def join(layout: Layout, trainer: TrainerConfig) -> Ranks:
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         store = dist.PrefixStore(f"baton/{restarts}/{next(_meetings)}", store)  # type: ignore[attr-defined]
         peers = _exchange(store, layout, {"gpu": can_use_gpu, "address": _source_for(first_node)})
-        store.set_timeout(timeout)
         _choose_interface(first_node, [peer["address"] for peer in peers])
         dist.init_process_group(
             # NCCL starts at its first collective, by when the run can record a failure.
@@ -48,11 +49,15 @@ def join(layout: Layout, trainer: TrainerConfig) -> Ranks:
             store=store,
             rank=layout.rank,
             world_size=layout.world_size,
-            timeout=timeout,
+            timeout=patience,
         )
-        return Ranks(layout, timeout=timeout).for_another_thread()
+        ranks = Ranks(layout, timeout=patience).for_another_thread()
+        store.set_timeout(timeout)  # from here on there is a watchdog
+        for group in (None, ranks.group):
+            _set_pg_timeout(timeout, group)
+        return replace(ranks, timeout=timeout)
     except RuntimeError as error:
-        raise BatonError(
+        raise RanksNotMet(
             f"{NOT_MET} at {first_node}:{os.environ['MASTER_PORT']}: {one_line(error)} Check that "
             "every rank started, and that the nodes reach each other by that name. MASTER_ADDR "
             "chooses another address, and GLOO_SOCKET_IFNAME another interface."

@@ -65,7 +65,9 @@ def slurm_parameters(config: Config, settings: Settings, added: resources.Option
     srun_arguments, reshaped = _srun_arguments(stated | added), {}
     if (least := reshaping.smallest_layout(config, settings).nodes) < layout.nodes:
         reshaped = reshaping.sbatch_options(layout, least, stated | added)
-        srun_arguments[:0] = [f"--ntasks-per-node={layout.devices}", "--cpus-per-task=1"]
+        if "cpus-per-task" in reshaped:  # which is a node's now, and must not be each task's
+            srun_arguments.insert(0, "--cpus-per-task=1")
+        srun_arguments.insert(0, f"--ntasks-per-node={layout.devices}")
         del parameters["tasks_per_node"]
     log.info("Requesting %s", resources.describe(settings, layout, added | reshaped))
     if reshaped:

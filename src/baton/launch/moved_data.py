@@ -27,7 +27,8 @@ def run_on_same_data(config: Config) -> Run | None:
         with suppress(InputError, OSError, ValueError):  # another run's damage is not this one's
             stored, theirs = _read(path, path.stat().st_mtime_ns)
             run = Run(path.parent)
-            if theirs == settings and _has_same_files(run, stored, config):
+            is_like = theirs == settings and _is_named_like(own, run, stored)
+            if is_like and _has_same_files(run, stored, config):
                 found[run] = max(saved_steps(run.checkpoints))
     return max(found, key=found.__getitem__, default=None)
 
@@ -41,6 +42,12 @@ def _settings(config: Config) -> dict[str, Any]:
     values = identity.result_values(config) | dict.fromkeys(identity.movable_paths(config), "local")
     values.pop("model.vocab_size", None)  # which a run fills in when it starts
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _is_named_like(own: Run, run: Run, stored: Config) -> bool:
+    """Not a run that the user named, or renamed or copied in order to begin afresh."""
+    first_keys = {each.path.name.partition("-")[0] for each in (own, run)}
+    return len(first_keys) == 1 and Run.of(stored).path.name == run.path.name
 
 
 def _has_same_files(run: Run, stored: Config, config: Config) -> bool:

@@ -34,7 +34,7 @@ from baton.runs.checkpoints import newest_whole
 from baton.runs.directory import Run, as_typed
 from baton.runs.status import Summary, expected_job, job_of, summarise
 from baton.runs.status_table import show_runs
-from baton.runs.stored_config import check_run, store_config
+from baton.runs.stored_config import check_run, store_config, store_launcher
 from baton.training import messages
 from baton.training.startup import with_likely_vocabulary
 
@@ -203,6 +203,7 @@ def _submit_array(members: Sequence[Member], cluster: str, code: Path) -> list[A
         places.remember(member.config.log_dir)
         if cluster == "slurm":
             member.run.record_submission(job.job_id)
+            store_launcher(member.run, member.settings)
             if not member.run.has_work():  # for `baton resume`, if the job never begins
                 store_config(member.config, text)
         print(f"Submitted job {job.job_id}: {member.run}", flush=True)

@@ -1,19 +1,23 @@
 """Training: check the layout, then be one of the ranks or start them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 
 from baton.config.checks import check_batch
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
-from baton.errors import InputError, Reported
+from baton.errors import BatonError, InputError, RanksNotMet, Reported, SourceOutage
 from baton.hardware.layout import launched_layout, requested_layout, share_cores
 from baton.launch import streams
 from baton.launch.preflight import check_classes
 from baton.launch.spawn import spawn
-from baton.resilience import time_limit
+from baton.resilience import signals, time_limit
+from baton.resilience.attempt import record_failed_start
 from baton.resilience.layout import Layout
 from baton.resilience.requeue import Limits
 from baton.runs import places
+from baton.runs.attempts import ERROR, NO_MEETING
 from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
 
@@ -21,11 +25,26 @@ from baton.runs.stored_config import check_run
 def train(config: Config) -> float | None:
     """Train until the run ends or is stopped. Returns its validation loss, for sweepers."""
     streams.forgive_stdout()
-    launched = launched_layout(config.trainer)
-    if launched and launched.rank:
-        return _train(config, launched)
-    with time_limit.watching(Run.of(config).path, Limits(**asdict(config.requeue))):
-        return _train(config, launched)
+    with _recording_failures(run := Run.of(config)):
+        launched = launched_layout(config.trainer)
+        if launched and launched.rank:
+            return _train(config, launched)
+        with time_limit.watching(run.path, Limits(**asdict(config.requeue))):
+            return _train(config, launched)
+
+
+@contextmanager
+def _recording_failures(run: Run) -> Iterator[None]:
+    """Those that come before there is an attempt to record them."""
+    try:
+        yield
+    except Exception as error:
+        # `baton retry` brings the job back after an outage or a signal.
+        if not (isinstance(error, Reported | SourceOutage) or signals.received()):
+            kind = "" if isinstance(error, BatonError) else f"{type(error).__name__}: "
+            cause = NO_MEETING if isinstance(error, RanksNotMet) else ERROR
+            record_failed_start(run, cause, f"{kind}{error}")
+        raise
 
 
 def _train(config: Config, launched: Layout | None) -> float | None:

@@ -22,12 +22,28 @@ from baton.runs import log as run_log
 from baton.runs.attempts import Attempt, History
 from baton.runs.checkpoints import Checkpoint, Progress
 from baton.runs.directory import Run, as_typed
+from baton.runs.status import expected_job
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 10
 # When the work began: the process's start, or for a sweep's later members the last one's end.
 _began = psutil.Process().create_time()
+
+
+def record_failed_start(run: Run, cause: str, message: str, *, is_claimed: bool = False) -> None:
+    """Nobody watches a batch job, so its run is told even of a failure before the attempt began.
+
+    Any rank may, since srun kills the others. A run that is another job's is left alone.
+    """
+    job_id, history = slurm.batch_job_id(), run.history
+    with suppress(OSError):
+        is_ours = job_id and (is_claimed or expected_job(run) == job_id)
+        if job_id and is_ours and not requeue.current_attempt(history, job_id):
+            seconds = time.time() - _began
+            requeue.record_unborn(history, job_id, seconds, cause=cause, message=message)
+            if cause == attempts.ERROR:
+                requeue.end_chain(history, job_id)
 
 
 class RunAttempt:
@@ -53,7 +69,7 @@ class RunAttempt:
         self.how_to_continue = "run the same command again"
         self.exit_code = 0
         self.ranks_agree = True  # a `BatonError` is raised on all ranks; anything else seldom is
-        self._job_id, self._reopened_chain = slurm.batch_job_id(), False
+        self._job_id, self._reopened_chain, self._is_claimed = slurm.batch_job_id(), False, False
         self._cleanup, self._ended = ExitStack(), threading.Event()
         self.watchdog = Watchdog(
             watchdog_minutes, run.log_file, partial(self._record_failure, attempts.WATCHDOG)
@@ -94,6 +110,7 @@ class RunAttempt:
             check()
 
         self.ranks.on_rank_zero(on_rank_zero)
+        self._is_claimed = self.ranks.is_first
         self.checkpoint = checkpoint_store.recover(self.run.checkpoints, self.ranks.checkers)
         self.progress = self.checkpoint.progress() if self.checkpoint else Progress()
         self.watchdog.feed(starting=True)  # verifying a large checkpoint may have taken long
@@ -168,6 +185,8 @@ class RunAttempt:
 
     def _end(self, cause: str, message: str = "") -> None:
         self._ended.set()
+        if not self.record and cause == attempts.ERROR:
+            record_failed_start(self.run, cause, message, is_claimed=self._is_claimed)
         if self.record and self.ranks.is_first:
             self.record.cause, self.record.message, self.record.ended = cause, message, time.time()
             with suppress(OSError):

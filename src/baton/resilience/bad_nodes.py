@@ -9,7 +9,7 @@ from pathlib import Path
 
 from baton.errors import BatonError
 from baton.resilience import slurm
-from baton.runs.attempts import CRASHES, WATCHDOG, Attempt, History
+from baton.runs.attempts import CRASHES, NO_MEETING, WATCHDOG, Attempt, History
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +19,16 @@ _OUTPUT_TAIL_BYTES = 2**20
 _FIRST_TO_FAIL = re.compile(
     rb"srun: error: ([\w.-]+): tasks? .*\n(?:(?!srun: ).*\n)*srun: .*Terminating Step"
 )
+# The output is appended to. One of these, Baton's or SLURM's, follows each earlier attempt's crash.
+_REQUEUE = re.compile(rb"Requeueing job |\*\*\* JOB ")
 
 
 def culprit(job: slurm.Job, attempt: Attempt) -> str:
     """The node on which the attempt that has just crashed began to, if that can be told."""
-    if attempt.cause != WATCHDOG:  # which ends every rank, whichever of them hung
+    if attempt.cause not in (WATCHDOG, NO_MEETING):  # which end those that wait for the bad one
         with suppress(OSError, IndexError), Path(job.fields.get("StdErr", "")).open("rb") as output:
             output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
-            return str(_FIRST_TO_FAIL.findall(output.read())[-1].decode())
+            return str(_FIRST_TO_FAIL.findall(_REQUEUE.split(output.read())[-1])[-1].decode())
     return ""
 
 

@@ -137,7 +137,7 @@ class StepBoundary:
             for path in (*self.run.path.glob("metrics.csv"), *self.run.events.glob("events.*")):
                 sync(path)
             self.saver.publish(checkpoint)
-            self.record.saved_step = progress.step
+            self.record.saved_step, self.record.ended = progress.step, time.time()
             self.trainer.attempt.history.write(self.record)
             self._say_saved(checkpoint)
 

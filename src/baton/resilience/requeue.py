@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from baton.errors import BatonError
 from baton.resilience import bad_nodes, slurm
@@ -108,11 +109,12 @@ def current_attempt(history: History, job_id: str) -> Attempt | None:
     return next((a for a in history.read()[::-1] if (a.job_id, a.restart_count) == start), None)
 
 
-def record_unborn(history: History, job_id: str) -> Attempt:
-    """Stands for an attempt that did not live to begin its own record."""
-    attempt = Attempt(history.next_number(), time.time(), **slurm.whereabouts(job_id))
-    attempt.started -= slurm.show(job_id).seconds_run
-    for last in history.read()[-1:]:
+def record_unborn(history: History, job_id: str, seconds: float, **outcome: Any) -> Attempt:
+    """Stands for an attempt that ended after `seconds`, before it had begun its own record."""
+    earlier = history.read()[-1:]
+    number = earlier[0].number + 1 if earlier else 1
+    attempt = Attempt(number, time.time() - seconds, **slurm.whereabouts(job_id), **outcome)
+    for last in earlier:
         attempt.start_step = attempt.step = attempt.saved_step = last.saved_step
         attempt.max_steps, attempt.val_loss = last.max_steps, last.val_loss
     history.write(attempt)

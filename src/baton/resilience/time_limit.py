@@ -18,7 +18,8 @@ from pathlib import Path
 from baton.errors import BatonError
 from baton.resilience import requeue, signals, slurm
 from baton.runs import log as run_log
-from baton.runs.attempts import History
+from baton.runs.directory import Run
+from baton.runs.status import is_done
 
 COMMAND = [sys.executable, "-P", "-m", __name__]  # takes the run's folder, and its limits
 # Set where the program is running already.
@@ -50,15 +51,17 @@ def watching(run_dir: Path, limits: requeue.Limits) -> Iterator[None]:
         watcher.wait()
 
 
-def _watch(history: History, job_id: str, limits: requeue.Limits) -> None:
+def _watch(run: Run, job_id: str, limits: requeue.Limits) -> None:
     parent = os.getppid()
     while (job := slurm.show(job_id)).running and not job.out_of_time:
         ask_at = time.monotonic() + min(job.seconds_left - 1, _ASK_EVERY_SECONDS)
         while time.monotonic() < ask_at and not signal.sigtimedwait([signal.SIGTERM], 0.5):
             if os.getppid() != parent:
                 return
-    if job.out_of_time:
-        attempt = requeue.current_attempt(history, job_id) or requeue.record_unborn(history, job_id)
+    history = run.history
+    if job.out_of_time and not is_done(run, history.read()):
+        attempt = requeue.current_attempt(history, job_id)
+        attempt = attempt or requeue.record_unborn(history, job_id, job.seconds_run)
         requeue.decide(history, attempt, limits)
 
 
@@ -67,6 +70,6 @@ if __name__ == "__main__":
     run_log.to_console()
     try:
         limits = requeue.Limits(**json.loads(sys.argv[2]))
-        _watch(History(Path(sys.argv[1])), str(slurm.job_id()), limits)
+        _watch(Run(Path(sys.argv[1])), str(slurm.job_id()), limits)
     except BatonError as error:
         sys.exit(f"error: {error}")

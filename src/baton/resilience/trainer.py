@@ -159,9 +159,8 @@ class Trainer(pl.Trainer):
         self.strategy.setup_environment()  # the ranks meet sooner than under Lightning
         run_log.to_console(self.global_rank)
         layout = Layout(self.num_nodes, self.num_devices, self.global_rank, self.local_rank)
-        attempt = RunAttempt(
-            run, Ranks(layout).for_another_thread(), limits, self._watchdog_minutes
-        )
+        ranks = Ranks(layout, timeout=getattr(self.strategy, "_timeout", None))
+        attempt = RunAttempt(run, ranks.for_another_thread(), limits, self._watchdog_minutes)
         self._fitting.enter_context(attempt)
         attempt.claim(lambda: refuse_foreign_files(run, self.loggers))
         if self.default_root_dir in fitted and self.is_global_zero:

@@ -17,8 +17,8 @@ from baton.runs.atomic import write_text
 # An attempt's cause is one of these, or the name of the signal that stopped it.
 FINISHED, MAX_TIME, OUTAGE, ERROR = "finished", "max_time", "outage", "error"
 KILLED, LOST_RANK, WATCHDOG = "killed", "lost rank", "watchdog"
-TIME_LIMIT = "time limit"
-CRASHES = (KILLED, LOST_RANK, WATCHDOG)
+TIME_LIMIT, NO_MEETING = "time limit", "no meeting"
+CRASHES = (KILLED, LOST_RANK, WATCHDOG, NO_MEETING)
 UNKNOWN = "unknown"  # its record is damaged
 
 

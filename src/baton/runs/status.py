@@ -25,10 +25,13 @@ def job_of(run: Run, history: list[attempts.Attempt] | None = None) -> str | Non
 def expected_job(run: Run) -> str | None:
     """The job that has work to do in this very folder, unless it has ended."""
     history = run.history.read()
-    is_done = history and history[-1].cause == attempts.FINISHED
-    if (is_done and not _awaits_its_job(run, history)) or run.is_a_copy():
-        return None
-    return job_of(run, history)
+    return None if is_done(run, history) or run.is_a_copy() else job_of(run, history)
+
+
+def is_done(run: Run, history: list[attempts.Attempt]) -> bool:
+    """Finished, and not submitted since."""
+    is_finished = bool(history) and history[-1].cause == attempts.FINISHED
+    return is_finished and not _awaits_its_job(run, history)
 
 
 def _awaits_its_job(run: Run, history: list[attempts.Attempt]) -> bool:
@@ -39,14 +42,18 @@ def _awaits_its_job(run: Run, history: list[attempts.Attempt]) -> bool:
     return not any(attempt.job_id == job or attempt.started > submitted for attempt in history)
 
 
+def _may_come_back(last: attempts.Attempt) -> bool:
+    return last.cause not in (attempts.FINISHED, attempts.ERROR) and not last.gave_up
+
+
 def summarise(
-    run: Run, queue: dict[str, Queued], history: list[attempts.Attempt] | None = None
+    run: Run, queue: dict[str, Queued] | None, history: list[attempts.Attempt] | None = None
 ) -> Summary:
-    """`history` is the run's, if it has been read already."""
+    """`queue` is None if SLURM did not answer. `history` is the run's, if it is at hand."""
     history = run.history.read() if history is None else history
     job_id = job_of(run, history)
     last = history[-1] if history else attempts.Attempt(0, 0)
-    job = queue[job_id] if job_id in queue and not run.is_a_copy() else None
+    job = queue[job_id] if queue and job_id in queue and not run.is_a_copy() else None
     running = lock.is_held(run.path) or (job is not None and job.state == "RUNNING")
     cause = ""
     awaited = _awaits_its_job(run, history)
@@ -54,6 +61,8 @@ def summarise(
         state = "running"
     elif job and not running and (awaited or last.cause != attempts.FINISHED):
         state, cause = "queued", "" if job.reason == "None" else job.reason
+    elif queue is None and job_id and (awaited or _may_come_back(last)) and not run.is_a_copy():
+        state, cause = "unknown", "SLURM did not say in time whether its job is still under way"
     elif awaited or not history:
         state, cause = "stopped", "its job ended before the run began"
     elif last.cause == attempts.FINISHED:

@@ -1,10 +1,12 @@
 """The config that a run keeps, and whether another config may continue the run."""
 
+import json
 import logging
 import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from baton.config import identity
 from baton.config.parse import DamagedConfig, read_config, to_yaml
@@ -16,7 +18,8 @@ from baton.runs.directory import Run
 
 log = logging.getLogger(__name__)
 
-FILE = "config.yaml"
+FILE, _LAUNCHER_FILE = "config.yaml", "launcher.json"
+AS_SUBMITTED = "hydra/launcher=as_submitted"
 
 
 def config_of(checkpoint: Checkpoint) -> Config:
@@ -72,11 +75,27 @@ def store_config(config: Config, text: str | None = None) -> None:
     write_text(run.path / FILE, text or to_yaml(config))
 
 
+def store_launcher(run: Run, settings: dict[str, Any]) -> None:
+    """What the job asked SLURM for, so that `baton resume` can ask for the same."""
+    anew = ("_target_", "submitit_folder")
+    kept = {key: value for key, value in settings.items() if key not in anew}
+    write_text(run.path / _LAUNCHER_FILE, json.dumps(kept, indent=1))
+
+
+def stored_launcher(run: Run) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((run.path / _LAUNCHER_FILE).read_bytes()))
+    return None
+
+
 def resume_command(config: Config, *overrides: str) -> str:
     """As advice. A run that was submitted, or spans nodes, cannot go on where the user types."""
     run, spans_nodes = Run.of(config), (config.trainer.num_nodes or 1) > 1
     if (run.submitted_job() or spans_nodes) and shutil.which("sbatch"):
-        overrides += ("-m", "hydra/launcher=submitit_slurm")
+        overrides += (
+            "-m",
+            AS_SUBMITTED if stored_launcher(run) else "hydra/launcher=submitit_slurm",
+        )
     elif spans_nodes:
         overrides += ("trainer.num_nodes=1",)
     return " ".join(["baton resume", str(run), *overrides])

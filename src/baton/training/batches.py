@@ -64,7 +64,7 @@ class WeighShares(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *args: Any) -> None:
         if isinstance(batch, Batch):
-            self.weight = batch.targets.numel() * trainer.world_size / batch.scored
+            self.weight = batch.weight
 
     def on_before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
         if self.weight != 1:

@@ -126,7 +126,7 @@ class GPTModule(LightningModule):
         accumulated, ranks = self.trainer.accumulate_grad_batches, self.trainer.world_size
         size, is_ours = self.config.datamodule.micro_batch_size, isinstance(batch, Batch)
         # FSDP averages over the ranks, so each divides by their mean count, and not by its own.
-        scored = batch.scored / ranks if is_ours else self._count(inputs, targets)
+        scored = targets.numel() / batch.weight if is_ours else self._count(inputs, targets)
         most_rows = batch.most_rows if is_ours else self._most_rows(inputs)
         passes = micro_batches(inputs, targets, size, most_rows)
         total = torch.zeros((), device=self.device)
@@ -141,7 +141,7 @@ class GPTModule(LightningModule):
                 with torch.autocast(self.device.type, enabled=False):
                     self.trainer.strategy.backward(share / accumulated, None)
                 total += share.detach()
-        self._tokens_in_step += batch.scored if is_ours else inputs.numel() * ranks
+        self._tokens_in_step += round(inputs.numel() * ranks / (batch.weight if is_ours else 1))
         self._local_loss += (total + share.detach()) / accumulated
         self.last_step = {"batch_digest": batch.digest} if is_ours else {}
         return total + share

@@ -9,6 +9,7 @@ from hydra._internal.core_plugins.basic_launcher import BasicLauncher
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
 from hydra_plugins.hydra_submitit_launcher.submitit_launcher import LocalLauncher, SlurmLauncher
+from omegaconf import read_write
 
 from baton.config.composition import as_written
 from baton.config.members import compose_members
@@ -46,6 +47,23 @@ class _ChecksFolders:
 
 
 def _members(launcher: Any, job_overrides: Overrides) -> list[sweep.Member]:
+    members = _compose(launcher, job_overrides)
+    if not _share_a_run(members):
+        return members
+    # If `hydra.run.dir` is the cause, it was meant for single runs, as it is under plain Hydra.
+    with read_write(launcher.config.hydra):
+        launcher.config.hydra.overrides.hydra.append("hydra.run.dir=.")
+    if _share_a_run(apart := _compose(launcher, job_overrides)):
+        return members
+    log.warning("hydra.run.dir is ignored, since the members of a sweep cannot share it.")
+    return apart
+
+
+def _share_a_run(members: list[sweep.Member]) -> bool:
+    return len({member.run for member in members}) < len(members)
+
+
+def _compose(launcher: Any, job_overrides: Overrides) -> list[sweep.Member]:
     members, loader = [], launcher.hydra_context.config_loader
     experiments: dict[str, Config] = {}
     for composed in compose_members(loader, launcher.config, job_overrides):
