@@ -58,7 +58,7 @@ def test_the_advice_to_a_job_whose_other_nodes_went_down_works(own_cluster, base
 
 
 def test_the_advice_to_a_cancelled_job_of_two_nodes_works(cluster, base, reference, workdir):
-    site = ["hydra.launcher.partition=grace", "hydra.launcher.setup=['echo \\${USER:-a} >>ran']"]
+    site = ["hydra.launcher.partition=grace", "hydra.launcher.setup=['echo $SLURM_JOB_ID >>ran']"]
     (job,) = cluster.submit(*base, *ONE_OR_TWO, *site, "run_dir=run", gates(3))
     cluster.reach_gate(job, workdir / "run", 3)
     cluster.ask("scancel", job)
@@ -67,8 +67,7 @@ def test_the_advice_to_a_cancelled_job_of_two_nodes_works(cluster, base, referen
     cluster.occupy("n1")
     again = cluster.ask(*advice.split()).split()[2].rstrip(":")
     assert (cluster.field(again, "Partition"), cluster.final_state(again)) == ("grace", "COMPLETED")
-    first, second = (workdir / "ran").read_text().split()
-    assert first == second
+    assert (workdir / "ran").read_text().split() == [job, again]
     assert_same_batches("run", reference("model.dropout=0"))
 
 
