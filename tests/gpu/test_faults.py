@@ -84,7 +84,8 @@ def test_the_doctor_blames_the_driver(pretend):
     assert not checks["torch and GPUs"]["ok"] and names_the_remedy(
         checks["torch and GPUs"]["detail"]
     )
-    assert checks["cache: locks"]["ok"] and "Not checked" in checks["exact resume"]["detail"]
+    assert checks["run folder: locks"]["ok"] and "cache: locks" not in checks
+    assert "Not checked" in checks["exact resume"]["detail"]
 
 
 def test_the_doctor_does_not_wait_for_an_nccl_that_hangs(pretend):

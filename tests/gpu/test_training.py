@@ -157,6 +157,6 @@ def test_the_doctor_passes_with_no_network_and_leaves_nothing(gpus, workdir):
     places = {"BATON_CACHE": "cache", "HF_HOME": "hub", "TMPDIR": str(workdir / "tmp")}
     argv = ["doctor", "--json", "experiment=hf_wikitext", *small]
     checks = json.loads(gpus.baton(*argv, HF_HUB_OFFLINE="1", **places).stdout)
-    assert all(check["ok"] for check in checks) and len(checks) == 13
+    assert all(check["ok"] for check in checks) and len(checks) == 12
     assert "driver" in checks[0]["detail"] and "tokens/s" in checks[-1]["detail"]
     assert list(workdir.rglob("*")) == [workdir / "tmp"]
