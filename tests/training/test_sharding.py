@@ -1,5 +1,5 @@
 import platform
-import resource
+import sys
 from collections import Counter
 from types import SimpleNamespace
 from typing import ClassVar
@@ -24,7 +24,7 @@ from baton.runs.tensors import local
 from baton.training import sharding
 from baton.training.optimizers import build_optimizer
 from tests.shares import all_gathers
-from tests.support import ROOT, assert_same_run, fault, losses
+from tests.support import ROOT, assert_same_run, fault, losses, run_process
 
 
 @pytest.fixture
@@ -185,13 +185,18 @@ def test_compiled_blocks_keep_what_the_plan_expects(monkeypatch):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
-def test_after_training_on_a_cpu_freed_memory_is_not_faulted_in_again(reference):
-    reference()
-    faults = []
-    for _ in range(3):
-        bytearray(2**26)
-        faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt)
-    assert faults[2] - faults[1] < 10
+def test_after_training_on_a_cpu_freed_memory_is_not_faulted_in_again(workdir):
+    """In a new process, since what other tests allocate can move this thread to another arena."""
+    script = """
+import resource
+from baton.cli import dispatch
+dispatch(["experiment=debug", "trainer.max_steps=1"])
+for _ in range(3):
+    bytearray(2**26)
+    print(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt)
+"""
+    *_, before, after = map(int, run_process(sys.executable, "-c", script).stdout.split()[-3:])
+    assert after - before < 10
 
 
 def test_bf16_keeps_fp32_weights_and_follows_fp32(baton, base, reference, workdir):
