@@ -9,6 +9,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -34,6 +35,8 @@ _IMPORTED = [
 ]
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(_IMPORTED)
+# A start polls every child. Of two threads that read one child's exit code, one gets 255.
+_EXIT_CODES = threading.Lock()
 
 
 class Command:
@@ -43,7 +46,8 @@ class Command:
         self.output, self.phase, self.ranks, self.is_alive = output, None, [], True
         self._news, theirs = _FORKS.Pipe(duplex=False)
         self._process = _FORKS.Process(target=_launch, args=(argv, output, theirs))
-        self._process.start()
+        with _EXIT_CODES:
+            self._process.start()
         theirs.close()
         self.pid = self._process.pid
         self.wait_until(lambda: self.phase is not None)
@@ -55,7 +59,7 @@ class Command:
         if self.is_alive:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
-        self._process.join()
+        self._exit_code()
         self._news.close()
 
     def watch(self, seconds: float = 0) -> None:
@@ -80,8 +84,12 @@ class Command:
 
     def wait(self) -> int:
         self.wait_until(lambda: False)
-        self._process.join()
-        return self._process.exitcode
+        return self._exit_code()
+
+    def _exit_code(self) -> int:
+        with _EXIT_CODES:
+            self._process.join()
+            return self._process.exitcode
 
 
 def _launch(argv: list[str], output: Path, news: Connection) -> NoReturn:
