@@ -52,7 +52,7 @@ def submit(folder: Path) -> None:
     seconds: dict[str, list[float]] = {name: [] for name in SWEEPS}
     subprocess.run([SANDBOX, "up", cluster], check=True)
     try:
-        for turn in range(4):  # the first fills the cache of tokens
+        for turn in range(10):  # the first fills the cache of tokens
             for number, (name, (members, overrides)) in enumerate(SWEEPS.items()):
                 argv = [*SUBMIT, *overrides, f"log_dir=logs_{turn}_{number}"]
                 taken, lines = timed(folder, *argv, **variables)
