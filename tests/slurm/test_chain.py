@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from baton.runs import lock
 from baton.runs.attempts import History
 from tests.support import (
     ROOT,
@@ -58,8 +59,10 @@ def test_a_requeue_outlasts_a_minute_without_the_controller(own_cluster, base, r
     cluster.stop_controller()
     for name in jobs:
         (workdir / name / "open_5").touch()
-    wait_for(lambda: 6 in saved("warned"))
-    assert [summary["state"] for summary in cluster.status(".")] == ["unknown"] * 2
+    wait_for(lambda: 6 in saved("warned") and not lock.is_held(workdir / "crashed"))
+    # The warned process lives on, and holds its run, while it asks for the requeue.
+    states = {summary["job_id"]: summary["state"] for summary in cluster.status(".")}
+    assert states == {jobs["warned"]: "running", jobs["crashed"]: "unknown"}
     time.sleep(60)
     cluster.revive()
     for (name, job), cause in zip(jobs.items(), ("SIGUSR1", "killed"), strict=True):
