@@ -1,6 +1,8 @@
 """One job script, submitted again and again, that stages its data to a folder of the job's own."""
 
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,10 +10,13 @@ import pytest
 from tests.support import assert_same_run, small_run, write_corpus
 
 ONE_STEP = "trainer.max_time=0.0001"
+SCRIPTS = Path(sys.executable).parent
 
 
 @pytest.fixture
 def staged(workdir, monkeypatch):
+    monkeypatch.setenv("PATH", str(SCRIPTS), prepend=os.pathsep)  # advice depends on the PATH
+
     def stage(job, documents=40):
         shutil.rmtree(workdir / "scratch", ignore_errors=True)
         (folder := workdir / "scratch" / str(job)).mkdir(parents=True)
@@ -63,6 +68,15 @@ def test_the_same_command_is_not_advised_when_it_would_start_again(
     shutil.copytree(reference(), "scratch/91001/model", symlinks=True)
     stopped = stoppable(*argv, named, ONE_STEP)
     assert stopped.code == 75 and "same command" not in stopped.err
-    advice = stopped.err.partition("To continue, run: baton ")[2]
+    _, advice = stopped.err.split("To continue, run: baton ")
     place = staged(91002)[2].removeprefix("datamodule.path=")
     assert "resuming from step 1" in stoppable(*advice.replace("NEW_PLACE", place).split()).err
+
+
+def test_the_advice_says_where_baton_is_when_its_environment_is_inactive(
+    stoppable, staged, monkeypatch
+):
+    argv = staged(91001)
+    monkeypatch.setenv("PATH", "")
+    program, command = stoppable(*argv, ONE_STEP).err.split("again, or: ")[1].split()[:2]
+    assert Path(program).samefile(SCRIPTS / "baton") and command == "resume"
