@@ -130,6 +130,7 @@ class DataConfig:
     seq_len: int = key(1024, "Tokens a sequence: the model's context.", at_least=1)
     batch_size: int = key(16, "Sequences a step, over all ranks.", at_least=1)
     val_tokens: int = key(262_144, "The most tokens that a validation scores.", at_least=1)
+    mask_documents: bool = key(False, "Keep attention inside each document, and restart positions.")
     micro_batch_size: int | None = operational(
         None, "Sequences a forward pass on one rank; null takes what fits.", at_least=1
     )

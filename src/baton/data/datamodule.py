@@ -4,51 +4,22 @@ import queue
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from lightning.pytorch import LightningDataModule
-from torch import Tensor
 
 from baton.config.schema import DataConfig
+from baton.data.batches import Batch, ValidationBatches, positions_in
 from baton.data.blocks import Tokens
 from baton.data.corpus import Pin, pin_corpus
 from baton.data.order import GlobalBatch
 from baton.data.stream import Stream, lookahead_batches
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
-from baton.models.loss import IGNORE
 from baton.threads import Stop
-
-
-@dataclass
-class Batch:
-    tokens: Tensor  # (this rank's rows, seq_len + 1)
-    epoch: int  # From 0: the epoch in which the batch was completed.
-    ends_epoch: bool  # The next batch belongs to a later epoch.
-    digest: str  # Of the global batch, so the same on every rank and at any world size.
-    position: dict[str, Any]  # Where the stream stands after this batch.
-    # Where the batch does not divide, the last ranks have one row fewer.
-    weight: float = 1.0  # This rank's rows, against the mean of all ranks.
-    most_rows: int = 0  # Of any rank.
-
-    @property
-    def inputs(self) -> Tensor:
-        return self.tokens[:, :-1]
-
-    @property
-    def targets(self) -> Tensor:
-        return self.tokens[:, 1:]
-
-    def __getitem__(self, index: int) -> Tensor:
-        """So that `inputs, targets = batch` serves for training as it does for validation."""
-        return (self.inputs, self.targets)[index]
-
-    def to(self, device: torch.device) -> "Batch":
-        return replace(self, tokens=self.tokens.to(device, non_blocking=True))
 
 
 class TextDataModule(LightningDataModule):
@@ -99,6 +70,8 @@ class TextDataModule(LightningDataModule):
         rows = min(self._most_rows, self.config.micro_batch_size or self._most_rows)
         tokens, seq_len = self._validation.result(), self.config.seq_len
         batches = ValidationBatches(tokens, seq_len, rows, self.rank, self.world_size)
+        if self.config.mask_documents:
+            batches.mask(self.tokenizer.eos_id)
         if self.scores_every_batch:
             batches.replace_unscored(ValidationBatches(tokens[: seq_len + 1], seq_len, 1, 0, 1))
         return batches
@@ -140,9 +113,12 @@ class TextDataModule(LightningDataModule):
         if torch.cuda.is_initialized():
             tokens = tokens.pin_memory()
         weight = len(tokens) * self.world_size / self.config.batch_size
-        return Batch(
+        made = Batch(
             tokens, batch.epoch, batch.ends_epoch, digest, batch.position, weight, self._most_rows
         )
+        if self.config.mask_documents:
+            made.positions = torch.from_numpy(positions_in(batch.tokens, self.tokenizer.eos_id))
+        return made
 
     def close(self) -> None:
         self._stop.set()
@@ -184,30 +160,3 @@ class TrainingBatches:
     def __iter__(self) -> Iterator[Batch]:
         while True:
             yield self._next_batch()
-
-
-class ValidationBatches:
-    """(inputs, targets), as many on every rank: sharded ranks must run each forward together."""
-
-    def __init__(self, tokens: Tokens, seq_len: int, rows: int, rank: int, world_size: int) -> None:
-        scored = len(tokens) - 1
-        per_rank = -(-scored // (seq_len * world_size))
-
-        def share(ids: Tokens, padding: int) -> tuple[Tensor, ...]:
-            padded = np.full(per_rank * world_size * seq_len, padding, np.int64)
-            padded[:scored] = ids
-            ours = torch.from_numpy(padded.reshape(-1, seq_len)[rank::world_size].copy())
-            return tuple(ours.split(rows))
-
-        self._batches = list(zip(share(tokens[:-1], 0), share(tokens[1:], IGNORE), strict=True))
-
-    def replace_unscored(self, other: "ValidationBatches") -> None:
-        """A rank's last batch may be all padding, whose mean loss is not a number."""
-        if (self._batches[-1][1] == IGNORE).all():
-            self._batches[-1] = other._batches[0]
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return iter(self._batches)

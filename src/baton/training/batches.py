@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
-from baton.data.datamodule import Batch
+from baton.data.batches import Batch, ValidationBatch
 from baton.errors import InputError
 from baton.models.loss import IGNORE
 
@@ -15,7 +15,7 @@ from baton.models.loss import IGNORE
 def inputs_and_targets(batch: Any) -> tuple[Tensor, Tensor]:
     """Each (B, T). A target of -100 is not scored."""
     found = batch
-    if isinstance(batch, Batch):
+    if isinstance(batch, Batch | ValidationBatch):
         return batch.inputs, batch.targets
     if isinstance(batch, Mapping) and "targets" in batch:
         found = batch.get("inputs", batch.get("input_ids")), batch["targets"]
