@@ -2,12 +2,13 @@
 
 import math
 import operator
+import re
 from datetime import timedelta
 from typing import Any
 
 from baton.config import trainer_arguments
 from baton.config.parse import keys, own_nodes
-from baton.config.schema import Config, ModelConfig, TrainerConfig
+from baton.config.schema import Config, CorpusConfig, DataConfig, ModelConfig, TrainerConfig
 from baton.errors import InputError
 
 _COMPARISONS = {
@@ -34,14 +35,7 @@ def check(config: Config) -> None:
             f"scheduler={config.scheduler.name} decays over trainer.max_steps, which is not set. "
             "Set it (trainer.max_epochs can still end the run sooner), or use scheduler=constant."
         )
-    data = config.datamodule
-    if data.source != "python_stdlib" and not data.path:
-        raise InputError(f"datamodule={data.source} needs datamodule.path=...")
-    if data.source == "python_stdlib" and data.path:
-        raise InputError(
-            "datamodule.path is set, but datamodule=python_stdlib reads no path. "
-            "Add datamodule=files for your own files, or datamodule=huggingface for the Hub."
-        )
+    _check_data(config.datamodule)
     for name, node in own_nodes(config).items():
         if not (isinstance(node, dict) and isinstance(node.get("_target_"), str)):
             raise InputError(f"{name} needs a `_target_` that names its class.")
@@ -80,12 +74,68 @@ def max_seconds(max_time: Any) -> float:
 def _check_range(name: str, value: Any, metadata: Any) -> None:
     if metadata["choices"] and value not in metadata["choices"]:
         raise InputError(f"{name}={value} is not one of: {', '.join(metadata['choices'])}.")
+    if isinstance(value, dict):
+        value = list(value.values())
     for number in value if isinstance(value, list) else [value]:
         for words, bound in metadata["bounds"].items():
             if bound is None:
                 continue
             if not (math.isfinite(number) and _COMPARISONS[words](number, bound)):
                 raise InputError(f"{name}={value} must be a finite number {words} {bound}.")
+
+
+def _check_data(data: DataConfig) -> None:
+    if data.mixture or data.phases or data.source == "mixture":
+        _check_mixture(data)
+    for prefix, corpus in data.corpora().items():
+        choice = f"{prefix}.source" if data.mixture else prefix
+        if corpus.source == "mixture":
+            raise InputError(f"{choice}=mixture: a mixture cannot hold another.")
+        if corpus.source != "python_stdlib" and not corpus.path:
+            raise InputError(f"{choice}={corpus.source} needs {prefix}.path=...")
+        if corpus.source == "python_stdlib" and corpus.path:
+            raise InputError(
+                f"{prefix}.path is set, but {choice}=python_stdlib reads no path. "
+                f"Add {choice}=files for your own files, or {choice}=huggingface for the Hub."
+            )
+        if corpus.separator == "":
+            raise InputError(f"{prefix}.separator is empty.")
+
+
+def _check_mixture(data: DataConfig) -> None:
+    if not data.mixture:
+        raise InputError(
+            "The mixture has no sources. Add some, as in "
+            "'+datamodule.mixture.code={source:files,path:code/,weight:3}'."
+        )
+    for name, default, _ in keys(CorpusConfig()):
+        if name != "source" and getattr(data, name) != default:
+            raise InputError(
+                f"datamodule.{name} is set, but in a mixture each source has its own. Choose "
+                f"datamodule=mixture, and set datamodule.mixture.NAME.{name}."
+            )
+    if data.order == 1:
+        raise InputError("datamodule.order=1 has no mixtures: leave it out.")
+    for name in data.mixture:
+        if not re.fullmatch(r"[\w-]+", name):  # it names keys, columns and curves
+            raise InputError(f"datamodule.mixture: name {name!r} with letters, digits, _ and -.")
+    if not any(source.weight for source in data.mixture.values()):
+        raise InputError("Every source of datamodule.mixture has weight 0.")
+    before = 1
+    for number, phase in enumerate(data.phases):
+        where = f"datamodule.phases.{number}"
+        for name, value, declared in keys(phase, f"{where}."):
+            _check_range(name, value, declared.metadata)
+        if phase.from_step <= before:
+            raise InputError(f"{where}.from_step must come after step {before}.")
+        if unknown := phase.weights.keys() - data.mixture.keys():
+            raise InputError(
+                f"{where}.weights names {min(unknown)}, and the sources are "
+                f"{', '.join(data.mixture)}."
+            )
+        if not any(phase.weights.values()):
+            raise InputError(f"{where}.weights gives no source a weight above 0.")
+        before = phase.from_step
 
 
 def _check_model(model: ModelConfig) -> None:

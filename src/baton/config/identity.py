@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.config import trainer_arguments
-from baton.config.parse import LOCATION_KEYS, absolute, keys, own_nodes
+from baton.config.parse import absolute, data_paths, keys, own_nodes
 from baton.config.schema import Config
 
 LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
@@ -19,8 +19,18 @@ Changes = dict[str, tuple[Any, Any]]
 
 def result_values(config: Config) -> dict[str, Any]:
     """The keys that change the result. Paths under the working directory are made relative."""
-    values = {name: value for name, value, key in keys(config) if key.metadata["changes_result"]}
+    values = {
+        name: value
+        for name, value, key in keys(config)
+        if key.metadata["changes_result"] and not _is_left_alone(name, value, key.default)
+    }
     del values["loss"]
+    values.pop("datamodule.mixture", None)  # which has no sources
+    if phases := values.pop("datamodule.phases", None):
+        values["datamodule.phases"] = [
+            {"from_step": phase.from_step, "weights": dict(sorted(phase.weights.items()))}
+            for phase in phases
+        ]
     for name, node in own_nodes(config).items():
         group = name.split(".")[0]
         if group not in ("logger", "callbacks", "trainer") or node.get("changes_result"):
@@ -29,12 +39,18 @@ def result_values(config: Config) -> dict[str, Any]:
     values.pop("datamodule.micro_batch_size", None)
     for name in config.trainer.more.keys() & trainer_arguments.CHANGE_RESULT:
         values[f"trainer.{name}"] = config.trainer.more[name]
-    for name in (*LOCATION_KEYS, "model.name"):
+    for name in (*data_paths(config), "datamodule.tokenizer", "init_from", "model.name"):
         if isinstance(values.get(name), str) and values[name]:
             path = Path(absolute(values[name]))
             inside = path.is_relative_to(Path.cwd())
             values[name] = str(path.relative_to(Path.cwd()) if inside else path)
     return values
+
+
+def _is_left_alone(name: str, value: Any, default: Any) -> bool:
+    """A source's defaults stay out of a run's name, which a new key would otherwise change."""
+    is_of_a_source = name.startswith("datamodule.mixture.")
+    return is_of_a_source and value == default and not name.endswith(".weight")
 
 
 def flatten(node: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -95,8 +111,7 @@ def run_name(changed: Changes) -> str:
 
 def movable_paths(config: Config) -> dict[str, str]:
     """The keys that name local files which a run knows by their content, so that they may move."""
-    names = ("path", "val_path", "test_path", "tokenizer")
-    places = {f"datamodule.{name}": getattr(config.datamodule, name) for name in names}
+    places = data_paths(config) | {"datamodule.tokenizer": config.datamodule.tokenizer}
     return {name: place for name, place in places.items() if place and Path(place).is_absolute()}
 
 
@@ -105,6 +120,8 @@ def changes_to_run(stored: Config, config: Config) -> Changes:
     changed = changes(stored, config)
     if config.model.vocab_size is None and not config.model.node:
         changed.pop("model.vocab_size", None)
+    if config.datamodule.order in (None, stored.datamodule.order or 1):  # release 1 stored none
+        changed.pop("datamodule.order", None)
     for name in movable_paths(stored).keys() & movable_paths(config).keys():
         changed.pop(name, None)
     return changed

@@ -14,17 +14,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from baton.config import trainer_arguments
-from baton.config.schema import PARTS, SWAPPABLE, Config
+from baton.config.schema import PARTS, SWAPPABLE, Config, DataConfig, SourceConfig
 from baton.errors import InputError
 
-# Keys that may name a local file or folder, or else something on the Hub.
-LOCATION_KEYS = (
-    "init_from",
-    "datamodule.path",
-    "datamodule.val_path",
-    "datamodule.test_path",
-    "datamodule.tokenizer",
-)
+# A corpus's keys that may name local files.
+PATH_KEYS = ("path", "val_path", "test_path")
 _SYNONYMS: dict[str, dict[Any, Any]] = {
     "precision": {"32": "32-true", "bf16": "bf16-mixed"},
     "accelerator": {"gpu": "cuda"},
@@ -139,6 +133,10 @@ def unknown_key(name: str) -> str:
     if name.removeprefix("trainer.") in trainer_arguments.NAMES and "." in name:
         return f"{name} is an argument of Lightning's Trainer. Put a plus in front: +{name}=..."
     known = [key for key, _, _ in keys(Config())]
+    if source := re.match(r"datamodule\.mixture\.[^.]+\.", name):
+        known = [key for key, _, _ in keys(SourceConfig(), source[0])]
+        if hasattr(DataConfig, leaf := name.removeprefix(source[0])):
+            return f"{name} is not a source's key. All sources share datamodule.{leaf}."
     same_leaf = [key for key in known if key.split(".")[-1] == name.split(".")[-1]]
     guesses = same_leaf or difflib.get_close_matches(name, known, n=1, cutoff=0.7)
     hint = f"Did you mean {' or '.join(guesses)}?" if guesses else "`--cfg job` lists the keys."
@@ -153,8 +151,16 @@ def keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses
             continue
         if dataclasses.is_dataclass(value):
             yield from keys(value, f"{prefix}{declared.name}.")
+        elif declared.name == "mixture" and value:
+            for name, source in sorted(value.items()):
+                yield from keys(source, f"{prefix}mixture.{name}.")
         else:
             yield prefix + declared.name, value, declared
+
+
+def data_paths(config: Config) -> dict[str, str | None]:
+    corpora = config.datamodule.corpora().items()
+    return {f"{prefix}.{key}": getattr(each, key) for prefix, each in corpora for key in PATH_KEYS}
 
 
 def absolute(path: str) -> str:
@@ -170,10 +176,11 @@ def anchor_paths(config: Config) -> None:
 
     config.log_dir = config.log_dir and absolute(config.log_dir)
     data = config.datamodule
-    if data.path:
-        data.path = absolute(data.path) if data.source == "files" else if_local(data.path)
-    data.val_path = data.val_path and absolute(data.val_path)
-    data.test_path = data.test_path and absolute(data.test_path)
+    for corpus in data.corpora().values():
+        if corpus.path:
+            corpus.path = (absolute if corpus.source == "files" else if_local)(corpus.path)
+        corpus.val_path = corpus.val_path and absolute(corpus.val_path)
+        corpus.test_path = corpus.test_path and absolute(corpus.test_path)
     data.cache_dir = data.cache_dir and absolute(data.cache_dir)
     if data.tokenizer != "bytes":
         data.tokenizer = if_local(data.tokenizer)

@@ -4,7 +4,7 @@ A key either changes a run's result, or only how the result is reached (`changes
 The first kind names the run and is fixed once it has started.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from typing import Any
 
@@ -101,20 +101,22 @@ class ModelConfig:
 
 
 @dataclass
-class DataConfig:
+class CorpusConfig:
+    """The keys that describe a corpus."""
+
     source: str = key(
         "python_stdlib",
         "Where the text comes from; `datamodule=` sets it.",
-        choices=("python_stdlib", "huggingface", "files"),
+        choices=("python_stdlib", "huggingface", "files", "mixture"),
     )
     path: str | None = key(None, "A Hub dataset id, or a local file, folder or glob.")
     val_path: str | None = key(None, "Local validation files; null uses `val_split` or holds out.")
     test_path: str | None = key(None, "Local test files, for `baton eval --split test`.")
     config: str | None = key(None, "The Hub dataset's configuration.")
     revision: str | None = key(None, "The Hub revision; pinned to a commit at the first start.")
-    train_split: str = key("train", "The Hub split to train on.")
-    val_split: str | None = key("validation", "The Hub split to validate on.")
-    test_split: str | None = key("test", "The Hub split for `baton eval --split test`.")
+    train_split: str = key("train", "The split to train on; for `files`, `all` takes every file.")
+    val_split: str | None = key("validation", "The split to validate on.")
+    test_split: str | None = key("test", "The split for `baton eval --split test`.")
     text_field: str = key("text", "The column or JSON field that holds the text.")
     rows: str = key(
         "documents",
@@ -124,13 +126,30 @@ class DataConfig:
     encoding: str | None = key(None, "The files' encoding; null is UTF-8, or what a mark says.")
     delimiter: str | None = key(None, "The CSV delimiter; null finds it in the header.")
     token_dtype: str = key(
-        "uint16", "The ids' type in `.bin` files with no header.", choices=("uint16", "uint32")
+        "uint16",
+        "The ids' type in token files with no header or index.",
+        choices=("uint16", "uint32", "int32", "int64"),
     )
-    tokenizer: str = key("bytes", "`bytes`, a Hub id or a folder.")
+    separator: str | None = key(None, "Text that parts documents inside a file or a record.")
+
+
+@dataclass
+class SourceConfig(CorpusConfig):
+    weight: float = key(1.0, "Its part of the tokens; 0 only validates.", at_least=0)
+
+
+@dataclass
+class Phase:
+    from_step: int = key(1, "The first step with these weights.", at_least=1)
+    weights: dict[str, float] = key({}, "By source; one that is left out gets 0.", at_least=0)
+
+
+@dataclass
+class DataConfig(CorpusConfig):
+    tokenizer: str = key("bytes", "`bytes`, a Hub id, a folder or a file.")
     seq_len: int = key(1024, "Tokens a sequence: the model's context.", at_least=1)
     batch_size: int = key(16, "Sequences a step, over all ranks.", at_least=1)
-    val_tokens: int = key(262_144, "The most tokens that a validation scores.", at_least=1)
-    mask_documents: bool = key(False, "Keep attention inside each document, and restart positions.")
+    val_tokens: int = key(262_144, "The most tokens that a validation scores of a source.", at_least=1)
     micro_batch_size: int | None = operational(
         None, "Sequences a forward pass on one rank; null takes what fits.", at_least=1
     )
@@ -140,7 +159,38 @@ class DataConfig:
     retry_minutes: float = operational(
         30.0, "How long a started run waits out a Hub outage.", at_least=0
     )
+    mask_documents: bool = key(False, "Keep attention inside each document, and restart positions.")
+    mixture: dict[str, SourceConfig] = key({}, "Sources by name: a corpus's keys, and a `weight`.")
+    phases: list[Phase] = key([], "Changes of the weights, each with `from_step` and `weights`.")
+    order: int | None = key(
+        None, "The rules that order the data; null is the run's own, or 2.", at_least=1, at_most=2
+    )
+    open_files: int | None = key(
+        None, "Files or row groups read side by side; null is 8 to 64, by their size.", at_least=1
+    )
     node: dict[str, Any] | None = unlisted()
+
+    def corpora(self) -> dict[str, CorpusConfig]:
+        """Each by the prefix of its keys."""
+        named = {f"datamodule.mixture.{name}": corpus for name, corpus in self.mixture.items()}
+        return {**named} or {"datamodule": self}
+
+    def sources(self) -> dict[str, "DataConfig"]:
+        """Each as if it were the run's only one. Without a mixture, that one has no name."""
+        names = [declared.name for declared in fields(CorpusConfig)]
+        return {
+            name: replace(self, mixture={}, phases=[], **{k: getattr(source, k) for k in names})
+            for name, source in sorted(self.mixture.items())
+        } or {"": self}
+
+    def shares(self) -> dict[int, dict[str, float]]:
+        """From each phase's first step, each source's share of the tokens."""
+        first = {name: source.weight for name, source in self.mixture.items()} or {"": 1.0}
+        phases = {1: first} | {phase.from_step: phase.weights for phase in self.phases}
+        return {
+            step: {name: weights.get(name, 0) / sum(weights.values()) for name in sorted(first)}
+            for step, weights in phases.items()
+        }
 
 
 @dataclass

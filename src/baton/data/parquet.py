@@ -1,14 +1,14 @@
 """Reading the text column of a Parquet file, a few row groups at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from baton.data.files import File
-from baton.data.readers import LONGEST_RECORD, Piece, missing_field
+from baton.data.readers import IF_IDS, LONGEST_RECORD, Piece, missing_field
 from baton.errors import InputError
 from baton.hub import Downloader, RemoteFile
 
@@ -24,60 +24,67 @@ def read_footer(file: File, downloader: Downloader) -> bytes:
     return bytes(sink.getvalue())
 
 
-class ParquetText:
-    """A file's row groups, joined into parts that are large enough to be worth a request."""
+class Group(NamedTuple):
+    number: int
+    first_row: int
+    text_bytes: int
 
-    def __init__(self, file: File, footer: bytes, field: str, downloader: Downloader) -> None:
+
+class ParquetText:
+    """A file's row groups, joined into parts that are large enough to be worth a request.
+
+    It keeps no footer: those of the files that are read side by side can take gigabytes.
+    """
+
+    def __init__(
+        self, file: File, footer: Callable[[], bytes], field: str, downloader: Downloader
+    ) -> None:
         self._file, self._field, self._downloader = file, field, downloader
         self._footer = footer
-        self._metadata = pq.read_metadata(pa.BufferReader(footer))
-        schema = self._metadata.schema.to_arrow_schema()
+        metadata = pq.read_metadata(pa.BufferReader(footer()))
+        schema = metadata.schema.to_arrow_schema()
         if schema.names.count(field) != 1:
             raise InputError(f"{file}: {missing_field('the table', field, schema.names)}.")
         kind = schema.field(field).type
         if (kind.value_type if pa.types.is_dictionary(kind) else kind) not in _TEXT_TYPES:
-            raise InputError(f"{file}: the field '{field}' is {kind}, not text.")
-        self._column = [column.path for column in self._metadata.schema].index(field)
-        self.parts: list[list[int]] = []
-        filled = 0
-        for group in range(self._metadata.num_row_groups):
-            if not self._metadata.row_group(group).num_rows:
+            advice = IF_IDS * ("list" in str(kind))
+            raise InputError(f"{file}: the field '{field}' is {kind}, not text{advice}.")
+        self._column = [column.path for column in metadata.schema].index(field)
+        self.parts: list[list[Group]] = []
+        self.sizes: list[int] = []
+        row = 0
+        for number, group in enumerate(map(metadata.row_group, range(metadata.num_row_groups))):
+            if not group.num_rows:
                 continue
-            if not self.parts or filled >= PART_BYTES:
+            if not self.parts or self.sizes[-1] >= PART_BYTES:
                 self.parts.append([])
-                filled = 0
-            self.parts[-1].append(group)
-            filled += self._chunk(group).total_uncompressed_size
+                self.sizes.append(0)
+            size = group.column(self._column).total_uncompressed_size
+            self.parts[-1].append(Group(number, row, size))
+            self.sizes[-1] += size
+            row += group.num_rows
 
     def rows(self, part: int, glance: bool = False) -> Iterator[Piece | None]:
         """A part's texts. With `glance`, only the first few are likely to be wanted."""
-        groups = self.parts[part]
-        last = self._chunk(groups[-1])
+        metadata, groups = pq.read_metadata(pa.BufferReader(self._footer())), self.parts[part]
+        last = metadata.row_group(groups[-1].number).column(self._column)
         end = (last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size
-        row = sum(self._metadata.row_group(group).num_rows for group in range(groups[0]))
         with _open(self._file, self._downloader, 1 << (16 if glance else 21), end) as stream:
-            # Its own metadata, since Arrow's readers run in several threads without the GIL.
-            metadata = pq.read_metadata(pa.BufferReader(self._footer))
             # Page by page: a single row group may be larger than memory.
             table = pq.ParquetFile(stream, metadata=metadata, buffer_size=1 << 16, pre_buffer=False)
-            for group in groups:
-                row_bytes = (
-                    self._chunk(group).total_uncompressed_size / self._chunk(group).num_values
-                )
+            for number, row, text_bytes in groups:
+                row_bytes = text_bytes / metadata.row_group(number).num_rows
                 if row_bytes > LONGEST_RECORD:
                     raise self._too_long(row + 1)
                 batch_rows = max(1, min(256, int(PART_BYTES / (row_bytes + 1))))
                 for batch in table.iter_batches(
-                    batch_rows, [group], [self._field], use_threads=False
+                    batch_rows, [number], [self._field], use_threads=False
                 ):
                     for text in batch.column(0).to_pylist():
                         row += 1
                         if text and len(text) > LONGEST_RECORD:
                             raise self._too_long(row)
                         yield Piece(text) if text else None
-
-    def _chunk(self, group: int) -> Any:
-        return self._metadata.row_group(group).column(self._column)
 
     def _too_long(self, row: int) -> InputError:
         limit = LONGEST_RECORD >> 20

@@ -1,16 +1,20 @@
 """How a split's files fall into units and parts.
 
-A unit is a file, or a bundle of small text files. A part is a stretch of a unit that is read from
-its start: some row groups of a Parquet file, and the whole of anything else.
+A unit is a file, or a bundle of small ones. A part is a stretch of a unit that is read from its
+start: some row groups of a Parquet file, some lines of a large plain one, or the whole of any other.
 """
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from baton.config.schema import DataConfig
 from baton.data.files import File
-from baton.data.readers import Bookmark, Piece, Reader
+from baton.data.opening import open_bytes
+from baton.data.readers import LONGEST_RECORD, Bookmark, Piece, Reader, marked_encoding
+from baton.data.separator import split_at
+from baton.errors import InputError
 from baton.data.wikitext import join_articles
 from baton.hub import Downloader
 
@@ -18,6 +22,11 @@ if TYPE_CHECKING:
     from baton.data.parquet import ParquetText
 
 FILES_A_BUNDLE = 64
+MANY_FILES, SMALL_FILE_BYTES = 256, 1 << 20
+# A smaller corpus is scanned whole, so its order does not depend on how its files were saved.
+SMALL_CORPUS_BYTES = 256 << 20
+SPAN_BYTES = 4 << 20
+_COMPRESSION_RATIO = 3
 Remember = Callable[[str, Callable[[], bytes]], bytes]
 
 
@@ -30,32 +39,58 @@ class Parts:
         remember: Remember = lambda key, make: make(),
     ) -> None:
         self._config, self._downloader, self._remember = config, downloader, remember
-        self.parquet = lru_cache(maxsize=12)(self._open_parquet)
+        self.parquet = lru_cache(maxsize=512)(self._open_parquet)
+        # A dataset of the Hub has the same parts in either order, and in a local copy.
+        self.is_as_in_order_1 = config.order == 1 or config.source == "huggingface"
+        self.is_small = not self.is_as_in_order_1 and sum(map(_text_bytes, files)) <= SMALL_CORPUS_BYTES
+        self._has_many = len(files) > MANY_FILES
         small = [f for f in files if self._is_bundled(f)]
         bundles = max(1, len(small) // FILES_A_BUNDLE) if small else 0
         self.units = [small[index::bundles] for index in range(bundles)]
         self.units += [[f] for f in files if not self._is_bundled(f)]
+        self._spans = lru_cache(maxsize=512)(self._count_spans)
 
     def count(self, unit: int) -> int:
-        return len(self.parquet(unit).parts) if self.is_parquet(unit) else 1
+        return len(self.parquet(unit).parts) if self.is_parquet(unit) else self._spans(unit)
+
+    def unit_size(self, unit: int) -> int:
+        """A guess at its text's bytes, from the sizes of its files alone."""
+        return sum(map(_text_bytes, self.units[unit]))
+
+    def sizes(self, unit: int) -> list[int]:
+        """A better guess, for each part."""
+        if self.is_parquet(unit):
+            return self.parquet(unit).sizes
+        return [self.unit_size(unit) // self.count(unit)] * self.count(unit)
+
+    def may_divide(self, unit: int) -> bool:
+        """Whether it may have several parts. This opens no file."""
+        [file, *more] = self.units[unit]
+        is_large = not (more or self.is_as_in_order_1 or self.is_small) and file.size >= 2 * SPAN_BYTES
+        return self.is_parquet(unit) or (is_large and self.takes_bookmarks(unit))
 
     def is_parquet(self, unit: int) -> bool:
         return self.units[unit][0].format == "parquet"
 
     def takes_bookmarks(self, unit: int) -> bool:
-        return self._config.rows == "documents" and not any(
-            file.remote
-            or file.compression
-            or file.format in ("csv", "parquet")
-            or _may_be_array(file)
+        is_plain = self._config.rows == "documents" and not self._config.separator
+        return is_plain and not any(
+            file.remote or file.compression or file.format not in ("text", "jsonl") or _may_be_array(file)
             for file in self.units[unit]
         )
 
-    def reader(self, unit: int, start: Bookmark) -> Reader:
-        return Reader(self.units[unit], self._config, self._downloader, start)
+    def reader(self, unit: int, part: int, start: Bookmark) -> Reader:
+        files, count, span = self.units[unit], self.count(unit), None
+        if count > 1:
+            span = range(*(_line_start(files[0], files[0].size * n // count) for n in (part, part + 1)))
+        return Reader(files, self._config, self._downloader, start, span)
 
     def pieces(self, unit: int, part: int) -> Iterator[Piece | None]:
         """The documents that start in a part; None for each empty one."""
+        pieces = self._documents(unit, part)
+        return split_at(self._config.separator, pieces) if self._config.separator else pieces
+
+    def _documents(self, unit: int, part: int) -> Iterator[Piece | None]:
         if self._config.rows == "documents":
             return self._rows(unit, part)
         following = (
@@ -70,18 +105,45 @@ class Parts:
     def _rows(self, unit: int, part: int, glance: bool = False) -> Iterator[Piece | None]:
         if self.is_parquet(unit):
             return self.parquet(unit).rows(part, glance)
-        return iter(self.reader(unit, Bookmark()))
+        return iter(self.reader(unit, part, Bookmark()))
 
     def _is_bundled(self, file: File) -> bool:
-        return file.format == "text" and self._config.rows == "documents"
+        if self._config.rows != "documents" or file.format == "parquet":
+            return False
+        if self.is_as_in_order_1:
+            return file.format == "text"
+        return self._has_many and file.size < SMALL_FILE_BYTES
+
+    def _count_spans(self, unit: int) -> int:
+        if not self.may_divide(unit) or self._config.encoding:
+            return 1
+        [file] = self.units[unit]
+        with open_bytes(file, self._downloader) as stream:  # in UTF-16, a line's end is not a byte
+            is_utf_8 = marked_encoding(stream.read(4)) in (None, "utf-8-sig")
+        return file.size // SPAN_BYTES if is_utf_8 else 1
 
     def _open_parquet(self, unit: int) -> "ParquetText":
         from baton.data.parquet import ParquetText, read_footer  # Arrow is slow to import.
 
         [file] = self.units[unit]
-        footer = self._remember(f"footer/{unit}", lambda: read_footer(file, self._downloader))
+        footer = partial(self._remember, f"footer/{unit}", lambda: read_footer(file, self._downloader))
         return ParquetText(file, footer, self._config.text_field, self._downloader)
 
 
 def _may_be_array(file: File) -> bool:
     return file.name.lower().endswith(".json")
+
+
+def _text_bytes(file: File) -> int:
+    return file.size * (_COMPRESSION_RATIO if file.compression or file.format == "parquet" else 1)
+
+
+def _line_start(file: File, offset: int) -> int:
+    """The first one at or after `offset`."""
+    if not offset:
+        return 0
+    with Path(file.location).open("rb") as stream:
+        stream.seek(offset - 1)
+        if len(line := stream.readline(LONGEST_RECORD)) == LONGEST_RECORD:
+            raise InputError(f"{file}: a line is longer than the limit of {LONGEST_RECORD >> 20} MB.")
+    return offset - 1 + len(line)

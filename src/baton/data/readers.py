@@ -1,20 +1,23 @@
-"""Reading text, JSON Lines and CSV, as people save them."""
+"""Reading text, JSON Lines, CSV and Arrow, as people save them."""
 
 import codecs
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 from baton.config.schema import DataConfig
-from baton.data.files import File
+from baton.data.files import File, way_out
+from baton.data.opening import READ_ERRORS, open_bytes
 from baton.errors import InputError
-from baton.hub import Downloader, RemoteFile
+from baton.hub import Downloader
 
 LONGEST_RECORD = 64 << 20
 PIECE_CHARS = 64 << 10
+IF_IDS = ". If it holds token ids, join them into one array and write that with numpy.save"
 _NOT_TEXT = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"%PDF-", b"PAR1\x15", b"\xfd7zXZ")
 _UNDECODABLE = "\udfff"  # No decoder produces a lone surrogate, so it can mark a bad byte.
 codecs.register_error("baton.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
@@ -25,6 +28,7 @@ class Piece(NamedTuple):
 
     text: str
     ends_document: bool = True
+    mended: int = 0  # Broken characters that were replaced.
 
 
 class Bookmark(NamedTuple):
@@ -37,10 +41,18 @@ class Reader:
     """The pieces of some files, from a bookmark on. An empty or null text comes as None."""
 
     def __init__(
-        self, files: list[File], config: DataConfig, downloader: Downloader, start: Bookmark
+        self,
+        files: list[File],
+        config: DataConfig,
+        downloader: Downloader,
+        start: Bookmark,
+        span: range | None = None,
     ) -> None:
+        """With `span`, only those bytes of the one file, from a line's start to a line's end."""
+        self._span = span
         self._files, self._config, self._downloader = files, config, downloader
         self._index, self._offset, self._line = start
+        self._offset = self._offset or (0 if span is None else span.start)
         self._stream: IO[str] | None = None
 
     def bookmark(self) -> Bookmark:
@@ -52,18 +64,40 @@ class Reader:
     def __iter__(self) -> Iterator[Piece | None]:
         for self._index in range(self._index, len(self._files)):  # noqa: B020
             file = self._files[self._index]
+            if advice := way_out(file.name):
+                raise InputError(f"{file} is {advice}.")
             try:
-                with self._open(file) as stream:
-                    self._stream = stream
-                    if self._offset:
-                        stream.seek(self._offset)
-                    read = {"text": self._text, "jsonl": self._json, "csv": self._csv}[file.format]
-                    yield from read(stream)
+                yield from self._arrow(file) if file.format == "arrow" else self._decoded(file)
             except UnicodeError as error:
                 raise self._undecodable(file, error) from error
-            except OSError as error:
-                raise InputError(f"Cannot read {file}: {error.strerror or error}.") from error
+            except READ_ERRORS as error:
+                cause = getattr(error, "strerror", None) or error
+                raise InputError(f"Cannot read {file}: {cause}.") from error
             self._stream, self._offset, self._line = None, 0, 0
+
+    def _decoded(self, file: File) -> Iterator[Piece | None]:
+        with self._open(file) as stream:
+            self._stream = stream
+            if self._offset:
+                stream.seek(self._offset)
+            yield from {"text": self._text, "jsonl": self._json, "csv": self._csv}[file.format](stream)
+
+    def _arrow(self, file: File) -> Iterator[Piece | None]:
+        import pyarrow as pa
+
+        with open_bytes(file, self._downloader) as stream:
+            if stream.peek(6).startswith(b"ARROW1"):  # the file format wraps the stream format
+                stream.read(8)
+            try:
+                for batch in pa.ipc.open_stream(stream):
+                    field, names = self._config.text_field, batch.schema.names
+                    if field not in names:
+                        raise InputError(f"{file}: {missing_field('the table', field, names)}.")
+                    for text in batch.column(field).to_pylist():
+                        self._line += 1
+                        yield self._text_field({field: text})
+            except pa.ArrowException as error:
+                raise InputError(f"Cannot read {file} as Arrow: {error}") from error
 
     def _text(self, stream: IO[str]) -> Iterator[Piece | None]:
         if self._config.rows == "wikitext":
@@ -75,7 +109,9 @@ class Reader:
             is_empty = False
             yield Piece(text + self._read_line(stream), ends_document=False)
         self._stream = None
-        yield None if is_empty and not text else Piece(text)
+        is_last = self._span is None or self._span.start < self._span.stop == self._files[0].size
+        if text or is_last:
+            yield None if is_empty and not text else Piece(text, is_last)
 
     def _json(self, stream: IO[str]) -> Iterator[Piece | None]:
         is_first = not self._offset
@@ -118,11 +154,13 @@ class Reader:
         if (text := record[field]) is None or text == "":
             return None
         if not isinstance(text, str):
-            raise self._error(f"the field '{field}' of {what} is {type(text).__name__}, not text")
+            kind = f"{type(text).__name__}, not text{IF_IDS * isinstance(text, list)}"
+            raise self._error(f"the field '{field}' of {what} is {kind}")
         try:
             text.encode()
-        except UnicodeEncodeError as error:
-            raise self._error(f"{what} holds half of a surrogate pair") from error
+        except UnicodeEncodeError:
+            text, count = re.subn("[\ud800-\udfff]", "\ufffd", text)
+            return Piece(text, mended=count)
         return Piece(text)
 
     def _csv(self, stream: IO[str]) -> Iterator[Piece | None]:
@@ -190,16 +228,7 @@ class Reader:
 
     @contextmanager
     def _open(self, file: File, errors: str = "strict") -> Iterator[IO[str]]:
-        raw: Any = (
-            RemoteFile(file.location, file.size, self._downloader, ahead=512 << 10)
-            if file.remote
-            else io.FileIO(file.location)
-        )
-        if file.compression:
-            import pyarrow  # Its codecs report a file that was cut short; not all others do.
-
-            raw = pyarrow.CompressedInputStream(pyarrow.PythonFile(raw, "r"), file.compression)
-        with io.BufferedReader(raw, 1 << 16) as stream:
+        with open_bytes(file, self._downloader, self._span.stop if self._span is not None else None) as stream:
             encoding = self._encoding(file, stream.peek(1024)[:1024])
             yield io.TextIOWrapper(stream, encoding, errors)
 
@@ -209,7 +238,8 @@ class Reader:
         if head.startswith(_NOT_TEXT) or (b"\0" in head and not self._config.encoding):
             raise InputError(
                 f"{file}, line 1: this is not UTF-8 text, but an archive, another binary format or "
-                "UTF-16 with no byte-order mark. For the last, set datamodule.encoding=utf-16-le."
+                "UTF-16 with no byte-order mark. For the last, set datamodule.encoding=utf-16-le. "
+                "If it holds token ids, give it the extension .bin."
             )
         if head.startswith(b"version https://git-lfs"):
             raise InputError(f"{file} is a Git LFS pointer. Fetch the data with `git lfs pull`.")
@@ -221,7 +251,7 @@ class Reader:
 
     def _undecodable(self, file: File, error: UnicodeError) -> InputError:
         """Decoding runs ahead of the lines, so the line at fault takes a second pass to find."""
-        self._line = 1
+        self._line, self._span = 1, None
         if isinstance(error, UnicodeDecodeError):
             with self._open(file, errors="baton.mark") as stream:
                 while (text := stream.read(PIECE_CHARS)) and _UNDECODABLE not in text:
@@ -236,7 +266,11 @@ class Reader:
         return self._error(f"{what} is longer than the limit of {LONGEST_RECORD >> 20} MB")
 
     def _error(self, cause: str) -> InputError:
-        return InputError(f"{self._files[self._index]}, line {self._line}: {cause}.")
+        file, line = self._files[self._index], self._line
+        if self._span is not None:
+            with open_bytes(file, self._downloader, self._span.start) as before:
+                line += sum(part.count(b"\n") for part in iter(lambda: before.read(1 << 20), b""))
+        return InputError(f"{file}, line {line}: {cause}.")
 
 
 def marked_encoding(head: bytes) -> str | None:

@@ -40,7 +40,8 @@ def _read(path: Path, modified: int) -> tuple[Config, dict[str, Any]]:
 
 def _settings(config: Config) -> dict[str, Any]:
     values = identity.result_values(config) | dict.fromkeys(identity.movable_paths(config), "local")
-    values.pop("model.vocab_size", None)  # which a run fills in when it starts
+    for name in ("model.vocab_size", "datamodule.order"):  # which a run fills in when it starts
+        values.pop(name, None)
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -106,11 +106,12 @@ def check_run(config: Config) -> identity.Changes:
     run, data = Run.of(config), config.datamodule
     if run.path.exists() and not run.path.is_dir():
         raise InputError(f"run_dir={run} is a file.")
-    if data.source == "files" and data.path and _reads_as_text(Path(data.path), run.path):
-        raise InputError(
-            f"The run {run} would lie inside datamodule.path={data.path}, and its logs would "
-            "be read as text. Start Baton elsewhere, or give a log_dir= or run_dir= outside it."
-        )
+    for prefix, corpus in data.corpora().items():
+        if corpus.source == "files" and corpus.path and _reads_as_text(Path(corpus.path), run.path):
+            raise InputError(
+                f"The run {run} would lie inside {prefix}.path={corpus.path}, and its logs would "
+                "be read as text. Start Baton elsewhere, or give a log_dir= or run_dir= outside it."
+            )
     stored = stored_config(run)
     if stored is None and (run.has_checkpoint() or (run.has_curves() and not is_damaged(run))):
         raise InputError(f"run_dir={run} holds metrics or checkpoints that are not this command's.")
