@@ -1,24 +1,33 @@
 """The tokenizer: bytes, or any that Hugging Face's `tokenizers` can run."""
 
+import copy
 import json
+import logging
+import re
+import unicodedata
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
 import xxhash
+from numpy.typing import NDArray
 
+from baton.data.tokenizer_files import END_OF_TEXT, SETTINGS_FILES, Roles, Spec, read_tokenizer
 from baton.errors import InputError
 from baton.hub import FetchFailed, Repository
 
-END_OF_TEXT = "<|endoftext|>"
-_SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
-_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+log = logging.getLogger(__name__)
+
+# From this share of lost text on, the user is told.
+NOTABLE_LOSS = 0.005
 
 
 class Tokenizer:
     """Text to ids and back. It adds no special tokens, and finds none in the text."""
 
-    def __init__(self, spec: dict[str, Any], roles: dict[str, str]) -> None:
+    def __init__(self, spec: Spec, roles: Roles) -> None:
         """`spec` is the content of a `tokenizer.json`; `roles` names at least the `eos_token`."""
         eos = roles["eos_token"]
         added = [
@@ -31,12 +40,54 @@ class Tokenizer:
         self._json = json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
         self._roles = roles
         self._is_bytes = spec == _byte_spec()
-        self._backend = tokenizers.Tokenizer.from_str(self._json)
-        self._backend.encode_special_tokens = True
+        self._backend = _backend(self._json)
         vocabulary = self._backend.get_vocab()
+        if eos not in vocabulary:
+            raise ValueError(f"its `eos_token`, {eos}, is not in its vocabulary.")
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.eos_id: int = vocabulary[eos]
         self.fingerprint: str = xxhash.xxh3_64_hexdigest(f"{self.eos_id} {self._json}".encode())
+        model = spec["model"]
+        self._unk_id = model.get("unk_id", vocabulary.get(model.get("unk_token")))
+        # The stored spec stays as it is: runs are tied to its fingerprint.
+        self._encoder = self._backend
+        self.cache_key: str = self.fingerprint  # names the ids that `encode` gives
+        if spelled := self._spelled_specials(spec, vocabulary):
+            self._encoder = _backend(json.dumps(_hiding(spelled, spec, self.fingerprint)))
+            self.cache_key = xxhash.xxh3_64_hexdigest(f"{self.fingerprint} {spelled}".encode())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # A backend's copy forgets this.
+        self._backend.encode_special_tokens = self._encoder.encode_special_tokens = True
+
+    def _spelled_specials(self, spec: Spec, vocabulary: dict[str, int]) -> list[str]:
+        """The special tokens that the model itself would find in a text."""
+        added = [token["content"] for token in spec["added_tokens"] if token["special"]]
+        # Text needs its single characters and its fallback bytes, whatever role they also have.
+        special = sorted(
+            token
+            for token in {*added, *self._roles.values()}
+            if token in vocabulary and not re.fullmatch(r"(?s).|<0x..>", token)
+        )
+        if isinstance(spec["model"]["vocab"], list):  # Unigram finds any piece, given a context
+            pieces = {piece for piece, _ in spec["model"]["vocab"]}
+            return [token for token in special if token in pieces]
+        return [
+            token
+            for token in special
+            if token in spec["model"]["vocab"]
+            and vocabulary[token] != self._unk_id
+            and vocabulary[token] in self._backend.encode(f"{token} a {token}").ids
+        ]
+
+    def as_release_1(self) -> "Tokenizer":
+        """With the ids that release 1 gave, in which some models found special tokens in text."""
+        if self.cache_key == self.fingerprint:
+            return self
+        old = copy.copy(self)
+        old._encoder, old.cache_key = self._backend, self.fingerprint
+        return old
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -45,8 +96,27 @@ class Tokenizer:
         """Encode on all cores, without holding the interpreter's lock."""
         if self._is_bytes:
             return [list(text.encode()) for text in texts]
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
+
+    def encode_arrays(self, texts: list[str]) -> list[NDArray[np.unsignedinteger[Any]]]:
+        """The ids of `encode_batch`. Those of `bytes` are read-only, and of type uint8."""
+        if self._is_bytes:
+            return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        return [np.array(ids, np.uint32) for ids in self.encode_batch(texts)]
+
+    def lost_share(self, texts: list[str]) -> float:
+        """The share of the texts' bytes, in characters that decoding does not bring back."""
+        if self._is_bytes:
+            return 0.0
+        decoder = self._backend.decoder or _implied_decoder(self._backend)
+        lost = 0
+        for text, ids in zip(texts, self.encode_batch(texts), strict=True):
+            back = decoder.decode([self._backend.id_to_token(i) for i in ids if i != self._unk_id])
+            if text not in back:
+                missing = _characters(text) - _characters(back)
+                lost += sum(len(char.encode()) * count for char, count in missing.items())
+        return min(1.0, lost / max(1, sum(len(text.encode()) for text in texts)))
 
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
@@ -65,14 +135,12 @@ class Tokenizer:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """Load `bytes`, a folder or a Hub id. A Hub id that was fetched before needs no network."""
+    """Load `bytes`, a file, a folder or a Hub id. One that was fetched before needs no network."""
     if name == "bytes":
         return Tokenizer(_byte_spec(), {"eos_token": END_OF_TEXT})
     path = Path(name).expanduser()
-    if path.is_file() and path.name == "tokenizer.json":
-        path = path.parent
     try:
-        return _read_folder(path if path.is_dir() else _cached(name) or _fetch(name))
+        return Tokenizer(*read_tokenizer(path if path.exists() else _cached(name) or _fetch(name)))
     except InputError:
         raise
     except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file.
@@ -84,52 +152,68 @@ def is_at_hand(name: str) -> bool:
     return name == "bytes" or Path(name).expanduser().exists() or _cached(name) is not None
 
 
+def warn_if_lossy(name: str, share: float) -> None:
+    if share >= NOTABLE_LOSS:
+        log.warning(
+            "The tokenizer %s loses %.1f%% of the text: it has no token for some characters, or "
+            "drops or folds them. The model never sees those. A byte-level tokenizer loses none.",
+            name,
+            100 * share,
+        )
+
+
+def _backend(serialised: str) -> Any:
+    backend = tokenizers.Tokenizer.from_str(serialised)
+    backend.encode_special_tokens = True
+    return backend
+
+
+def _hiding(tokens: list[str], spec: Spec, salt: str) -> Spec:
+    """`spec` with `tokens` under names that no text has. Removing them would shift other ids."""
+    names = {token: f"\0{salt} {number}" for number, token in enumerate(tokens)}
+    model = dict(spec["model"])
+    if isinstance(model["vocab"], list):
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        if model.get("byte_fallback"):  # it looks `<0x41>` up by name, so cut that text in two
+            cut: Spec = {"type": "Split", "pattern": {"Regex": "(?<=<0)x(?=[0-9A-F]{2}>)"}}
+            cut |= {"behavior": "MergedWithNext", "invert": False}
+            steps = [spec.get("pre_tokenizer"), cut]
+            sequence = {"type": "Sequence", "pretokenizers": [step for step in steps if step]}
+            spec = spec | {"pre_tokenizer": sequence}
+    else:
+        model["vocab"] = {names.get(token, token): i for token, i in model["vocab"].items()}
+    if "merges" in model:
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        prefix = model.get("continuing_subword_prefix") or ""
+        model["merges"] = [
+            (a, b) for a, b in pairs if names.keys().isdisjoint((a, b, a + b.removeprefix(prefix)))
+        ]
+    added = [t | {"content": names.get(t["content"], t["content"])} for t in spec["added_tokens"]]
+    return spec | {"model": model, "added_tokens": added}
+
+
+def _implied_decoder(backend: Any) -> Any:
+    """For a tokenizer that was saved with none, though its tokens spell the text all the same."""
+    decoders = tokenizers.decoders
+    if "ByteLevel" in str(backend.pre_tokenizer):
+        return decoders.ByteLevel()
+    return decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+
+
+def _characters(text: str) -> Counter[str]:
+    return Counter(unicodedata.normalize("NFKC", text))
+
+
 def _cached(name: str) -> Path | None:
     vocabularies = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
     return next((path.parent for path in map(Repository(name).cached, vocabularies) if path), None)
-
-
-def _read_folder(folder: Path) -> Tokenizer:
-    settings: dict[str, Any] = {}
-    for name in _SETTINGS_FILES:
-        if (folder / name).is_file():
-            settings |= {key: value for key, value in _read_json(folder / name).items() if value}
-    if (folder / "tokenizer.json").is_file():
-        spec = _read_json(folder / "tokenizer.json")
-    elif any((folder / name).is_file() for name in ("vocab.json", "vocab.txt", "tokenizer.model")):
-        from transformers import AutoTokenizer  # Slow, but it converts the older formats.
-
-        converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        spec = json.loads(converted.backend_tokenizer.to_str())
-        settings |= converted.special_tokens_map
-    else:
-        raise InputError(f"{folder} holds no tokenizer: there is no tokenizer.json in it.")
-
-    roles = {role: settings[role] for role in _ROLES if role in settings}
-    roles = {role: t["content"] if isinstance(t, dict) else t for role, t in roles.items()}
-    if "eos_token" not in roles:
-        added = {token["content"] for token in spec.get("added_tokens", [])}
-        usual = [
-            t for t in (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]") if t in added
-        ]
-        if not usual:
-            raise InputError(
-                f"The tokenizer in {folder} has no end-of-text token to put between documents. "
-                "Name one as `eos_token` in its tokenizer_config.json."
-            )
-        roles["eos_token"] = usual[0]
-    return Tokenizer(spec, roles)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes()))
 
 
 def _fetch(name: str) -> Path:
     """Download the tokenizer, and return its folder in the Hub's cache."""
     repo = Repository(name)
     if not repo.has_valid_name():
-        raise InputError(f"The tokenizer {name} is not `bytes`, a folder or a Hub id.")
+        raise InputError(f"The tokenizer {name} is not `bytes`, a file, a folder or a Hub id.")
 
     def present(*files: str) -> list[str]:
         # Mirrors answer a bare 403 or 404 for a missing file.
@@ -141,7 +225,7 @@ def _fetch(name: str) -> Path:
         if not files:
             raise InputError(f"The Hub repository {name} holds no tokenizer.")
         # The vocabulary comes last: once it is in the cache, the rest is there too.
-        paths = [repo.download(file, quiet=True) for file in present(*_SETTINGS_FILES) + files]
+        paths = [repo.download(file, quiet=True) for file in present(*SETTINGS_FILES) + files]
         return paths[-1].parent
     except FetchFailed as error:
         if error.status in (401, 403, 404) and not error.from_cdn:
