@@ -36,6 +36,7 @@ def test_any_causal_model_scores_as_in_transformers(baton, tmp_path, text_file, 
             "perplexity": math.exp(loss),
             "bits_per_byte": loss * (len(ids) - 1) / math.log(2) / len(ids),
             "tokens": len(ids) - 1,
+            "lost_share": 0,
         },
         rel=1e-5,
     )

@@ -47,7 +47,7 @@ class Flags:
     context: Annotated[int | None, Option(help="tokens in a window (default: the model's)")] = None
     stride: Annotated[int | None, Option(help="tokens between windows (default: context)")] = None
     json: Annotated[
-        bool, Option("--json", help="print loss, perplexity, bits_per_byte and tokens")
+        bool, Option("--json", help="print loss, perplexity, bits_per_byte, tokens, lost_share")
     ] = False
     dtype: Dtype = "float32"
     device: Device = "auto"
@@ -73,7 +73,8 @@ def run(args: Flags) -> None:
 
     import torch
 
-    from baton.inference.scoring import score
+    from baton.data.tokenizer import NOTABLE_LOSS
+    from baton.inference.scoring import excerpts, score
     from baton.models.network import summed_loss
 
     device, dtype = torch.device(choose_device(args.device)), getattr(torch, args.dtype)
@@ -114,12 +115,21 @@ def run(args: Flags) -> None:
             device=device,
             advance=advance,
         )
+    lost = tokenizer.lost_share(excerpts(documents))
+    if lost >= NOTABLE_LOSS:
+        print(
+            f"warning: The tokenizer loses {lost:.1%} of this text, and what is lost is not "
+            "scored: bits a byte are too low to compare with another model's.",
+            file=sys.stderr,
+        )
     if args.json:
-        print(json.dumps(asdict(result)))
+        print(json.dumps(asdict(result) | {"lost_share": lost}))
         return
     print(f"loss         {result.loss:.5f} nats a token")
     print(f"perplexity   {result.perplexity:.3f}")
     print(f"bits a byte  {result.bits_per_byte:.5f}")
+    if lost >= NOTABLE_LOSS:
+        print(f"text lost    {lost:.1%} (so bits a byte are too low)")
     print(f"tokens       {result.tokens:,} (context {context:,}, stride {stride:,})")
 
 

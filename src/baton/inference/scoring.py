@@ -1,6 +1,7 @@
 """Scores documents: every token but a document's first counts once."""
 
 import math
+import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from baton.models.loss import IGNORE
 
 # Tokens in a forward pass, unless one window is longer.
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
+# Characters that show how much text a tokenizer loses, and the length of each excerpt.
+SAMPLE_CHARS, EXCERPT_CHARS = 1 << 19, 4096
 
 # (inputs, targets), each (B, T), to the summed loss of the targets that are not IGNORE.
 SummedLoss = Callable[[Tensor, Tensor], Tensor]
@@ -31,6 +34,15 @@ class Score:
     perplexity: float
     bits_per_byte: float
     tokens: int
+
+
+def excerpts(documents: list[str]) -> list[str]:
+    """All of a small text, or a fixed random sample of a large one."""
+    if (total := sum(map(len, documents))) <= SAMPLE_CHARS:
+        return documents
+    places = [(text, start) for text in documents for start in range(0, len(text), EXCERPT_CHARS)]
+    chosen = random.Random(0).sample(places, math.ceil(len(places) * SAMPLE_CHARS / total))
+    return [text[start : start + EXCERPT_CHARS] for text, start in chosen]
 
 
 def windows(tokens: Tensor, text_bytes: int, context: int, stride: int) -> Iterator[Window]:
