@@ -119,5 +119,6 @@ def load_datamodule(source: Source, /, **changes: Any) -> TextDataModule:
         "val_tokens",
     }
     pin = pretrained.checkpoint.pin() if pretrained.checkpoint and same_text else None
-    data = replace(config.datamodule, **changes)
+    one_corpus: dict[str, Any] = {"mixture": {}, "phases": []} if "source" in changes else {}
+    data = replace(config.datamodule, **one_corpus | changes)
     return TextDataModule(data, config.seed, tokenizer=pretrained.load_tokenizer(), pin=pin)

@@ -3,10 +3,13 @@
 import logging
 import os
 import posixpath
+import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha1
 from importlib import import_module
 from pathlib import Path
@@ -27,6 +30,10 @@ T = TypeVar("T")
 FIRST_CONTACT_SECONDS = 12.0
 FIRST_BACKOFF_SECONDS = 0.5
 LARGEST_REQUEST = 8 << 20
+# The Hub allows an anonymous address 3,000 requests for files in five minutes.
+MOST_REQUESTS, IN_SECONDS = 2500, 300.0
+_turns: dict[str, deque[float]] = defaultdict(deque)
+_turns_lock = threading.Lock()
 _WAYS_OUT = (
     "Run `baton prepare` with the same overrides on a machine that has a network, "
     "or set datamodule.path to a local copy of the dataset."
@@ -113,6 +120,7 @@ class Downloader:
         self.before_request: Callable[[], None] = lambda: None
         self._patience = retry_minutes * 60
         self._stop = stop
+        self._granted: dict[str, str] = {}  # Where the Hub sent each file's download.
 
     def read(self, url: str, start: int, end: int) -> bytes:
         from huggingface_hub import get_session
@@ -120,13 +128,15 @@ class Downloader:
 
         def request() -> bytes:
             wanted = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-            response = get_session().get(
-                url,
-                headers=build_hf_headers() | wanted,
-                follow_redirects=True,
-                timeout=30,
-            )
+            get = partial(get_session().get, follow_redirects=True, timeout=30)
+            # The CDN's address is signed, and gets no token. When it expires the Hub gives another.
+            granted = self._granted.get(url)
+            if not granted or (response := get(granted, headers=wanted)).is_client_error:
+                self._granted.pop(url, None)
+                response = get(url, headers=build_hf_headers() | wanted)
             response.raise_for_status()
+            if response.url.netloc.decode() != urlsplit(url).netloc:
+                self._granted[url] = str(response.url)
             content = (
                 response.content if response.status_code == 206 else response.content[start:end]
             )
@@ -135,6 +145,8 @@ class Downloader:
             return content
 
         self.before_request()
+        if url not in self._granted:
+            self._stop.sleep(_wait_for_a_turn(urlsplit(url).netloc))
         return self.retrying(request, url, timeout=300)
 
     def retrying(self, request: Callable[[], T], what: str, timeout: float) -> T:
@@ -285,6 +297,14 @@ def _replace_locks(module: str, name: str) -> None:
             time.sleep(0.1)
 
     setattr(import_module(module), name, in_turn)
+
+
+def _wait_for_a_turn(host: str) -> float:
+    """Books one, and returns the seconds until it comes."""
+    with _turns_lock:
+        turns, now = _turns[host], time.monotonic()
+        turns.append(max(now, turns.popleft() + IN_SECONDS) if len(turns) >= MOST_REQUESTS else now)
+        return turns[-1] - now
 
 
 def _is_from_cdn(error: BaseException | None) -> bool:

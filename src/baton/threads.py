@@ -3,7 +3,7 @@
 import atexit
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -39,6 +39,17 @@ class Stop(threading.Event):
         with _spawned_lock:
             _spawned[thread] = self
         return future
+
+    def ahead(self, items: Iterator[T]) -> Iterator[T]:
+        """Endless `items`, each made while the one before is in use. The first is begun at once."""
+        coming = [self.spawn(lambda: next(items))]
+
+        def take() -> T:
+            item = coming.pop().result()
+            coming.append(self.spawn(lambda: next(items)))
+            return item
+
+        return iter(take, None)
 
     def check(self) -> None:
         if self.is_set():

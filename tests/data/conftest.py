@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from baton import hub
-from baton.data import blocks, order, parquet, readers, text_source, token_source
+from baton.data import blocks, order, order_1, parquet, readers, token_source
 from tests.hub_stand_in import HubStandIn
 
 
@@ -18,12 +18,14 @@ def cache_dir(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.Monk
 @pytest.fixture
 def small_blocks(monkeypatch: pytest.MonkeyPatch) -> None:
     """Gives a few kilobytes of text the many blocks, parts and windows of a large corpus."""
-    for module in (blocks, order, text_source):
+    for module in (blocks, order_1):
         monkeypatch.setattr(module, "BLOCK_CHARS", 400)
+    monkeypatch.setattr(order, "WINDOW_CHARS", 16 * 400)
     monkeypatch.setattr(readers, "PIECE_CHARS", 100)
     monkeypatch.setattr(parquet, "PART_BYTES", 2000)
-    monkeypatch.setattr(text_source, "ROW_GROUP_STRETCH", 3)
-    monkeypatch.setattr(token_source, "BLOCK_TOKENS", 100)
+    monkeypatch.setattr(order_1, "ROW_GROUP_STRETCH", 3)
+    for module in (token_source, order_1):
+        monkeypatch.setattr(module, "BLOCK_TOKENS", 100)
 
 
 @pytest.fixture

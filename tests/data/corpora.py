@@ -13,7 +13,8 @@ from typing import Any
 import pyarrow as pa
 
 from baton.config.schema import DataConfig
-from baton.data.datamodule import Batch, TextDataModule
+from baton.data.batches import Batch
+from baton.data.datamodule import TextDataModule
 from tests.hub_stand_in import parquet_bytes
 
 WORDS = ["baton", "café", "naïve,", 'say "hi"', "relay;", "line\n", "<|endoftext|>", "走"]

@@ -77,7 +77,7 @@ def test_an_earlier_releases_cache_is_used_and_left_alone(tmp_path, cache_dir, m
             path.rename(folder / path.name.replace(".1.", "."))
     before = {path: path.read_bytes() for path in cache_dir.rglob("?.cache")}
     with monkeypatch.context() as patch:
-        patch.delattr(Tokenizer, "encode_batch")
+        patch.delattr(Tokenizer, "encode_arrays")
         assert digests(config) == reference
     for folder in cache_dir.iterdir():
         for number in range(50):

@@ -37,6 +37,9 @@ class Flags:
     split: Annotated[
         Literal["validation", "test"] | None, Option(help="of a run's data (default: validation)")
     ] = None
+    source: Annotated[
+        str | None, Option(help="one source of a run's mixture (default: all of their text)")
+    ] = None
     text_field: Annotated[
         str | None,
         Option("--text_field", help="with --data: the text's field (default: the run's)"),
@@ -144,7 +147,7 @@ def choose_stride(args: Flags, context: int) -> int:
 
 def read_documents(args: Flags, checkpoint: Checkpoint | None) -> list[str]:
     from baton.config.schema import DataConfig
-    from baton.data.documents import documents, documents_at
+    from baton.data.documents import documents, documents_at, source_documents
     from baton.data.tokenizer import load_tokenizer
     from baton.runs.checkpoints import find_checkpoint
     from baton.runs.stored_config import config_of
@@ -159,11 +162,17 @@ def read_documents(args: Flags, checkpoint: Checkpoint | None) -> list[str]:
         split = args.split or "validation"
         if (data := config_of(run).datamodule).node:
             raise InputError("The run had a datamodule of its own. Name text with --data PATH.")
-        return list(documents(data, tokenizer, run.pin(), split))
+        if args.source is None:
+            return list(documents(data, tokenizer, run.pin(), split))
+        if args.source not in data.mixture:
+            known = ", ".join(data.mixture) or "none"
+            raise InputError(f"--source {args.source} is not one of the run's sources: {known}.")
+        return list(source_documents(data, tokenizer, run.pin(), split, args.source))
     if not args.data:
         raise InputError(f"{args.model} is not a run, so it has no data of its own: give --data.")
-    if args.split:
-        raise InputError(f"--split chooses among a run's data, and {args.data} is not a run.")
+    if args.split or args.source:
+        flag = "--split" if args.split else "--source"
+        raise InputError(f"{flag} chooses among a run's data, and {args.data} is not a run.")
     own = config_of(checkpoint).datamodule if checkpoint else DataConfig()
     text_field = args.text_field or own.text_field
     files = DataConfig(source="files", text_field=text_field, encoding=args.encoding)

@@ -3,6 +3,7 @@
 baton plan experiment=fineweb_1b trainer.devices=8 --gpu h100 --mfu 0.4 --job_hours 4
 """
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Annotated
@@ -11,17 +12,24 @@ from typer import Option
 
 from baton.config.checks import check_batch
 from baton.config.schema import Config
+from baton.data import mixture
+from baton.data.corpus import naming, pin_corpus
+from baton.data.stream import Stream
 from baton.data.tokenizer import load_tokenizer
-from baton.errors import InputError
+from baton.errors import InputError, SourceOutage
 from baton.flags import Overrides
 from baton.hardware.gpus import GPUS
 from baton.hardware.layout import host_memory
+from baton.hub import HubUnreachable
 from baton.launch.compose import run_hydra
 from baton.launch.preflight import check_classes, for_estimates
 from baton.launch.resolve import launcher_settings
 from baton.launch.resources import job_layout
 from baton.models import cost
+from baton.threads import Stop
 from baton.training.startup import with_vocabulary
+
+log = logging.getLogger(__name__)
 
 # Of each job, this goes to starting up and to the warning before its limit.
 _OVERHEAD_HOURS = 3 / 60
@@ -109,10 +117,31 @@ def plan(config: Config, args: Flags) -> None:
         lines["SLURM jobs"] = f"{jobs:,} of {job_hours:.3g} h"
     if data.node:  # the sizes of its batches are its own
         lines = {label: lines[label] for label in _WITHOUT_A_BATCH}
+    if data.mixture:
+        lines["Sources"] = str(len(data.mixture))
+        lines |= {f"  {name} ": words for name, words in _sources(config).items()}
     if guesses := _guesses(config):
         lines["Not known"] = "; ".join(guesses)
     for label, value in lines.items():
         print(f"{label:<24}{value}")
+
+
+def _sources(config: Config) -> dict[str, str]:
+    """Their sizes come from a few places in each, which are read into the cache."""
+    data, stop = config.datamodule, Stop()
+    tokenizer, described = load_tokenizer(data.tokenizer), {}
+    for name, source in data.sources().items():
+        size = None
+        try:
+            with naming(name):
+                pin = pin_corpus(source, tokenizer)
+                stream = Stream(source, tokenizer, pin, stop, name=name)
+                size = stream.survey().tokens if data.trains_on(name) else None
+        except (HubUnreachable, SourceOutage) as error:
+            log.warning("%s", error)
+        described[name] = mixture.describe(data, config.trainer.max_steps, name, size)
+    stop.set()
+    return described
 
 
 def _shares(batch_size: int, ranks: int) -> str:

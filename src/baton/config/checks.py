@@ -28,6 +28,11 @@ def check(config: Config) -> None:
     _check_trainer(config.trainer)
     if len(config.optimizer.betas) != 2:
         raise InputError(f"optimizer.betas needs two numbers, not {config.optimizer.betas}.")
+    if config.datamodule.mixture and config.trainer.more.get("limit_val_batches"):
+        raise InputError(
+            "trainer.limit_val_batches would leave out a mixture's later sources. "
+            "Lower datamodule.val_tokens instead."
+        )
     trainer_arguments.check(config.trainer.more, own_data=bool(config.datamodule.node))
     decays = config.scheduler.name != "constant" and not config.scheduler.node
     if decays and config.trainer.max_steps is None:

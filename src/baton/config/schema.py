@@ -149,7 +149,9 @@ class DataConfig(CorpusConfig):
     tokenizer: str = key("bytes", "`bytes`, a Hub id, a folder or a file.")
     seq_len: int = key(1024, "Tokens a sequence: the model's context.", at_least=1)
     batch_size: int = key(16, "Sequences a step, over all ranks.", at_least=1)
-    val_tokens: int = key(262_144, "The most tokens that a validation scores of a source.", at_least=1)
+    val_tokens: int = key(
+        262_144, "The most tokens that a validation scores of a source.", at_least=1
+    )
     micro_batch_size: int | None = operational(
         None, "Sequences a forward pass on one rank; null takes what fits.", at_least=1
     )
@@ -182,6 +184,9 @@ class DataConfig(CorpusConfig):
             name: replace(self, mixture={}, phases=[], **{k: getattr(source, k) for k in names})
             for name, source in sorted(self.mixture.items())
         } or {"": self}
+
+    def trains_on(self, source: str) -> bool:
+        return any(shares[source] for shares in self.shares().values())
 
     def shares(self) -> dict[int, dict[str, float]]:
         """From each phase's first step, each source's share of the tokens."""

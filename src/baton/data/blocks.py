@@ -3,16 +3,17 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from baton.data.readers import PIECE_CHARS, Piece
+from baton.data.shuffles import spread
 from baton.data.tokenizer import Tokenizer
 
 BLOCK_CHARS = 256 << 10
 Tokens = NDArray[np.unsignedinteger]
+_SHORTEST_PASSAGE = 2048
 _BETWEEN_WORDS = re.compile(r"(?<=\w) \w")
 _SEPARATOR = b"\xff"  # It never occurs in UTF-8.
 
@@ -41,32 +42,50 @@ class Block:
         pieces = (
             p for text, end in zip(self.documents, ends, strict=False) for p in _slices(text, end)
         )
-        arrays = [np.empty(0, dtype)]
+        arrays, end = [np.empty(0, dtype)], np.array([tokenizer.eos_id], dtype)
         for batch in _batches(pieces):
-            encoded = tokenizer.encode_batch([piece.text for piece in batch])
+            encoded = tokenizer.encode_arrays([piece.text for piece in batch])
             for piece, ids in zip(batch, encoded, strict=True):
-                if piece.ends_document:
-                    ids.append(tokenizer.eos_id)
-            arrays.append(np.fromiter(chain.from_iterable(encoded), dtype))
-        return np.concatenate(arrays)
+                arrays += [ids, end] if piece.ends_document else [ids]
+        return np.concatenate(arrays, dtype=dtype, casting="unsafe")
 
-    def hold_out(self, chars: int) -> tuple["Block", "Block"]:
-        """Split into (training, validation), the second about `chars` long."""
-        kept, held = list(self.documents), []
-        whole = range(len(kept) - self.unfinished)
-        for index in whole:
-            if 0 < len(kept[index]) <= chars:
-                held.append(index)
-                chars -= len(kept[index])
-        if not held and len(whole) >= 5:
-            held = [min(whole, key=lambda index: len(kept[index]))]
-        if held:
-            chosen = set(held)
-            training = [text for index, text in enumerate(kept) if index not in chosen]
-            return Block(training, self.unfinished), Block([kept[index] for index in held])
-        # Too few documents to spare one: take the first lines of the first.
-        cut = kept[0].rfind("\n", chars // 2, chars) + 1 or chars
-        return Block([kept[0][cut:], *kept[1:]], self.unfinished), Block([kept[0][:cut]])
+    def hold_out(self, least: int, most: int) -> tuple["Block", "Block"]:
+        """Split into (training, validation): whole documents from all over it, if they fit."""
+        if least >= self.chars:
+            return Block([]), Block(self.documents)
+        lengths = [len(text) for text in self.documents[: len(self.documents) - self.unfinished]]
+        held, chars = set(), 0
+        for index in spread(len(lengths), "held-out").tolist():
+            if chars < least and 0 < lengths[index] <= most - chars:
+                held.add(index)
+                chars += lengths[index]
+        if not held and 0 < min(lengths, default=0) <= min(2 * most, self.chars // 4):
+            held, chars = {lengths.index(min(lengths))}, min(lengths)
+        training, validation = self.without(held)
+        if 2 * chars < least:
+            longest = max(range(len(training.documents)), key=lambda n: len(training.documents[n]))
+            training.documents[longest], passages = _cut_out(
+                training.documents[longest], least - chars
+            )
+            validation.documents += passages
+        return training, validation
+
+    def without(self, held: set[int]) -> tuple["Block", "Block"]:
+        kept = [text for index, text in enumerate(self.documents) if index not in held]
+        return Block(kept, self.unfinished), Block([self.documents[n] for n in sorted(held)])
+
+
+def _cut_out(text: str, chars: int) -> tuple[str, list[str]]:
+    """What remains of a text, and evenly spaced passages of it, in whole lines where it has any."""
+    count = max(1, min(16, chars // _SHORTEST_PASSAGE))
+    length, kept, passages, end = min(chars, len(text) // 2) // count, [], [], 0
+    for number in range(count):
+        start = len(text) * number // count
+        start = text.rfind("\n", max(end, start - length // 2), start) + 1 or start
+        kept.append(text[end:start])
+        end = text.rfind("\n", start + length // 2, start + length) + 1 or start + length
+        passages.append(text[start:end])
+    return "".join([*kept, text[end:]]), [passage for passage in passages if passage]
 
 
 def token_dtype(tokenizer: Tokenizer) -> np.dtype[np.unsignedinteger]:

@@ -2,12 +2,14 @@
 
 import json
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from baton import hub
-from baton.config.schema import DataConfig
+from baton.config.schema import CorpusConfig, DataConfig
 from baton.data.cache import Cache, cache_root, fingerprint
 from baton.data.files import File, is_local
 from baton.data.hashing import Hashes
@@ -17,8 +19,8 @@ from baton.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# Raise it with any change to blocks or order: old runs are then refused, not silently reordered.
-FORMAT_VERSION = 1
+# A change to blocks or their order is a new order, and the runs of each earlier one keep theirs.
+NEWEST_ORDER = 2
 MOST_FILES_IN_A_PIN = 2000
 Pin = dict[str, Any]
 
@@ -39,20 +41,34 @@ def pin_corpus(
 ) -> Pin:
     """Identify a run's data, or check that it is still what the pin `previous` identified.
 
-    A pin holds the Hub's commit and files under `revision` and `hub`, and the content hashes of
-    local files under `local`. `pulse` is called often while those are read.
+    A pin holds the order under `version`, the Hub's commit and files under `revision` and `hub`,
+    and the content hashes of local files under `local`. `pulse` is called often while those are
+    read. A mixture's holds one such pin for each of its `sources`.
     """
-    pin: Pin = {"version": FORMAT_VERSION, "tokenizer": tokenizer.fingerprint}
-    if previous and previous["version"] != FORMAT_VERSION:
+    order = previous["version"] if previous else config.order or NEWEST_ORDER
+    pin: Pin = {"version": order, "tokenizer": tokenizer.fingerprint}
+    if order > NEWEST_ORDER:
         raise InputError(
-            f"The run's data order has format {previous['version']}, and this Baton has "
-            f"{FORMAT_VERSION}. Resume it with the version that started it."
+            f"The run's data has order {order}, and this Baton knows {NEWEST_ORDER}. "
+            "Resume it with the version that started it."
         )
     if previous and previous["tokenizer"] != tokenizer.fingerprint:
         raise InputError(
             f"The tokenizer {config.tokenizer} is not the one that the run started with. "
             "Restore that one (each checkpoint holds a copy), or start another run."
         )
+    if config.mixture:
+        before = previous["sources"] if previous else {}
+        pin["sources"] = {}
+        for name, source in config.sources().items():
+            with naming(name):
+                pin["sources"][name] = pin_corpus(
+                    source, tokenizer, before.get(name), preparing=preparing, pulse=pulse
+                )
+        return pin
+    config = replace(config, order=order)
+    if order > 1:  # what is held out follows it, and must not when a program scores less
+        pin["val_tokens"] = config.val_tokens
     pin["local"] = _identify(find_splits(config), config, previous, pulse)
     if previous:
         _refuse_changes(previous["local"], pin["local"], config)
@@ -62,21 +78,45 @@ def pin_corpus(
     return pin
 
 
+def pins_by_source(pin: Pin) -> dict[str, Pin]:
+    return dict(pin.get("sources") or {"": pin})
+
+
+@contextmanager
+def naming(source: str) -> Iterator[None]:
+    """Make an error's advice name the keys of that source of a mixture."""
+    try:
+        yield
+    except InputError as error:
+        if source and "datamodule.mixture." not in str(error):
+            own = "|".join(declared.name for declared in fields(CorpusConfig))
+            words = re.sub(
+                rf"datamodule\.({own})\b", rf"datamodule.mixture.{source}.\1", str(error)
+            )
+            error.args = (
+                words if words != str(error) else f"datamodule.mixture.{source}: {words}",
+            )
+        raise
+
+
 def open_splits(config: DataConfig, pin: Pin, pulse: Callable[[], None]) -> dict[str, Split]:
     """The files of `train`, and of `validation` where there is one, as found from here."""
     splits = {name: hub_split(config, pin, name) for name in pin.get("hub", {}) if name != "test"}
-    found = find_splits(config)
+    found = find_splits(replace(config, order=pin["version"]))
     _refuse_changes(pin["local"], _identify(found, config, pin, pulse), config)
     return splits | {name: Split(found[name], of["digest"]) for name, of in pin["local"].items()}
 
 
 def is_same_corpus(config: DataConfig, pin: Pin, pulse: Callable[[], None]) -> bool:
     """Whether the local files are those of `pin`. It stops at the first that is not."""
-    splits = find_splits(config)
+    if config.mixture:
+        sources = config.sources().items()
+        return all(is_same_corpus(each, pin["sources"][name], pulse) for name, each in sources)
+    splits = find_splits(replace(config, order=pin["version"]))
     if splits.keys() - {"test"} != pin["local"].keys():
         return False
     for split, pinned in pin["local"].items():
-        files, then = splits[split], _pinned_hashes(pinned, config)
+        files, then = _with_indexes(splits[split]), _pinned_hashes(pinned, config)
         if then and then.keys() != {file.name for file in files}:
             return False
         with Hashes(files, _records(config), pulse) as hashes:
@@ -128,10 +168,11 @@ def _identify(
     """Each split's digest and, to name what changes, its files' hashes, made as `pin`'s were."""
     records, identities = _records(config), {}
     for split in sorted(splits.keys() - {"test"}):
-        with Hashes(splits[split], records, pulse) as known:
+        files = _with_indexes(splits[split])
+        with Hashes(files, records, pulse) as known:
             pinned = pin and pin["local"].get(split)
             piece_bytes = pinned.get("piece_bytes") if pinned else known.usual_piece_bytes()
-            hashes = {file.name: known.of(file, piece_bytes) for file in splits[split]}
+            hashes = {file.name: known.of(file, piece_bytes) for file in files}
         identity: dict[str, Any] = {"digest": fingerprint(hashes)}
         if piece_bytes:
             identity["piece_bytes"] = piece_bytes
@@ -141,6 +182,10 @@ def _identify(
             records.put_json(identity["digest"], hashes)
         identities[split] = identity
     return identities
+
+
+def _with_indexes(files: list[File]) -> list[File]:
+    return files + [file.index for file in files if file.index]
 
 
 def _pinned_hashes(pinned: dict[str, Any], config: DataConfig) -> dict[str, str]:

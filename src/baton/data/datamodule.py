@@ -1,31 +1,38 @@
 """The LightningDataModule: this rank's rows of each global batch, made ahead by a thread."""
 
+import logging
 import queue
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 from lightning.pytorch import LightningDataModule
 
 from baton.config.schema import DataConfig
-from baton.data.batches import Batch, ValidationBatches, positions_in
+from baton.data import mixture
+from baton.data.batches import Batch, ValidationBatches, ids_and_positions
 from baton.data.blocks import Tokens
-from baton.data.corpus import Pin, pin_corpus
-from baton.data.order import GlobalBatch
-from baton.data.stream import Stream, lookahead_batches
+from baton.data.corpus import Pin, naming, pin_corpus
+from baton.data.mixture import GlobalBatch
+from baton.data.packing import BEGINS
+from baton.data.source import side_by_side
+from baton.data.stream import Stream, lookahead_batches, open_streams
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
 from baton.threads import Stop
+
+log = logging.getLogger(__name__)
 
 
 class TextDataModule(LightningDataModule):
     """Batches that depend only on seed, corpus, tokenizer, `seq_len` and `batch_size`.
 
     To resume, pass a run's `pin` and the `position` of the last batch that it trained on.
+    `max_steps` only lets the log say how often a mixture's sources will be repeated.
     """
 
     def __init__(
@@ -38,6 +45,7 @@ class TextDataModule(LightningDataModule):
         position: dict[str, Any] | None = None,
         rank: int = 0,
         world_size: int = 1,
+        max_steps: int | None = None,
     ) -> None:
         super().__init__()
         if world_size > config.batch_size:
@@ -48,13 +56,14 @@ class TextDataModule(LightningDataModule):
         self._most_rows = -(-config.batch_size // world_size)
         self.config, self.seed, self.rank, self.world_size = config, seed, rank, world_size
         self.tokenizer = tokenizer or load_tokenizer(config.tokenizer)
-        self.pin = pin or pin_corpus(config, self.tokenizer)
+        self._max_steps, self._chooses_order = max_steps, not (pin or config.order)
+        self.pin = pin or self._pin_for(position)
         self.position = position  # After the last batch that a Trainer took.
         self.scores_every_batch = False  # For a module that takes each validation batch's mean.
         self._stop = Stop()
         self._ready: queue.Queue[tuple[GlobalBatch, str]] = queue.Queue(lookahead_batches(config))
         self._next: tuple[GlobalBatch, str] | None = None
-        self._validation: Future[Tokens] = Future()
+        self._validation: Future[dict[str, Tokens]] = Future()
         self._producer: Future[None] | None = None
 
     def __str__(self) -> str:
@@ -64,16 +73,16 @@ class TextDataModule(LightningDataModule):
     def train_dataloader(self) -> "TrainingBatches":
         return TrainingBatches(self)
 
-    def val_dataloader(self) -> "ValidationBatches":
+    def val_dataloader(self) -> ValidationBatches:
         if not (self._producer or self._validation.done()):  # This needs no training text.
-            self._validation.set_result(self._open().validation_tokens())
+            self._validation.set_result(_validation_tokens(self._open()))
         rows = min(self._most_rows, self.config.micro_batch_size or self._most_rows)
-        tokens, seq_len = self._validation.result(), self.config.seq_len
-        batches = ValidationBatches(tokens, seq_len, rows, self.rank, self.world_size)
-        if self.config.mask_documents:
-            batches.mask(self.tokenizer.eos_id)
-        if self.scores_every_batch:
-            batches.replace_unscored(ValidationBatches(tokens[: seq_len + 1], seq_len, 1, 0, 1))
+        ranks = self.rank, self.world_size
+        batches = ValidationBatches(
+            self.config, self.tokenizer.eos_id, *ranks, self.scores_every_batch
+        )
+        for source, tokens in self._validation.result().items():
+            batches.add(source, tokens, rows)
         return batches
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
@@ -89,6 +98,13 @@ class TextDataModule(LightningDataModule):
         if self._producer and state_dict["position"] != self.position:
             raise InputError("This TextDataModule has begun reading. Resume with a new one.")
         self.position = state_dict["position"]
+        if (
+            self._chooses_order
+            and self.position
+            and "order" not in self.position
+            and self.pin["version"] > 1
+        ):
+            self.pin, self._validation = self._pin_for(self.position), Future()
 
     def wait(self, timeout: float | None) -> bool:
         """Whether the next batch and the validation set are ready; raises if they never will be."""
@@ -109,42 +125,74 @@ class TextDataModule(LightningDataModule):
         assert self._next
         (batch, digest), self._next = self._next, None
         # Torch is used here only: the background thread has not chosen this rank's GPU.
-        tokens = torch.from_numpy(batch.tokens.astype(np.int64))
+        eos_id = self.tokenizer.eos_id if self.config.mask_documents else None
+        tokens, positions = ids_and_positions(batch.tokens, eos_id)
         if torch.cuda.is_initialized():
             tokens = tokens.pin_memory()
-        weight = len(tokens) * self.world_size / self.config.batch_size
-        made = Batch(
-            tokens, batch.epoch, batch.ends_epoch, digest, batch.position, weight, self._most_rows
-        )
-        if self.config.mask_documents:
-            made.positions = torch.from_numpy(positions_in(batch.tokens, self.tokenizer.eos_id))
-        return made
+            positions = None if positions is None else positions.pin_memory()
+        share = len(tokens) * self.world_size / self.config.batch_size, self._most_rows
+        place = batch.epoch, batch.ends_epoch, digest, batch.position
+        return Batch(tokens, *place, *share, positions, tuple(batch.sources))
 
     def close(self) -> None:
         self._stop.set()
 
-    def _open(self) -> Stream:
-        return Stream(self.config, self.seed, self.tokenizer, self.pin, self._stop)
+    def _pin_for(self, position: dict[str, Any] | None) -> Pin:
+        """A script may have stored a position and no pin. Those of order 1 name no order."""
+        order = self.config.order or (position.get("order", 1) if position else None)
+        return pin_corpus(replace(self.config, order=order), self.tokenizer)
+
+    def _open(self) -> dict[str, Stream]:
+        return open_streams(self.config, self.tokenizer, self.pin, self._stop)
 
     def _produce(self) -> None:
         try:
-            stream = self._open()
-            stream.downloader.started = self.position is not None
+            streams = self._open()
+            for stream in streams.values():
+                stream.downloader.started = self.position is not None
+            batches = mixture.batches(
+                self.config, lambda name, at: streams[name].sequences(self.seed, at), self.position
+            )
             if not self._validation.done():
-                self._validation.set_result(stream.validation_tokens())
+                self._validation.set_result(_validation_tokens(streams))
         except Exception as error:
             if not self._validation.done():
                 self._validation.set_exception(error)
             raise
-        for batch in stream.order.batches(self.position):
-            stream.downloader.started = True
-            digest = xxhash.xxh3_64_hexdigest(batch.tokens.tobytes())
-            batch.tokens = np.array_split(batch.tokens, self.world_size)[self.rank].copy()
+        if self.rank == 0 and self.pin["version"] > 1:
+            self._introduce(streams)
+        for batch in batches:
+            for stream in streams.values():
+                stream.downloader.started = True
+            ids = batch.tokens & ~BEGINS if self.config.mask_documents else batch.tokens
+            digest = xxhash.xxh3_64_hexdigest(ids.tobytes())
+            rows, more = divmod(len(ids), self.world_size)
+            ours = slice(*(rank * rows + min(rank, more) for rank in (self.rank, self.rank + 1)))
+            batch.tokens, batch.sources = batch.tokens[ours].copy(), batch.sources[ours]
             while True:
                 self._stop.check()
                 with suppress(queue.Full):
                     self._ready.put((batch, digest), timeout=0.2)
                     break
+
+    def _introduce(self, streams: dict[str, Stream]) -> None:
+        for name, stream in streams.items():
+            size = None
+            if stream.is_trained_on and (name or self.position is None):
+                size = stream.survey().tokens
+                stream.mention_narrow_order()
+            if name:
+                log.info(
+                    "%s: %s.", name, mixture.describe(self.config, self._max_steps, name, size)
+                )
+
+
+def _validation_tokens(streams: dict[str, Stream]) -> dict[str, Tokens]:
+    def read(name: str) -> tuple[str, Tokens]:
+        with naming(name):
+            return name, streams[name].validation_tokens()
+
+    return dict(side_by_side(read, streams, 4))
 
 
 class TrainingBatches:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from baton.config.schema import DataConfig
-from baton.data.corpus import Pin, hub_split, pin_corpus
+from baton.data.corpus import Pin, hub_split, pin_corpus, pins_by_source
 from baton.data.files import File, find_files
 from baton.data.parts import Parts
 from baton.data.splits import find_splits
@@ -17,12 +17,20 @@ from baton.threads import Stop
 
 
 def documents(config: DataConfig, tokenizer: Tokenizer, pin: Pin, split: str) -> Iterator[str]:
-    """The documents of a run's `validation` (held out or not) or `test` split."""
-    stop = Stop()
+    """The documents of a run's `validation` (held out or not) or `test` split, in all sources."""
+    for name in config.sources():
+        yield from source_documents(config, tokenizer, pin, split, name)
+
+
+def source_documents(
+    mixture: DataConfig, tokenizer: Tokenizer, pins: Pin, split: str, name: str
+) -> Iterator[str]:
+    stop, pin = Stop(), pins_by_source(pins)[name]
+    config = replace(mixture.sources()[name], order=pin["version"])
     path = config.val_path if split == "validation" else config.test_path
     try:
         if path:
-            yield from _read(find_files(path), config)
+            yield from _read(find_files(path, config.order), config)
         elif split in pin.get("hub", {}):
             # Through the cache, so that a node with no network can score what training fetched.
             remote = hub_split(config, pin, split)
@@ -31,13 +39,15 @@ def documents(config: DataConfig, tokenizer: Tokenizer, pin: Pin, split: str) ->
         elif files := find_splits(config).get(split):
             yield from _read(files, config)
         elif split == "validation":
-            stream = Stream(config, 0, tokenizer, pin_corpus(config, tokenizer, pin), stop)
-            if not isinstance(source := stream.sources["train"], TextSource):
+            pin = pin_corpus(config, tokenizer, pin)
+            stream = Stream(config, tokenizer, pin, stop, is_trained_on=mixture.trains_on(name))
+            if not isinstance(source := stream.train, TextSource):
                 raise _not_text(stream.splits["train"].files[0])
             for block in source.held_out_blocks():
                 yield from block.documents
         else:
-            raise InputError(f"The run's data has no {split} split. Name files with --data PATH.")
+            whose = f"The source {name}" if name else "The run's data"
+            raise InputError(f"{whose} has no {split} split. Name files with --data PATH.")
     finally:
         stop.set()
 

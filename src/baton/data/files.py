@@ -16,8 +16,13 @@ from baton.data.notes import say_once
 from baton.errors import InputError
 
 COMPRESSIONS = {
-    **{".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".lz4": "lz4"},
-    **{".xz": "xz", ".lzma": "xz"},
+    ".gz": "gzip",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".bz2": "bz2",
+    ".lz4": "lz4",
+    ".xz": "xz",
+    ".lzma": "xz",
 }
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst", ".raw", ".tokens"), "text"),
@@ -131,7 +136,9 @@ def find_files(path: str, order: int | None = None) -> list[File]:
             names.add(match)
             continue
         for name in _walk(root, match):
-            is_known = known_format(name) and not (order == 1 and name.lower().endswith(_NEW_IN_ORDER_2))
+            is_known = known_format(name) and not (
+                order == 1 and name.lower().endswith(_NEW_IN_ORDER_2)
+            )
             (names if is_known else unknown).add(name)
     if order != 1:
         names -= about_the_data(names, has_others=any(map(way_out, unknown)))
@@ -154,7 +161,9 @@ def _mention_unread(path: str, files: list[File], unread: list[Path]) -> None:
         size = sum(file.stat().st_size for file in refused if file.exists())
         level = logging.WARNING if size > sum(file.size for file in files) else logging.INFO
         example = why or unread[0].name
-        say_once(level, f"{path}: passed over {len(unread)} files of other types, such as {example}.")
+        say_once(
+            level, f"{path}: passed over {len(unread)} files of other types, such as {example}."
+        )
     elif refused:
         raise InputError(f"No files matched {path}. It holds {why}.")
     elif unread:

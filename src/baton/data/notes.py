@@ -1,6 +1,7 @@
 """What the data path tells the user. Many threads and passes come upon the same facts."""
 
 import logging
+import threading
 from collections import Counter
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,11 @@ class Tally:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self._reported: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def add(self, **counts: int) -> None:
+        with self._lock:
+            self.counts.update(counts)
 
     def report(self, is_final: bool) -> None:
         for kind, message in _COUNTED.items():

@@ -12,7 +12,7 @@ from baton.data.files import File
 from baton.hub import Downloader, RemoteFile
 
 READ_ERRORS = (OSError, EOFError, lzma.LZMAError, zstd.ZstdError)
-# Large dumps are made with `zstd --long=31`, which a decoder refuses unless it is told to expect it.
+# Large dumps are made with `zstd --long=31`, which a decoder refuses unless it expects that.
 _ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 
@@ -28,7 +28,7 @@ def open_bytes(file: File, downloader: Downloader, end: int | None = None) -> It
     ) as raw:
         plain: Any = raw
         if file.compression == "xz":
-            plain = lzma.LZMAFile(raw)
+            plain = lzma.LZMAFile(raw)  # noqa: SIM115
         elif file.compression == "zstd":
             plain = zstd.ZstdFile(raw, options=_ANY_WINDOW)
         elif file.compression:

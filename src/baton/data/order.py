@@ -1,216 +1,194 @@
-"""The order of training data: a pure function of seed, corpus, `seq_len` and `batch_size`.
+"""Order 2: which blocks make up each window, as a pure function of the seed and the corpus.
 
-Each epoch shuffles the units, and the parts of a few units at a time. Lanes read several parts
-side by side, each in a shuffled order of blocks. A window of blocks is packed into sequences,
-which are shuffled too, and what is left over starts the next window.
+The corpus is laid end to end and cut into lanes. Each lane goes through its own parts, one at a
+time, on a clock that runs from 0 to 1 over the epoch, whatever the lane's size. The block that is
+due first comes next, so any window holds its share of every lane.
 
 All of this is a stored format: a checkpoint's position means something only under these rules.
 """
 
-import base64
-import logging
+import heapq
+from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
-from functools import lru_cache
-from itertools import pairwise
-from typing import Any, Protocol
+from functools import cached_property
+from itertools import count, islice
+from typing import Any, NamedTuple
 
-import numpy as np
-import xxhash
-from numpy.typing import NDArray
+from baton.data.blocks import BLOCK_CHARS
+from baton.data.shuffles import spread, spread_fractions
+from baton.data.source import Address, Source, locate, side_by_side
 
-from baton.data.blocks import BLOCK_CHARS, Tokens
-from baton.errors import InputError
+WINDOW_CHARS = 64 * BLOCK_CHARS
+FEWEST_LANES, MOST_LANES = 8, 64
+OPEN_CHARS = 1 << 30  # What the lanes' first parts may hold, since each is scanned at the start.
+_AHEAD = 2  # Blocks that a lane looks ahead, so that many lanes open their next parts together.
 
-log = logging.getLogger(__name__)
-
-WINDOW_BLOCKS = 16
-FIRST_WINDOW_BLOCKS = 4  # Windows start small and double, so that the first step comes soon.
-LANES = 8
-UNITS_A_GROUP = 4
-HELD_OUT_UNITS = 4
-HELD_OUT_SHARE = 0.05
-Address = tuple[int, int, int]  # unit, part, block
+Place = dict[str, Any]
 
 
-class Source(Protocol):
-    units: int
-    skipped: int  # Empty texts in the parts that were finished.
+class Plan(NamedTuple):
+    """Of one window."""
 
-    def part_count(self, unit: int) -> int: ...
-    def block_count(self, unit: int, part: int) -> int: ...
-    def block_chars(self, address: Address) -> int | None: ...
-    def first_stretch(self, unit: int) -> int | None: ...
-    def finish_part(self, unit: int, part: int) -> None: ...
-    def tokens(self, addresses: list[Address]) -> list[Tokens]: ...
-    def held_out_tokens(self) -> Iterator[Tokens]: ...
-
-
-@dataclass
-class Cursor:
-    """The start of a window."""
-
-    carry: str  # The tokens left over from the window before, in base 64.
-    epoch: int = 0
-    window: int = 0
-    group: int = 0
-    parts_opened: int = 0  # In this group of units.
-    lanes: list[list[int]] = field(default_factory=list)  # unit, part, blocks taken
-    epoch_tokens: int = 0
-
-
-@dataclass
-class Window:
-    start: Cursor
-    sequences: Tokens  # (sequences, seq_len + 1): a view of the tokens, not yet shuffled
-    first: int  # How many of them an earlier attempt took.
-
-
-@dataclass
-class GlobalBatch:
-    tokens: Tokens  # (batch_size, seq_len + 1)
-    epoch: int
+    addresses: list[Address]
+    after: Place
     ends_epoch: bool
-    position: dict[str, Any]
 
 
-@dataclass
+class Lane(NamedTuple):
+    """Some small units, or one of the equal shares of a large unit's parts."""
+
+    units: list[int]
+    share: int = 0
+    shares: int = 1
+
+
+class Stretch(NamedTuple):
+    """A part, as a lane comes to it."""
+
+    unit: int
+    part: int
+    time: float  # How much of the epoch it takes.
+    at: list[int]  # Which of the lane's units, and of that unit's parts, it is.
+    following: list[int]
+
+
+class Due(NamedTuple):
+    time: float
+    lane: int
+    address: Address
+    chars: int
+    after: list[Any]  # The lane's clock, and how many units, parts and blocks lie behind it.
+
+
 class Order:
-    source: Source
-    seed: int
-    seq_len: int
-    batch_size: int
-    eos_id: int
+    def __init__(self, source: Source, seed: int, open_files: int | None = None) -> None:
+        self._source, self._seed, self._open_files = source, seed, open_files
+        self.start: Place = {"order": 2, "lanes": []}
 
-    def batches(self, position: dict[str, Any] | None) -> Iterator[GlobalBatch]:
-        for batch, following in pairwise(self._batches(position)):
-            batch.ends_epoch = following.epoch > batch.epoch
-            yield batch
-
-    def windows(self, position: dict[str, Any] | None) -> Iterator[Window]:
-        # The first token is an input only, so the stream starts with one that is not the corpus's.
-        fields = dict(position or {"carry": _pack(np.array([self.eos_id])), "taken": 0})
-        taken = fields.pop("taken")
-        cursor, reported = Cursor(**fields), 0
+    def plans(self, start: Place) -> Iterator[Plan]:
+        """The rest of the epoch."""
+        epoch, lanes = start["epoch"], range(len(self.lanes))
+        places = list(start["lanes"]) or [[0.0, 0, 0, 0] for _ in lanes]
+        phases = spread_fractions(len(lanes), self._seed, "phases", epoch)
+        walks = [self._walk(lane, epoch, phases[lane], places[lane]) for lane in lanes]
+        queue = _merge(walks, self._source.width)
+        due = next(queue, None)
         while True:
-            addresses, after, ends_epoch = self.plan(cursor)
-            blocks = self.source.tokens(addresses)
-            carry = np.frombuffer(base64.b64decode(cursor.carry), "<u4")
-            tokens = np.concatenate([carry, *blocks], dtype="<u4")
-            after.epoch_tokens += len(tokens) - len(carry)
-            # Neighbours share one token, so that each token is a target exactly once.
-            count, step = (len(tokens) - 1) // self.seq_len, tokens.itemsize
-            sequences = np.lib.stride_tricks.as_strided(
-                tokens, (count, self.seq_len + 1), (self.seq_len * step, step), writeable=False
-            )
-            after.carry = _pack(tokens[count * self.seq_len :])
-            skipped = self.source.skipped
-            if cursor.epoch == 0 and skipped > reported * (1 if ends_epoch else 2):
-                log.info(
-                    "Skipped %d empty or null texts%s", skipped, "" if ends_epoch else " so far"
-                )
-                reported = skipped
-            if ends_epoch:
-                self._check_size(after.epoch_tokens)
-                after = Cursor(after.carry, cursor.epoch + 1)
-            yield Window(cursor, sequences, taken)
-            cursor, taken = after, 0
+            addresses, chars, began = [], 0, due.time if due else 0.0
+            # A short last window would be a poor sample, so the one before it takes its blocks.
+            for most in (WINDOW_CHARS, WINDOW_CHARS * 7 // 4):
+                while due and chars < most:
+                    addresses.append(due.address)
+                    places[due.lane], chars = due.after, chars + due.chars
+                    due = next(queue, None)
+                if not (due and 0 < 1 - due.time < 0.7 * (due.time - began)):
+                    break
+            yield Plan(addresses, {"lanes": list(places)}, due is None)
+            if due is None:
+                return
 
-    def _batches(self, position: dict[str, Any] | None) -> Iterator[GlobalBatch]:
-        rows, needed = [], self.batch_size
-        for window in self.windows(position):
-            start, taken = asdict(window.start), window.first
-            key = (self.seed, "sequences", window.start.epoch, window.start.window)
-            order = permutation(len(window.sequences), *key)
-            while len(chosen := order[taken : taken + needed]):
-                rows.append(window.sequences[chosen])
-                taken, needed = taken + len(chosen), needed - len(chosen)
-                if not needed:
-                    after = start | {"taken": taken}
-                    yield GlobalBatch(np.concatenate(rows), window.start.epoch, False, after)
-                    rows, needed = [], self.batch_size
+    def parts_before(self, time: float) -> Iterator[tuple[int, int, float]]:
+        """The parts that the first epoch has entered by then, and how much of each it has read."""
+        for lane in range(len(self.lanes)):
+            clock = 0.0
+            for stretch in self._stretches(lane, 0, 0, 0):
+                yield stretch.unit, stretch.part, min(1, (time - clock) / (stretch.time or 1e-12))
+                if (clock := clock + stretch.time) >= time:
+                    break
 
-    def plan(self, start: Cursor) -> tuple[list[Address], Cursor, bool]:
-        """A window's blocks, the cursor after them, and whether they are the epoch's last."""
-        cursor = replace(start, window=start.window + 1, lanes=list(start.lanes))
-        blocks = FIRST_WINDOW_BLOCKS << min(start.window, 8) if start.epoch == 0 else WINDOW_BLOCKS
-        room = min(blocks, WINDOW_BLOCKS) * BLOCK_CHARS
-        addresses: list[Address] = []
-        unopened = self._unopened_parts(cursor)
-        while room > 0:
-            if len(cursor.lanes) < LANES and (opened := next(unopened, None)):
-                unit, part, taken = *opened, 0
-            elif cursor.lanes:
-                unit, part, taken = cursor.lanes.pop(0)
+    def blocks(
+        self, unit: int, part: int, epoch: int, taken: int = 0
+    ) -> Iterator[tuple[int, int, int]]:
+        """Each block's number and size, and the part's size. A download is read as it arrives."""
+        source = self._source
+        if epoch == 0 and source.is_slow_to_scan(unit, part):
+            guess = source.part_sizes(unit)[part]
+            for block in count(taken):
+                if (chars := source.block_chars((unit, part, block))) is None:
+                    return
+                yield block, chars, guess
+        sizes = source.block_sizes(unit, part)
+        whole = int(sizes.sum())
+        for block in map(int, spread(len(sizes), self._seed, "blocks", epoch, unit, part)[taken:]):
+            yield block, int(sizes[block]), whole
+
+    @cached_property
+    def width(self) -> int:
+        """How many lanes to aim at: fewer, if opening that many parts would take too long."""
+        sizes = self._source.unit_sizes
+        if self._open_files or sum(sizes) <= OPEN_CHARS:
+            return self._open_files or MOST_LANES
+        part = max(self._source.part_sizes(locate(sizes, 0.5)[0]), default=1)
+        return max(FEWEST_LANES, min(MOST_LANES, OPEN_CHARS // max(1, part)))
+
+    @cached_property
+    def lanes(self) -> list[Lane]:
+        source, sizes = self._source, self._source.unit_sizes
+        each = max(1, sum(sizes)) / self.width
+        has_room = source.is_small or source.units <= self.width
+        lanes, small, filled = [], defaultdict(list), 0
+        for unit, size in enumerate(sizes):
+            if has_room or size >= each:
+                shares = max(1, round(size / each)) if source.may_divide(unit) else 1
+                lanes += [Lane([unit], share, shares) for share in range(shares)]
             else:
-                return addresses, cursor, True
-            address = (unit, part, self._nth_block(unit, part, taken, cursor.epoch))
-            if (chars := self.source.block_chars(address)) is None:
-                self.source.finish_part(unit, part)
-                continue
-            addresses.append(address)
-            cursor.lanes.append([unit, part, taken + 1])
-            room -= chars
-        return addresses, cursor, False
+                small[(filled + size / 2) // each].append(unit)
+                filled += size
+        return sorted(lanes + [Lane(units) for units in small.values()])
 
-    def _unopened_parts(self, cursor: Cursor) -> Iterator[tuple[int, int]]:
-        """The epoch's remaining parts. Taking one moves `cursor` past it."""
-        units = _cached_permutation(self.source.units, self.seed, "units", cursor.epoch)
-        while group := units[cursor.group * UNITS_A_GROUP :][:UNITS_A_GROUP].tolist():
-            parts = [(unit, part) for unit in group for part in range(self.source.part_count(unit))]
-            order = _cached_permutation(len(parts), self.seed, "parts", cursor.epoch, cursor.group)
-            for index in order[cursor.parts_opened :]:
-                cursor.parts_opened += 1
-                yield parts[index]
-            cursor.group, cursor.parts_opened = cursor.group + 1, 0
+    def _walk(self, lane: int, epoch: int, phase: float, place: list[Any]) -> Iterator[Due]:
+        clock, units_done, parts_done, taken = place
+        for unit, part, time, at, following in self._stretches(lane, epoch, units_done, parts_done):
+            is_scanned = epoch or not self._source.is_slow_to_scan(unit, part)
+            total = len(self._source.block_sizes(unit, part)) if is_scanned else None
+            for block, chars, whole in self.blocks(unit, part, epoch, taken):
+                step, taken = time * chars / max(1, whole), taken + 1
+                # Past a finished part, so that a resume need not open it.
+                after = [clock + step, *([*following, 0] if taken == total else [*at, taken])]
+                if taken == total and not epoch:
+                    self._source.finish_part(unit, part)
+                yield Due(clock + phase * step, lane, (unit, part, block), chars, after)
+                clock += step
+            if not (epoch or total):
+                self._source.finish_part(unit, part)
+            taken = 0
 
-    def _nth_block(self, unit: int, part: int, taken: int, epoch: int) -> int:
-        """The first epoch may shuffle a stretch at a time, and so start before a part is read."""
-        stretch = self.source.first_stretch(unit) if epoch == 0 else None
-        start = taken - taken % stretch if stretch else 0
-        if stretch and self.source.block_chars((unit, part, start + stretch - 1)) is not None:
-            count = stretch
-        else:
-            count = self.source.block_count(unit, part) - start
-        order = _cached_permutation(count, self.seed, "blocks", epoch, unit, part)
-        return start + int(order[taken - start]) if taken - start < count else taken
-
-    def _check_size(self, tokens: int) -> None:
-        if tokens < (needed := self.batch_size * self.seq_len):
-            raise InputError(
-                f"The corpus is too small for one batch: it has {tokens} training tokens, and "
-                f"datamodule.batch_size x datamodule.seq_len is {self.batch_size} x {self.seq_len} "
-                f"= {needed}. Add text, or lower one of the two."
-            )
-
-
-def front_to_back(source: Source) -> Iterator[Address]:
-    for unit in range(source.units):
-        for part in range(source.part_count(unit)):
-            block = 0
-            while source.block_chars((unit, part, block)) is not None:
-                yield unit, part, block
-                block += 1
+    def _stretches(
+        self, lane: int, epoch: int, units_done: int, parts_done: int
+    ) -> Iterator[Stretch]:
+        (units, share, shares), source = self.lanes[lane], self._source
+        lane_size = sum(source.unit_sizes[unit] or 1 for unit in units)
+        order = spread(len(units), self._seed, "units", epoch, lane)
+        for done in range(units_done, len(units)):
+            sizes = source.part_sizes(unit := units[order[done]])
+            parts = range(len(sizes) * share // shares, len(sizes) * (share + 1) // shares)
+            time = (source.unit_sizes[unit] or 1) / lane_size
+            whole = sum(sizes[part] or 1 for part in parts)
+            turns = spread(len(parts), self._seed, "parts", epoch, unit, share)
+            for turn in range(parts_done, len(parts)):
+                part = parts[turns[turn]]
+                following = [done, turn + 1] if turn + 1 < len(parts) else [done + 1, 0]
+                yield Stretch(
+                    unit, part, time * (sizes[part] or 1) / whole, [done, turn], following
+                )
+            parts_done = 0
 
 
-def held_out_shares(units: int) -> dict[int, float]:
-    """The units that give validation some of their first block, and what share of their size."""
-    count = min(units, HELD_OUT_UNITS)
-    share = min(0.5, HELD_OUT_SHARE * units / count)
-    return {index * units // count: share for index in range(count)}
+def _merge(walks: list[Iterator[Due]], threads: int) -> Iterator[Due]:
+    """`heapq.merge`, but when one lane runs dry, all that soon would are filled at once."""
+    ready: list[deque[Due]] = [deque() for _ in walks]
+    open_lanes = set(range(len(walks)))
 
+    def top_up(lane: int) -> None:
+        ready[lane].extend(islice(walks[lane], _AHEAD - len(ready[lane])))
+        if len(ready[lane]) < _AHEAD:
+            open_lanes.discard(lane)
 
-def permutation(length: int, *key: int | str) -> NDArray[np.intp]:
-    """Sort by SplitMix64 hashes, which no upgrade of a library's generator can change."""
-    state = np.arange(1, length + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    state += np.uint64(xxhash.xxh64_intdigest("/".join(map(str, key)).encode()))
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
-    return np.argsort(state ^ (state >> np.uint64(31)))  # The hash is one-to-one: no ties.
+    def lane_of(lane: int) -> Iterator[Due]:
+        while ready[lane] or lane in open_lanes:
+            if not ready[lane]:
+                side_by_side(top_up, [n for n in open_lanes if len(ready[n]) < _AHEAD], threads)
+            if ready[lane]:
+                yield ready[lane].popleft()
 
-
-_cached_permutation = lru_cache(maxsize=32)(permutation)
-
-
-def _pack(tokens: NDArray[np.integer]) -> str:
-    return base64.b64encode(tokens.astype("<u4").tobytes()).decode()
+    return heapq.merge(*map(lane_of, range(len(walks))))

@@ -1,7 +1,7 @@
 """How a split's files fall into units and parts.
 
 A unit is a file, or a bundle of small ones. A part is a stretch of a unit that is read from its
-start: some row groups of a Parquet file, some lines of a large plain one, or the whole of any other.
+start: some row groups of a Parquet file, some lines of a large plain one, or all of any other.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,8 +14,8 @@ from baton.data.files import File
 from baton.data.opening import open_bytes
 from baton.data.readers import LONGEST_RECORD, Bookmark, Piece, Reader, marked_encoding
 from baton.data.separator import split_at
-from baton.errors import InputError
 from baton.data.wikitext import join_articles
+from baton.errors import InputError
 from baton.hub import Downloader
 
 if TYPE_CHECKING:
@@ -42,7 +42,9 @@ class Parts:
         self.parquet = lru_cache(maxsize=512)(self._open_parquet)
         # A dataset of the Hub has the same parts in either order, and in a local copy.
         self.is_as_in_order_1 = config.order == 1 or config.source == "huggingface"
-        self.is_small = not self.is_as_in_order_1 and sum(map(_text_bytes, files)) <= SMALL_CORPUS_BYTES
+        self.is_small = (
+            not self.is_as_in_order_1 and sum(map(_text_bytes, files)) <= SMALL_CORPUS_BYTES
+        )
         self._has_many = len(files) > MANY_FILES
         small = [f for f in files if self._is_bundled(f)]
         bundles = max(1, len(small) // FILES_A_BUNDLE) if small else 0
@@ -66,7 +68,9 @@ class Parts:
     def may_divide(self, unit: int) -> bool:
         """Whether it may have several parts. This opens no file."""
         [file, *more] = self.units[unit]
-        is_large = not (more or self.is_as_in_order_1 or self.is_small) and file.size >= 2 * SPAN_BYTES
+        is_large = (
+            not (more or self.is_as_in_order_1 or self.is_small) and file.size >= 2 * SPAN_BYTES
+        )
         return self.is_parquet(unit) or (is_large and self.takes_bookmarks(unit))
 
     def is_parquet(self, unit: int) -> bool:
@@ -75,14 +79,19 @@ class Parts:
     def takes_bookmarks(self, unit: int) -> bool:
         is_plain = self._config.rows == "documents" and not self._config.separator
         return is_plain and not any(
-            file.remote or file.compression or file.format not in ("text", "jsonl") or _may_be_array(file)
+            file.remote
+            or file.compression
+            or file.format not in ("text", "jsonl")
+            or _may_be_array(file)
             for file in self.units[unit]
         )
 
     def reader(self, unit: int, part: int, start: Bookmark) -> Reader:
         files, count, span = self.units[unit], self.count(unit), None
         if count > 1:
-            span = range(*(_line_start(files[0], files[0].size * n // count) for n in (part, part + 1)))
+            span = range(
+                *(_line_start(files[0], files[0].size * n // count) for n in (part, part + 1))
+            )
         return Reader(files, self._config, self._downloader, start, span)
 
     def pieces(self, unit: int, part: int) -> Iterator[Piece | None]:
@@ -110,7 +119,7 @@ class Parts:
     def _is_bundled(self, file: File) -> bool:
         if self._config.rows != "documents" or file.format == "parquet":
             return False
-        if self.is_as_in_order_1:
+        if self.is_as_in_order_1 or (self.is_small and file.format == "text"):
             return file.format == "text"
         return self._has_many and file.size < SMALL_FILE_BYTES
 
@@ -126,7 +135,9 @@ class Parts:
         from baton.data.parquet import ParquetText, read_footer  # Arrow is slow to import.
 
         [file] = self.units[unit]
-        footer = partial(self._remember, f"footer/{unit}", lambda: read_footer(file, self._downloader))
+        footer = partial(
+            self._remember, f"footer/{unit}", lambda: read_footer(file, self._downloader)
+        )
         return ParquetText(file, footer, self._config.text_field, self._downloader)
 
 
@@ -145,5 +156,7 @@ def _line_start(file: File, offset: int) -> int:
     with Path(file.location).open("rb") as stream:
         stream.seek(offset - 1)
         if len(line := stream.readline(LONGEST_RECORD)) == LONGEST_RECORD:
-            raise InputError(f"{file}: a line is longer than the limit of {LONGEST_RECORD >> 20} MB.")
+            raise InputError(
+                f"{file}: a line is longer than the limit of {LONGEST_RECORD >> 20} MB."
+            )
     return offset - 1 + len(line)

@@ -80,7 +80,9 @@ class Reader:
             self._stream = stream
             if self._offset:
                 stream.seek(self._offset)
-            yield from {"text": self._text, "jsonl": self._json, "csv": self._csv}[file.format](stream)
+            yield from {"text": self._text, "jsonl": self._json, "csv": self._csv}[file.format](
+                stream
+            )
 
     def _arrow(self, file: File) -> Iterator[Piece | None]:
         import pyarrow as pa
@@ -228,7 +230,9 @@ class Reader:
 
     @contextmanager
     def _open(self, file: File, errors: str = "strict") -> Iterator[IO[str]]:
-        with open_bytes(file, self._downloader, self._span.stop if self._span is not None else None) as stream:
+        with open_bytes(
+            file, self._downloader, self._span.stop if self._span is not None else None
+        ) as stream:
             encoding = self._encoding(file, stream.peek(1024)[:1024])
             yield io.TextIOWrapper(stream, encoding, errors)
 

@@ -37,9 +37,7 @@ def find_splits(config: DataConfig) -> dict[str, list[File]]:
     if config.val_path:
         splits["validation"] = find(config.val_path)
     if "train" in splits and (config.val_path or config.test_path):
-        others = splits.get("validation", []) + (
-            find(config.test_path) if config.test_path else []
-        )
+        others = splits.get("validation", []) + (find(config.test_path) if config.test_path else [])
         taken = {Path(file.location).resolve() for file in others}
         splits["train"] = [f for f in splits["train"] if Path(f.location).resolve() not in taken]
         if not splits["train"]:
@@ -70,7 +68,9 @@ def _split_by_name(files: list[File], config: DataConfig) -> dict[str, list[File
         _warn_of_other_splits(files, "datamodule.path has no other files")
         return {"train": files}
     _warn_of_other_splits(splits["train"], "Name it in datamodule.val_path or test_path if need be")
-    if others := [f"{len(v)} for {k}, such as {v[0].name}" for k, v in splits.items() if k != "train"]:
+    if others := [
+        f"{len(v)} for {k}, such as {v[0].name}" for k, v in splits.items() if k != "train"
+    ]:
         say_once(
             logging.INFO,
             f"{config.path}: by their names, some files are not trained on ({'; '.join(others)}). "
@@ -89,7 +89,9 @@ def _named_split(name: str) -> str | None:
 def _warn_of_other_splits(training: list[File], why: str) -> None:
     for file in training if len(training) > 1 else ():
         if known_format(file.name) and (split := _named_split(file.name)) not in (None, "train"):
-            say_once(logging.WARNING, f"{file} is named like {split} text, and is trained on. {why}.")
+            say_once(
+                logging.WARNING, f"{file} is named like {split} text, and is trained on. {why}."
+            )
             return
 
 

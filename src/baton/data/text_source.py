@@ -1,21 +1,23 @@
 """A split's text as blocks of tokens, made on demand and shared through the cache."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
 import numpy as np
 import zstandard
+from numpy.typing import NDArray
 
 from baton.config.schema import DataConfig
-from baton.data.blocks import BLOCK_CHARS, Block, Tokens, cut_blocks, token_dtype
+from baton.data.blocks import Block, Tokens, cut_blocks, token_dtype
 from baton.data.cache import Cache, cache_root, fingerprint
-from baton.data.corpus import FORMAT_VERSION, Split
-from baton.data.order import Address, front_to_back, held_out_shares
+from baton.data.corpus import Split
+from baton.data.notes import Tally
 from baton.data.parts import Parts
 from baton.data.readers import Bookmark, Piece
+from baton.data.source import MOST_UNITS_AT_ONCE, Address, HeldOut, front_to_back
 from baton.data.tokenizer import Tokenizer
 from baton.errors import BatonError
 from baton.hub import Downloader
@@ -24,7 +26,7 @@ from baton.threads import Stop
 # How long another process may hold a claim before this one does the work as well.
 TOKENIZING_PATIENCE = 20.0
 READING_PATIENCE = 120.0
-ROW_GROUP_STRETCH = 512  # Blocks: a larger row group would take too long to decode at the start.
+SLOW_ROW_GROUP_BYTES = 8 << 20  # A larger one would take too long to download at the start.
 
 
 class TextSource:
@@ -41,26 +43,33 @@ class TextSource:
         tokenizer: Tokenizer,
         downloader: Downloader,
         stop: Stop,
-        holds_out: bool = False,
         threads: int = 2,
     ) -> None:
-        reading = (config.text_field, config.rows, config.encoding, config.delimiter)
-        name = fingerprint(FORMAT_VERSION, split.digest, config.source, reading)
-        self.cache = Cache(cache_root(config), name)
         self._tokenizer, self._stop, self._threads = tokenizer, stop, threads
-        self._parts = Parts(split.files, config, downloader, self._remember)
+        self.parts = parts = Parts(split.files, config, downloader, self.remember)
+        reading = [config.text_field, config.rows, config.encoding, config.delimiter]
+        reading += [config.separator] if config.separator else []
+        name = fingerprint(1 if parts.is_as_in_order_1 else 2, split.digest, config.source, reading)
+        self.cache = Cache(cache_root(config), name)
         self._indexes: dict[tuple[int, int], dict[str, Any]] = {}
         self._scans: dict[tuple[int, int], Future[None]] = {}
-        self.units = len(self._parts.units)
-        self._streams = config.source == "huggingface"
-        self.skipped = 0
-        self._held_out = held_out_shares(self.units) if holds_out else {}
+        self.units = len(parts.units)
+        self.unit_sizes: Sequence[int] = [parts.unit_size(unit) for unit in range(self.units)]
+        self.is_small = parts.is_small and self.units <= MOST_UNITS_AT_ONCE
+        self.is_dataset = config.source == "huggingface"
+        # A download mostly waits. A scan of a local file mostly holds the interpreter's lock.
+        self.width = 32 if split.files[0].remote else 2
+        self.tally, self.token_bytes = Tally(), token_dtype(tokenizer).itemsize
+        self.held_out: Callable[[], HeldOut] = dict
 
-    def part_count(self, unit: int) -> int:
-        return self._parts.count(unit)
+    def may_divide(self, unit: int) -> bool:
+        return self.parts.may_divide(unit)
 
-    def block_count(self, unit: int, part: int) -> int:
-        return len(self._scanned(unit, part)["chars"])
+    def part_sizes(self, unit: int) -> Sequence[int]:
+        return self.parts.sizes(unit)
+
+    def block_sizes(self, unit: int, part: int) -> NDArray[np.int32]:
+        return np.array(self._scanned(unit, part)["chars"], np.int32)
 
     def block_chars(self, address: Address) -> int | None:
         unit, part, block = address
@@ -72,13 +81,15 @@ class TextSource:
             return int(found["chars"][block])
         return None
 
-    def first_stretch(self, unit: int) -> int | None:
-        if self._streams:
-            return 1
-        return ROW_GROUP_STRETCH if self._parts.is_parquet(unit) else None
+    def is_slow_to_scan(self, unit: int, part: int) -> bool:
+        """Of a local copy too, so that it gives the Hub's batches."""
+        return self.is_dataset and (
+            not self.parts.is_parquet(unit) or self.part_sizes(unit)[part] > SLOW_ROW_GROUP_BYTES
+        )
 
     def finish_part(self, unit: int, part: int) -> None:
-        self.skipped += self._scanned(unit, part)["skipped"]
+        index = self._scanned(unit, part)
+        self.tally.add(skipped=index["skipped"], mended=index.get("mended", 0))
 
     def tokens(self, addresses: list[Address]) -> list[Tokens]:
         """Ranks want the same blocks together. Each takes what is unclaimed, then the others'."""
@@ -105,51 +116,46 @@ class TextSource:
 
     def documents(self) -> Iterator[str]:
         head = ""
-        for block in map(self._text, front_to_back(self)):
+        for block in map(self.text, front_to_back(self)):
             texts = [head + block.documents[0], *block.documents[1:]]
             head = texts.pop() if block.unfinished else ""
             yield from texts
 
     def held_out_blocks(self) -> Iterator[Block]:
-        for unit in self._held_out:
-            if self.part_count(unit) and self.block_chars((unit, 0, 0)) is not None:
-                yield self._hold_out(unit)[1]
+        for address in self.held_out():
+            yield self.divide(address)[1]
 
     def held_out_tokens(self) -> Iterator[Tokens]:
         def encode() -> bytes:
             return b"".join(b.tokenize(self._tokenizer).tobytes() for b in self.held_out_blocks())
 
-        data = self._remember(f"held-out/{self._tokenizer.fingerprint}", encode)
+        data = self.remember(f"{self.held_out_key()}/{self._tokenizer.cache_key}", encode)
         yield np.frombuffer(data, token_dtype(self._tokenizer))
 
-    def _is_shared_with_validation(self, address: Address) -> bool:
-        return address[0] in self._held_out and address[1:] == (0, 0)
+    def held_out_key(self, address: Address | None = None) -> str:
+        """In the cache: of what training keeps of a block, or of all that is held out."""
+        held = self.held_out()
+        return f"kept/{held[address]}" if address else f"held-out/{fingerprint([*held.items()])}"
+
+    def divide(self, address: Address) -> tuple[Block, Block]:
+        return self.text(address).hold_out(*self.held_out()[address])
 
     def _token_key(self, address: Address) -> str:
-        kind = "kept" if self._is_shared_with_validation(address) else "tokens"
-        return f"{kind}/{self._tokenizer.fingerprint}/{address}"
+        kind = self.held_out_key(address) if address in self.held_out() else "tokens"
+        return f"{kind}/{self._tokenizer.cache_key}/{address}"
 
     def _encode(self, address: Address) -> bytes:
-        shared = self._is_shared_with_validation(address)
-        block = self._hold_out(address[0])[0] if shared else self._text(address)
+        block = self.divide(address)[0] if address in self.held_out() else self.text(address)
         return block.tokenize(self._tokenizer).tobytes()
 
-    def _hold_out(self, unit: int) -> tuple[Block, Block]:
-        block = self._text((unit, 0, 0))
-        if self._streams or self._parts.is_parquet(unit):
-            size = max(block.chars, sum(file.size for file in self._parts.units[unit]))
-        else:
-            size = sum(self._scanned(unit, 0)["chars"])  # The same in any encoding.
-        return block.hold_out(max(1, min(BLOCK_CHARS, int(size * self._held_out[unit]))))
-
-    def _text(self, address: Address) -> Block:
+    def text(self, address: Address) -> Block:
         unit, part, block = address
-        if not self._parts.takes_bookmarks(unit):
+        if not self.parts.takes_bookmarks(unit):
             copy: Block = self._await(unit, part, lambda: self._copy(address))
             return copy
         self._check_unchanged(unit)
         start = Bookmark(*self._scanned(unit, part)["bookmarks"][block])
-        return next(cut_blocks(filter(None, self._parts.reader(unit, start))))
+        return next(cut_blocks(filter(None, self.parts.reader(unit, part, start))))
 
     def _copy(self, address: Address) -> Block | None:
         data = self.cache.get(f"text/{address}")
@@ -158,7 +164,7 @@ class TextSource:
     def _index(self, unit: int, part: int) -> dict[str, Any] | None:
         index = self._indexes.get((unit, part)) or self.cache.get_json(f"index/{unit}/{part}")
         if index:
-            if len(self._indexes) > 64:
+            if len(self._indexes) > 2 * MOST_UNITS_AT_ONCE:
                 self._indexes.clear()
             self._indexes[unit, part] = index
         return index or None
@@ -199,19 +205,22 @@ class TextSource:
                     )
 
     def _scan(self, unit: int, part: int) -> None:
-        index: dict[str, Any] = {"chars": [], "bookmarks": [Bookmark()], "skipped": 0}
+        index: dict[str, Any] = {"chars": [], "bookmarks": [Bookmark()], "skipped": 0, "mended": 0}
 
         def texts(pieces: Iterable[Piece | None]) -> Iterator[Piece]:
             for piece in pieces:
                 if piece is None:
                     index["skipped"] += 1
                 else:
+                    index["mended"] += piece.mended
                     yield piece
 
         self._check_unchanged(unit)
-        reader = self._parts.reader(unit, Bookmark()) if self._parts.takes_bookmarks(unit) else None
+        reader = (
+            self.parts.reader(unit, part, Bookmark()) if self.parts.takes_bookmarks(unit) else None
+        )
         compressor = zstandard.ZstdCompressor(level=-1)
-        for number, block in enumerate(cut_blocks(texts(reader or self._parts.pieces(unit, part)))):
+        for number, block in enumerate(cut_blocks(texts(reader or self.parts.pieces(unit, part)))):
             self._stop.check()
             index["chars"].append(block.chars)
             if reader:
@@ -221,10 +230,10 @@ class TextSource:
         self.cache.put_json(f"index/{unit}/{part}", index)
 
     def _check_unchanged(self, unit: int) -> None:
-        for file in self._parts.units[unit]:
+        for file in self.parts.units[unit]:
             file.check_unchanged()
 
-    def _remember(self, key: str, make: Callable[[], bytes]) -> bytes:
+    def remember(self, key: str, make: Callable[[], bytes]) -> bytes:
         deadline = time.monotonic() + READING_PATIENCE
         data = self.cache.get(key)
         while data is None:

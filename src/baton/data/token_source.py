@@ -1,77 +1,70 @@
-"""Token files that were made elsewhere: nanoGPT's and llm.c's `.bin`, and `.npy`."""
+"""Token files that were made elsewhere, read in place."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from baton.config.schema import DataConfig
 from baton.data.blocks import BLOCK_CHARS, Tokens, token_dtype
 from baton.data.files import File
-from baton.data.order import Address, held_out_shares
+from baton.data.notes import Tally
+from baton.data.source import MOST_UNITS_AT_ONCE, Address, HeldOut
+from baton.data.token_files import read_layout
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 
 CHARS_A_TOKEN = 4  # Makes a window hold about as many tokens as one of text does.
 BLOCK_TOKENS = BLOCK_CHARS // CHARS_A_TOKEN
-_LLMC_HEADER_BYTES = 1024
-_LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # By the header's magic number.
-
-
-@dataclass
-class _Layout:
-    dtype: np.dtype[np.integer]
-    offset: int
-    length: int
 
 
 class TokenSource:
     """Reads one block at a time, straight from the files: they need no cache."""
 
-    skipped = 0
-
-    def __init__(
-        self, files: list[File], config: DataConfig, tokenizer: Tokenizer, holds_out: bool = False
-    ) -> None:
+    def __init__(self, files: list[File], config: DataConfig, tokenizer: Tokenizer) -> None:
         self._files, self._config, self._tokenizer = files, config, tokenizer
-        self._layouts = [_read_layout(file, config.token_dtype) for file in files]
-        self.units = len(files)
-        shares = held_out_shares(self.units) if holds_out else {}
-        self._held_out = {
-            unit: min(BLOCK_TOKENS, int(self._layouts[unit].length * share))
-            for unit, share in shares.items()
-        }
+        self._layouts = [read_layout(file, config, tokenizer) for file in files]
+        self.units, self.width, self.tally = len(files), 1, Tally()
+        self.unit_sizes: Sequence[int] = [each.length * CHARS_A_TOKEN for each in self._layouts]
+        self.is_small = self.units <= MOST_UNITS_AT_ONCE
+        self.held_out: Callable[[], HeldOut] = dict
 
-    def part_count(self, unit: int) -> int:
-        return 1
+    def may_divide(self, unit: int) -> bool:
+        return False
 
-    def block_count(self, unit: int, part: int) -> int:
-        return -(-self._layouts[unit].length // BLOCK_TOKENS)
+    def part_sizes(self, unit: int) -> Sequence[int]:
+        return [self.unit_sizes[unit]]
+
+    def block_sizes(self, unit: int, part: int) -> NDArray[np.int32]:
+        left = np.arange(self._layouts[unit].length, 0, -BLOCK_TOKENS)
+        return np.array(left.clip(max=BLOCK_TOKENS) * CHARS_A_TOKEN, np.int32)
 
     def block_chars(self, address: Address) -> int | None:
         left = self._layouts[address[0]].length - address[2] * BLOCK_TOKENS
         return min(left, BLOCK_TOKENS) * CHARS_A_TOKEN if left > 0 else None
 
-    def first_stretch(self, unit: int) -> int | None:
-        return None
+    def is_slow_to_scan(self, unit: int, part: int) -> bool:
+        return False
 
     def finish_part(self, unit: int, part: int) -> None:
         """Token files have no empty texts to count."""
 
+    def remember(self, key: str, make: Callable[[], bytes]) -> bytes:
+        return make()
+
     def tokens(self, addresses: list[Address]) -> list[Tokens]:
-        return [
-            self._read(
-                unit,
-                block * BLOCK_TOKENS or self._held_out.get(unit, 0),
-                (block + 1) * BLOCK_TOKENS,
-            )
-            for unit, _, block in addresses
-        ]
+        return [self._read(address, self._held(address), BLOCK_TOKENS) for address in addresses]
 
     def held_out_tokens(self) -> Iterator[Tokens]:
-        return (self._read(unit, 0, length) for unit, length in self._held_out.items())
+        return (self._read(address, 0, self._held(address)) for address in self.held_out())
 
-    def _read(self, unit: int, start: int, end: int) -> Tokens:
+    def _held(self, address: Address) -> int:
+        """Validation takes a block's first tokens."""
+        return -(-self.held_out().get(address, (0, 0))[0] // CHARS_A_TOKEN)
+
+    def _read(self, address: Address, start: int, end: int) -> Tokens:
+        unit, first = address[0], address[2] * BLOCK_TOKENS
+        start, end = first + start, first + end
         file, layout, dtype = self._files[unit], self._layouts[unit], token_dtype(self._tokenizer)
         if (length := min(end, layout.length) - start) <= 0:
             return np.empty(0, dtype)
@@ -88,39 +81,3 @@ class TokenSource:
                 "tokens. Set datamodule.tokenizer to the one that made the file."
             )
         return ids.astype(dtype, copy=False)
-
-
-def _read_layout(file: File, bare_dtype: str) -> _Layout:
-    if file.remote or file.compression:
-        raise InputError(f"{file}: a token file must be local and not compressed.")
-    if file.name.lower().endswith(".npy"):
-        try:
-            array = np.lib.format.open_memmap(file.location, mode="r")
-        except (ValueError, EOFError) as error:
-            raise InputError(f"Cannot read {file} as a NumPy array: {error}") from error
-        if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
-            raise InputError(f"{file} holds {array.dtype}; token ids must be integers in C order.")
-        return _Layout(array.dtype, array.offset, array.size)
-
-    head = np.fromfile(file.location, "<u4", count=min(file.size // 4, 4096))
-    if file.size >= _LLMC_HEADER_BYTES and int(head[0]) in _LLMC_DTYPES:
-        layout = _Layout(np.dtype(_LLMC_DTYPES[int(head[0])]), _LLMC_HEADER_BYTES, int(head[2]))
-        if file.size != layout.offset + layout.length * layout.dtype.itemsize:
-            raise InputError(
-                f"{file}: its size does not fit the {layout.length} tokens in its header."
-            )
-        return layout
-
-    dtype = np.dtype(bare_dtype).newbyteorder("<")
-    if file.size % dtype.itemsize:
-        raise InputError(f"{file}: {file.size} bytes are not a whole number of {bare_dtype} ids.")
-    # Read as uint16, wider ids would pass for valid ones with a 0 or 1 after each.
-    if (
-        bare_dtype == "uint16"
-        and len(head) >= 32
-        and head.any()
-        and np.median(head >> 16) == 0
-        and head.max() < 1 << 19
-    ):
-        raise InputError(f"{file} seems to hold 32-bit ids. Set datamodule.token_dtype=uint32.")
-    return _Layout(dtype, 0, file.size // dtype.itemsize)

@@ -25,15 +25,19 @@ TASK_PYTHON = (
 AFTER_SRUN = ["baton_finish $?"]
 
 
+def cache_variables() -> list[str]:
+    known = [name for name in _CACHE_VARIABLES if name in os.environ]
+    return [f"export {name}={shlex.quote(os.environ[name])}" for name in known]
+
+
 def before_srun(configs: Sequence[Config], settings: Settings, code: Path) -> list[str]:
     """For an array of these runs, whose code is frozen in `code`."""
-    known = [name for name in _CACHE_VARIABLES if name in os.environ]
     frozen = f"PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}} PYTHONSAFEPATH=1"
     runs = [str(Run.of(config).path) for config in configs]
     limits = [time_limit.as_argument(Limits(**asdict(config.requeue))) for config in configs]
     own = '"${%s[${SLURM_ARRAY_TASK_ID:-0}]}"'
     return [
-        *(f"export {name}={shlex.quote(os.environ[name])}" for name in known),
+        *cache_variables(),
         f"export {slurm.MIN_NODES}={settings.get('min_nodes') or ''}",
         f"baton_runs=({shlex.join(runs)})",
         f"baton_limits=({shlex.join(limits)})",

@@ -26,9 +26,14 @@ from baton.runs.places import log_dir
 
 
 def run_hydra(
-    task: Callable[[Config], Any], argv: Sequence[str], *, trains: bool, root: str = "config"
+    task: Callable[[Config], Any],
+    argv: Sequence[str],
+    *,
+    trains: bool,
+    prepares: bool = False,
+    root: str = "config",
 ) -> None:
-    """Compose `argv` and call `task`, or with `-m` a launcher. Only training is ever submitted."""
+    """Compose `argv` and call `task`, or with `-m` a launcher, which may submit it."""
     from hydra_plugins.baton_launcher._settings import register as register_launchers
 
     ConfigStore.instance().store(name="schema", node=Config)
@@ -53,7 +58,7 @@ def run_hydra(
         except (BatonError, OmegaConfBaseException) as error:
             failures.append(error)  # if it were raised here, Hydra would add a line of its own
 
-    run_task.trains = trains  # type: ignore[attr-defined]
+    vars(run_task).update(trains=trains, prepares=prepares)
     main = hydra.main("pkg://baton.configs", config_name=root, version_base="1.3")(run_task)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print the error itself, and exit with 1

@@ -21,6 +21,7 @@ _NOT_FOR_SUBMITIT = (
     "prepare",
     "max_download_gb",
     "min_nodes",
+    "prepare_jobs",
 )
 _GENERIC = (
     "name",

@@ -1,15 +1,22 @@
 """Filling the cache with what a run will read, before the run is started."""
 
 import math
-import os
+import shutil
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
+import psutil
 from rich.filesize import decimal
 
 from baton.config.schema import Config
+from baton.data import mixture
 from baton.data.cache import cache_root
-from baton.data.stream import Stream, lookahead_batches
+from baton.data.corpus import naming, pins_by_source
+from baton.data.order import Place
+from baton.data.stream import Stream, lookahead_batches, open_streams
 from baton.data.text_source import TextSource
 from baton.errors import InputError
 from baton.progress import progress
@@ -17,39 +24,108 @@ from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import Checkpoint, newest_whole
 from baton.runs.directory import Run
 from baton.threads import Stop
-from baton.training.startup import pin_inputs
+from baton.training.startup import Startup, pin_inputs
+
+# Of a character, in the cache's compressed copy. English text takes about this.
+_COPY_BYTES = 0.6
+
+
+@dataclass
+class Need:
+    """What some runs will read of one source, from where they stand."""
+
+    stream: Stream
+    position: Place | None
+    tokens: dict[int, float]  # By seed. Infinite if the run has no last step.
+
+    @property
+    def share_of_corpus(self) -> float:
+        """For one seed."""
+        return min(1, max(self.tokens.values()) / max(1, self.stream.survey().tokens))
+
+    def missing_bytes(self) -> int:
+        """An estimate of what the cache has yet to take."""
+        source, share = self.stream.train, self.share_of_corpus if self.is_surveyed else 0
+        if not (isinstance(source, TextSource) and share):
+            return 0
+        survey, is_copied = self.stream.survey(), not source.parts.takes_bookmarks(0)
+        whole = survey.tokens * source.token_bytes + is_copied * _COPY_BYTES * survey.chars
+        return max(0, int(whole * min(1, share * len(self.tokens))) - source.cache.disk_bytes())
+
+    @property
+    def is_surveyed(self) -> bool:
+        """What release 1 prepared has no survey, and a job with no network could not make one."""
+        return self.stream.config.order != 1 and any(self.tokens.values())
 
 
 def prepare(*configs: Config, max_download_bytes: int | None = None) -> None:
     """Fill the cache from where each run stands to its end. What it already holds is kept."""
-    alike = defaultdict(list)  # those that read the same text from the same place open it once
+    for startup, group in pinned_groups(configs):
+        with needs_of(startup, group) as needs:
+            check_space(needs)
+            for need in needs:
+                with naming(need.stream.name):
+                    _fill(need, startup, max_download_bytes)
+
+
+def pinned_groups(configs: Sequence[Config]) -> Iterator[tuple[Startup, list[Config]]]:
+    """Those that read the same text from the same place open it once, whatever their weights."""
+    alike: dict[tuple[Checkpoint | None, str], list[Config]] = defaultdict(list)
     for config in configs:
         checkpoint = (
             newest_whole(Run.of(config).checkpoints, BY_MANIFEST, weights_only=True)[0]
             if config.run_dir
             else None
         )
-        inputs = config.datamodule, config.init_from, config.model.vocab_size, config.model.node
+        data = config.datamodule
+        sources = [(name, each, data.trains_on(name)) for name, each in data.sources().items()]
+        inputs = sources, config.init_from, config.model.vocab_size, config.model.node
         alike[checkpoint, repr(inputs)].append(config)
     for (checkpoint, _), group in alike.items():
-        _prepare(group, checkpoint, max_download_bytes)
+        startup = pin_inputs(group[0], checkpoint, preparing=True)
+        if startup.config.datamodule.node:
+            print("The datamodule is your own, so there is no text for Baton to prepare.")
+        else:
+            yield startup, group
 
 
-def _prepare(
-    configs: list[Config], checkpoint: Checkpoint | None, max_download_bytes: int | None
-) -> None:
-    config, data, stop = configs[0], configs[0].datamodule, Stop()
-    startup = pin_inputs(config, checkpoint, preparing=True)
-    if data.node:
-        print("The datamodule is your own, so there is no text for Baton to prepare.")
+@contextmanager
+def needs_of(startup: Startup, configs: Sequence[Config]) -> Iterator[list[Need]]:
+    data, stop, done = startup.config.datamodule, Stop(), startup.progress
+    threads = min(
+        16, len(psutil.Process().cpu_affinity()) if psutil.LINUX else psutil.cpu_count() or 1
+    )
+    position = done.more.get("position")
+    try:
+        needs = []
+        for name, stream in open_streams(
+            data, startup.tokenizer(), startup.pin, stop, threads
+        ).items():
+            tokens: dict[int, float] = defaultdict(float)
+            for config in configs:
+                tokens[config.seed] = max(tokens[config.seed], _tokens(config, done.step, name))
+            own = position["sources"].get(name) if position and name else position
+            needs.append(Need(stream, own, tokens))
+        yield needs
+    finally:
+        stop.set()
+
+
+def check_space(needs: Sequence[Need]) -> None:
+    texts = [need.stream.train for need in needs if isinstance(need.stream.train, TextSource)]
+    if not (needed := sum(need.missing_bytes() for need in needs)):
         return
-    tokenizer, pin = startup.tokenizer(), startup.pin
-    position = startup.progress.more.get("position")
-    stream = Stream(data, config.seed, tokenizer, pin, stop, threads=min(16, os.cpu_count() or 1))
-    wanted = max(_tokens_wanted(each, startup.progress.step) for each in configs)
-    seeds, tokens = dict.fromkeys(each.seed for each in configs), 0
-    # After one whole epoch every block is there. An epoch that was entered midway is not whole.
-    end_epoch = position["epoch"] + 2 if position else 1
+    folder: Path = next(p for p in texts[0].cache.folder.parents if p.exists())
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"The cache needs about {decimal(needed)} more, and {folder} has {decimal(free)} "
+            "free. Make room, or set datamodule.cache_dir or BATON_CACHE to another disk."
+        )
+
+
+def _fill(need: Need, startup: Startup, max_download_bytes: int | None) -> None:
+    stream, data, wanted = need.stream, need.stream.config, max(need.tokens.values())
+    tokens, label = 0, f"{stream.name}: " if stream.name else ""
 
     def refuse_large_download() -> None:
         """Runs before a request, so what is cached already never counts."""
@@ -63,41 +139,46 @@ def _prepare(
                 "or set hydra.launcher.prepare=false to stream it on the compute nodes."
             )
 
-    try:
-        with progress("Preparing", wanted * len(seeds), "tokens") as advance:
-            validation_tokens = len(stream.validation_tokens()) - 1
-            stream.downloader.before_request = refuse_large_download
-            for seed in seeds:
-                tokens = 0
-                for window in replace(stream.order, seed=seed).windows(position):
-                    stream.downloader.started = True
-                    if window.start.epoch >= end_epoch:
-                        break
-                    tokens += (new := (len(window.sequences) - window.first) * data.seq_len)
-                    advance(new)
-                    if tokens >= wanted:
-                        break
-                if tokens < wanted:  # that was the whole corpus, which serves every seed
-                    break
-    finally:
-        stop.set()
+    is_whole = False
+    with progress(f"{label}Preparing", sum(need.tokens.values()), "tokens") as advance:
+        validation_tokens = min(data.val_tokens, len(stream.validation_tokens()) - 1)
+        stream.downloader.before_request = refuse_large_download
+        for seed in need.tokens:
+            tokens, wanted, windows = 0, need.tokens[seed], _read(need, seed)
+            while tokens < wanted and (new := next(windows, None)) is not None:
+                tokens += new
+                advance(new)
+            if is_whole := tokens < wanted:  # which serves every seed
+                break
+            if wanted and data.order != 1:
+                is_whole = next(windows, None) is None  # training makes one window ahead
 
-    extent = "as far as the run reads" if tokens >= wanted else "the whole corpus"
-    if tokens >= wanted and len(seeds) > 1:
-        extent += f", for each of {len(seeds)} seeds"
+    extent = "the whole corpus" if is_whole else "as far as the run reads"
+    if not is_whole and len(need.tokens) > 1:
+        extent += f", for each of {len(need.tokens)} seeds"
     print(
-        f"Prepared {tokens:,} training tokens ({extent}) and {validation_tokens:,} for validation."
+        f"{label}Prepared {tokens:,} training tokens ({extent}) "
+        f"and {validation_tokens:,} for validation."
     )
-    if "revision" in pin:
-        print(f"The dataset is {data.path} at revision {pin['revision']}.")
+    if revision := pins_by_source(startup.pin)[stream.name].get("revision"):
+        print(f"The dataset is {data.path} at revision {revision}.")
     used = sum(s.cache.disk_bytes() for s in stream.sources.values() if isinstance(s, TextSource))
     print(f"This corpus takes {decimal(used)} of the cache in {cache_root(data)}.")
 
 
-def _tokens_wanted(config: Config, steps_done: int) -> float:
-    data, max_steps = config.datamodule, config.trainer.max_steps
-    if max_steps is None:
-        return math.inf
+def _read(need: Need, seed: int) -> Iterator[int]:
+    """Each window's tokens, until every block is there. An epoch entered midway is not whole."""
+    end_epoch = need.position["epoch"] + 2 if need.position else 1
+    for window in need.stream.windows(seed, need.position):
+        need.stream.downloader.started = True
+        if window.epoch >= end_epoch:
+            return
+        yield (len(window.sequences) - window.first) * need.stream.config.seq_len
+
+
+def _tokens(config: Config, steps_done: int, source: str) -> float:
+    data, max_steps = config.datamodule, config.trainer.max_steps or math.inf
     # Beyond its queue, training holds the next batch, one that waits for room and one it peeks at.
-    steps = max(0, max_steps - steps_done) + lookahead_batches(data) + 3
-    return steps * data.batch_size * data.seq_len
+    last_step = max(steps_done, max_steps) + lookahead_batches(data) + 3
+    sequences = mixture.sequences_by_source(data, steps_done + 1, last_step)[source]
+    return (sequences + 2 * bool(source and sequences)) * data.seq_len

@@ -69,6 +69,17 @@ def states_memory(settings: Settings) -> bool:
     return not stated_options(settings).keys().isdisjoint(_MEMORY_OPTIONS)
 
 
+def without_gpus(settings: Settings) -> Settings:
+    """The same request for one task on one node, with no GPU."""
+    gone = {*_GPU_OPTIONS, "cpus-per-gpu", "mem-per-gpu", "gpu-bind", "exclusive", "nodes"}
+    gone |= {"tasks-per-node", "min-nodes", "ntasks", "ntasks-per-node"}
+    more = settings["additional_parameters"].items()
+    return settings | {
+        **{name: None for name in settings if name.replace("_", "-") in gone},
+        "additional_parameters": {k: v for k, v in more if k.replace("_", "-") not in gone},
+    }
+
+
 def job_layout(trainer: TrainerConfig, settings: Settings) -> Layout:
     """Nodes and devices may be stated on either side, or on both if they agree."""
     options, more = stated_options(settings), "hydra.launcher.additional_parameters"

@@ -138,6 +138,7 @@ def mention_shorter_twins(config: Config) -> None:
             continue
         with suppress(InputError):
             changed = identity.changes(read_config(path), config)
+            changed.pop("datamodule.order", None)
             if twin == run or not changed or not set(changed) <= set(identity.LENGTH_KEYS):
                 continue
             log.info("This is a new run. It differs from %s only in length.", twin)

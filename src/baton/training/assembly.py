@@ -157,9 +157,10 @@ def _datamodule(
 ) -> LightningDataModule:
     if config.datamodule.node:
         return classes.own_datamodule(config.datamodule.node)
-    ranks = {"rank": layout.rank, "world_size": layout.world_size}
+    ranks: dict[str, Any] = {"rank": layout.rank, "world_size": layout.world_size}
+    inputs: dict[str, Any] = {"tokenizer": tokenizer, "pin": startup.pin}
     return TextDataModule(
-        config.datamodule, config.seed, tokenizer=tokenizer, pin=startup.pin, position=None, **ranks
+        config.datamodule, config.seed, **inputs, **ranks, max_steps=config.trainer.max_steps
     )
 
 

@@ -4,9 +4,10 @@ import gc
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 
 from baton.config.schema import Config
-from baton.data.corpus import open_splits
+from baton.data.corpus import Pin, open_splits, pins_by_source
 from baton.errors import Interrupted
 from baton.hardware import rendezvous
 from baton.hardware.layout import share_cores
@@ -63,9 +64,7 @@ def _train(config: Config, attempt: RunAttempt) -> None:
     attempt.how_to_continue = messages.how_to_continue(config)  # now that the config is stored
     if startup.pin and ranks.layout.nodes > 1:  # each may have a copy of the corpus to hash
         hashes = ranks.layout.local_rank == 0 and not ranks.is_first
-        on_some_ranks(
-            attempt, hashes, lambda p: bool(open_splits(config.datamodule, startup.pin, p))
-        )
+        on_some_ranks(attempt, hashes, partial(_hash_sources, config, startup.pin))
     from baton.training.assembly import assemble
 
     gc.enable()
@@ -74,3 +73,8 @@ def _train(config: Config, attempt: RunAttempt) -> None:
     if ranks.is_first and attempt.record:
         with suppress(OSError):  # a closed pipe does not undo the run
             messages.after_finish(config, attempt.record, training.reporter.sample)
+
+
+def _hash_sources(config: Config, pin: Pin, pulse: Callable[[], None]) -> bool:
+    pins, sources = pins_by_source(pin), config.datamodule.sources()
+    return all(open_splits(source, pins[name], pulse) for name, source in sources.items())

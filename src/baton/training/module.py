@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from baton.config.schema import Config
-from baton.data.datamodule import Batch
+from baton.data.batches import Batch, ValidationBatch
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 from baton.inference.prediction import predict
@@ -235,18 +235,28 @@ class GPTModule(LightningModule):
         return int(self.trainer.strategy.reduce(inputs.new_full((), len(inputs)), reduce_op="max"))
 
     def on_validation_epoch_start(self) -> None:
-        self._val_sums = torch.zeros(2, dtype=torch.float64, device=self.device)
+        self._shares = self.config.datamodule.shares()[1]  # the first phase's, for all the run
+        self._val_sums = torch.zeros(len(self._shares), 2, dtype=torch.float64, device=self.device)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         inputs, targets = inputs_and_targets(batch)
+        source = [*self._shares].index(batch.source) if isinstance(batch, ValidationBatch) else 0
         with torch.compiler.set_stance("force_eager"):  # too brief to repay compiling
-            self._val_sums += torch.stack([self(inputs, targets), (targets != IGNORE).sum()])
+            self._val_sums[source] += torch.stack(
+                [self(inputs, targets), (targets != IGNORE).sum()]
+            )
         sharding.reshard(self.model)
 
     def on_validation_epoch_end(self) -> None:
-        total, tokens = self.trainer.strategy.reduce(self._val_sums, reduce_op="sum").tolist()
+        sums = self.trainer.strategy.reduce(self._val_sums, reduce_op="sum").tolist()
+        losses = {
+            source: total / max(1, tokens)
+            for source, (total, tokens) in zip(self._shares, sums, strict=True)
+        }
+        mean = sum(share * losses[source] for source, share in self._shares.items() if share)
+        by_source = {f"val/loss/{source}": loss for source, loss in losses.items() if source}
         # Already the same on every rank, which "max" keeps exact.
-        self.log("val/loss", total / max(1, tokens), sync_dist=True, reduce_fx="max")
+        self.log_dict({"val/loss": mean, **by_source}, sync_dist=True, reduce_fx="max")
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> list[Completion]:
         with (

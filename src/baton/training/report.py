@@ -15,7 +15,8 @@ from rich.console import Console
 from baton.config.identity import result_values
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
-from baton.data.datamodule import Batch, TextDataModule
+from baton.data.batches import Batch
+from baton.data.datamodule import TextDataModule
 from baton.errors import BatonError
 from baton.hardware.gpus import peak_flops
 from baton.inference.request import Request, printable
@@ -98,6 +99,9 @@ class Reporter(Callback):
         step = trainer.progress.step
         row = module.last_step if isinstance(module, GPTModule) else self._row(outputs, batch)
         row = row | self._speed(row.get("tokens"), batch)
+        if isinstance(batch, Batch) and batch.sources:
+            counts, length = batch.position["sequences"], self._config.datamodule.seq_len
+            row |= {f"tokens/{source}": count * length for source, count in counts.items()}
         is_wanted = trainer.metrics.is_logging_step or bool(row.get("skipped"))
         trainer.metrics.add(row, wanted=is_wanted)
         if row.get("skipped"):
@@ -121,7 +125,11 @@ class Reporter(Callback):
         loss = trainer.progress.pending_metrics["val/loss"]
         trainer.metrics.add({"val/perplexity": perplexity(loss)})
         self._show_step()
-        log.info("%s  val loss %.4f  perplexity %.2f", self._step_label(), loss, perplexity(loss))
+        row = trainer.progress.pending_metrics
+        sources = [name for name in self._config.datamodule.mixture if f"val/loss/{name}" in row]
+        each = "".join(f"  {name} {row[f'val/loss/{name}']:.4f}" for name in sources)
+        label = self._step_label()
+        log.info("%s  val loss %.4f  perplexity %.2f%s", label, loss, perplexity(loss), each)
         length = self._config.trainer.sample_tokens
         if length and math.isfinite(loss) and isinstance(module, GPTModule):
             # Sharded ranks must make the same number of passes, whatever tokens each draws.

@@ -89,8 +89,17 @@ def pin_inputs(
     if checkpoint:
         _require_its_files(config)
     previous = checkpoint.pin() if checkpoint else None
-    pin = pin_corpus(config.datamodule, tokenizer, previous, preparing=preparing, pulse=pulse)
+    data = replace(config.datamodule, order=config.datamodule.order or _order_so_far(config))
+    pin = pin_corpus(data, tokenizer, previous, preparing=preparing, pulse=pulse)
+    config = replace(config, datamodule=replace(data, order=pin["version"]))
     return Startup(config, checkpoint, pin, source)
+
+
+def _order_so_far(config: Config) -> int | None:
+    """A run keeps its order, even one that has to begin again. Release 1 stored none."""
+    run = Run.of(config) if config.run_dir else None
+    stored = stored_config.stored_config(run) if run and run.has_work() else None
+    return (stored.datamodule.order or 1) if stored else None
 
 
 def _require_its_files(config: Config) -> None:

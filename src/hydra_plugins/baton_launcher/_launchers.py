@@ -87,7 +87,13 @@ class Basic(_ChecksFolders, BasicLauncher):
 
 
 def _submit(launcher: Any, job_overrides: Overrides, initial_job_idx: int) -> Sequence[JobReturn]:
-    if not launcher.task_function.trains:  # `baton prepare` and `baton plan` never submit
+    if launcher.task_function.prepares and launcher._EXECUTOR == "slurm":
+        from baton.launch import prepare_jobs
+
+        members = _compose(launcher, job_overrides)
+        prepare_jobs.submit([member.config for member in members], members[0].settings)
+        return [_job_return(overrides, None) for overrides in job_overrides]
+    if not launcher.task_function.trains:  # such as `baton plan`
         here = BasicLauncher()
         here.setup(
             hydra_context=launcher.hydra_context,

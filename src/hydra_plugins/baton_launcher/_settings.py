@@ -33,6 +33,8 @@ class SlurmSettings(_Shared, SlurmQueueConf):  # type: ignore[misc]
     max_num_timeout: int = "${requeue.max_timeouts}"  # type: ignore[assignment]
     # Each attempt takes as many nodes as are free, from this up to trainer.num_nodes.
     min_nodes: int | None = None
+    # The jobs that `baton prepare -m` spreads its work over. Null goes by the corpus's size.
+    prepare_jobs: int | None = None
     srun_args: list[str] = field(default_factory=list)
 
 

@@ -1,0 +1,131 @@
+"""From an order's windows of blocks to shuffled sequences, and the position after each.
+
+What is left over of a window starts the next, so each token is a target once an epoch.
+"""
+
+import base64
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.config.schema import DataConfig
+from baton.data.blocks import Tokens
+from baton.data.order import Place, Plan
+from baton.data.shuffles import permutation
+from baton.data.source import Source
+from baton.errors import InputError
+
+# A bit of a token: a document begins here, though no end-of-text came before. A long text's
+# blocks, and a token file's, are shuffled apart.
+BEGINS = np.uint32(1 << 31)
+
+
+class Planner(Protocol):
+    start: Place  # Of an epoch.
+
+    def plans(self, start: Place) -> Iterator[Plan]: ...
+
+
+@dataclass
+class Window:
+    start: Place  # With `carry`, the tokens left over from the window before, in base 64.
+    sequences: Tokens  # (sequences, seq_len + 1): a view of the tokens, not yet shuffled
+    first: int  # How many of them an earlier attempt took.
+
+    @property
+    def epoch(self) -> int:
+        return int(self.start["epoch"])
+
+
+@dataclass
+class Packing:
+    source: Source
+    planner: Planner
+    config: DataConfig
+    eos_id: int
+    name: str = ""  # In a mixture, where a source needs to fill only a sequence.
+
+    def windows(self, position: dict[str, Any] | None) -> Iterator[Window]:
+        # The first token is an input only, so the stream starts with one that is not the corpus's.
+        start = dict(position or self._epoch_start(0, _pack(np.array([self.eos_id]))))
+        taken, seq_len = start.pop("taken", 0), self.config.seq_len
+        while True:
+            for addresses, place, ends_epoch in self.planner.plans(start):
+                carry = np.frombuffer(base64.b64decode(start["carry"]), "<u4")
+                tokens = join(carry, self.source.tokens(addresses), self.config.mask_documents)
+                # Neighbours share one token, so that each token is a target exactly once.
+                count, step = (len(tokens) - 1) // seq_len, tokens.itemsize
+                sequences = np.lib.stride_tricks.as_strided(
+                    tokens, (count, seq_len + 1), (seq_len * step, step), writeable=False
+                )
+                after: Place = start | place | {"carry": _pack(tokens[count * seq_len :])}
+                after["window"] += 1
+                after["epoch_tokens"] += len(tokens) - len(carry)
+                self.source.tally.report(ends_epoch)
+                if ends_epoch:
+                    self._check_size(after["epoch_tokens"])
+                    after = self._epoch_start(start["epoch"] + 1, after["carry"])
+                yield Window(start, sequences, taken)
+                start, taken = after, 0
+
+    def _epoch_start(self, epoch: int, carry: str) -> Place:
+        return {"carry": carry, "epoch": epoch, "window": 0, "epoch_tokens": 0} | self.planner.start
+
+    def _check_size(self, tokens: int) -> None:
+        rows, seq_len = self.config.batch_size, self.config.seq_len
+        if self.name and tokens < seq_len:
+            raise InputError(
+                f"datamodule.mixture.{self.name} is too small for one sequence: it has {tokens} "
+                f"training tokens, and datamodule.seq_len is {seq_len}."
+            )
+        if not self.name and tokens < rows * seq_len:
+            raise InputError(
+                f"The corpus is too small for one batch: it has {tokens} training tokens, and "
+                f"datamodule.batch_size x datamodule.seq_len is {rows} x {seq_len} "
+                f"= {rows * seq_len}. Add text, or lower one of the two."
+            )
+
+
+class Sequences:
+    """Deals out the windows' sequences, each window in a shuffled order."""
+
+    def __init__(self, windows: Iterator[Window], seed: int, position: Place | None) -> None:
+        self._windows, self._seed, self.position = windows, seed, position
+        self._window: Window | None = None
+        self._order: NDArray[np.intp] = np.empty(0, np.intp)
+        self._taken = 0
+
+    @property
+    def epoch(self) -> int:
+        """Of the last one that was taken."""
+        return int(self.position["epoch"]) if self.position else 0
+
+    def take(self, count: int) -> Tokens:
+        rows = []
+        while count:
+            while not (self._window and self._taken < len(self._order)):
+                self._window = None  # before the next one is made, to spare memory
+                self._window = window = next(self._windows)
+                key = (self._seed, "sequences", window.epoch, window.start["window"])
+                self._order, self._taken = permutation(len(window.sequences), *key), window.first
+            chosen = self._order[self._taken : self._taken + count]
+            rows.append(self._window.sequences[chosen])
+            self._taken, count = self._taken + len(chosen), count - len(chosen)
+            self.position = self._window.start | {"taken": self._taken}
+        return np.concatenate(rows, dtype="<u4")
+
+
+def join(head: Tokens, blocks: list[Tokens], marks_starts: bool) -> Tokens:
+    dtype = blocks[0].dtype if blocks and not marks_starts else np.dtype("<u4")
+    tokens = np.concatenate([head.astype(dtype), *blocks], dtype=dtype)
+    if marks_starts:
+        starts = np.cumsum([len(head), *map(len, blocks)])
+        tokens[starts[starts < len(tokens)]] |= BEGINS
+    return tokens
+
+
+def _pack(tokens: NDArray[np.integer]) -> str:
+    return base64.b64encode(tokens.astype("<u4").tobytes()).decode()

@@ -1,0 +1,153 @@
+"""`baton prepare -m hydra/launcher=submitit_slurm`: the same work, spread over a job array.
+
+The cache is all the state there is, so a job that comes back goes on where it was.
+"""
+
+import io
+import logging
+import math
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stderr
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import submitit
+
+from baton.config.schema import Config
+from baton.data.order import WINDOW_CHARS
+from baton.data.source import Address
+from baton.data.text_source import TextSource
+from baton.errors import BatonError, InputError
+from baton.launch import batch_script, jobs, prepare, resources
+from baton.launch.exits import exit_code
+from baton.resilience import slurm
+from baton.runs.directory import as_typed
+from baton.training.startup import Startup
+
+log = logging.getLogger(__name__)
+
+CHARS_A_JOB, MOST_JOBS = 64 << 20, 32
+_BLOCKS_AT_ONCE = 32
+
+Groups = list[tuple[Startup, list[Config]]]
+
+
+@dataclass
+class Share:
+    """One job's work. The inputs are pinned already, so all jobs read the same revision."""
+
+    groups: Groups
+    number: int
+    of: int
+
+    def __call__(self) -> int:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit would wait for the KILL
+        return exit_code(self._work)
+
+    def checkpoint(self) -> Any:
+        """submitit calls this at the warning before the time limit."""
+        return submitit.helpers.DelayedSubmission(self)
+
+    def _work(self) -> None:
+        for startup, configs in self.groups:
+            with prepare.needs_of(startup, configs) as needs:
+                for need in filter(_is_shared_out, needs):
+                    need.stream.downloader.started = True
+                    for seed in list(need.tokens)[: 1 if need.share_of_corpus == 1 else None]:
+                        addresses, done = self._addresses(need, seed), 0
+                        while some := list(islice(addresses, _BLOCKS_AT_ONCE)):
+                            done += sum(map(len, need.stream.train.tokens(some)))
+                        log.info("%s tokens of %s are ready.", f"{done:,}", need.stream.config.path)
+
+    def _addresses(self, need: prepare.Need, seed: int) -> Iterator[Address]:
+        """Whole parts, so that each is scanned once. If they are few, some blocks of each."""
+        order, place = need.stream.order(seed), need.position or {}
+        so_far = min((lane[0] for lane in place.get("lanes", [])), default=0.0)
+        # The estimate of the corpus may be off, and training makes a window ahead.
+        margin = 2 * WINDOW_CHARS / max(1, need.stream.survey().chars)
+        until = so_far + 1.05 * need.share_of_corpus + margin
+        parts = list(order.parts_before(math.inf if until >= 1 or place.get("epoch") else until))
+        by_part = len(parts) >= self.of
+        for unit, part, share in parts[self.number :: self.of] if by_part else parts:
+            chars = 0
+            for index, (block, size, whole) in enumerate(order.blocks(unit, part, epoch=0)):
+                if share < 1 and chars > share * whole:
+                    break
+                chars += size
+                if by_part or index % self.of == self.number:
+                    yield unit, part, block
+
+
+def submit(configs: Sequence[Config], settings: resources.Settings) -> None:
+    slurm.require()
+    if (settings["prepare_jobs"] or 0) < 0:
+        raise InputError("hydra.launcher.prepare_jobs must be positive.")
+    groups, chars = list(prepare.pinned_groups(configs)), 0.0
+    for startup, group in groups:
+        with prepare.needs_of(startup, group) as needs:
+            prepare.check_space(needs)
+            for need in filter(_is_shared_out, needs):
+                chars += need.stream.survey().chars * min(
+                    1, need.share_of_corpus * len(need.tokens)
+                )
+    if chars:
+        count = settings["prepare_jobs"] or min(MOST_JOBS, math.ceil(chars / CHARS_A_JOB))
+        submitted = _submit([Share(groups, n, count) for n in range(count)], configs[0], settings)
+        array = submitted[0].job_id.split("_")[0]
+        print(f"Submitted job {array}, in {count} part(s), to prepare the data.", flush=True)
+        log.info("The first part's log: %s", as_typed(submitted[0].paths.stdout))
+        if not settings["wait"]:
+            log.info("Once they have ended, `baton prepare` without -m adds whatever is missing.")
+            return
+        _wait(submitted)
+    prepare.prepare(*configs)  # The jobs went by estimates. This reads exactly as the runs will.
+
+
+def _is_shared_out(need: prepare.Need) -> bool:
+    return need.is_surveyed and isinstance(need.stream.train, TextSource)
+
+
+def _submit(shares: list[Share], config: Config, settings: resources.Settings) -> list[Any]:
+    """The settings may be a site's for training: one task with no GPU takes the place of those."""
+    settings = resources.without_gpus(settings)
+    trainer = replace(config.trainer, devices=1, num_nodes=1)
+    parameters = jobs.slurm_parameters(replace(config, trainer=trainer), settings, {})
+    # submitit's own warning and requeue serve, since there is nothing to save.
+    del parameters["slurm_additional_parameters"]["signal"]
+    parameters["slurm_signal_delay_s"] = jobs.warning_seconds(settings)
+    parameters["slurm_setup"] = [*batch_script.cache_variables(), *(settings["setup"] or [])]
+    executor = submitit.AutoExecutor(
+        settings["submitit_folder"], "slurm", slurm_max_num_timeout=settings["max_num_timeout"]
+    )
+    executor.update_parameters(**parameters)
+    slurm.forget_enclosing_job()
+    try:
+        with redirect_stderr(io.StringIO()):  # submitit prints a refusal, and raises it too
+            return executor.submit_array(shares)
+    except submitit.core.utils.FailedJobError as error:
+        raise jobs.refusal(str(error).strip(), settings) from None
+
+
+def _wait(submitted: list[Any]) -> None:
+    pause, left = 0.5, len(submitted)
+    try:
+        while (queue := slurm.queue(job.job_id for job in submitted)) != {}:
+            if queue and len(queue) < left:
+                log.info(
+                    "%d of %d parts have ended.",
+                    len(submitted) - (left := len(queue)),
+                    len(submitted),
+                )
+            time.sleep(pause := min(30, pause * 1.03))
+    except KeyboardInterrupt:
+        log.info("\nThe jobs go on, and scancel stops them.")
+        raise
+    for job in submitted:
+        if not job.paths.result_pickle.exists() or job.exception() or job.result():
+            raise BatonError(
+                f"Job {job.job_id} did not finish its part: see {as_typed(job.paths.stdout)}. The "
+                "same command goes on from there, and without -m it works on this machine."
+            )
