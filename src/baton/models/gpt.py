@@ -16,6 +16,7 @@ from baton.config.schema import ModelConfig
 from baton.models.init import drawing, linear, part, weight
 from baton.models.linear import is_one_token, project
 from baton.models.loss import Loss, head_loss
+from baton.models.mask import DocumentMask
 from baton.models.norm import RMSNorm
 
 # Matrix kernels are fastest on multiples of this. The extra rows are never scored or sampled.
@@ -25,10 +26,10 @@ Rotation = tuple[Tensor, Tensor]
 
 
 class Cache(Protocol):
-    """Keys and values of earlier tokens, for sampling."""
+    """What attends in a layer's place: sampling's earlier keys and values, or a `DocumentMask`."""
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Remember `k` and `v`, and attend with `q` over all that the layer has seen."""
+        """Attend with `q` over all that it may see, of `k` and `v` and of any earlier ones."""
 
 
 def rotation(config: ModelConfig, positions: Tensor) -> Rotation:
@@ -155,10 +156,18 @@ class GPT(nn.Module):
         return F.linear(hidden, self.head_weight[: self.vocab_size])  # (..., V)
 
     def forward(
-        self, tokens: Tensor, targets: Tensor | None = None, loss: Loss | None = None
+        self,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        loss: Loss | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
-        """Logits (B, T, V), or with `targets` (B, T) the summed loss of those that are not -100."""
-        hidden = self.hidden(tokens)
+        """Logits (B, T, V), or with `targets` (B, T) the summed loss of those that are not -100.
+
+        With `positions` (B, T), each 0 begins a document, which sees nothing before it.
+        """
+        mask = None if positions is None else DocumentMask(positions)
+        hidden = self.hidden(tokens, positions, mask)
         if targets is None:
             return self.logits(hidden)
         return head_loss(hidden, self.head_weight, targets, self.vocab_size, loss)

@@ -74,11 +74,13 @@ def blocks_of(network: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(search(network)))
 
 
-def logits_and_extra_loss(network: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+def logits_and_extra_loss(
+    network: nn.Module, tokens: Tensor, positions: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
     """A network may return a loss of its own beside the logits: second, or as `aux_loss`."""
     if type(network).forward is nn.Module.forward:
         raise InputError(f"{type(network).__name__} has no `forward` from tokens to logits.")
-    output: Any = network(tokens)
+    output: Any = network(tokens) if positions is None else network(tokens, positions=positions)
     if isinstance(output, tuple | list):
         logits, extra = (*output, None)[:2]
     elif isinstance(output, Mapping):
@@ -95,13 +97,17 @@ def logits_and_extra_loss(network: nn.Module, tokens: Tensor) -> tuple[Tensor, T
 
 
 def summed_loss(
-    network: nn.Module, inputs: Tensor, targets: Tensor, loss: Loss | None = None
+    network: nn.Module,
+    inputs: Tensor,
+    targets: Tensor,
+    loss: Loss | None = None,
+    positions: Tensor | None = None,
 ) -> Tensor:
     """Over the targets that are not IGNORE. Without `loss` it is the cross-entropy alone."""
     if type(network).forward is GPT.forward:
-        total: Tensor = network(inputs, targets, loss)
+        total: Tensor = network(inputs, targets, loss, positions)
         return total
-    logits, extra = logits_and_extra_loss(network, inputs)
+    logits, extra = logits_and_extra_loss(network, inputs, positions)
     total = logits_loss(logits, targets, loss or Loss())
     return total if loss is None or extra is None else total + extra * (targets != IGNORE).sum()
 

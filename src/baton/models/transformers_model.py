@@ -49,10 +49,15 @@ class CausalModel(nn.Module):
         self.train()
         self._has_router = hasattr(config.get_text_config(), "output_router_logits")
 
-    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, tokens: Tensor, positions: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """The logits, and in training a mixture of experts' weighted balancing loss."""
+        options: dict[str, Any] = {"use_cache": False}
+        if positions is not None:  # with no cache, the library masks wherever these restart
+            options["position_ids"] = positions
         if not (self._has_router and self.training):
-            return self.model(tokens, use_cache=False).logits, None
+            return self.model(tokens, **options).logits, None
         # Each family weights that loss by a key of its own, as it adds it to the one made here.
         made: list[Tensor] = []
 
@@ -61,7 +66,7 @@ class CausalModel(nn.Module):
             return made[0].clone()
 
         self.model.loss_function = no_loss
-        output = self.model(tokens, labels=tokens, use_cache=False, output_router_logits=True)
+        output = self.model(tokens, labels=tokens, output_router_logits=True, **options)
         del self.model._loss_function
         if not made:
             raise InputError(f"{type(self.model).__name__} does not give its balancing loss apart.")

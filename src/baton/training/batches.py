@@ -40,21 +40,25 @@ def inputs_and_targets(batch: Any) -> tuple[Tensor, Tensor]:
     return found[0].long(), found[1].long()
 
 
+def positions_of(batch: Any) -> Tensor | None:
+    return batch.positions if isinstance(batch, Batch | ValidationBatch) else None
+
+
 def micro_batches(
-    inputs: Tensor, targets: Tensor, size: int | None, most_rows: int
-) -> list[tuple[Tensor, Tensor]]:
+    inputs: Tensor, targets: Tensor, positions: Tensor | None, size: int | None, most_rows: int
+) -> list[tuple[Tensor, Tensor, Tensor | None]]:
     """As many on every rank, since sharded ranks must make each pass together.
 
     No row is ever padding, which a network's own loss would count. A rank that has run out of
     rows goes over its first ones again, and scores nothing.
     """
     if not size:
-        return [(inputs, targets)]
-    passes = list(zip(inputs.split(size), targets.split(size), strict=True))
+        return [(inputs, targets, positions)]
+    shares = (slice(start, start + size) for start in range(0, max(1, len(inputs)), size))
+    passes = [(inputs[s], targets[s], None if positions is None else positions[s]) for s in shares]
     missing = -(-most_rows // size) - len(passes)
-    return passes + [
-        (inputs[:size], torch.full_like(targets[:size], IGNORE)) for _ in range(missing)
-    ]
+    inputs, targets, positions = passes[0]
+    return passes + [(inputs, torch.full_like(targets, IGNORE), positions) for _ in range(missing)]
 
 
 class WeighShares(Callback):

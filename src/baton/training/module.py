@@ -2,7 +2,7 @@
 
 import copy
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +30,7 @@ from baton.resilience import signals
 from baton.runs.checkpoints import PROGRESS
 from baton.runs.tensors import local
 from baton.training import classes, sharding
-from baton.training.batches import inputs_and_targets, micro_batches
+from baton.training.batches import inputs_and_targets, micro_batches, positions_of
 from baton.training.optimizers import build_optimizer, build_scheduler
 
 
@@ -107,11 +107,15 @@ class GPTModule(LightningModule):
     def _loss(self) -> Loss:
         return classes.training_loss(getattr(self, "own_loss", None), self._compile_pending)
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, targets: Tensor | None = None, positions: Tensor | None = None
+    ) -> Tensor:
         """Logits, or with `targets` the summed cross-entropy."""
         if targets is None:
-            return network.logits_and_extra_loss(self.model, tokens)[0]
-        return network.summed_loss(self.model, tokens, targets)
+            return network.logits_and_extra_loss(self.model, tokens, positions)[0]
+        # A mask's kernel is compiled even for validation.
+        with nullcontext() if positions is None else signals.sparing_children():
+            return network.summed_loss(self.model, tokens, targets, positions=positions)
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -128,15 +132,15 @@ class GPTModule(LightningModule):
         # FSDP averages over the ranks, so each divides by their mean count, and not by its own.
         scored = targets.numel() / batch.weight if is_ours else self._count(inputs, targets)
         most_rows = batch.most_rows if is_ours else self._most_rows(inputs)
-        passes = micro_batches(inputs, targets, size, most_rows)
+        passes = micro_batches(inputs, targets, positions_of(batch), size, most_rows)
         total = torch.zeros((), device=self.device)
-        for number, rows in enumerate(passes, 1):
+        for number, (tokens, wanted, positions) in enumerate(passes, 1):
             is_last, is_idle = number == len(passes), (number - 1) * (size or 0) >= len(inputs)
             loss = replace(self._loss, masked=is_idle or not is_ours)
             if isinstance(self.model, FSDPModule):
                 # Shards are reduced every time, to stay small; replicas need agree only once.
                 self.model.set_requires_all_reduce(is_last)
-            share = network.summed_loss(self.model, *rows, loss) / scored
+            share = network.summed_loss(self.model, tokens, wanted, loss, positions) / scored
             if not is_last:
                 with torch.autocast(self.device.type, enabled=False):
                     self.trainer.strategy.backward(share / accumulated, None)
@@ -170,7 +174,8 @@ class GPTModule(LightningModule):
             return optimizer_closure()
 
         with ExitStack() as stack:
-            if self._compile_pending:
+            is_first_masked = self.config.datamodule.mask_documents and not self.last_step
+            if self._compile_pending or is_first_masked:
                 stack.enter_context(signals.sparing_children())
             optimizer.step(closure=closure)
         if not passes:
@@ -240,7 +245,8 @@ class GPTModule(LightningModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         inputs, targets = inputs_and_targets(batch)
         with torch.compiler.set_stance("force_eager"):  # too brief to repay compiling
-            self._val_sums += torch.stack([self(inputs, targets), (targets != IGNORE).sum()])
+            total = self(inputs, targets, positions_of(batch))
+            self._val_sums += torch.stack([total, (targets != IGNORE).sum()])
         sharding.reshard(self.model)
 
     def on_validation_epoch_end(self) -> None:

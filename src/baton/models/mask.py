@@ -1,0 +1,96 @@
+"""Causal attention that stays inside each document of a packed row.
+
+Shapes as in `gpt.py`, and N tiles of 128 tokens.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+TILE = 128
+NARROWEST_HEAD = 16  # that Triton can multiply
+
+
+class DocumentMask:
+    """Made once a forward pass, and handed to every block in the place of a cache."""
+
+    def __init__(self, positions: Tensor) -> None:
+        """`positions` (B, T) is each token's place in its document: a 0 begins one."""
+        self.positions = positions
+        places = torch.arange(positions.shape[1], device=positions.device)
+        starts = (places * (positions == 0)).cummax(1).values  # of each token's document
+        self.mask: BlockMask | Tensor
+        if positions.is_cuda:
+            self.mask = block_mask(starts)
+        else:  # where flex attention has no backward pass
+            seen = (starts[:, None, :, None] <= places) & (places <= places[:, None])
+            self.mask = torch.where(seen, 0.0, -torch.inf)  # or each layer keeps such a copy
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Each is (B, H, T, E), and `k` and `v` may have fewer heads."""
+        if isinstance(self.mask, Tensor):
+            return F.scaled_dot_product_attention(q, k, v, self.mask, enable_gqa=True)
+        flex = _flex if torch.compiler.is_dynamo_compiling() else _always_compiled()
+        return flex(q, k, v, self.mask)
+
+
+def block_mask(starts: Tensor) -> BlockMask:
+    """What `create_block_mask` gives, from the tiles' corners rather than from all T x T pairs."""
+    length, starts = starts.shape[1], starts.int()
+    # Starts only rise, so a tile's first query sees furthest back, and its last least far.
+    padded = F.pad(starts, (0, -length % TILE), value=length)[:, None, :, None]
+    furthest, nearest = padded[:, :, ::TILE], padded[:, :, TILE - 1 :: TILE]  # (B, 1, N, 1)
+    edges = torch.arange(0, length, TILE, device=starts.device)
+    touched = (furthest < edges + TILE) & (edges <= edges[:, None])  # (B, 1, N, N)
+    full = (nearest <= edges) & (edges < edges[:, None])
+    partial = touched & ~full
+
+    def is_seen(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (starts[row, query] <= key) & (key <= query)
+
+    return BlockMask(
+        (length, length),
+        *_listed(partial),
+        *_listed(full),
+        *_listed(partial.mT),  # for the keys' and values' gradients
+        *_listed(full.mT),
+        BLOCK_SIZE=(TILE, TILE),
+        mask_mod=is_seen,
+    )
+
+
+def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """How many of each row are set, and the columns with those first."""
+    ones = tiles.int().contiguous()
+    return ones.sum(-1, dtype=torch.int32), ones.argsort(dim=-1, descending=True, stable=True).int()
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask) -> Tensor:
+    scale, width = q.shape[-1] ** -0.5, v.shape[-1]
+    q, k, v = (
+        F.pad(x, (0, NARROWEST_HEAD - x.shape[-1])) if x.shape[-1] < NARROWEST_HEAD else x
+        for x in (q.to(v.dtype), k.to(v.dtype), v)
+    )
+    # Named, or rows shorter than a tile would get the kernel that is meant for decoding.
+    mixed = flex_attention(
+        q, k, v, block_mask=mask, scale=scale, enable_gqa=True, kernel_options={"BACKEND": "TRITON"}
+    )
+    return mixed[..., :width]
+
+
+@cache
+def _always_compiled() -> Callable[..., Tensor]:
+    """For blocks that run eagerly, as in validation. Uncompiled, flex makes all T x T scores."""
+    compiled = torch.compile(_flex, fullgraph=True, dynamic=False)
+
+    def call(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask) -> Tensor:
+        # A run has up to four shapes, and a sweep's members share this function.
+        with torch.compiler.set_stance("default"), torch._dynamo.config.patch(recompile_limit=256):
+            return compiled(q, k, v, mask)
+
+    # The stance cannot be set under a compiled block, even one that Dynamo has given up on.
+    return torch.compiler.disable(call)  # type: ignore[no-any-return]
