@@ -1,9 +1,11 @@
 """Building the classes that a config names, and trying them before anything is queued."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from baton.config.parse import SHARED_KEYS, own_nodes
 from baton.config.schema import Config
 from baton.errors import InputError
 from baton.inference.pretrained import Pretrained
+from baton.models.leaks import refuse_leaks
 from baton.models.loss import Loss, fusable_chunk_loss
 from baton.models.network import (
     build_network,
@@ -26,6 +29,8 @@ from baton.models.network import (
 )
 from baton.resilience.exactness import refuse_callbacks
 from baton.training.optimizers import build_optimizer, build_scheduler
+
+log = logging.getLogger(__name__)
 
 PerToken = Callable[[Tensor, Tensor], Tensor]
 
@@ -133,6 +138,8 @@ def try_classes(config: Config, stored: Path | None = None) -> None:
         _check_parts(network, config)
     elif not (config.model.is_stock or config.model.is_transformers):
         _try_forward(network, config)
+    if config.datamodule.mask_documents and not config.model.is_stock:
+        _try_documents(network, config, stored)
     if config.loss:
         _try_loss(own_loss(config.loss), config.model.vocab_size or 2)
     if config.optimizer.node or config.scheduler.node:
@@ -167,6 +174,17 @@ def _try_forward(network: nn.Module, config: Config) -> None:
         if "meta" not in str(error).lower():
             reason = str(error).splitlines()[0]
             raise InputError(f"model cannot be called as Baton calls it: {reason}") from None
+
+
+def _try_documents(network: nn.Module, config: Config, stored: Path | None) -> None:
+    if isinstance(network, LightningModule):
+        log.warning(
+            "datamodule.mask_documents=true only gives your LightningModule `batch.positions`. "
+            "Keeping attention inside each document, and restarting positions, is its own job."
+        )
+        return
+    model, seq_len = config.model, config.datamodule.seq_len
+    refuse_leaks(partial(build_network, model, seq_len, config.seed, stored), model, seq_len)
 
 
 def _tiny_copy(network: nn.Module) -> nn.Module:
