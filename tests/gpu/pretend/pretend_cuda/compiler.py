@@ -12,7 +12,10 @@ def without_triton(graph, inputs):
     from torch._functorch.aot_autograd import make_boxed_func
     from torch._inductor.compile_fx import compile_fx
 
+    from pretend_cuda import flex
+
     def run_eagerly(graph, inputs, **options):
+        flex.lower(graph)
         return make_boxed_func(graph.forward)
 
     with torch._functorch.config.patch(enable_autograd_cache=False):
