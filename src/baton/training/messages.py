@@ -133,7 +133,8 @@ def known_cause(error: Exception) -> str | None:
         words = textwrap.shorten(str(error).partition("Set TORCHDYNAMO_VERBOSE")[0], 400)
         return (
             f"torch.compile failed: {words.removesuffix('.')}. It needs gcc (g++ for a CPU) and "
-            "Python's headers on the node that trains. Provide them, or set trainer.compile=false."
+            "Python's headers on the node that trains. Provide them, or set trainer.compile=false "
+            "(which document masks on a GPU do not follow)."
         )
     return None
 
