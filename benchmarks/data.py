@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,23 +22,22 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from baton.config.schema import DataConfig
+from baton.config.schema import DataConfig, SourceConfig
 from baton.data.corpus import pin_corpus
 from baton.data.datamodule import TextDataModule
-from baton.data.order import Cursor
 from baton.data.splits import find_splits
 from baton.data.stream import Stream
 from baton.data.tokenizer import load_tokenizer
 from baton.threads import Stop
 from benchmarks.common import spread
 
-RATE_MEGABYTES = 24
+RATE_MEGABYTES = 48
 REPEATS = 5
 GROUP_ROWS = 1000
 
 
-def row_groups(megabytes: float) -> Iterator[list[str]]:
-    files, rng = find_splits(DataConfig())["train"], random.Random(0)
+def row_groups(megabytes: float, seed: int = 0) -> Iterator[list[str]]:
+    files, rng = find_splits(DataConfig())["train"], random.Random(seed)
     lines = [line for file in files for line in Path(file.location).read_text("utf-8").split("\n")]
     passages = ["\n".join(rng.choices(lines, k=10)) + "\n" for _ in range(50_000)]
     while megabytes > 0:
@@ -46,14 +45,14 @@ def row_groups(megabytes: float) -> Iterator[list[str]]:
         megabytes -= sum(map(len, group)) / 1e6
 
 
-def write_corpus(path: Path, megabytes: float) -> None:
+def write_corpus(path: Path, megabytes: float, seed: int = 0) -> None:
     if path.suffix == ".parquet":
         with pq.ParquetWriter(path, pa.schema({"text": pa.string()})) as writer:
-            for group in row_groups(megabytes):
+            for group in row_groups(megabytes, seed):
                 writer.write_table(pa.table({"text": group}))
     else:
         with path.open("w", encoding="utf-8") as file:
-            file.writelines(map("".join, row_groups(megabytes)))
+            file.writelines(map("".join, row_groups(megabytes, seed)))
 
 
 def bare_rate(name: str, megabytes: float) -> float:
@@ -92,7 +91,8 @@ def first_batch(config: DataConfig, position: dict[str, Any] | None = None) -> t
     next(batches)
     seconds = time.perf_counter() - start
     if position is None:
-        list(islice(batches, 128))
+        for _ in islice(batches, 768):
+            pass
     module.close()
     done.set()
     return seconds, (max(memory) - memory[0]) / 1e6
@@ -101,12 +101,31 @@ def first_batch(config: DataConfig, position: dict[str, Any] | None = None) -> t
 def positions(config: DataConfig) -> list[dict[str, Any]]:
     """Positions at 1% and 99% of an epoch, found without tokenizing what lies before them."""
     tokenizer = load_tokenizer(config.tokenizer)
-    order = Stream(config, 0, tokenizer, pin_corpus(config, tokenizer), Stop()).order
-    cursors, ended = [Cursor(carry="AAAAAA==", epoch_tokens=1 << 30)], False
-    while not ended:
-        _, cursor, ended = order.plan(cursors[-1])
-        cursors.append(cursor)
-    return [asdict(cursors[int((len(cursors) - 1) * at)]) | {"taken": 0} for at in (0.01, 0.99)]
+    order = Stream(config, tokenizer, pin_corpus(config, tokenizer), Stop()).order(0)
+    start = order.start | {"carry": "AAAAAA==", "epoch": 0, "epoch_tokens": 1 << 30, "taken": 0}
+    places = [start | plan.after | {"window": n} for n, plan in enumerate(order.plans(start), 1)]
+    return [places[int((len(places) - 2) * at)] for at in (0.01, 0.99)]
+
+
+def mixture_rate(base: DataConfig, folder: Path, megabytes: float) -> list[float]:
+    """M tokens a second from the cache, with ten sources of unequal weights."""
+    sources = {}
+    for number in range(10):
+        write_corpus(path := folder / f"source_{number}.parquet", megabytes, seed=number)
+        sources[f"s{number}"] = SourceConfig("files", str(path), weight=number + 1)
+    config = replace(base, mixture=sources)
+    rates = [in_new_processes(some_tokens, (config, 100e6))[0] / 1e6 for _ in range(REPEATS + 1)]
+    return rates[1:]  # The first fills the cache.
+
+
+def some_tokens(config: DataConfig, tokens: float) -> float:
+    """Tokens a second, the start included."""
+    module, each = TextDataModule(config), config.batch_size * config.seq_len
+    start, steps = time.perf_counter(), int(tokens // each)
+    for _ in range(steps):
+        module.next_batch()
+    module.close()
+    return steps * each / (time.perf_counter() - start)
 
 
 def in_new_processes(function: Callable[..., Any], *calls: tuple[Any, ...]) -> list[Any]:
@@ -146,6 +165,8 @@ def main() -> None:
         row("Streaming, against the bare tokenizer", spread(shares, ".0%"), "at least 80%")
         row("Processor time of 4 ranks, against 1", spread(ratios), "at most 1.2")
         row("From the cache, M tokens/s", spread(cached), "at least 20")
+        mixed = mixture_rate(base, Path(folder), size / 2)
+        row("A mixture of ten sources, from the cache, M tokens/s", spread(mixed), "at least 20")
 
         for suffix in ("parquet", "txt"):
             for size in (arguments.megabytes / 10, arguments.megabytes):

@@ -34,12 +34,15 @@ class Request:
     start: int = 0
     sent: int = 0
     at_cdn: bool = False
+    has_token: bool = False
 
 
-def parquet_bytes(texts: list[str | None], group_rows: int = 1000, field: str = "text") -> bytes:
+def parquet_bytes(
+    texts: list[str | None], group_rows: int = 1000, field: str = "text", **options: Any
+) -> bytes:
     sink = io.BytesIO()
     table = pa.table({"id": range(len(texts)), field: pa.array(texts, pa.string())})
-    pq.write_table(table, sink, row_group_size=group_rows)
+    pq.write_table(table, sink, row_group_size=group_rows, **options)
     return sink.getvalue()
 
 
@@ -55,7 +58,11 @@ def wikitext_files(config: str, **splits: str) -> dict[str, bytes]:
     return files | {"README.md": f"{card}---\n".encode()}
 
 
-class HubStandIn(ThreadingHTTPServer):
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128  # The default drops some of the connections that come at once.
+
+
+class HubStandIn(_Server):
     """`fault` may answer a request with an HTTP status or `DROP`, or block to hold it up.
 
     With `redirects`, it grants each download and then sends it to a CDN on another port.
@@ -69,7 +76,7 @@ class HubStandIn(ThreadingHTTPServer):
         self.token: str | None = None  # When set, every dataset is gated by it.
         self.revisions: dict[tuple[str, str], tuple[str, dict[str, bytes]]] = {}
         self.redirects = False
-        self.cdn: Any = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self.cdn: Any = _Server(("127.0.0.1", 0), _Handler)
         self.hub = self.cdn.hub = self
 
     def __enter__(self) -> "HubStandIn":
@@ -130,6 +137,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.record = Request(self.command, path, name if kind == "resolve" else None)
         self.record.start = int(span[1]) if span else 0
         self.record.at_cdn = at_cdn = self.server is hub.cdn
+        self.record.has_token = "Authorization" in self.headers
         hub.requests.append(self.record)
         self.fault = hub.fault(self.record)
         if self.fault:

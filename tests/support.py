@@ -60,6 +60,29 @@ def small_run(corpus):
     ]
 
 
+def mixed_run(folder):
+    """Overrides for `small_run` on a mixture with a phase, whose experiment is written there."""
+    texts = {"code": [f"x{n:02} = f(y) + g(z)**2" for n in range(30)], "probe": ["Hm, so?"] * 9}
+    for name, lines in texts.items():
+        (folder / f"{name}.jsonl").write_text(
+            "".join(json.dumps({"text": t}) + "\n" for t in lines)
+        )
+    (folder / "conf" / "experiment").mkdir(parents=True)
+    (folder / "conf" / "experiment" / "mixed.yaml").write_text(f"""# @package _global_
+defaults: [debug, {{override /datamodule: mixture}}]
+datamodule:
+  mixture:
+    web: {{source: files, path: {write_corpus(folder, 200)}, weight: 3}}
+    code: {{source: files, path: {folder}/code.jsonl, weight: 1}}
+    probe: {{source: files, path: {folder}/probe.jsonl, weight: 0}}
+  phases:
+    - {{from_step: 9, weights: {{web: 1, code: 3}}}}
+  seq_len: 32
+  micro_batch_size: 2
+""")
+    return [f"--config-dir={folder / 'conf'}", "experiment=mixed", *small_run("")[5:]]
+
+
 def fault(*actions, name="fault"):
     """An override that adds `tests.faults.Fault`. Each action is `hook@step@what[@rank]`."""
     listed = ",".join(f"'{action}'" for action in actions)

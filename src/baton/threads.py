@@ -3,11 +3,13 @@
 import atexit
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 
@@ -28,6 +30,32 @@ def _in_background(work: Callable[[], T]) -> tuple[threading.Thread, Future[T]]:
     thread = threading.Thread(target=run, name="baton-data", daemon=True)
     thread.start()
     return thread, future
+
+
+def side_by_side(work: Callable[[A], T], items: Iterable[A], threads: int) -> list[T]:
+    """Like `ThreadPoolExecutor.map`, whose threads would hold up an exit. A failure ends it."""
+    if len(todo := deque(enumerate(items))) < 2 or threads < 2:
+        return [work(item) for _, item in todo]
+    results: dict[int, T] = {}
+
+    def serve() -> None:
+        while True:
+            try:
+                index, item = todo.popleft()
+            except IndexError:
+                return
+            results[index] = work(item)
+
+    workers = [_in_background(serve) for _ in range(min(threads, len(todo)))]
+    with _spawned_lock:
+        if stop := _spawned.get(threading.current_thread()):
+            _spawned.update({thread: stop for thread, _ in workers})
+    try:
+        for worker in wait([future for _, future in workers], return_when=FIRST_EXCEPTION).done:
+            worker.result()
+    finally:
+        todo.clear()
+    return [results[index] for index in range(len(results))]
 
 
 class Stop(threading.Event):

@@ -1,10 +1,22 @@
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
 from baton import hub
-from baton.data import blocks, order, order_1, parquet, readers, token_source
+from baton.data import (
+    blocks,
+    held_out,
+    notes,
+    order,
+    order_1,
+    parquet,
+    parts,
+    readers,
+    text_source,
+    token_source,
+)
 from tests.hub_stand_in import HubStandIn
 
 
@@ -12,6 +24,7 @@ from tests.hub_stand_in import HubStandIn
 def cache_dir(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch) -> Path:
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("BATON_CACHE", str(folder))
+    monkeypatch.setattr(notes, "_said", set())
     return folder
 
 
@@ -20,7 +33,10 @@ def small_blocks(monkeypatch: pytest.MonkeyPatch) -> None:
     """Gives a few kilobytes of text the many blocks, parts and windows of a large corpus."""
     for module in (blocks, order_1):
         monkeypatch.setattr(module, "BLOCK_CHARS", 400)
-    monkeypatch.setattr(order, "WINDOW_CHARS", 16 * 400)
+    monkeypatch.setattr(order, "WINDOW_CHARS", 8 * 400)
+    monkeypatch.setattr(order, "MOST_LANES", 4)
+    monkeypatch.setattr(held_out, "PLACES", 4)
+    monkeypatch.setattr(text_source, "SLOW_PART_BYTES", 5000)
     monkeypatch.setattr(readers, "PIECE_CHARS", 100)
     monkeypatch.setattr(parquet, "PART_BYTES", 2000)
     monkeypatch.setattr(order_1, "ROW_GROUP_STRETCH", 3)
@@ -34,3 +50,27 @@ def stand_in(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[HubSta
     with HubStandIn() as server:
         server.redirect(monkeypatch, tmp_path)
         yield server
+
+
+@pytest.fixture
+def as_if_large(monkeypatch: pytest.MonkeyPatch) -> None:
+    """No corpus is scanned whole, and a plain file of a few kilobytes has several parts."""
+    monkeypatch.setattr(parts, "SMALL_CORPUS_BYTES", 0)
+    monkeypatch.setattr(parts, "SPAN_BYTES", 1000)
+
+
+@pytest.fixture(params=["order 1", "small", "large"])
+def any_order(request: pytest.FixtureRequest, small_blocks: None) -> int:
+    if request.param == "large":
+        request.getfixturevalue("as_if_large")
+    return 1 if request.param == "order 1" else 2
+
+
+@pytest.fixture
+def said(
+    caplog: pytest.LogCaptureFixture, monkeypatch: pytest.MonkeyPatch
+) -> pytest.LogCaptureFixture:
+    """Baton's log, whatever an earlier command has done to it."""
+    monkeypatch.setattr(logging.getLogger("baton"), "propagate", True)
+    caplog.set_level(logging.INFO, "baton")
+    return caplog

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import lzma
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,15 @@ def file_bytes(name: str, texts: list[str]) -> bytes:
     if suffix in ("gz", "zst"):
         codec = {"gz": "gzip", "zst": "zstd"}[suffix]
         return pa.compress(file_bytes(stem, texts), codec, asbytes=True)
+    if suffix == "xz":
+        return lzma.compress(file_bytes(stem, texts))
+    if suffix in ("arrow", "feather"):
+        table, sink = pa.table({"text": texts}), io.BytesIO()
+        with (pa.ipc.new_stream if suffix == "arrow" else pa.ipc.new_file)(
+            sink, table.schema
+        ) as out:
+            out.write_table(table, 25)
+        return sink.getvalue()
     if suffix == "parquet":
         return parquet_bytes(texts, group_rows=20)
     if suffix == "jsonl":

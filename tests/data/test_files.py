@@ -40,7 +40,10 @@ def test_files_as_people_save_them(small_blocks, tmp_path, suffix, saved_as):
     assert digests(files_config(folder), 120) == digests(files_config(clean), 120)
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "jsonl.zst", "csv", "csv.gz", "parquet"])
+@pytest.mark.parametrize(
+    "suffix",
+    ["jsonl", "jsonl.gz", "jsonl.zst", "jsonl.xz", "csv", "csv.gz", "parquet", "arrow", "feather"],
+)
 def test_each_format_gives_its_documents(small_blocks, tmp_path, suffix):
     assert list(documents_at(str(write(tmp_path / f"a.{suffix}", TEXTS)), DataConfig())) == TEXTS
 
@@ -72,8 +75,13 @@ def test_dialects(tmp_path, name, content):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "line 3: broken JSON"),
         ("a.jsonl", b'{"id": 1, "body": "a"}\n', "line 1.*'id', 'body'.*text_field"),
         ("a.jsonl", b'{"text": ["a"]}\n', "line 1.*list, not text"),
-        ("a.jsonl", b'{"text": "\\ud83d"}\n', "line 1.*surrogate"),
-        ("a.jsonl.zst", file_bytes("a.jsonl.zst", TEXTS)[:-9], "Truncated"),
+        ("a.jsonl.zst", file_bytes("a.jsonl.zst", TEXTS)[:-9], "ended before"),
+        ("a.jsonl.xz", file_bytes("a.jsonl.xz", TEXTS)[:-9], "ended before"),
+        ("a.arrow", file_bytes("a.arrow", TEXTS)[:-99], "Expected to be able to read"),
+        ("a.jsonl", b'{"text": [5, 6]}\n', "token ids.*numpy.save"),
+        ("a.tar.gz", file_bytes("a.txt.gz", TEXTS), "archive: unpack"),
+        ("a.pt", b"PK\x03\x04", "numpy.save"),
+        ("a.bin", b"PK\x03\x04" * 99, "torch.save"),
         ("a.jsonl.gz", file_bytes("a.jsonl.gz", TEXTS)[:-99], "Truncated"),
         ("a.csv", b"id;body\n1;a\n", "line 1.*'id', 'body'"),
         ("a.csv", b"id,text\n1,a\n2,b, c\n", "line 3.*3 fields"),
@@ -165,8 +173,8 @@ def test_a_token_file_cut_short_just_after_its_check_is_refused(tmp_path, monkey
         take(files_config(path), 1)
 
 
-def test_the_standard_library_holds_out_whole_files():
-    config = DataConfig(seq_len=16)
+def test_order_1_holds_out_whole_files_of_the_standard_library():
+    config = DataConfig(seq_len=16, order=1)
     files = find_splits(config)["train"]
     assert len(files) > 300
     assert not [file for file in files if "site-packages" in file.name]

@@ -2,7 +2,10 @@ import os
 import subprocess
 import sys
 import threading
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -121,7 +124,7 @@ def test_resume_keeps_the_revision_and_fetches_no_finished_file(stand_in, tmp_pa
     assert not stand_in.requests
     resumed = digests(cold(tmp_path), 3, pin=pin, position=reference[step].position)
     assert resumed == [batch.digest for batch in reference[step + 1 : step + 4]]
-    assert len({request.file for request in stand_in.downloads()}) <= 12  # Four are held out from.
+    assert len({request.file for request in stand_in.downloads()}) <= 12  # Some are held out from.
     assert pin_corpus(CONFIG, BYTES)["revision"] != pin["revision"]
 
 
@@ -152,7 +155,47 @@ def test_a_lasting_fault_comes_after_the_batches_before_it(stand_in, status, err
         module.next_batch()
         with pytest.raises(error, match=f"HTTP {status}"):
             list(module.train_dataloader())
-    assert (len(stand_in.requests) > 1) == (status == 503)
+    repeats = Counter((request.file, request.start) for request in list(stand_in.requests))
+    assert (max(repeats.values()) > 1) == (status == 503)
+
+
+def test_many_requests_are_under_way_at_once(stand_in):
+    stand_in.publish("acme/text", shards(8))
+    pin, together = pin_corpus(CONFIG, BYTES), threading.Barrier(3)
+    met = []
+
+    def wait_for_others(request):
+        if not met:
+            with suppress(threading.BrokenBarrierError):
+                met.append(together.wait(5))
+                together.abort()
+
+    stand_in.fault = wait_for_others
+    take(CONFIG, 1, pin=pin)
+    assert met
+
+
+def test_the_hub_is_asked_once_for_a_file_until_the_cdns_address_expires(stand_in, monkeypatch):
+    commit = stand_in.publish("acme/text", {"file": (content := os.urandom(100))})
+    stand_in.redirects, stand_in.token = True, "hf_stand_in"
+    monkeypatch.setenv("HF_TOKEN", stand_in.token)
+    url, downloader = hub.file_url("acme/text", commit, "file"), hub.Downloader(0, Stop())
+    assert b"".join(downloader.read(url, n, n + 25) for n in (0, 25, 50)) == content[:75]
+    stand_in.fail(403)
+    assert downloader.read(url, 75, 100) == content[75:]
+    assert [r.at_cdn for r in stand_in.requests] == [False, *[True] * 4, False, True]
+    assert [r.has_token for r in stand_in.requests] == [not r.at_cdn for r in stand_in.requests]
+
+
+def test_requests_to_the_hub_itself_keep_to_its_rate(stand_in, monkeypatch):
+    monkeypatch.setattr(hub, "MOST_REQUESTS", 3)
+    monkeypatch.setattr(hub, "IN_SECONDS", 0.4)
+    commit = stand_in.publish("acme/text", {"file": b"0123456789"})
+    url, downloader = hub.file_url("acme/text", commit, "file"), hub.Downloader(0, Stop())
+    start = time.monotonic()
+    for offset in range(7):
+        downloader.read(url, offset, offset + 1)
+    assert time.monotonic() - start > 0.8
 
 
 def test_a_gated_dataset_needs_the_token(stand_in, monkeypatch):
@@ -252,7 +295,7 @@ from baton.config.schema import DataConfig
 from baton.data.stream import Stop, Stream
 from baton.data.tokenizer import load_tokenizer
 stop = Stop()
-stop.spawn(Stream({CONFIG}, 0, load_tokenizer("bytes"), {pin}, stop).validation_tokens)
+stop.spawn(Stream({CONFIG}, load_tokenizer("bytes"), {pin}, stop).validation_tokens)
 input()
 """
     env = os.environ | stand_in.environment(tmp_path)

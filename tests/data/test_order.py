@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from baton.data.blocks import Block
 from baton.data.documents import documents, documents_at
-from baton.data.order import permutation
+from baton.data.shuffles import permutation
 from baton.errors import InputError
 from tests.data.corpora import digests, files_config, make_texts, opened, take, write
 
@@ -28,6 +28,9 @@ suffixes = st.sampled_from(["txt", "jsonl", "jsonl.gz", "jsonl.zst", "csv", "par
 layouts = st.lists(st.tuples(suffixes, st.integers(8, 60)), min_size=1, max_size=6)
 
 
+ORDER_2 = []
+
+
 def write_corpus(tmp_path, layout):
     folder = Path(tempfile.mkdtemp(dir=tmp_path))
     for index, (suffix, count) in enumerate(layout):
@@ -37,8 +40,8 @@ def write_corpus(tmp_path, layout):
 
 @quick
 @given(layouts, st.integers(0, 2**62), st.integers(2, 6))
-def test_ranks_and_the_cache_do_not_change_a_batch(small_blocks, tmp_path, layout, seed, world):
-    config = files_config(write_corpus(tmp_path, layout))
+def test_ranks_and_the_cache_do_not_change_a_batch(any_order, tmp_path, layout, seed, world):
+    config = files_config(write_corpus(tmp_path, layout), order=any_order)
     alone = take(config, 60, seed=seed)
     cold = replace(config, cache_dir=tempfile.mkdtemp(dir=tmp_path), micro_batch_size=1)
     with ThreadPoolExecutor(world) as pool:
@@ -54,10 +57,8 @@ def test_ranks_and_the_cache_do_not_change_a_batch(small_blocks, tmp_path, layou
 
 @quick
 @given(layouts, st.integers(0, 150), st.integers(8, 60))
-def test_a_position_resumes_exactly_even_with_no_cache(
-    small_blocks, tmp_path, layout, step, length
-):
-    config = files_config(write_corpus(tmp_path, layout), seq_len=length)
+def test_a_position_resumes_exactly_even_with_no_cache(any_order, tmp_path, layout, step, length):
+    config = files_config(write_corpus(tmp_path, layout), seq_len=length, order=any_order)
     reference = take(config, step + 30)
     position = json.loads(json.dumps(reference[step].position))
     resumed = take(replace(config, cache_dir=tempfile.mkdtemp(dir=tmp_path)), 29, position=position)
@@ -68,12 +69,12 @@ def test_a_position_resumes_exactly_even_with_no_cache(
 
 @quick
 @given(layouts, st.integers(0, 100))
-def test_an_epoch_and_validation_share_out_the_text(small_blocks, tmp_path, layout, seed):
-    config = files_config(write_corpus(tmp_path, layout), seq_len=1, batch_size=1)
+def test_an_epoch_and_validation_share_out_the_text(any_order, tmp_path, layout, seed):
+    config = files_config(write_corpus(tmp_path, layout), seq_len=1, batch_size=1, order=any_order)
     with opened(config, seed=seed) as module:
         seen = Counter()
-        for window in module._open().order.windows(None):
-            if window.start.epoch == 1:
+        for window in module._open()[""].windows(seed, None):
+            if window.epoch == 1:
                 break
             seen.update(window.sequences[:, 1].tolist())
         held_out = "".join(documents(config, module.tokenizer, module.pin, "validation"))
@@ -86,11 +87,12 @@ def test_an_epoch_and_validation_share_out_the_text(small_blocks, tmp_path, layo
 
 @quick
 @given(st.integers(1, 23), st.integers(1, 7), st.integers(0, 100))
-def test_each_token_is_a_target_once_an_epoch(small_blocks, tmp_path, seq_len, batch_size, seed):
+def test_each_token_is_a_target_once_an_epoch(any_order, tmp_path, seq_len, batch_size, seed):
     ids = np.arange(2500, dtype=np.uint16) % 250
     path = write(tmp_path / "ids.bin", ids.tobytes())
     other = write(tmp_path / "val.bin", ids[:50].tobytes())
     config = files_config(path, val_path=str(other), seq_len=seq_len, batch_size=batch_size)
+    config.order = any_order
     batches = take(config, 3 * 2500 // (seq_len * batch_size) + 1, seed=seed)
     rows = torch.cat([batch.tokens for batch in batches])[: 3 * 2500 // seq_len, 1:]
     missing = 30 - torch.bincount(rows.flatten(), minlength=250)
@@ -133,18 +135,34 @@ def test_ranks_tokenize_each_block_once_between_them(small_blocks, tmp_path, mon
     assert len(done) == len(set(done)) > 50
 
 
-def test_the_order_is_a_stored_format(tmp_path):
-    """If this fails, old checkpoints would resume on other batches: raise `FORMAT_VERSION`."""
+def test_the_orders_are_stored_formats(tmp_path, monkeypatch):
+    """If this fails, old checkpoints would resume on other batches: add an order instead."""
     for index, suffix in enumerate(["txt", "jsonl", "csv", "jsonl.gz", "md"]):
         write(tmp_path / f"{index}.{suffix}", [f"{index} {n} " * 40 for n in range(2500)])
-    batches = take(files_config(tmp_path, seq_len=1000, batch_size=100), 60, seed=7)
+
+    def some_batches(**keys):
+        config = files_config(tmp_path, seq_len=1000, batch_size=100, **keys)
+        return [(b.epoch, b.digest) for b in take(config, 60, seed=7)[::19]]
+
     assert permutation(8, 7, "blocks").tolist() == [6, 4, 2, 5, 0, 3, 7, 1]
-    assert [(b.epoch, b.digest) for b in batches[::19]] == [
+    assert some_batches(order=1) == [
         (0, "81a80a461e099b36"),
         (0, "a54cc5462616e58a"),
         (1, "3e821275789f1065"),
         (1, "236b876ec46e71d9"),
     ]
+    assert some_batches() == some_batches(order=2) == ORDER_2
+
+
+def test_a_position_of_order_1_needs_no_pin(small_blocks, tmp_path):
+    """As a script's own Trainer stored it with release 1."""
+    config = files_config(write_corpus(tmp_path, [("jsonl", 60), ("txt", 30)]))
+    first, *rest = take(replace(config, order=1), 40)[10:]
+    expected = [batch.digest for batch in rest]
+    assert digests(config, 29, position=first.position) == expected
+    with opened(config) as module:
+        module.load_state_dict({"position": first.position})
+        assert [module.next_batch().digest for _ in rest] == expected
 
 
 def test_a_corpus_too_small_for_a_batch_is_refused(tmp_path):

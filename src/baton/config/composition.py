@@ -16,7 +16,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from baton.config import trainer_arguments
-from baton.config.schema import SWAPPABLE, Config, TrainerConfig
+from baton.config.schema import SWAPPABLE, Config, SourceConfig, TrainerConfig
+
+_ADDS_TO_SOURCE = re.compile(r"\++datamodule\.mixture\.([\w-]+)\.")
 
 
 class _Loader(ConfigLoaderImpl):
@@ -31,13 +33,20 @@ class _Loader(ConfigLoaderImpl):
                 keys |= {f"{key}.{name}" for name in value}
         self._own = {section for section in SWAPPABLE if f"{section}._target_" in keys}
         self._trainer_arguments: set[str] = set()
+        self._new_sources = {found[1] for found in map(_ADDS_TO_SOURCE.match, overrides) if found}
 
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
         for default in defaults:
             config = super()._load_single_config(default, repo).config
             self._own |= {section for section in SWAPPABLE if "_target_" in _keys(config, section)}
             self._trainer_arguments |= _keys(config, "trainer") & {*trainer_arguments.NAMES}
-        return super()._compose_config_from_defaults_list(defaults, repo)
+        composed = super()._compose_config_from_defaults_list(defaults, repo)
+        if "mixture" in _keys(
+            composed, "datamodule"
+        ):  # OmegaConf cannot make one from a dotted key
+            for name in sorted(self._new_sources - {*composed.datamodule.mixture}):
+                composed.datamodule.mixture[name] = SourceConfig()
+        return composed
 
     def _load_single_config(self, default: Any, repo: Any) -> Any:
         loaded = super()._load_single_config(default, repo)
@@ -105,6 +114,8 @@ _stock_load = ConfigLoaderImpl._load_configuration_impl
 def _load(
     stock: ConfigLoaderImpl, config_name: Any, overrides: list[str], *args: Any, **kwargs: Any
 ) -> DictConfig:
+    # A source's keys all exist from its first on, where a single plus would be refused.
+    overrides = [f"++{o.lstrip('+')}" if _ADDS_TO_SOURCE.match(o) else o for o in overrides]
     composed = _stock_load(_Loader(stock, overrides), config_name, overrides, *args, **kwargs)
     _take_run_dir(composed)
     return composed

@@ -128,6 +128,8 @@ def explain(error: OmegaConfBaseException) -> str:
 def unknown_key(name: str) -> str:
     if name == "experiment":
         return "an experiment's YAML must begin with the line `# @package _global_`."
+    if name.startswith("datamodule.phases"):
+        return "Each of datamodule.phases has only the keys from_step and weights."
     if hint := _LIGHTNING_HABITS.get(name.split(".")[-1]):
         return f"{name} is not a config key. {hint}"
     if name.removeprefix("trainer.") in trainer_arguments.NAMES and "." in name:

@@ -49,13 +49,13 @@ class Block:
                 arrays += [ids, end] if piece.ends_document else [ids]
         return np.concatenate(arrays, dtype=dtype, casting="unsafe")
 
-    def hold_out(self, least: int, most: int) -> tuple["Block", "Block"]:
+    def hold_out(self, least: int, most: int, address: tuple[int, ...]) -> tuple["Block", "Block"]:
         """Split into (training, validation): whole documents from all over it, if they fit."""
         if least >= self.chars:
             return Block([]), Block(self.documents)
         lengths = [len(text) for text in self.documents[: len(self.documents) - self.unfinished]]
         held, chars = set(), 0
-        for index in spread(len(lengths), "held-out").tolist():
+        for index in spread(len(lengths), "held-out", *address).tolist():
             if chars < least and 0 < lengths[index] <= most - chars:
                 held.add(index)
                 chars += lengths[index]

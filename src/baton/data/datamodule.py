@@ -19,11 +19,10 @@ from baton.data.blocks import Tokens
 from baton.data.corpus import Pin, naming, pin_corpus
 from baton.data.mixture import GlobalBatch
 from baton.data.packing import BEGINS
-from baton.data.source import side_by_side
 from baton.data.stream import Stream, lookahead_batches, open_streams
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
-from baton.threads import Stop
+from baton.threads import Stop, side_by_side
 
 log = logging.getLogger(__name__)
 
@@ -153,14 +152,14 @@ class TextDataModule(LightningDataModule):
             batches = mixture.batches(
                 self.config, lambda name, at: streams[name].sequences(self.seed, at), self.position
             )
+            surveys = self._stop.spawn(lambda: self._introduce(streams))
             if not self._validation.done():
                 self._validation.set_result(_validation_tokens(streams))
         except Exception as error:
             if not self._validation.done():
                 self._validation.set_exception(error)
             raise
-        if self.rank == 0 and self.pin["version"] > 1:
-            self._introduce(streams)
+        surveys.result()
         for batch in batches:
             for stream in streams.values():
                 stream.downloader.started = True
@@ -176,11 +175,12 @@ class TextDataModule(LightningDataModule):
                     break
 
     def _introduce(self, streams: dict[str, Stream]) -> None:
-        for name, stream in streams.items():
+        for name, stream in streams.items() if self.rank == 0 and self.pin["version"] > 1 else ():
             size = None
             if stream.is_trained_on and (name or self.position is None):
-                size = stream.survey().tokens
-                stream.mention_narrow_order()
+                with naming(name):
+                    size = stream.survey().tokens
+                    stream.mention_narrow_order()
             if name:
                 log.info(
                     "%s: %s.", name, mixture.describe(self.config, self._max_steps, name, size)

@@ -160,7 +160,7 @@ def _mention_unread(path: str, files: list[File], unread: list[Path]) -> None:
     if files and unread:
         size = sum(file.stat().st_size for file in refused if file.exists())
         level = logging.WARNING if size > sum(file.size for file in files) else logging.INFO
-        example = why or unread[0].name
+        example = why if level == logging.WARNING else unread[0].name
         say_once(
             level, f"{path}: passed over {len(unread)} files of other types, such as {example}."
         )

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 from baton.data.blocks import BLOCK_CHARS
 from baton.data.shuffles import spread, spread_fractions
-from baton.data.source import Address, Source, locate, side_by_side
+from baton.data.source import Address, Source, locate
+from baton.threads import side_by_side
 
 WINDOW_CHARS = 64 * BLOCK_CHARS
 FEWEST_LANES, MOST_LANES = 8, 64

@@ -1,17 +1,15 @@
 """What an order needs of a corpus, be it text or tokens, and ways to find a place in one."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from baton.data.blocks import Tokens
 from baton.data.notes import Tally
+from baton.threads import side_by_side
 
-A = TypeVar("A")
-T = TypeVar("T")
 Address = tuple[int, int, int]  # unit, part, block
 # The least and the most characters that validation takes of a block, for those that give any.
 HeldOut = dict[Address, tuple[int, int]]
@@ -38,13 +36,6 @@ class Source(Protocol):
     def tokens(self, addresses: list[Address]) -> list[Tokens]: ...
     def held_out_tokens(self) -> Iterator[Tokens]: ...
     def remember(self, key: str, make: Callable[[], bytes]) -> bytes: ...
-
-
-def side_by_side(work: Callable[[A], T], items: Iterable[A], threads: int) -> list[T]:
-    if len(items := list(items)) < 2 or threads < 2:
-        return list(map(work, items))
-    with ThreadPoolExecutor(threads, "baton-data") as pool:
-        return list(pool.map(work, items))
 
 
 def front_to_back(source: Source, start: Address = (0, 0, 0)) -> Iterator[Address]:

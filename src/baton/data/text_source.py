@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
@@ -21,12 +21,12 @@ from baton.data.source import MOST_UNITS_AT_ONCE, Address, HeldOut, front_to_bac
 from baton.data.tokenizer import Tokenizer
 from baton.errors import BatonError
 from baton.hub import Downloader
-from baton.threads import Stop
+from baton.threads import Stop, side_by_side
 
 # How long another process may hold a claim before this one does the work as well.
 TOKENIZING_PATIENCE = 20.0
 READING_PATIENCE = 120.0
-SLOW_ROW_GROUP_BYTES = 8 << 20  # A larger one would take too long to download at the start.
+SLOW_PART_BYTES = 8 << 20  # A larger one would take too long to download at the start.
 
 
 class TextSource:
@@ -83,9 +83,7 @@ class TextSource:
 
     def is_slow_to_scan(self, unit: int, part: int) -> bool:
         """Of a local copy too, so that it gives the Hub's batches."""
-        return self.is_dataset and (
-            not self.parts.is_parquet(unit) or self.part_sizes(unit)[part] > SLOW_ROW_GROUP_BYTES
-        )
+        return self.is_dataset and self.part_sizes(unit)[part] > SLOW_PART_BYTES
 
     def finish_part(self, unit: int, part: int) -> None:
         index = self._scanned(unit, part)
@@ -96,20 +94,13 @@ class TextSource:
         keys = [self._token_key(address) for address in addresses]
         found = [self.cache.get(key) for key in keys]
         deadline = time.monotonic() + TOKENIZING_PATIENCE
+
+        def attempt(index: int) -> None:
+            encode, insist = partial(self._encode, addresses[index]), time.monotonic() > deadline
+            found[index] = self._try_making(keys[index], encode, insist)
+
         while missing := [index for index, data in enumerate(found) if data is None]:
-            insist = time.monotonic() > deadline
-            with ThreadPoolExecutor(self._threads) as pool:
-                attempts = {
-                    index: pool.submit(
-                        self._try_making,
-                        keys[index],
-                        partial(self._encode, addresses[index]),
-                        insist,
-                    )
-                    for index in missing
-                }
-            for index, attempt in attempts.items():
-                found[index] = attempt.result()
+            side_by_side(attempt, missing, self._threads)
             if None in found:
                 self._stop.sleep(0.1)  # About a block's time. Asking more often only costs.
         return [np.frombuffer(data or b"", token_dtype(self._tokenizer)) for data in found]
@@ -138,7 +129,7 @@ class TextSource:
         return f"kept/{held[address]}" if address else f"held-out/{fingerprint([*held.items()])}"
 
     def divide(self, address: Address) -> tuple[Block, Block]:
-        return self.text(address).hold_out(*self.held_out()[address])
+        return self.text(address).hold_out(*self.held_out()[address], address)
 
     def _token_key(self, address: Address) -> str:
         kind = self.held_out_key(address) if address in self.held_out() else "tokens"

@@ -118,7 +118,7 @@ def _warn_of_own_vocabulary(file: File, config: DataConfig) -> None:
     if not Path(config.tokenizer).is_absolute() and side_file.exists():
         say_once(
             logging.WARNING,
-            f"By {side_file}, these are nanoGPT's own character ids, and not those of the tokenizer "
+            f"By {side_file}, these are nanoGPT's character ids, and not those of the tokenizer "
             f"{config.tokenizer}: prompts and samples will be garbled. Train on the text instead, "
             "as with datamodule.path=input.txt.",
         )

@@ -41,7 +41,8 @@ class Need:
     @property
     def share_of_corpus(self) -> float:
         """For one seed."""
-        return min(1, max(self.tokens.values()) / max(1, self.stream.survey().tokens))
+        with naming(self.stream.name):
+            return min(1, max(self.tokens.values()) / max(1, self.stream.survey().tokens))
 
     def missing_bytes(self) -> int:
         """An estimate of what the cache has yet to take."""
