@@ -43,9 +43,7 @@ def main() -> None:
     arguments = parser.parse_args()
     texts = [text for group in row_groups(arguments.megabytes) for text in group]
     tokens = 0.75e6 * arguments.megabytes
-    print(
-        "| Dataset | M tokens/s, start included | First batch, s | Requests to the Hub | To the CDN |"
-    )
+    print("| Dataset | M tokens/s | First batch, s | Requests to the Hub | To the CDN |")
     print("|---|---|---|---|---|")
     with HubStandIn() as hub, tempfile.TemporaryDirectory() as folder:
         os.environ.update(hub.environment(Path(folder)))

@@ -48,8 +48,8 @@ def side_by_side(work: Callable[[A], T], items: Iterable[A], threads: int) -> li
 
     workers = [_in_background(serve) for _ in range(min(threads, len(todo)))]
     with _spawned_lock:
-        if stop := _spawned.get(threading.current_thread()):
-            _spawned.update({thread: stop for thread, _ in workers})
+        stop = _spawned.get(threading.current_thread()) or Stop()
+        _spawned.update({thread: stop for thread, _ in workers})
     try:
         for worker in wait([future for _, future in workers], return_when=FIRST_EXCEPTION).done:
             worker.result()

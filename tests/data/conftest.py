@@ -33,7 +33,7 @@ def small_blocks(monkeypatch: pytest.MonkeyPatch) -> None:
     """Gives a few kilobytes of text the many blocks, parts and windows of a large corpus."""
     for module in (blocks, order_1):
         monkeypatch.setattr(module, "BLOCK_CHARS", 400)
-    monkeypatch.setattr(order, "WINDOW_CHARS", 8 * 400)
+    monkeypatch.setattr(order, "WINDOW_BLOCKS", 8)
     monkeypatch.setattr(order, "MOST_LANES", 4)
     monkeypatch.setattr(held_out, "PLACES", 4)
     monkeypatch.setattr(text_source, "SLOW_PART_BYTES", 5000)

@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from baton.data import parts
 from baton.data.blocks import Block
 from baton.data.documents import documents, documents_at
 from baton.data.shuffles import permutation
@@ -26,9 +27,6 @@ quick = settings(
 )
 suffixes = st.sampled_from(["txt", "jsonl", "jsonl.gz", "jsonl.zst", "csv", "parquet"])
 layouts = st.lists(st.tuples(suffixes, st.integers(8, 60)), min_size=1, max_size=6)
-
-
-ORDER_2 = []
 
 
 def write_corpus(tmp_path, layout):
@@ -135,7 +133,7 @@ def test_ranks_tokenize_each_block_once_between_them(small_blocks, tmp_path, mon
     assert len(done) == len(set(done)) > 50
 
 
-def test_the_orders_are_stored_formats(tmp_path, monkeypatch):
+def test_the_orders_are_stored_formats(tmp_path):
     """If this fails, old checkpoints would resume on other batches: add an order instead."""
     for index, suffix in enumerate(["txt", "jsonl", "csv", "jsonl.gz", "md"]):
         write(tmp_path / f"{index}.{suffix}", [f"{index} {n} " * 40 for n in range(2500)])
@@ -151,7 +149,32 @@ def test_the_orders_are_stored_formats(tmp_path, monkeypatch):
         (1, "3e821275789f1065"),
         (1, "236b876ec46e71d9"),
     ]
-    assert some_batches() == some_batches(order=2) == ORDER_2
+    assert (
+        some_batches()
+        == some_batches(order=2)
+        == [
+            (0, "e2cd18c780d0ed40"),
+            (0, "24f5ae608273c913"),
+            (1, "87bf08c3c2d183a5"),
+            (1, "a114a51894722f1d"),
+        ]
+    )
+
+
+def test_so_is_order_2_where_the_corpus_is_large(tmp_path, monkeypatch):
+    """Lanes of several files, shares of a large one, bundles, and several windows."""
+    monkeypatch.setattr(parts, "SMALL_CORPUS_BYTES", 0)
+    for index in range(400):
+        write(tmp_path / f"small/{index}.txt", [f"{index} {n} " * 40 for n in range(10)])
+    for index, count in enumerate([40_000, 4000, 4000]):
+        write(tmp_path / f"{index}.jsonl", [f"{index} {n} " * 40 for n in range(count)])
+    config = files_config(tmp_path, seq_len=1000, batch_size=1000, open_files=4)
+    assert [batch.digest for batch in take(config, 25, seed=7)[::8]] == [
+        "1262a666967fe50c",
+        "46226c842e448128",
+        "8bc3f3b7cbe78e60",
+        "281a1756b3a9a95c",
+    ]
 
 
 def test_a_position_of_order_1_needs_no_pin(small_blocks, tmp_path):

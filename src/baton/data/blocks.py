@@ -43,7 +43,7 @@ class Block:
             p for text, end in zip(self.documents, ends, strict=False) for p in _slices(text, end)
         )
         arrays, end = [np.empty(0, dtype)], np.array([tokenizer.eos_id], dtype)
-        for batch in _batches(pieces):
+        for batch in _batches(pieces, BLOCK_CHARS):
             encoded = tokenizer.encode_arrays([piece.text for piece in batch])
             for piece, ids in zip(batch, encoded, strict=True):
                 arrays += [ids, end] if piece.ends_document else [ids]
@@ -88,13 +88,18 @@ def _cut_out(text: str, chars: int) -> tuple[str, list[str]]:
     return "".join([*kept, text[end:]]), [passage for passage in passages if passage]
 
 
+def block_size(order: int | None) -> int:
+    """Order 2 cuts text finer, since its first step waits for many blocks to be tokenized."""
+    return BLOCK_CHARS if order == 1 else BLOCK_CHARS // 2
+
+
 def token_dtype(tokenizer: Tokenizer) -> np.dtype[np.unsignedinteger]:
     return np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
 
 
-def cut_blocks(pieces: Iterable[Piece]) -> Iterator[Block]:
+def cut_blocks(pieces: Iterable[Piece], size: int) -> Iterator[Block]:
     """Blocks by length of decoded text. It never reads a piece ahead, so bookmarks hold."""
-    for batch in _batches(pieces):
+    for batch in _batches(pieces, size):
         documents: list[list[str]] = [[]]
         for piece in batch:
             documents[-1].append(piece.text)
@@ -103,11 +108,11 @@ def cut_blocks(pieces: Iterable[Piece]) -> Iterator[Block]:
         yield Block(["".join(texts) for texts in documents if texts], bool(documents[-1]))
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+def _batches(pieces: Iterable[Piece], size: int) -> Iterator[list[Piece]]:
     batch, chars = [], 0
     for piece in pieces:
         batch.append(piece)
-        if (chars := chars + len(piece.text)) >= BLOCK_CHARS:
+        if (chars := chars + len(piece.text)) >= size:
             yield batch
             batch, chars = [], 0
     if batch:

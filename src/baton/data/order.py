@@ -11,15 +11,14 @@ import heapq
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
-from baton.data.blocks import BLOCK_CHARS
 from baton.data.shuffles import spread, spread_fractions
 from baton.data.source import Address, Source, locate
 from baton.threads import side_by_side
 
-WINDOW_CHARS = 64 * BLOCK_CHARS
+WINDOW_BLOCKS = 64
 FEWEST_LANES, MOST_LANES = 8, 64
 OPEN_CHARS = 1 << 30  # What the lanes' first parts may hold, since each is scanned at the start.
 _AHEAD = 2  # Blocks that a lane looks ahead, so that many lanes open their next parts together.
@@ -73,11 +72,11 @@ class Order:
         phases = spread_fractions(len(lanes), self._seed, "phases", epoch)
         walks = [self._walk(lane, epoch, phases[lane], places[lane]) for lane in lanes]
         queue = _merge(walks, self._source.width)
-        due = next(queue, None)
+        due, room = next(queue, None), WINDOW_BLOCKS * self._source.block_size
         while True:
             addresses, chars, began = [], 0, due.time if due else 0.0
             # A short last window would be a poor sample, so the one before it takes its blocks.
-            for most in (WINDOW_CHARS, WINDOW_CHARS * 7 // 4):
+            for most in (room, 3 * room):
                 while due and chars < most:
                     addresses.append(due.address)
                     places[due.lane], chars = due.after, chars + due.chars
@@ -88,14 +87,18 @@ class Order:
             if due is None:
                 return
 
-    def parts_before(self, time: float) -> Iterator[tuple[int, int, float]]:
+    def parts_before(self, time: float) -> list[tuple[int, int, float]]:
         """The parts that the first epoch has entered by then, and how much of each it has read."""
-        for lane in range(len(self.lanes)):
-            clock = 0.0
+
+        def in_lane(lane: int) -> list[tuple[int, int, float]]:
+            clock, parts = 0.0, []
             for stretch in self._stretches(lane, 0, 0, 0):
-                yield stretch.unit, stretch.part, min(1, (time - clock) / (stretch.time or 1e-12))
+                parts.append((stretch.unit, stretch.part, min(1, (time - clock) / stretch.time)))
                 if (clock := clock + stretch.time) >= time:
                     break
+            return parts
+
+        return [*chain(*side_by_side(in_lane, range(len(self.lanes)), self._source.width))]
 
     def blocks(
         self, unit: int, part: int, epoch: int, taken: int = 0

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from baton.data.parquet import ParquetText
 
 FILES_A_BUNDLE = 64
-MANY_FILES, SMALL_FILE_BYTES = 256, 1 << 20
+SMALL_FILE_BYTES = 1 << 20
 # A smaller corpus is scanned whole, so its order does not depend on how its files were saved.
 SMALL_CORPUS_BYTES = 256 << 20
 SPAN_BYTES = 4 << 20
@@ -40,12 +40,10 @@ class Parts:
     ) -> None:
         self._config, self._downloader, self._remember = config, downloader, remember
         self.parquet = lru_cache(maxsize=512)(self._open_parquet)
-        # A dataset of the Hub has the same parts in either order, and in a local copy.
-        self.is_as_in_order_1 = config.order == 1 or config.source == "huggingface"
-        self.is_small = (
-            not self.is_as_in_order_1 and sum(map(_text_bytes, files)) <= SMALL_CORPUS_BYTES
-        )
-        self._has_many = len(files) > MANY_FILES
+        # The Hub's files are not read in order to size them, and a local copy is treated alike.
+        self._goes_by_format = config.order == 1 or config.source == "huggingface"
+        total = sum(map(_text_bytes, files))
+        self.is_small = not self._goes_by_format and total <= SMALL_CORPUS_BYTES
         small = [f for f in files if self._is_bundled(f)]
         bundles = max(1, len(small) // FILES_A_BUNDLE) if small else 0
         self.units = [small[index::bundles] for index in range(bundles)]
@@ -69,7 +67,7 @@ class Parts:
         """Whether it may have several parts. This opens no file."""
         [file, *more] = self.units[unit]
         is_large = (
-            not (more or self.is_as_in_order_1 or self.is_small) and file.size >= 2 * SPAN_BYTES
+            not (more or self._goes_by_format or self.is_small) and file.size >= 2 * SPAN_BYTES
         )
         return self.is_parquet(unit) or (is_large and self.takes_bookmarks(unit))
 
@@ -119,9 +117,9 @@ class Parts:
     def _is_bundled(self, file: File) -> bool:
         if self._config.rows != "documents" or file.format == "parquet":
             return False
-        if self.is_as_in_order_1 or (self.is_small and file.format == "text"):
+        if self._goes_by_format:
             return file.format == "text"
-        return self._has_many and file.size < SMALL_FILE_BYTES
+        return self.is_small or file.size < SMALL_FILE_BYTES
 
     def _count_spans(self, unit: int) -> int:
         if not self.may_divide(unit) or self._config.encoding:

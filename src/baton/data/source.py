@@ -22,6 +22,7 @@ class Source(Protocol):
 
     units: int
     unit_sizes: Sequence[int]
+    block_size: int  # What most blocks hold.
     is_small: bool  # It can be scanned whole before the first step.
     width: int  # How many parts are worth opening at one time.
     tally: Tally

@@ -11,7 +11,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from baton.config.schema import DataConfig
-from baton.data.blocks import Block, Tokens, cut_blocks, token_dtype
+from baton.data.blocks import Block, Tokens, block_size, cut_blocks, token_dtype
 from baton.data.cache import Cache, cache_root, fingerprint
 from baton.data.corpus import Split
 from baton.data.notes import Tally
@@ -49,11 +49,11 @@ class TextSource:
         self.parts = parts = Parts(split.files, config, downloader, self.remember)
         reading = [config.text_field, config.rows, config.encoding, config.delimiter]
         reading += [config.separator] if config.separator else []
-        name = fingerprint(1 if parts.is_as_in_order_1 else 2, split.digest, config.source, reading)
+        name = fingerprint(config.order, split.digest, config.source, reading)
         self.cache = Cache(cache_root(config), name)
         self._indexes: dict[tuple[int, int], dict[str, Any]] = {}
         self._scans: dict[tuple[int, int], Future[None]] = {}
-        self.units = len(parts.units)
+        self.units, self.block_size = len(parts.units), block_size(config.order)
         self.unit_sizes: Sequence[int] = [parts.unit_size(unit) for unit in range(self.units)]
         self.is_small = parts.is_small and self.units <= MOST_UNITS_AT_ONCE
         self.is_dataset = config.source == "huggingface"
@@ -146,7 +146,7 @@ class TextSource:
             return copy
         self._check_unchanged(unit)
         start = Bookmark(*self._scanned(unit, part)["bookmarks"][block])
-        return next(cut_blocks(filter(None, self.parts.reader(unit, part, start))))
+        return next(cut_blocks(filter(None, self.parts.reader(unit, part, start)), self.block_size))
 
     def _copy(self, address: Address) -> Block | None:
         data = self.cache.get(f"text/{address}")
@@ -211,7 +211,8 @@ class TextSource:
             self.parts.reader(unit, part, Bookmark()) if self.parts.takes_bookmarks(unit) else None
         )
         compressor = zstandard.ZstdCompressor(level=-1)
-        for number, block in enumerate(cut_blocks(texts(reader or self.parts.pieces(unit, part)))):
+        pieces = texts(reader or self.parts.pieces(unit, part))
+        for number, block in enumerate(cut_blocks(pieces, self.block_size)):
             self._stop.check()
             index["chars"].append(block.chars)
             if reader:

@@ -26,6 +26,7 @@ class TokenSource:
         self._layouts = [read_layout(file, config, tokenizer) for file in files]
         self.units, self.width, self.tally = len(files), 1, Tally()
         self.unit_sizes: Sequence[int] = [each.length * CHARS_A_TOKEN for each in self._layouts]
+        self.block_size = BLOCK_TOKENS * CHARS_A_TOKEN
         self.is_small = self.units <= MOST_UNITS_AT_ONCE
         self.held_out: Callable[[], HeldOut] = dict
 

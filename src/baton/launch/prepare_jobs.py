@@ -17,20 +17,25 @@ from typing import Any
 import submitit
 
 from baton.config.schema import Config
-from baton.data.order import WINDOW_CHARS
-from baton.data.source import Address
+from baton.data.corpus import naming
+from baton.data.order import WINDOW_BLOCKS
+from baton.data.source import Address, Source
 from baton.data.text_source import TextSource
 from baton.errors import BatonError, InputError
+from baton.hub import HubUnreachable
 from baton.launch import batch_script, jobs, prepare, resources
 from baton.launch.exits import exit_code
+from baton.progress import progress
 from baton.resilience import slurm
 from baton.runs.directory import as_typed
+from baton.threads import side_by_side
 from baton.training.startup import Startup
 
 log = logging.getLogger(__name__)
 
 CHARS_A_JOB, MOST_JOBS = 64 << 20, 32
 _BLOCKS_AT_ONCE = 32
+_NO_NETWORK = -1
 
 Groups = list[tuple[Startup, list[Config]]]
 
@@ -42,34 +47,31 @@ class Share:
     groups: Groups
     number: int
     of: int
+    is_offline: bool = False
 
     def __call__(self) -> int:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit would wait for the KILL
-        return exit_code(self._work)
+        return _NO_NETWORK if (code := exit_code(self._work)) and self.is_offline else code
 
     def checkpoint(self) -> Any:
         """submitit calls this at the warning before the time limit."""
         return submitit.helpers.DelayedSubmission(self)
 
     def _work(self) -> None:
-        for startup, configs in self.groups:
-            with prepare.needs_of(startup, configs) as needs:
-                for need in filter(_is_shared_out, needs):
-                    need.stream.downloader.started = True
-                    for seed in list(need.tokens)[: 1 if need.share_of_corpus == 1 else None]:
-                        addresses, done = self._addresses(need, seed), 0
-                        while some := list(islice(addresses, _BLOCKS_AT_ONCE)):
-                            done += sum(map(len, need.stream.train.tokens(some)))
-                        log.info("%s tokens of %s are ready.", f"{done:,}", need.stream.config.path)
+        try:
+            for need, seed in _work_items(self.groups):
+                stream, addresses, done = need.stream, self._addresses(need, seed), 0
+                with naming(stream.name):
+                    while some := list(islice(addresses, _BLOCKS_AT_ONCE)):
+                        done += sum(map(len, stream.train.tokens(some)))
+                log.info("%s tokens of %s are ready.", f"{done:,}", stream.config.path)
+        except HubUnreachable:
+            self.is_offline = True
+            raise
 
     def _addresses(self, need: prepare.Need, seed: int) -> Iterator[Address]:
         """Whole parts, so that each is scanned once. If they are few, some blocks of each."""
-        order, place = need.stream.order(seed), need.position or {}
-        so_far = min((lane[0] for lane in place.get("lanes", [])), default=0.0)
-        # The estimate of the corpus may be off, and training makes a window ahead.
-        margin = 2 * WINDOW_CHARS / max(1, need.stream.survey().chars)
-        until = so_far + 1.05 * need.share_of_corpus + margin
-        parts = list(order.parts_before(math.inf if until >= 1 or place.get("epoch") else until))
+        order, parts = need.stream.order(seed), _parts(need, seed)
         by_part = len(parts) >= self.of
         for unit, part, share in parts[self.number :: self.of] if by_part else parts:
             chars = 0
@@ -89,25 +91,59 @@ def submit(configs: Sequence[Config], settings: resources.Settings) -> None:
     for startup, group in groups:
         with prepare.needs_of(startup, group) as needs:
             prepare.check_space(needs)
-            for need in filter(_is_shared_out, needs):
-                chars += need.stream.survey().chars * min(
-                    1, need.share_of_corpus * len(need.tokens)
-                )
-    if chars:
-        count = settings["prepare_jobs"] or min(MOST_JOBS, math.ceil(chars / CHARS_A_JOB))
-        submitted = _submit([Share(groups, n, count) for n in range(count)], configs[0], settings)
-        array = submitted[0].job_id.split("_")[0]
-        print(f"Submitted job {array}, in {count} part(s), to prepare the data.", flush=True)
-        log.info("The first part's log: %s", as_typed(submitted[0].paths.stdout))
-        if not settings["wait"]:
-            log.info("Once they have ended, `baton prepare` without -m adds whatever is missing.")
-            return
-        _wait(submitted)
+            for need in needs:
+                with naming(need.stream.name):
+                    need.stream.validation_tokens()  # which settles what the jobs must leave out
+    for need, _ in _work_items(groups):
+        chars += need.stream.survey().chars * need.share_of_corpus
+    count = settings["prepare_jobs"] or min(MOST_JOBS, math.ceil(chars / CHARS_A_JOB))
+    shares = [Share(groups, number, count) for number in range(count if chars else 0)]
+    if shares and not settings["wait"]:
+        _submit(shares, configs[0], settings)
+        log.info("Once they have ended, `baton prepare` without -m adds whatever is missing.")
+        return
+    if shares and not _wait(_submit(shares, configs[0], settings)):
+        log.info("The nodes cannot reach the Hub. The text is fetched here, for them to tokenize.")
+        _download(groups)
+        _wait(_submit(shares, configs[0], settings))
     prepare.prepare(*configs)  # The jobs went by estimates. This reads exactly as the runs will.
 
 
-def _is_shared_out(need: prepare.Need) -> bool:
-    return need.is_surveyed and isinstance(need.stream.train, TextSource)
+def _work_items(groups: Groups) -> Iterator[tuple[prepare.Need, int]]:
+    """Each text with each seed, or with one where that reads it all."""
+    for startup, configs in groups:
+        with prepare.needs_of(startup, configs) as needs:
+            for need in needs:
+                if need.is_surveyed and isinstance(need.stream.train, TextSource):
+                    for seed in list(need.tokens)[: 1 if need.share_of_corpus == 1 else None]:
+                        yield need, seed
+
+
+def _parts(need: prepare.Need, seed: int) -> list[tuple[int, int, float]]:
+    stream, place = need.stream, need.position or {}
+    so_far = min((lane[0] for lane in place.get("lanes", [])), default=0.0)
+    # The estimate of the corpus may be off, and training makes a window ahead.
+    margin = 2 * WINDOW_BLOCKS * stream.train.block_size / max(1, stream.survey().chars)
+    until = so_far + 1.05 * need.share_of_corpus + margin
+    return stream.order(seed).parts_before(math.inf if until >= 1 or place.get("epoch") else until)
+
+
+def _download(groups: Groups) -> None:
+    """A scan leaves a part's text in the cache."""
+    for need, seed in _work_items(groups):
+        if need.stream.splits["train"].files[0].remote:
+            need.stream.downloader.started = True
+            _scan(need.stream.train, _parts(need, seed))
+
+
+def _scan(source: Source, parts: list[tuple[int, int, float]]) -> None:
+    with progress("Fetching", len(parts), "parts") as advance:
+
+        def scan(part: tuple[int, int, float]) -> None:
+            source.block_sizes(*part[:2])
+            advance(1)
+
+        side_by_side(scan, parts, source.width)
 
 
 def _submit(shares: list[Share], config: Config, settings: resources.Settings) -> list[Any]:
@@ -126,12 +162,17 @@ def _submit(shares: list[Share], config: Config, settings: resources.Settings) -
     slurm.forget_enclosing_job()
     try:
         with redirect_stderr(io.StringIO()):  # submitit prints a refusal, and raises it too
-            return executor.submit_array(shares)
+            submitted = executor.submit_array(shares)
     except submitit.core.utils.FailedJobError as error:
         raise jobs.refusal(str(error).strip(), settings) from None
+    array = submitted[0].job_id.split("_")[0]
+    print(f"Submitted job {array}, in {len(shares)} part(s), to prepare the data.", flush=True)
+    log.info("The first part's log: %s", as_typed(submitted[0].paths.stdout))
+    return submitted
 
 
-def _wait(submitted: list[Any]) -> None:
+def _wait(submitted: list[Any]) -> bool:
+    """False if some had no network. Any other failure is raised."""
     pause, left = 0.5, len(submitted)
     try:
         while (queue := slurm.queue(job.job_id for job in submitted)) != {}:
@@ -146,8 +187,9 @@ def _wait(submitted: list[Any]) -> None:
         log.info("\nThe jobs go on, and scancel stops them.")
         raise
     for job in submitted:
-        if not job.paths.result_pickle.exists() or job.exception() or job.result():
+        if not job.paths.result_pickle.exists() or job.exception() or job.result() > 0:
             raise BatonError(
                 f"Job {job.job_id} did not finish its part: see {as_typed(job.paths.stdout)}. The "
                 "same command goes on from there, and without -m it works on this machine."
             )
+    return all(job.result() != _NO_NETWORK for job in submitted)
