@@ -4,7 +4,7 @@ import json
 from itertools import groupby
 
 from baton.config.parse import keys
-from baton.config.schema import Config, RopeScaling
+from baton.config.schema import Config, Phase, RopeScaling, SourceConfig
 from tests.support import ROOT
 
 PAGE = ROOT / "docs" / "config.md"
@@ -58,6 +58,8 @@ def render():
     ]
     lines = [HEAD.format(groups="\n".join(groups))]
     every = [*keys(Config()), *keys(RopeScaling(), "model.rope_scaling.")]
+    every += [key for key in keys(SourceConfig(), "datamodule.mixture.NAME.") if "weight" in key[0]]
+    every += keys(Phase(), "datamodule.phases.N.")
     section_of = lambda entry: entry[0].rpartition(".")[0]  # noqa: E731
     order = list(dict.fromkeys(map(section_of, every)))
     for section, entries in groupby(
