@@ -45,6 +45,7 @@ def splits_of(folder, names, **keys):
         ("training_data/a.csv", "", "training_data/test.csv", ""),
         ("data/train.0.jsonl.xz", "", "", "README.md"),
         ("README.md contest.md notes.md", "", "", ""),
+        ("a.json b.json dev-tools.json possums.txt", "", "", "SHA256SUMS.txt"),
     ],
 )
 def test_names_say_the_split(tmp_path, train, validation, test, unread):

@@ -6,6 +6,7 @@ The first kind names the run and is fixed once it has started.
 
 from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
+from math import fsum
 from typing import Any
 
 
@@ -193,7 +194,7 @@ class DataConfig(CorpusConfig):
         first = {name: source.weight for name, source in self.mixture.items()} or {"": 1.0}
         phases = {1: first} | {phase.from_step: phase.weights for phase in self.phases}
         return {
-            step: {name: weights.get(name, 0) / sum(weights.values()) for name in sorted(first)}
+            step: {name: weights.get(name, 0) / fsum(weights.values()) for name in sorted(first)}
             for step, weights in phases.items()
         }
 

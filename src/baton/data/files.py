@@ -40,7 +40,9 @@ _WAYS_OUT = {
     r"\.(pdf|docx?|epub|warc)(\.gz)?": "a document format: extract its text",
     r"\.idx": "an index: name the .bin beside it",
 }
-_CARD = re.compile(r"(^|/)(readme|licen[cs]e|changelog|notice|\w*sums?)(\.(md|txt|rst))?$", re.I)
+_CARD = re.compile(
+    r"(^|/)(readme|licen[cs]e|changelog|notice|(md5|sha\d*|check)sums?)(\.(md|txt|rst))?$", re.I
+)
 _METADATA = re.compile(
     r"(^|/)((dataset_(infos?|dict)|state|meta(data)?|manifest|index|vocab|special_tokens_map"
     r"|tokenizer(_config)?)\.json|merges\.txt|cache-\w+\.arrow)$"
@@ -141,7 +143,10 @@ def find_files(path: str, order: int | None = None) -> list[File]:
             )
             (names if is_known else unknown).add(name)
     if order != 1:
-        names -= about_the_data(names, has_others=any(map(way_out, unknown)))
+        if cards := about_the_data(names, has_others=any(map(way_out, unknown))):
+            names -= cards
+            some = ", ".join(sorted(cards)[:3]) + ", ..." * (len(cards) > 3)
+            say_once(logging.INFO, f"{path}: left out as cards or metadata: {some}")
         indexes = {name.removesuffix(".bin") + ".idx" for name in names if name.endswith(".bin")}
         names, unknown = names - indexes, unknown - indexes
     files = [describe(str(root / name), name) for name in sorted(names)]

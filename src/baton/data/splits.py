@@ -60,7 +60,7 @@ def _split_by_name(files: list[File], config: DataConfig) -> dict[str, list[File
     splits: dict[str, list[File]] = {"train": []}
     for file in files:
         split = named.get(file.name)
-        if split and file.format == "text" and not is_dataset:
+        if split and (file.format == "text" or file.name.endswith(".json")) and not is_dataset:
             top = re.split(r"[/.]", file.name.lower())[0]
             split = split if top in _SPLIT_WORDS[split] else None
         splits.setdefault(split or "train", []).append(file)
