@@ -58,7 +58,11 @@ def render():
     ]
     lines = [HEAD.format(groups="\n".join(groups))]
     every = [*keys(Config()), *keys(RopeScaling(), "model.rope_scaling.")]
-    every += [key for key in keys(SourceConfig(), "datamodule.mixture.NAME.") if "weight" in key[0]]
+    every += [
+        key
+        for key in keys(SourceConfig(), "datamodule.mixture.NAME.")
+        if key[0].endswith((".weight", ".source"))
+    ]
     every += keys(Phase(), "datamodule.phases.N.")
     section_of = lambda entry: entry[0].rpartition(".")[0]  # noqa: E731
     order = list(dict.fromkeys(map(section_of, every)))

@@ -79,7 +79,7 @@ def test_dialects(tmp_path, name, content):
         ("a.jsonl.xz", file_bytes("a.jsonl.xz", TEXTS)[:-9], "ended before"),
         ("a.arrow", file_bytes("a.arrow", TEXTS)[:-99], "Expected to be able to read"),
         ("a.jsonl", b'{"text": [5, 6]}\n', "token ids.*numpy.save"),
-        ("a.tar.gz", file_bytes("a.txt.gz", TEXTS), "archive: unpack"),
+        ("a.tar.gz", file_bytes("a.txt.gz", ["\0" * 512]), "archive: unpack"),
         ("a.pt", b"PK\x03\x04", "numpy.save"),
         ("a.bin", b"PK\x03\x04" * 99, "torch.save"),
         ("a.jsonl.gz", file_bytes("a.jsonl.gz", TEXTS)[:-99], "Truncated"),

@@ -140,3 +140,18 @@ def test_positions_restart_at_documents_and_where_blocks_were_shuffled_apart(tmp
         begins = (batch.inputs == 0) | (batch.inputs == 41) | (torch.arange(64) == 0)
         assert torch.equal(batch.positions == 0, begins)
         assert torch.equal(batch.positions.diff() == 1, ~begins[:, 1:])
+
+
+def test_an_epoch_follows_the_sources_of_its_phase(config):
+    """A pass over `code` is about 45 sequences, and it has made several by the change."""
+    config.phases = [Phase(80, {"code": 1})]
+    ends = [step for step, batch in enumerate(take(config, 130), 1) if batch.ends_epoch]
+    assert ends[0] == 79 and {*np.diff(ends[1:])} <= {7, 8} and len(ends) > 5
+
+
+def test_no_source_trains_on_what_another_validates_on(config, tmp_path):
+    config.mixture["code"].path = f"{tmp_path}/*.jsonl"
+    with pytest.raises(InputError, match=r"code would train on .*p\.jsonl, which probe validates"):
+        take(config, 1)
+    config.mixture["code"].test_path = config.mixture["probe"].path
+    assert not any(ord("p") in batch.tokens for batch in take(config, 40))

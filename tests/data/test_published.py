@@ -1,6 +1,7 @@
 """Folders and files as they are published: nothing is misread, and no test text trained on."""
 
 import bz2
+import copy
 import gzip
 import json
 import struct
@@ -42,6 +43,12 @@ def splits_of(folder, names, **keys):
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw", "README.md"),
         ("a.txt b.txt c.txt d.txt", "val.txt", "test/e.txt", ""),
         ("train/data-0.arrow", "validation/data-0.arrow", "", "dataset_dict.json train/state.json"),
+        (
+            "train/test_cases.csv trainset.csv",
+            "eval.csv val_train.csv",
+            "test/training.csv testData.csv",
+            "",
+        ),
         ("training_data/a.csv", "", "training_data/test.csv", ""),
         ("data/train.0.jsonl.xz", "", "", "README.md"),
         ("README.md contest.md notes.md", "", "", ""),
@@ -62,6 +69,7 @@ def test_a_note_that_only_sounds_like_a_split_is_trained_on_with_a_warning(tmp_p
 def test_the_user_may_ask_for_every_file(tmp_path):
     names = "test.jsonl train.jsonl"
     assert splits_of(tmp_path, names, train_split="all") == {"train": names}
+    assert splits_of(tmp_path, names, val_split="test")["validation"] == "test.jsonl"
     assert [*find_splits(files_config(tmp_path / "test.jsonl"))] == ["train"]
 
 
@@ -178,9 +186,18 @@ def test_token_files_of_other_tools_agree(tmp_path):
 
 
 def test_wide_ids_that_are_mostly_high_are_not_read_as_two(tmp_path):
-    path = write(tmp_path / "a.bin", (IDS + 65_536).astype("<i4").tobytes())
+    large = copy.copy(BYTES)
+    large.vocab_size = 250_000
+    path = write(tmp_path / "a.bin", (IDS + 99_000).astype("<i4").tobytes())
     with pytest.raises(InputError, match="token_dtype=uint32"):
-        take(files_config(path), 1)
+        take(files_config(path), 1, tokenizer=large)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_files_that_only_resemble_what_is_refused_are_read(tmp_path, order):
+    bases = write(tmp_path / "dna.bin", (IDS % 5).astype("<u2").tobytes())
+    for path in (bases, write(tmp_path / "reviews.xlsx.csv", TEXTS)):
+        assert take(files_config(path, order=order), 1)
 
 
 def test_an_index_is_part_of_the_corpus_and_must_fit(tmp_path, said):

@@ -1,12 +1,23 @@
 """A mixture through the real command."""
 
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, assert_same_run, column, fault, losses, mixed_run, rows
+from tests.support import (
+    ROOT,
+    assert_same_run,
+    column,
+    fault,
+    losses,
+    mixed_run,
+    rows,
+    write_corpus,
+)
 
 BY_SOURCE = [
     f"{kind}/{name}" for kind in ("tokens", "val/loss") for name in ("web", "code", "probe")
@@ -63,6 +74,17 @@ def test_a_sweep_over_weights_names_its_runs_by_them(baton, mixed, workdir):
     assert [column(run, "tokens/code")[-1] for run in runs] == ["576", "192"]
 
 
+def test_the_manuals_command_line_adds_sources(baton, workdir):
+    (workdir / "notes").mkdir()
+    write_corpus(workdir / "notes")
+    page = (ROOT / "docs" / "mixtures.md").read_text().replace("\\\n", "")
+    argv = shlex.split(re.findall(r"^baton (datamodule=mixture.*)", page, re.MULTILINE)[0])
+    assert baton(*argv, "experiment=debug", "trainer.max_steps=1", "run_dir=run").code == 0
+    assert [rows("run")[0][f"tokens/{name}"] for name in ("notes", "python")] == ["576", "192"]
+    whole = "+datamodule.mixture={a:{source:files,path:notes}}"
+    assert "100.0%" in baton("plan", "experiment=debug", "datamodule=mixture", whole).out
+
+
 def test_plan_says_how_often_each_source_is_repeated(baton, mixed):
     lines = {line.split()[0]: line for line in baton("plan", *mixed).out.splitlines()}
     size = int(lines["code"].split("about ")[1].split()[0].replace(",", ""))
@@ -76,7 +98,9 @@ def test_plan_says_how_often_each_source_is_repeated(baton, mixed):
         ("datamodule.mixture.web.weight=-1", "web.weight=-1.0 must be"),
         ("+datamodule.mixture.web.wieght=1", "Did you mean datamodule.mixture.web.weight"),
         ("+datamodule.mixture.web.tokenizer=x", "All sources share datamodule.tokenizer"),
-        ("+datamodule.mixture.new.path=x", "Add datamodule.mixture.new.source=files"),
+        ("+datamodule.mixture.cdoe.weight=5", "cdoe.source must be"),
+        ("datamodule.phases=[{from_step:3,weights:{web:{weight:1}}}]", "finite number"),
+        ("datamodule.phases={from_step:3}", "phases"),
         ("datamodule.mixture.web.path=nowhere", "datamodule.mixture.web: No files matched"),
         ("datamodule.text_field=body", "each source has its own"),
         ("datamodule.order=1", "no mixtures"),

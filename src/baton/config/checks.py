@@ -85,7 +85,11 @@ def _check_range(name: str, value: Any, metadata: Any) -> None:
         for words, bound in metadata["bounds"].items():
             if bound is None:
                 continue
-            if not (math.isfinite(number) and _COMPARISONS[words](number, bound)):
+            if not (
+                isinstance(number, int | float)
+                and math.isfinite(number)
+                and _COMPARISONS[words](number, bound)
+            ):
                 raise InputError(f"{name}={value} must be a finite number {words} {bound}.")
 
 
@@ -94,8 +98,12 @@ def _check_data(data: DataConfig) -> None:
         _check_mixture(data)
     for prefix, corpus in data.corpora().items():
         choice = f"{prefix}.source" if data.mixture else prefix
-        if corpus.source == "mixture":
-            raise InputError(f"{choice}=mixture: a mixture cannot hold another.")
+        if corpus.source not in ("huggingface", "files", "python_stdlib"):
+            others = ", ".join(name for name, each in data.mixture.items() if each is not corpus)
+            raise InputError(
+                f"{choice} must be huggingface, files or python_stdlib, not '{corpus.source}'. "
+                f"The other sources are: {others or 'none'}."
+            )
         if corpus.source != "python_stdlib" and not corpus.path:
             raise InputError(f"{choice}={corpus.source} needs {prefix}.path=...")
         if corpus.source == "python_stdlib" and corpus.path:

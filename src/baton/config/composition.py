@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from baton.config import trainer_arguments
 from baton.config.schema import SWAPPABLE, Config, SourceConfig, TrainerConfig
 
-_ADDS_TO_SOURCE = re.compile(r"\++datamodule\.mixture\.([\w-]+)\.")
+_ADDS_TO_SOURCE = re.compile(r"\++datamodule\.mixture\.([\w-]+)[.=]")
 
 
 class _Loader(ConfigLoaderImpl):

@@ -32,7 +32,10 @@ def explain(error: BaseException) -> str:
         advice = _CHOOSE_IN_DEFAULTS.format(group, section[2])
         return f"{where}`{group}:` takes keys, not a name. {advice}"
     if "Cannot merge DictConfig with ListConfig" in text:
-        return f"{where}a list stands where names belong. Write `callbacks: {{mine: {{...}}}}`."
+        return (
+            f"{where}a list stands where names belong, or names where a list does. `callbacks`, "
+            "`mixture` and `weights` take names, as in `{mine: ...}`, and `phases` takes a list."
+        )
     if nested := re.search(r"Could not find 'experiment/(\w+)/(.+)'", text):
         return f"{where}{nested[1]} is not found. {_CHOOSE_IN_DEFAULTS.format(*nested.groups())}"
     if "Could not find 'experiment/" in text:

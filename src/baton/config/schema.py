@@ -136,6 +136,8 @@ class CorpusConfig:
 
 @dataclass
 class SourceConfig(CorpusConfig):
+    # No default, or a misspelt name would quietly add the standard library.
+    source: str = key("", "`huggingface`, `files` or `python_stdlib`.")
     weight: float = key(1.0, "Its part of the tokens; 0 only validates.", at_least=0)
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from baton import hub
@@ -60,6 +61,8 @@ def pin_corpus(
     if config.mixture:
         before = previous["sources"] if previous else {}
         pin["sources"] = {}
+        if not previous:
+            _refuse_leaks(config)
         for name, source in config.sources().items():
             with naming(name):
                 pin["sources"][name] = pin_corpus(
@@ -76,6 +79,24 @@ def pin_corpus(
     if config.source == "huggingface" and not is_local(str(config.path)):
         pin |= _list_on_hub(config, _records(config), preparing)
     return pin
+
+
+def _refuse_leaks(config: DataConfig) -> None:
+    """What one source of a mixture is scored on, another must not train on."""
+    trained: dict[Path, str] = {}
+    scored: dict[Path, str] = {}
+    for name, source in config.sources().items():
+        with naming(name):
+            for split, files in find_splits(source).items():
+                kind = trained if split == "train" and config.trains_on(name) else scored
+                kind.update(
+                    {Path(file.location).resolve(): name for file in files if split != "test"}
+                )
+    for path in sorted(trained.keys() & scored.keys()):
+        raise InputError(
+            f"The source {trained[path]} would train on {path}, which {scored[path]} validates on. "
+            f"Move it, or leave it out with datamodule.mixture.{trained[path]}.test_path=."
+        )
 
 
 def pins_by_source(pin: Pin) -> dict[str, Pin]:

@@ -41,7 +41,7 @@ _WAYS_OUT = {
     r"\.idx": "an index: name the .bin beside it",
 }
 _CARD = re.compile(
-    r"(^|/)(readme|licen[cs]e|changelog|notice|(md5|sha\d*|check)sums?)(\.(md|txt|rst))?$", re.I
+    r"(^|/)(readme|licen[cs]e|changelog|(md5|sha\d*|check)sums?)(\.(md|txt|rst))?$", re.I
 )
 _METADATA = re.compile(
     r"(^|/)((dataset_(infos?|dict)|state|meta(data)?|manifest|index|vocab|special_tokens_map"
@@ -156,7 +156,8 @@ def find_files(path: str, order: int | None = None) -> list[File]:
 
 def way_out(name: str) -> str | None:
     """For a format that is not read: what it is, and what to do."""
-    return next((way for end, way in _WAYS_OUT.items() if re.search(end + "$", name, re.I)), None)
+    ways = (way for end, way in _WAYS_OUT.items() if re.search(end + "$", name, re.I))
+    return None if known_format(name) else next(ways, None)
 
 
 def _mention_unread(path: str, files: list[File], unread: list[Path]) -> None:

@@ -55,6 +55,7 @@ class Mixture:
             "sources": {},
             "sequences": zeros,
             "owed": zeros,
+            "epochs_before": zeros,
         }
         self._sources: dict[str, Sequences] = {}
         self._begin_phase()
@@ -71,11 +72,15 @@ class Mixture:
         )
         tokens = np.empty_like(by_source)
         tokens[sorted(range(size), key=names.__getitem__)] = by_source
-        # An epoch is a pass over all the data that is in use, however often the rest is repeated.
-        slowest = min(self._sources[name].epoch for name in self._shares)
+        # The run's epoch ends once every source in use has ended one of its own.
+        epochs = before["epochs_before"] | {
+            name: self._sources[name].epoch for name in self._shares
+        }
+        has_ended = all(epochs[name] > before["epochs_before"][name] for name in self._shares)
         self.position = before | {
             "step": before["step"] + 1,
-            "epoch": before["epoch"] + (slowest > before["epoch"]),
+            "epoch": before["epoch"] + has_ended,
+            "epochs_before": epochs if has_ended else before["epochs_before"],
             "sources": before["sources"] | {name: self._sources[name].position for name in counts},
             "sequences": {
                 name: so_far + counts[name] for name, so_far in before["sequences"].items()

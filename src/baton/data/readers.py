@@ -64,8 +64,6 @@ class Reader:
     def __iter__(self) -> Iterator[Piece | None]:
         for self._index in range(self._index, len(self._files)):  # noqa: B020
             file = self._files[self._index]
-            if advice := way_out(file.name):
-                raise InputError(f"{file} is {advice}.")
             try:
                 yield from self._arrow(file) if file.format == "arrow" else self._decoded(file)
             except UnicodeError as error:
@@ -240,6 +238,7 @@ class Reader:
         if marked := marked_encoding(head):
             return marked
         if head.startswith(_NOT_TEXT) or (b"\0" in head and not self._config.encoding):
+            _refuse_by_name(file)
             raise InputError(
                 f"{file}, line 1: this is not UTF-8 text, but an archive, another binary format or "
                 "UTF-16 with no byte-order mark. For the last, set datamodule.encoding=utf-16-le. "
@@ -255,6 +254,7 @@ class Reader:
 
     def _undecodable(self, file: File, error: UnicodeError) -> InputError:
         """Decoding runs ahead of the lines, so the line at fault takes a second pass to find."""
+        _refuse_by_name(file)
         self._line, self._span = 1, None
         if isinstance(error, UnicodeDecodeError):
             with self._open(file, errors="baton.mark") as stream:
@@ -275,6 +275,12 @@ class Reader:
             with open_bytes(file, self._downloader, self._span.start) as before:
                 line += sum(part.count(b"\n") for part in iter(lambda: before.read(1 << 20), b""))
         return InputError(f"{file}, line {line}: {cause}.")
+
+
+def _refuse_by_name(file: File) -> None:
+    """For a file that is not text, whose name may say what it is."""
+    if advice := way_out(file.name):
+        raise InputError(f"{file} is {advice}.")
 
 
 def marked_encoding(head: bytes) -> str | None:

@@ -16,6 +16,15 @@ _SPLIT_WORDS = {
     "validation": {"validation", "valid", "val", "dev"},
     "test": {"test", "testing"},
 }
+# For `files`. A name with two of these, such as `val_train`, is not trained on.
+_NAMES = {
+    split: re.compile(rf"(?<![a-z])({words})(set|data)?(?![a-z])", re.I)
+    for split, words in {
+        "test": "test|testing",
+        "validation": "validation|valid|val|dev|eval|held[-_]?out|holdout",
+        "train": "train|training",
+    }.items()
+}
 _HUB_METADATA = {"readme.md", "dataset_infos.json", "dataset_info.json", "state.json"}
 
 
@@ -55,14 +64,16 @@ def _split_by_name(files: list[File], config: DataConfig) -> dict[str, list[File
         files = [f for f in files if f.format == "tokens"]  # nanoGPT keeps the text beside
     if config.train_split == "all" or len(files) == 1:
         return {"train": files}
+    asked = config.train_split, config.val_split or "validation", config.test_split or "test"
+    if asked != ("train", "validation", "test"):
+        return _split_local_copy(files, config)
     named = {f.name: _named_split(f.name) for f in files if known_format(f.name)}
     is_dataset = 2 * sum(map(bool, named.values())) > len(files)
     splits: dict[str, list[File]] = {"train": []}
     for file in files:
         split = named.get(file.name)
         if split and (file.format == "text" or file.name.endswith(".json")) and not is_dataset:
-            top = re.split(r"[/.]", file.name.lower())[0]
-            split = split if top in _SPLIT_WORDS[split] else None
+            split = split if _NAMES[split].fullmatch(re.split(r"[/.]", file.name)[0]) else None
         splits.setdefault(split or "train", []).append(file)
     if not splits["train"]:  # then these are what was asked for
         _warn_of_other_splits(files, "datamodule.path has no other files")
@@ -82,8 +93,13 @@ def _split_by_name(files: list[File], config: DataConfig) -> dict[str, list[File
 
 
 def _named_split(name: str) -> str | None:
-    """The innermost word counts, as in `training_data/test.jsonl`."""
-    return next(filter(None, map(_split_of, reversed(name.split("/")))), None)
+    """A folder that is a split's name says it. Otherwise the innermost word does."""
+    *folders, file = name.split("/")
+    exact = (s for folder in folders for s, word in _NAMES.items() if word.fullmatch(folder))
+    inside = (
+        s for part in (file, *folders[::-1]) for s, word in _NAMES.items() if word.search(part)
+    )
+    return next(chain(exact, inside), None)
 
 
 def _warn_of_other_splits(training: list[File], why: str) -> None:

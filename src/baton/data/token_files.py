@@ -47,7 +47,7 @@ def read_layout(file: File, config: DataConfig, tokenizer: Tokenizer) -> Layout:
         )
     if config.order != 1:
         _refuse_other_formats(file, head)
-    return _bare(file, head, config)
+    return _bare(file, head, config, tokenizer.vocab_size)
 
 
 def _array(file: File) -> Layout:
@@ -86,17 +86,18 @@ def _megatron(file: File, index: File, eos_id: int) -> Layout:
     return layout
 
 
-def _bare(file: File, head: bytes, config: DataConfig) -> Layout:
+def _bare(file: File, head: bytes, config: DataConfig, vocab_size: int) -> Layout:
     dtype = np.dtype(config.token_dtype).newbyteorder("<")
     if file.size % dtype.itemsize:
         raise InputError(f"{file}: {file.size} bytes are not a whole number of {dtype.name} ids.")
     # Read as narrower ones, wide ids would pass for valid ids with a small one after each.
-    for wider, size in (("int64", 8), ("uint32", 4)):
+    for wider, size in (("int64", 8), ("uint32", 4))[config.order == 1 :]:
         if size <= dtype.itemsize or file.size % size or len(head) < 32 * size:
             continue
         ids = np.frombuffer(head, f"<u{size}")
-        is_likely = np.median(ids >> 16) == 0 or len(np.unique(ids)) > 16
-        if is_likely and 0 < ids.max() < 1 << 19:
+        are_mostly_low = np.median(ids >> 16) == 0 and ids.max() < 1 << 19
+        fit_the_vocabulary = ids.max() < vocab_size and config.order != 1
+        if ids.any() and (are_mostly_low or fit_the_vocabulary):
             raise InputError(
                 f"{file} seems to hold {8 * size}-bit ids. Set datamodule.token_dtype={wider}."
             )

@@ -157,6 +157,8 @@ def _fill(need: Need, startup: Startup, max_download_bytes: int | None) -> None:
     extent = "the whole corpus" if is_whole else "as far as the run reads"
     if not is_whole and len(need.tokens) > 1:
         extent += f", for each of {len(need.tokens)} seeds"
+    if is_whole and need.position:  # it has gone into a second epoch
+        extent = "the rest of this epoch, and the whole corpus"
     print(
         f"{label}Prepared {tokens:,} training tokens ({extent}) "
         f"and {validation_tokens:,} for validation."
