@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from baton.config.schema import DataConfig
 from tests.data.corpora import take
@@ -21,7 +22,7 @@ from tests.data.fairness import (
 )
 from tests.hub_stand_in import HubStandIn, parquet_bytes
 
-SEEDS = range(5)
+SEEDS = range(3)
 BASE = DataConfig(source="files", seq_len=512, batch_size=32)
 
 
@@ -46,6 +47,7 @@ def main() -> None:
     with HubStandIn() as hub, tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ.update(hub.environment(folder), BATON_CACHE=str(folder / "cache"))
+        hub.redirect(pytest.MonkeyPatch(), folder)  # The client has read the environment already.
         print("| Corpus | Order 1: distance | Topics | Order 2: distance | Topics |")
         print("|---|---|---|---|---|")
         for megabytes, files in ((40, 1), (40, 20), (400, 1), (400, 20), (400, 200)):

@@ -170,10 +170,10 @@ def test_so_is_order_2_where_the_corpus_is_large(tmp_path, monkeypatch):
         write(tmp_path / f"{index}.jsonl", [f"{index} {n} " * 40 for n in range(count)])
     config = files_config(tmp_path, seq_len=1000, batch_size=1000, open_files=4)
     assert [batch.digest for batch in take(config, 25, seed=7)[::8]] == [
-        "1262a666967fe50c",
-        "46226c842e448128",
-        "8bc3f3b7cbe78e60",
-        "281a1756b3a9a95c",
+        "712021b00d6dd960",
+        "b3eaf05848fddf26",
+        "cc747809648d51db",
+        "c3dc046dacec470b",
     ]
 
 

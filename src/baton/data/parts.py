@@ -25,7 +25,7 @@ FILES_A_BUNDLE = 64
 SMALL_FILE_BYTES = 1 << 20
 # A smaller corpus is scanned whole, so its order does not depend on how its files were saved.
 SMALL_CORPUS_BYTES = 256 << 20
-SPAN_BYTES = 4 << 20
+SPAN_BYTES = 2 << 20
 _COMPRESSION_RATIO = 3
 Remember = Callable[[str, Callable[[], bytes]], bytes]
 
