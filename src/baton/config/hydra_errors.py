@@ -33,8 +33,8 @@ def explain(error: BaseException) -> str:
         return f"{where}`{group}:` takes keys, not a name. {advice}"
     if "Cannot merge DictConfig with ListConfig" in text:
         return (
-            f"{where}a list stands where names belong, or names where a list does. `callbacks`, "
-            "`mixture` and `weights` take names, as in `{mine: ...}`, and `phases` takes a list."
+            f"{where}a list stands where names belong, or names where a list does. Write "
+            "`callbacks: {mine: {...}}`, and `mixture` and `weights` likewise. `phases` is a list."
         )
     if nested := re.search(r"Could not find 'experiment/(\w+)/(.+)'", text):
         return f"{where}{nested[1]} is not found. {_CHOOSE_IN_DEFAULTS.format(*nested.groups())}"
