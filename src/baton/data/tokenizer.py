@@ -6,6 +6,7 @@ import logging
 import re
 import unicodedata
 from collections import Counter
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import tokenizers
 import xxhash
 from numpy.typing import NDArray
 
+from baton.data.markers import Markers, hidden_names, renamed
 from baton.data.tokenizer_files import END_OF_TEXT, SETTINGS_FILES, Roles, Spec, read_tokenizer
 from baton.errors import InputError
 from baton.hub import FetchFailed, Repository
@@ -27,18 +29,19 @@ NOTABLE_LOSS = 0.005
 class Tokenizer:
     """Text to ids and back. It adds no special tokens, and finds none in the text."""
 
-    def __init__(self, spec: Spec, roles: Roles) -> None:
+    def __init__(self, spec: Spec, roles: Roles, chat_template: str | None = None) -> None:
         """`spec` is the content of a `tokenizer.json`; `roles` names at least the `eos_token`."""
         eos = roles["eos_token"]
         added = [
             token | {"special": True} if token["content"] == eos else token
             for token in spec.get("added_tokens", [])
         ]
+        self._post_processor, self.chat_template = spec.get("post_processor"), chat_template
         plain = {"post_processor": None, "padding": None, "truncation": None}
         spec = spec | plain | {"added_tokens": added}
         # Our own serialisation, so that the fingerprint outlives an upgrade of `tokenizers`.
         self._json = json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
-        self._roles = roles
+        self.roles = roles
         self._is_bytes = spec == _byte_spec()
         self._backend = _backend(self._json)
         vocabulary = self._backend.get_vocab()
@@ -47,13 +50,15 @@ class Tokenizer:
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.eos_id: int = vocabulary[eos]
         self.fingerprint: str = xxhash.xxh3_64_hexdigest(f"{self.eos_id} {self._json}".encode())
+        self.bos_id = self._added_first()  # None unless the model expects one before a text
         model = spec["model"]
         self._unk_id = model.get("unk_id", vocabulary.get(model.get("unk_token")))
         # The stored spec stays as it is: runs are tied to its fingerprint.
         self._encoder = self._backend
         self.cache_key: str = self.fingerprint  # names the ids that `encode` gives
         if spelled := self._spelled_specials(spec, vocabulary):
-            self._encoder = _backend(json.dumps(_hiding(spelled, spec, self.fingerprint)))
+            hidden = renamed(spec, hidden_names(spelled, self.fingerprint))
+            self._encoder = _backend(json.dumps(hidden))
             self.cache_key = xxhash.xxh3_64_hexdigest(f"{self.fingerprint} {spelled}".encode())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -61,15 +66,42 @@ class Tokenizer:
         # A backend's copy forgets this.
         self._backend.encode_special_tokens = self._encoder.encode_special_tokens = True
 
-    def _spelled_specials(self, spec: Spec, vocabulary: dict[str, int]) -> list[str]:
-        """The special tokens that the model itself would find in a text."""
+    def _added_first(self) -> int | None:
+        if not self._post_processor:
+            return None
+        whole = tokenizers.Tokenizer.from_str(self._saved_json()).encode("a")
+        return int(whole.ids[0]) if whole.special_tokens_mask[:1] == [1] else None
+
+    def _saved_json(self) -> str:
+        if not self._post_processor:
+            return self._json
+        spec = json.loads(self._json) | {"post_processor": self._post_processor}
+        return json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
+
+    @cached_property
+    def markers(self) -> Markers:
+        """For text in which special tokens are meant as such."""
+        spec, vocabulary = json.loads(self._json), self._backend.get_vocab()
+        ids = {token: vocabulary[token] for token in self._specials(spec, vocabulary)}
+        return Markers(spec, ids, self.fingerprint)
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        changed = copy.copy(self)
+        changed.chat_template = template
+        return changed
+
+    def _specials(self, spec: Spec, vocabulary: dict[str, int]) -> list[str]:
         added = [token["content"] for token in spec["added_tokens"] if token["special"]]
         # Text needs its single characters and its fallback bytes, whatever role they also have.
-        special = sorted(
+        return sorted(
             token
-            for token in {*added, *self._roles.values()}
+            for token in {*added, *self.roles.values()}
             if token in vocabulary and not re.fullmatch(r"(?s).|<0x..>", token)
         )
+
+    def _spelled_specials(self, spec: Spec, vocabulary: dict[str, int]) -> list[str]:
+        """The special tokens that the model itself would find in a text."""
+        special = self._specials(spec, vocabulary)
         if isinstance(spec["model"]["vocab"], list):  # Unigram finds any piece, given a context
             pieces = {piece for piece, _ in spec["model"]["vocab"]}
             return [token for token in special if token in pieces]
@@ -127,10 +159,12 @@ class Tokenizer:
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
-            **self._roles,
+            **self.roles,
         }
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(self._json, encoding="utf-8")
+        (folder / "tokenizer.json").write_text(self._saved_json(), encoding="utf-8")
+        if self.chat_template:
+            (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
@@ -166,30 +200,6 @@ def _backend(serialised: str) -> Any:
     backend = tokenizers.Tokenizer.from_str(serialised)
     backend.encode_special_tokens = True
     return backend
-
-
-def _hiding(tokens: list[str], spec: Spec, salt: str) -> Spec:
-    """`spec` with `tokens` under names that no text has. Removing them would shift other ids."""
-    names = {token: f"\0{salt} {number}" for number, token in enumerate(tokens)}
-    model = dict(spec["model"])
-    if isinstance(model["vocab"], list):
-        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
-        if model.get("byte_fallback"):  # it looks `<0x41>` up by name, so cut that text in two
-            cut: Spec = {"type": "Split", "pattern": {"Regex": "(?<=<0)x(?=[0-9A-F]{2}>)"}}
-            cut |= {"behavior": "MergedWithNext", "invert": False}
-            steps = [spec.get("pre_tokenizer"), cut]
-            sequence = {"type": "Sequence", "pretokenizers": [step for step in steps if step]}
-            spec = spec | {"pre_tokenizer": sequence}
-    else:
-        model["vocab"] = {names.get(token, token): i for token, i in model["vocab"].items()}
-    if "merges" in model:
-        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-        prefix = model.get("continuing_subword_prefix") or ""
-        model["merges"] = [
-            (a, b) for a, b in pairs if names.keys().isdisjoint((a, b, a + b.removeprefix(prefix)))
-        ]
-    added = [t | {"content": names.get(t["content"], t["content"])} for t in spec["added_tokens"]]
-    return spec | {"model": model, "added_tokens": added}
 
 
 def _implied_decoder(backend: Any) -> Any:

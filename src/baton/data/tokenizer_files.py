@@ -24,7 +24,7 @@ _SAVE_AS_JSON = "Save it with `tokenizer.save('tokenizer.json')`, and give that 
 _PROBE = "The heron  counted 1234 stones,\n\n\tthen ﬁve: café, 走 and \U0001f9a4."
 
 
-def read_tokenizer(path: Path) -> tuple[Spec, Roles]:
+def read_tokenizer(path: Path) -> tuple[Spec, Roles, str | None]:
     """Read a file or a folder. The roles name at least the `eos_token`."""
     folder = path if path.is_dir() else path.parent
     settings: dict[str, Any] = {}
@@ -44,7 +44,9 @@ def read_tokenizer(path: Path) -> tuple[Spec, Roles]:
                 f"Name one as `eos_token` in {folder / 'tokenizer_config.json'}."
             )
         roles["eos_token"] = usual[0]
-    return spec, roles
+    if (template := folder / "chat_template.jinja").is_file():
+        return spec, roles, template.read_text(encoding="utf-8")
+    return spec, roles, settings.get("chat_template")
 
 
 def _read_folder(folder: Path, settings: dict[str, Any]) -> tuple[Spec, Roles]:
