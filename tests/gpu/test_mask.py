@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from baton.training.sharding import Placement
+from tests.data.chats import chat_run
 from tests.gpu.machine import SHORT
 from tests.gpu.test_training import (
     COMPILED,
@@ -58,4 +59,16 @@ def test_compiled_shards_with_unequal_shares(gpus, several, base, reference, wor
     assert recorded("whole", "graphs") == [[4] * 5 + [5]] + [[2] * 5 + [3]] * (several - 1)
     assert_follows("whole", reference(*argv), 0.05)
     from_a_background_save(train)
+    assert_same_run("run", "whole")
+
+
+def test_conversations_on_compiled_shards(gpus, several, base, reference, workdir):
+    """Each batch has another count of targets, which costs no wait and no graph."""
+    argv = [*SHORT, NO_DROPOUT, *chat_run(workdir)[2:6], f"datamodule.batch_size={2 * several}"]
+    train = partial(gpus.baton, *base, *argv, COMPILED, f"trainer.devices={several}")
+    train("run_dir=whole", BUDGET, GRAPHS)
+    assert recorded("whole", "budget") == [WITHIN_BUDGET] * several
+    assert recorded("whole", "graphs") == [[2] * 5 + [3]] * several
+    assert_follows("whole", reference(*argv), 0.05)
+    from_a_signal(train)
     assert_same_run("run", "whole")

@@ -113,6 +113,11 @@ def _check_data(data: DataConfig) -> None:
             )
         if corpus.separator == "":
             raise InputError(f"{prefix}.separator is empty.")
+        if corpus.rows == "chat" and (corpus.separator or corpus.special_tokens):
+            name = "separator" if corpus.separator else "special_tokens"
+            raise InputError(f"{prefix}.{name} is for text, and {prefix}.rows=chat reads messages.")
+        if data.order == 1 and (corpus.rows == "chat" or corpus.special_tokens):
+            raise InputError("datamodule.order=1 has no chat and no special tokens: leave it out.")
 
 
 def _check_mixture(data: DataConfig) -> None:
@@ -122,7 +127,8 @@ def _check_mixture(data: DataConfig) -> None:
             "'+datamodule.mixture.code={source:files,path:code/,weight:3}'."
         )
     for name, default, _ in keys(CorpusConfig()):
-        if name != "source" and getattr(data, name) != default:
+        is_meant = name == "source" or (name == "rows" and data.rows == "chat" and data.has_chat)
+        if not is_meant and getattr(data, name) != default:
             raise InputError(
                 f"datamodule.{name} is set, but in a mixture each source has its own. Choose "
                 f"datamodule=mixture, and set datamodule.mixture.NAME.{name}."

@@ -118,11 +118,11 @@ class CorpusConfig:
     train_split: str = key("train", "The split to train on; for `files`, `all` takes every file.")
     val_split: str | None = key("validation", "The split to validate on.")
     test_split: str | None = key("test", "The split for `baton eval --split test`.")
-    text_field: str = key("text", "The column or JSON field that holds the text.")
+    text_field: str = key("text", "The column or JSON field that holds the text or messages.")
     rows: str = key(
         "documents",
-        "What a row is; `wikitext` joins lines back into articles.",
-        choices=("documents", "wikitext"),
+        "What a row is: `chat` a conversation; `wikitext` joins lines back into articles.",
+        choices=("documents", "chat", "wikitext"),
     )
     encoding: str | None = key(None, "The files' encoding; null is UTF-8, or what a mark says.")
     delimiter: str | None = key(None, "The CSV delimiter; null finds it in the header.")
@@ -132,6 +132,7 @@ class CorpusConfig:
         choices=("uint16", "uint32", "int32", "int64"),
     )
     separator: str | None = key(None, "Text that parts documents inside a file or a record.")
+    special_tokens: bool = key(False, "Read special tokens that the text spells as their ids.")
 
 
 @dataclass
@@ -179,6 +180,17 @@ class DataConfig(CorpusConfig):
         """Each by the prefix of its keys."""
         named = {f"datamodule.mixture.{name}": corpus for name, corpus in self.mixture.items()}
         return {**named} or {"datamodule": self}
+
+    @property
+    def has_chat(self) -> bool:
+        return any(corpus.rows == "chat" for corpus in self.corpora().values())
+
+    @property
+    def masked_by(self) -> str:
+        """The setting that gives batches `positions`, if any does."""
+        if self.mask_documents:
+            return "datamodule.mask_documents=true"
+        return "datamodule.rows=chat" if self.has_chat else ""
 
     def sources(self) -> dict[str, "DataConfig"]:
         """Each as if it were the run's only one. Without a mixture, that one has no name."""

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.config.schema import DataConfig
-from baton.data.blocks import Tokens
-from baton.data.packing import BEGINS
+from baton.data.blocks import BEGINS, UNSCORED, Tokens
 from baton.models.loss import IGNORE
 
 AnyBatch = TypeVar("AnyBatch", "Batch", "ValidationBatch")
@@ -26,9 +26,12 @@ class Batch:
     # Where the batch does not divide, the last ranks have one row fewer.
     weight: float = 1.0  # This rank's rows, against the mean of all ranks.
     most_rows: int = 0  # Of any rank.
-    # With `mask_documents`, each input's place in its document: a 0 begins one.
+    # With masks, each input's place in its document: a 0 begins one.
     positions: Tensor | None = None
     sources: tuple[str, ...] = ()  # In a mixture, each row's.
+    # With conversations: which targets are scored, and how many are in the global batch.
+    scored: Tensor | None = None
+    global_targets: int = 0
 
     @property
     def inputs(self) -> Tensor:
@@ -36,7 +39,9 @@ class Batch:
 
     @property
     def targets(self) -> Tensor:
-        return self.tokens[:, 1:]
+        """-100 where one is not scored."""
+        shifted = self.tokens[:, 1:]
+        return shifted if self.scored is None else torch.where(self.scored, shifted, IGNORE)
 
     def __getitem__(self, index: int) -> Tensor:
         """So that `inputs, targets = batch` serves for training as it does for validation."""
@@ -62,38 +67,35 @@ class ValidationBatch:
         return _moved(self, device)
 
 
-def ids_and_positions(rows: Tokens, eos_id: int | None) -> tuple[Tensor, Tensor | None]:
-    """Packed rows as tensors. With `eos_id`, each input's place in its document too."""
-    if eos_id is None:
-        return torch.from_numpy(rows.astype(np.int64)), None
-    ids, places = (rows & ~BEGINS).astype(np.int64), np.arange(rows.shape[1] - 1)
-    begins = np.roll(ids[:, :-1] == eos_id, 1, axis=1) | (rows[:, :-1] >= BEGINS)
-    positions = places - np.maximum.accumulate(places * begins, axis=1)
-    return torch.from_numpy(ids), torch.from_numpy(positions)
+def as_tensors(rows: Tokens, config: DataConfig) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Packed rows' ids; with masks their inputs' positions; with chat, which targets count."""
+    if not config.masked_by:
+        return torch.from_numpy(rows.astype(np.int64)), None, None
+    ids, places = (rows & ~(BEGINS | UNSCORED)).astype(np.int64), np.arange(rows.shape[1] - 1)
+    positions = places - np.maximum.accumulate(places * (rows[:, :-1] >= BEGINS), axis=1)
+    scored = torch.from_numpy(is_scored(rows)) if config.has_chat else None
+    return torch.from_numpy(ids), torch.from_numpy(positions), scored
+
+
+def is_scored(rows: Tokens) -> NDArray[np.bool_]:
+    return ~(rows[:, 1:] & UNSCORED).astype(bool)
 
 
 class ValidationBatches:
     """As many on every rank: sharded ranks must run each forward together."""
 
-    def __init__(
-        self, config: DataConfig, eos_id: int, rank: int, world_size: int, scores_all: bool
-    ) -> None:
+    def __init__(self, config: DataConfig, rank: int, world_size: int, scores_all: bool) -> None:
         """`scores_all` replaces a batch of padding alone, whose mean loss is not a number."""
         self._config, self._rank, self._world_size = config, rank, world_size
-        self._eos_id, self._scores_all = eos_id if config.mask_documents else None, scores_all
+        self._scores_all = scores_all
         self._batches: list[ValidationBatch] = []
 
-    def add(self, source: str, tokens: Tokens, rows_a_batch: int) -> None:
-        """`val_tokens` of them, in sequences that are evenly spaced where there are more."""
-        seq_len, ranks = self._config.seq_len, self._world_size
-        scored = min(len(tokens) - 1, self._config.val_tokens)
-        count = -(-scored // seq_len)
-        starts = np.arange(count) * max(count, (len(tokens) - 1) // seq_len) // count * seq_len
-        rows = np.zeros((-(-count // ranks) * ranks, seq_len + 1), np.uint32)
-        rows[:count] = tokens.take(starts[:, None] + np.arange(seq_len + 1), mode="clip")
-        ids, positions = ids_and_positions(rows, self._eos_id)
-        inputs, targets = ids[:, :-1].clone(), ids[:, 1:].clone()
-        inputs.view(-1)[scored:], targets.view(-1)[scored:] = 0, IGNORE
+    def add(self, source: str, sequences: Tokens, rows_a_batch: int) -> None:
+        count, ranks = len(sequences), self._world_size
+        rows = np.full((-(-count // ranks) * ranks, sequences.shape[1]), UNSCORED, np.uint32)
+        rows[:count] = sequences
+        ids, positions, _ = as_tensors(rows & ~UNSCORED, self._config)
+        inputs, targets = ids[:, :-1], ids[:, 1:].where(torch.from_numpy(is_scored(rows)), IGNORE)
         for chosen in torch.arange(self._rank, len(rows), ranks).split(rows_a_batch):
             if self._scores_all and chosen[0] >= count:
                 chosen = torch.zeros(1, dtype=torch.long)
@@ -104,7 +106,7 @@ class ValidationBatches:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[ValidationBatch | tuple[Tensor, Tensor]]:
-        is_plain = not (self._config.mixture or self._config.mask_documents)
+        is_plain = not (self._config.mixture or self._config.masked_by)
         return ((each.inputs, each.targets) if is_plain else each for each in self._batches)
 
 

@@ -1,20 +1,20 @@
 """From rows to blocks of documents, which are what is tokenized, cached and shuffled."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.data.readers import PIECE_CHARS, Piece
+from baton.data.readers import Piece
 from baton.data.shuffles import spread
 from baton.data.tokenizer import Tokenizer
 
 BLOCK_CHARS = 256 << 10
 Tokens = NDArray[np.unsignedinteger]
+# The two highest bits of a token of 32: a document begins with it, and it is no target.
+BEGINS, UNSCORED = np.uint32(1 << 31), np.uint32(1 << 30)
 _SHORTEST_PASSAGE = 2048
-_BETWEEN_WORDS = re.compile(r"(?<=\w) \w")
 _SEPARATOR = b"\xff"  # It never occurs in UTF-8.
 
 
@@ -35,21 +35,9 @@ class Block:
         flag, *documents = data.split(_SEPARATOR)
         return cls([document.decode() for document in documents], flag == b"1")
 
-    def tokenize(self, tokenizer: Tokenizer) -> Tokens:
-        """The documents' ids, with end-of-text after each that ends here."""
-        dtype = token_dtype(tokenizer)
-        ends = [True] * (len(self.documents) - 1) + [not self.unfinished]
-        pieces = (
-            p for text, end in zip(self.documents, ends, strict=False) for p in _slices(text, end)
-        )
-        arrays, end = [np.empty(0, dtype)], np.array([tokenizer.eos_id], dtype)
-        for batch in _batches(pieces, BLOCK_CHARS):
-            encoded = tokenizer.encode_arrays([piece.text for piece in batch])
-            for piece, ids in zip(batch, encoded, strict=True):
-                arrays += [ids, end] if piece.ends_document else [ids]
-        return np.concatenate(arrays, dtype=dtype, casting="unsafe")
-
-    def hold_out(self, least: int, most: int, address: tuple[int, ...]) -> tuple["Block", "Block"]:
+    def hold_out(
+        self, least: int, most: int, address: tuple[int, ...], may_cut: bool = True
+    ) -> tuple["Block", "Block"]:
         """Split into (training, validation): whole documents from all over it, if they fit."""
         if least >= self.chars:
             return Block([]), Block(self.documents)
@@ -59,10 +47,11 @@ class Block:
             if chars < least and 0 < lengths[index] <= most - chars:
                 held.add(index)
                 chars += lengths[index]
-        if not held and 0 < min(lengths, default=0) <= min(2 * most, self.chars // 4):
+        bearable = min(2 * most, self.chars // 4) if may_cut else self.chars // 2
+        if not held and 0 < min(lengths, default=0) <= bearable:
             held, chars = {lengths.index(min(lengths))}, min(lengths)
         training, validation = self.without(held)
-        if 2 * chars < least:
+        if may_cut and 2 * chars < least:
             longest = max(range(len(training.documents)), key=lambda n: len(training.documents[n]))
             training.documents[longest], passages = _cut_out(
                 training.documents[longest], least - chars
@@ -99,7 +88,7 @@ def token_dtype(tokenizer: Tokenizer) -> np.dtype[np.unsignedinteger]:
 
 def cut_blocks(pieces: Iterable[Piece], size: int) -> Iterator[Block]:
     """Blocks by length of decoded text. It never reads a piece ahead, so bookmarks hold."""
-    for batch in _batches(pieces, size):
+    for batch in in_batches(pieces, size):
         documents: list[list[str]] = [[]]
         for piece in batch:
             documents[-1].append(piece.text)
@@ -108,7 +97,7 @@ def cut_blocks(pieces: Iterable[Piece], size: int) -> Iterator[Block]:
         yield Block(["".join(texts) for texts in documents if texts], bool(documents[-1]))
 
 
-def _batches(pieces: Iterable[Piece], size: int) -> Iterator[list[Piece]]:
+def in_batches(pieces: Iterable[Piece], size: int) -> Iterator[list[Piece]]:
     batch, chars = [], 0
     for piece in pieces:
         batch.append(piece)
@@ -117,14 +106,3 @@ def _batches(pieces: Iterable[Piece], size: int) -> Iterator[list[Piece]]:
             batch, chars = [], 0
     if batch:
         yield batch
-
-
-def _slices(text: str, ends_document: bool) -> Iterator[Piece]:
-    """Cut a long text between words, to bound the tokenizer's memory and use all its threads."""
-    start = 0
-    while len(text) - start > 2 * PIECE_CHARS:
-        gap = _BETWEEN_WORDS.search(text, start + PIECE_CHARS, start + 2 * PIECE_CHARS)
-        end = gap.start() if gap else start + PIECE_CHARS
-        yield Piece(text[start:end], ends_document=False)
-        start = end
-    yield Piece(text[start:], ends_document)

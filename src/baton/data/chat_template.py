@@ -1,6 +1,6 @@
 """From a conversation to the ids that `apply_chat_template` gives, and which of them are scored."""
 
-from collections.abc import Callable
+import re
 from datetime import date
 from os.path import commonprefix
 from typing import Any
@@ -27,7 +27,7 @@ def with_template(tokenizer: Tokenizer) -> Tokenizer:
     """The tokenizer, with the default template if it has none."""
     if tokenizer.chat_template:
         return tokenizer
-    bos = "" if tokenizer.bos_id is None else "{{ bos_token }}"
+    bos = "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id])
     return tokenizer.with_chat_template(bos + DEFAULT_TEMPLATE)
 
 
@@ -37,7 +37,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, today: date = TRAINING_DAY) -> None:
         self.source = str(with_template(tokenizer).chat_template)
         self._markers = markers = tokenizer.markers
-        self._variables = tokenizer.roles | {"strftime_now": _formatter(today)}
+        self._dated, self._roles = _dated(self.source, today), tokenizer.roles
         probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}]
         try:
             _, reply, after = self._render(probe).rpartition(_STAND_IN)
@@ -111,9 +111,9 @@ class ChatTemplate:
             [text], _ = render(
                 [messages],
                 tools,
-                chat_template=self.source,
+                chat_template=self._dated,
                 add_generation_prompt=asks_for_reply,
-                **self._variables,
+                **self._roles,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise Malformed(f"the chat template says: {str(error).rstrip('.')}") from error
@@ -125,5 +125,13 @@ def _shared(text: str, other: str) -> int:
     return len(other) if text.startswith(other) else len(commonprefix([text, other]))  # noqa: RUF071
 
 
-def _formatter(day: date) -> Callable[[str], str]:
-    return lambda pattern: day.strftime(pattern)
+def _dated(template: str, day: date) -> str:
+    """`transformers` lets a template be given data only, so no clock in the place of its own."""
+    call = r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)"""
+    dated = re.sub(call, lambda found: found[1] + day.strftime(found[2]) + found[1], template)
+    if re.search(r"strftime_now\s*\(", dated):
+        raise InputError(
+            "The tokenizer's chat template reads the clock, so a resumed run would get other text. "
+            "Give `strftime_now` a literal format."
+        )
+    return dated

@@ -43,15 +43,15 @@ def no_conversation(names: Iterable[str], text_field: str) -> str:
     )
 
 
-def read_conversation(record: dict[str, Any], text_field: str) -> str:
-    """A record's conversation as JSON, which is the same whatever form the record had."""
+def read_conversation(record: dict[str, Any], text_field: str) -> str | None:
+    """A record's conversation as JSON, the same in whatever form. None for an empty answer."""
     if not chat_fields(record, text_field):
         raise Malformed(no_conversation(record, text_field))
     record = _without_nulls(record)
     if name := _first(record, _lists(text_field)):
         messages = _messages(_list(record, name))
-    else:
-        messages = _pair(record)
+    elif not (messages := _pair(record)):
+        return None
     if record.get("system") and not any(each["role"] == "system" for each in messages[:1]):
         messages.insert(0, {"role": "system", "content": _text(record["system"], "`system`")})
     if not any(each["role"] == "assistant" for each in messages):
@@ -72,7 +72,11 @@ def _pair(record: dict[str, Any]) -> list[Message]:
     """Alpaca's fields, or a prompt and its completion. Either may be a list of messages."""
     asked, answer = _first(record, _QUESTIONS), _first(record, _ANSWERS)
     if not asked or not any(name in record for name in _ANSWERS):
-        raise Malformed(f"the record's {'answer' if asked else 'prompt or conversation'} is empty")
+        raise Malformed(
+            f"the record's {'answer' if asked else 'prompt or conversation'} is missing"
+        )
+    if not answer:
+        return []
     if isinstance(record[asked], list):  # the assistant's turns among them are only context
         messages = [
             each | {"weight": 0} if each["role"] == "assistant" else each
@@ -90,10 +94,9 @@ def _pair(record: dict[str, Any]) -> list[Message]:
         names = (asked, "input", "context")
         texts = [_text(record.get(name, ""), f"`{name}`") for name in names]
         messages.append({"role": "user", "content": "\n\n".join(filter(None, texts))})
-    if answer and isinstance(record[answer], list):
+    if isinstance(record[answer], list):
         return messages + _messages(record[answer])
-    reply = _text(record[answer], f"`{answer}`") if answer else ""
-    return [*messages, {"role": "assistant", "content": reply}]
+    return [*messages, {"role": "assistant", "content": _text(record[answer], f"`{answer}`")}]
 
 
 def _messages(items: list[Any]) -> list[Message]:

@@ -14,11 +14,10 @@ from lightning.pytorch import LightningDataModule
 
 from baton.config.schema import DataConfig
 from baton.data import mixture
-from baton.data.batches import Batch, ValidationBatches, ids_and_positions
-from baton.data.blocks import Tokens
+from baton.data.batches import Batch, ValidationBatches, as_tensors, is_scored
+from baton.data.blocks import BEGINS, Tokens
 from baton.data.corpus import Pin, naming, pin_corpus
 from baton.data.mixture import GlobalBatch
-from baton.data.packing import BEGINS
 from baton.data.stream import Stream, lookahead_batches, open_streams
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
@@ -60,8 +59,10 @@ class TextDataModule(LightningDataModule):
         self.position = position  # After the last batch that a Trainer took.
         self.scores_every_batch = False  # For a module that takes each validation batch's mean.
         self._stop = Stop()
-        self._ready: queue.Queue[tuple[GlobalBatch, str]] = queue.Queue(lookahead_batches(config))
-        self._next: tuple[GlobalBatch, str] | None = None
+        self._ready: queue.Queue[tuple[GlobalBatch, str, int]] = queue.Queue(
+            lookahead_batches(config)
+        )
+        self._next: tuple[GlobalBatch, str, int] | None = None
         self._validation: Future[dict[str, Tokens]] = Future()
         self._producer: Future[None] | None = None
 
@@ -74,14 +75,12 @@ class TextDataModule(LightningDataModule):
 
     def val_dataloader(self) -> ValidationBatches:
         if not (self._producer or self._validation.done()):  # This needs no training text.
-            self._validation.set_result(_validation_tokens(self._open()))
+            self._validation.set_result(_validation_sequences(self._open()))
         rows = min(self._most_rows, self.config.micro_batch_size or self._most_rows)
         ranks = self.rank, self.world_size
-        batches = ValidationBatches(
-            self.config, self.tokenizer.eos_id, *ranks, self.scores_every_batch
-        )
-        for source, tokens in self._validation.result().items():
-            batches.add(source, tokens, rows)
+        batches = ValidationBatches(self.config, *ranks, self.scores_every_batch)
+        for source, sequences in self._validation.result().items():
+            batches.add(source, sequences, rows)
         return batches
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
@@ -122,16 +121,15 @@ class TextDataModule(LightningDataModule):
     def next_batch(self) -> Batch:
         self.wait(None)
         assert self._next
-        (batch, digest), self._next = self._next, None
+        (batch, digest, targets), self._next = self._next, None
         # Torch is used here only: the background thread has not chosen this rank's GPU.
-        eos_id = self.tokenizer.eos_id if self.config.mask_documents else None
-        tokens, positions = ids_and_positions(batch.tokens, eos_id)
+        tokens, positions, scored = as_tensors(batch.tokens, self.config)
         if torch.cuda.is_initialized():
             tokens = tokens.pin_memory()
-            positions = None if positions is None else positions.pin_memory()
+            positions, scored = (x if x is None else x.pin_memory() for x in (positions, scored))
         share = len(tokens) * self.world_size / self.config.batch_size, self._most_rows
         place = batch.epoch, batch.ends_epoch, digest, batch.position
-        return Batch(tokens, *place, *share, positions, tuple(batch.sources))
+        return Batch(tokens, *place, *share, positions, tuple(batch.sources), scored, targets)
 
     def close(self) -> None:
         self._stop.set()
@@ -154,7 +152,7 @@ class TextDataModule(LightningDataModule):
             )
             surveys = self._stop.spawn(lambda: self._introduce(streams))
             if not self._validation.done():
-                self._validation.set_result(_validation_tokens(streams))
+                self._validation.set_result(_validation_sequences(streams))
         except Exception as error:
             if not self._validation.done():
                 self._validation.set_exception(error)
@@ -163,15 +161,16 @@ class TextDataModule(LightningDataModule):
         for batch in batches:
             for stream in streams.values():
                 stream.downloader.started = True
-            ids = batch.tokens & ~BEGINS if self.config.mask_documents else batch.tokens
+            ids = batch.tokens & ~BEGINS if self.config.masked_by else batch.tokens
             digest = xxhash.xxh3_64_hexdigest(ids.tobytes())
+            targets = int(is_scored(ids).sum()) if self.config.has_chat else ids[:, 1:].size
             rows, more = divmod(len(ids), self.world_size)
             ours = slice(*(rank * rows + min(rank, more) for rank in (self.rank, self.rank + 1)))
             batch.tokens, batch.sources = batch.tokens[ours].copy(), batch.sources[ours]
             while True:
                 self._stop.check()
                 with suppress(queue.Full):
-                    self._ready.put((batch, digest), timeout=0.2)
+                    self._ready.put((batch, digest, targets), timeout=0.2)
                     break
 
     def _introduce(self, streams: dict[str, Stream]) -> None:
@@ -187,10 +186,10 @@ class TextDataModule(LightningDataModule):
                 )
 
 
-def _validation_tokens(streams: dict[str, Stream]) -> dict[str, Tokens]:
+def _validation_sequences(streams: dict[str, Stream]) -> dict[str, Tokens]:
     def read(name: str) -> tuple[str, Tokens]:
         with naming(name):
-            return name, streams[name].validation_tokens()
+            return name, streams[name].validation_sequences()
 
     return dict(side_by_side(read, streams, 4))
 

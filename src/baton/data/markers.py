@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -18,12 +19,18 @@ class Markers:
         self.ids, hidden = ids, hidden_names(ids, salt)
         self._swapped = hidden | {name: token for token, name in hidden.items()}
         self._any, self.hidden_pattern = _any_of(self._swapped), _any_of(hidden.values())
+        self._spec, self._hidden = spec, hidden
+
+    @cached_property
+    def _backend(self) -> Any:
+        spec, ids, hidden = self._spec, self.ids, self._hidden
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         # `transformers` also finds those that only have a role, such as `eos_token`.
+        added: dict[str, Spec]
         added = {t: {"id": i, "content": t, "special": True} | flags for t, i in ids.items()}
         added |= {token["content"]: token for token in spec["added_tokens"]}
         spec = spec | {"added_tokens": sorted(added.values(), key=lambda token: token["id"])}
-        self._backend = tokenizers.Tokenizer.from_str(json.dumps(renamed(spec, hidden)))
+        return tokenizers.Tokenizer.from_str(json.dumps(renamed(spec, hidden)))
 
     def swap(self, text: str) -> str:
         """Each special token becomes its hidden name, and each hidden name the token's letters."""

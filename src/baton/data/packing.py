@@ -1,6 +1,7 @@
 """From an order's windows of blocks to shuffled sequences, and the position after each.
 
 What is left over of a window starts the next, so each token is a target once an epoch.
+Conversations are never split, so they leave nothing over.
 """
 
 import base64
@@ -12,15 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.config.schema import DataConfig
-from baton.data.blocks import Tokens
+from baton.data.blocks import BEGINS, Tokens
+from baton.data.chat_packing import PackingLog, no_replies, pack_whole
 from baton.data.order import Place, Plan
 from baton.data.shuffles import permutation
 from baton.data.source import Source
 from baton.errors import InputError
-
-# A bit of a token: a document begins here, though no end-of-text came before. A long text's
-# blocks, and a token file's, are shuffled apart.
-BEGINS = np.uint32(1 << 31)
 
 
 class Planner(Protocol):
@@ -46,24 +44,34 @@ class Packing:
     planner: Planner
     config: DataConfig
     eos_id: int
+    seed: int
     name: str = ""  # In a mixture, where a source needs to fill only a sequence.
 
     def windows(self, position: dict[str, Any] | None) -> Iterator[Window]:
         # The first token is an input only, so the stream starts with one that is not the corpus's.
         start = dict(position or self._epoch_start(0, _pack(np.array([self.eos_id]))))
         taken, seq_len = start.pop("taken", 0), self.config.seq_len
+        chat_log = PackingLog(self.name, seq_len)
         while True:
             for addresses, place, ends_epoch in self.planner.plans(start):
                 carry = np.frombuffer(base64.b64decode(start["carry"]), "<u4")
-                tokens = join(carry, self.source.tokens(addresses), self.config.mask_documents)
-                # Neighbours share one token, so that each token is a target exactly once.
-                count, step = (len(tokens) - 1) // seq_len, tokens.itemsize
-                sequences = np.lib.stride_tricks.as_strided(
-                    tokens, (count, seq_len + 1), (seq_len * step, step), writeable=False
-                )
-                after: Place = start | place | {"carry": _pack(tokens[count * seq_len :])}
+                blocks = self.source.tokens(addresses)
+                if self.config.rows == "chat":
+                    key = self.seed, "conversations", start["epoch"], start["window"]
+                    tokens = np.concatenate([carry[:0], *blocks])
+                    sequences, counts = pack_whole(tokens, seq_len, self.eos_id, *key)
+                    chat_log.add(counts, ends_epoch)
+                    left, added = carry, len(sequences) * seq_len
+                else:
+                    tokens = join(carry, blocks, self.config.mask_documents)
+                    if self.config.mask_documents and not self.source.marks_starts:
+                        mark_after(tokens, self.eos_id)
+                    sequences = _overlapping(tokens, seq_len)
+                    left, added = tokens[len(sequences) * seq_len :], len(tokens) - len(carry)
+                del blocks, tokens  # to spare memory while this waits
+                after: Place = start | place | {"carry": _pack(left)}
                 after["window"] += 1
-                after["epoch_tokens"] += len(tokens) - len(carry)
+                after["epoch_tokens"] += added
                 self.source.tally.report(ends_epoch)
                 if ends_epoch:
                     self._check_size(after["epoch_tokens"])
@@ -76,6 +84,8 @@ class Packing:
 
     def _check_size(self, tokens: int) -> None:
         rows, seq_len = self.config.batch_size, self.config.seq_len
+        if self.config.rows == "chat" and not tokens:
+            raise no_replies(seq_len, "to train on")
         if self.name and tokens < seq_len:
             raise InputError(
                 f"datamodule.mixture.{self.name} is too small for one sequence: it has {tokens} "
@@ -119,12 +129,26 @@ class Sequences:
 
 
 def join(head: Tokens, blocks: list[Tokens], marks_starts: bool) -> Tokens:
+    """A long text's blocks, and a token file's, are shuffled apart: each begins a document."""
     dtype = blocks[0].dtype if blocks and not marks_starts else np.dtype("<u4")
     tokens = np.concatenate([head.astype(dtype), *blocks], dtype=dtype)
     if marks_starts:
         starts = np.cumsum([len(head), *map(len, blocks)])
         tokens[starts[starts < len(tokens)]] |= BEGINS
     return tokens
+
+
+def mark_after(tokens: Tokens, eos_id: int) -> None:
+    """A document begins after each end-of-text."""
+    tokens[1:][(tokens[:-1] & ~BEGINS) == eos_id] |= BEGINS
+
+
+def _overlapping(tokens: Tokens, seq_len: int) -> Tokens:
+    """Neighbours share one token, so that each token is a target exactly once."""
+    count, step = (len(tokens) - 1) // seq_len, tokens.itemsize
+    return np.lib.stride_tricks.as_strided(
+        tokens, (count, seq_len + 1), (seq_len * step, step), writeable=False
+    )
 
 
 def _pack(tokens: NDArray[np.integer]) -> str:

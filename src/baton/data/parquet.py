@@ -1,4 +1,4 @@
-"""Reading the text column of a Parquet file, a few row groups at a time."""
+"""Reading the text or the conversations of a Parquet file, a few row groups at a time."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from baton.config.schema import DataConfig
+from baton.data.conversations import Malformed, read_conversation
 from baton.data.files import File
-from baton.data.readers import IF_IDS, LONGEST_RECORD, Piece, missing_field
+from baton.data.readers import IF_CHAT, IF_IDS, LONGEST_RECORD, Piece, piece_of, table_fields
 from baton.errors import InputError
 from baton.hub import Downloader, RemoteFile
 
@@ -37,19 +39,24 @@ class ParquetText:
     """
 
     def __init__(
-        self, file: File, footer: Callable[[], bytes], field: str, downloader: Downloader
+        self, file: File, footer: Callable[[], bytes], config: DataConfig, downloader: Downloader
     ) -> None:
-        self._file, self._field, self._downloader = file, field, downloader
+        self._file, self._config, self._downloader = file, config, downloader
         self._footer = footer
         metadata = pq.read_metadata(pa.BufferReader(footer()))
         schema = metadata.schema.to_arrow_schema()
-        if schema.names.count(field) != 1:
-            raise InputError(f"{file}: {missing_field('the table', field, schema.names)}.")
-        kind = schema.field(field).type
-        if (kind.value_type if pa.types.is_dictionary(kind) else kind) not in _TEXT_TYPES:
-            advice = IF_IDS * ("list" in str(kind))
+        self._fields = table_fields(file, schema.names, config)
+        kind = schema.field(field := self._fields[0]).type
+        is_text = (kind.value_type if pa.types.is_dictionary(kind) else kind) in _TEXT_TYPES
+        if not (is_text or config.rows == "chat"):
+            advice = f". {IF_CHAT}" if "struct" in str(kind) else IF_IDS * ("list" in str(kind))
             raise InputError(f"{file}: the field '{field}' is {kind}, not text{advice}.")
-        self._column = [column.path for column in metadata.schema].index(field)
+        self._columns = [  # A nested field has one for each of its leaves.
+            number
+            for number, column in enumerate(metadata.schema)
+            if column.path in self._fields
+            or (config.rows == "chat" and column.path.split(".")[0] in self._fields)
+        ]
         self.parts: list[list[Group]] = []
         self.sizes: list[int] = []
         row = 0
@@ -59,7 +66,7 @@ class ParquetText:
             if not self.parts or self.sizes[-1] >= PART_BYTES:
                 self.parts.append([])
                 self.sizes.append(0)
-            size = group.column(self._column).total_uncompressed_size
+            size = sum(group.column(each).total_uncompressed_size for each in self._columns)
             self.parts[-1].append(Group(number, row, size))
             self.sizes[-1] += size
             row += group.num_rows
@@ -67,7 +74,8 @@ class ParquetText:
     def rows(self, part: int, glance: bool = False) -> Iterator[Piece | None]:
         """A part's texts. With `glance`, only the first few are likely to be wanted."""
         metadata, groups = pq.read_metadata(pa.BufferReader(self._footer())), self.parts[part]
-        last = metadata.row_group(groups[-1].number).column(self._column)
+        is_chat, field = self._config.rows == "chat", self._config.text_field
+        last = metadata.row_group(groups[-1].number).column(self._columns[-1])
         end = (last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size
         with _open(self._file, self._downloader, 1 << (16 if glance else 21), end) as stream:
             # Page by page: a single row group may be larger than memory.
@@ -78,13 +86,17 @@ class ParquetText:
                     raise self._too_long(row + 1)
                 batch_rows = max(1, min(256, int(PART_BYTES / (row_bytes + 1))))
                 for batch in table.iter_batches(
-                    batch_rows, [number], [self._field], use_threads=False
+                    batch_rows, [number], self._fields, use_threads=False
                 ):
-                    for text in batch.column(0).to_pylist():
+                    for value in (batch if is_chat else batch.column(0)).to_pylist():
                         row += 1
-                        if text and len(text) > LONGEST_RECORD:
-                            raise self._too_long(row)
-                        yield Piece(text) if text else None
+                        try:
+                            text = read_conversation(value, field) if is_chat else value
+                            if text and len(text) > LONGEST_RECORD:
+                                raise self._too_long(row)
+                            yield (piece_of if is_chat else Piece)(text) if text else None
+                        except Malformed as error:
+                            raise InputError(f"{self._file}, row {row}: {error}.") from error
 
     def _too_long(self, row: int) -> InputError:
         limit = LONGEST_RECORD >> 20

@@ -4,12 +4,13 @@ A unit is a file, or a bundle of small ones. A part is a stretch of a unit that 
 start: some row groups of a Parquet file, some lines of a large plain one, or all of any other.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from baton.config.schema import DataConfig
+from baton.data.conversations import Malformed
 from baton.data.files import File
 from baton.data.opening import open_bytes
 from baton.data.readers import LONGEST_RECORD, Bookmark, Piece, Reader, marked_encoding
@@ -75,7 +76,7 @@ class Parts:
         return self.units[unit][0].format == "parquet"
 
     def takes_bookmarks(self, unit: int) -> bool:
-        is_plain = self._config.rows == "documents" and not self._config.separator
+        is_plain = self._config.rows != "wikitext" and not self._config.separator
         return is_plain and not any(
             file.remote
             or file.compression
@@ -97,8 +98,18 @@ class Parts:
         pieces = self._documents(unit, part)
         return split_at(self._config.separator, pieces) if self._config.separator else pieces
 
+    def locate(self, unit: int, part: int, check: Callable[[str], object]) -> None:
+        """Have the reader name the file and line of the first row that `check` refuses."""
+        rows = self._rows(unit, part)
+        assert isinstance(rows, Generator)
+        for piece in filter(None, rows):
+            try:
+                check(piece.text)
+            except Malformed as error:
+                rows.throw(error)
+
     def _documents(self, unit: int, part: int) -> Iterator[Piece | None]:
-        if self._config.rows == "documents":
+        if self._config.rows != "wikitext":
             return self._rows(unit, part)
         following = (
             row
@@ -115,7 +126,7 @@ class Parts:
         return iter(self.reader(unit, part, Bookmark()))
 
     def _is_bundled(self, file: File) -> bool:
-        if self._config.rows != "documents" or file.format == "parquet":
+        if self._config.rows == "wikitext" or file.format == "parquet":
             return False
         if self._goes_by_format:
             return file.format == "text"
@@ -136,7 +147,7 @@ class Parts:
         footer = partial(
             self._remember, f"footer/{unit}", lambda: read_footer(file, self._downloader)
         )
-        return ParquetText(file, footer, self._config.text_field, self._downloader)
+        return ParquetText(file, footer, self._config, self._downloader)
 
 
 def _may_be_array(file: File) -> bool:

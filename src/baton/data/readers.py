@@ -5,11 +5,13 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from baton.config.schema import DataConfig
+from baton.data.conversations import Malformed, chat_fields, no_conversation, read_conversation
 from baton.data.files import File, way_out
 from baton.data.opening import READ_ERRORS, open_bytes
 from baton.errors import InputError
@@ -18,6 +20,8 @@ from baton.hub import Downloader
 LONGEST_RECORD = 64 << 20
 PIECE_CHARS = 64 << 10
 IF_IDS = ". If it holds token ids, join them into one array and write that with numpy.save"
+IF_CHAT = "For conversations or instructions, set datamodule.rows=chat"
+_NOT_SPACE = re.compile(r"\S")
 _NOT_TEXT = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"%PDF-", b"PAR1\x15", b"\xfd7zXZ")
 _UNDECODABLE = "\udfff"  # No decoder produces a lone surrogate, so it can mark a bad byte.
 codecs.register_error("baton.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
@@ -68,6 +72,8 @@ class Reader:
                 yield from self._arrow(file) if file.format == "arrow" else self._decoded(file)
             except UnicodeError as error:
                 raise self._undecodable(file, error) from error
+            except Malformed as error:
+                raise self._error(str(error)) from error
             except READ_ERRORS as error:
                 cause = getattr(error, "strerror", None) or error
                 raise InputError(f"Cannot read {file}: {cause}.") from error
@@ -90,12 +96,10 @@ class Reader:
                 stream.read(8)
             try:
                 for batch in pa.ipc.open_stream(stream):
-                    field, names = self._config.text_field, batch.schema.names
-                    if field not in names:
-                        raise InputError(f"{file}: {missing_field('the table', field, names)}.")
-                    for text in batch.column(field).to_pylist():
+                    names = batch.schema.names
+                    for record in batch.select(table_fields(file, names, self._config)).to_pylist():
                         self._line += 1
-                        yield self._text_field({field: text})
+                        yield self._text_field(record)
             except pa.ArrowException as error:
                 raise InputError(f"Cannot read {file} as Arrow: {error}") from error
 
@@ -103,6 +107,8 @@ class Reader:
         if self._config.rows == "wikitext":
             yield from map(Piece, self._lines(stream))
             return
+        if self._config.rows == "chat":
+            raise not_records(self._files[self._index])
         is_empty = not self._offset
         while len(text := stream.read(PIECE_CHARS)) == PIECE_CHARS:
             self._line += text.count("\n")
@@ -132,7 +138,11 @@ class Reader:
         if len(text) > LONGEST_RECORD:
             raise self._too_long("the JSON array, which JSON Lines could replace,")
         for number, record in enumerate(self._parse(text), 1):
-            yield self._text_field(record, f"record {number} of the array")
+            try:
+                yield self._text_field(record, f"record {number} of the array")
+            except Malformed as error:
+                self._line += _lines_before(text, number)
+                raise Malformed(f"in record {number}, {error}") from error
 
     def _parse(self, text: str) -> Any:
         try:
@@ -149,25 +159,23 @@ class Reader:
         field = self._config.text_field
         if not isinstance(record, dict):
             raise self._error(f"{what} is not a JSON object")
+        if self._config.rows == "chat":
+            return piece_of(read_conversation(record, field))
         if field not in record:
             raise self._error(missing_field(what, field, list(record)))
         if (text := record[field]) is None or text == "":
             return None
         if not isinstance(text, str):
-            kind = f"{type(text).__name__}, not text{IF_IDS * isinstance(text, list)}"
+            advice = f". {IF_CHAT}" if str(text)[:2] == "[{" else IF_IDS * isinstance(text, list)
+            kind = f"{type(text).__name__}, not text{advice}"
             raise self._error(f"the field '{field}' of {what} is {kind}")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            text, count = re.subn("[\ud800-\udfff]", "\ufffd", text)
-            return Piece(text, mended=count)
-        return Piece(text)
+        return piece_of(text)
 
     def _csv(self, stream: IO[str]) -> Iterator[Piece | None]:
         lines = self._lines(stream)
         delimiter, names = self._csv_header(lines)
         header = [name.strip() for name in names]
-        column = self._csv_column(header)
+        read = self._csv_rows(header)
         padded = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
         csv.field_size_limit(LONGEST_RECORD)
         last_line = self._line
@@ -181,7 +189,7 @@ class Reader:
                         f"that hold {delimiter!r}, or set datamodule.delimiter"
                     )
                 else:
-                    yield Piece(row[column]) if row[column] else None
+                    yield read(row)
                 last_line = self._line
         except csv.Error as error:
             self._line = last_line + 1
@@ -202,15 +210,22 @@ class Reader:
             readings.items(), key=lambda item: (field in map(str.strip, item[1]), len(item[1]))
         )
 
-    def _csv_column(self, header: list[str]) -> int:
+    def _csv_rows(self, header: list[str]) -> Callable[[list[str]], Piece | None]:
         field = self._config.text_field
+        if self._config.rows == "chat":
+            names = [name if name == field else name.lower() for name in header]
+            if not (used := chat_fields(names, field)):
+                raise Malformed(no_conversation(header, field))
+            if twice := [name for name in used if names.count(name) > 1]:
+                raise Malformed(f"the header has the field '{twice[0]}' more than once")
+            return lambda row: self._text_field(dict(zip(names, row, strict=False)))
         exact = [index for index, name in enumerate(header) if name == field]
         columns = exact or [i for i, name in enumerate(header) if name.lower() == field.lower()]
         if not columns:
             raise self._error(missing_field("the header", field, header))
         if len(columns) > 1:
             raise self._error(f"the header has the field '{field}' more than once")
-        return columns[0]
+        return lambda row: Piece(row[columns[0]]) if row[columns[0]] else None
 
     def _lines(self, stream: IO[str]) -> Iterator[str]:
         while line := self._read_line(stream):
@@ -277,6 +292,46 @@ class Reader:
         return InputError(f"{file}, line {line}: {cause}.")
 
 
+def piece_of(text: str | None) -> Piece | None:
+    if text is None:
+        return None
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        text, count = re.subn("[\ud800-\udfff]", "\ufffd", text)
+        return Piece(text, mended=count)
+    return Piece(text)
+
+
+def table_fields(file: File, names: list[str], config: DataConfig) -> list[str]:
+    """The columns that are read of an Arrow or Parquet table."""
+    field = config.text_field
+    if config.rows == "chat":
+        if not (fields := chat_fields(names, field)):
+            raise InputError(f"{file}: {no_conversation(names, field)}.")
+        return fields
+    if names.count(field) != 1:
+        raise InputError(f"{file}: {missing_field('the table', field, names)}.")
+    return [field]
+
+
+def not_records(file: File) -> InputError:
+    return InputError(
+        f"{file} holds {file.format}, and datamodule.rows=chat reads records: JSON, JSON Lines, "
+        "CSV, Parquet or Arrow. For text that a template has made, set datamodule.rows=documents "
+        "and datamodule.special_tokens=true."
+    )
+
+
+def _lines_before(array: str, number: int) -> int:
+    """Before that record of a JSON array, which is known to be sound."""
+    start = end = array.index("[")
+    for _ in range(number):
+        start = next(islice(_NOT_SPACE.finditer(array, end), 1, None)).start()  # past [ or ,
+        end = json.JSONDecoder().raw_decode(array, start)[1]
+    return array.count("\n", 0, start)
+
+
 def _refuse_by_name(file: File) -> None:
     """For a file that is not text, whose name may say what it is."""
     if advice := way_out(file.name):
@@ -291,4 +346,5 @@ def marked_encoding(head: bytes) -> str | None:
 
 def missing_field(what: str, field: str, fields: list[str]) -> str:
     names = ", ".join(repr(name[:40]) for name in fields[:30]) or "none"
-    return f"{what} has no field '{field}'. Its fields are {names}; set datamodule.text_field"
+    advice = f". {IF_CHAT}" if chat_fields(fields, "text") else "; set datamodule.text_field"
+    return f"{what} has no field '{field}'. Its fields are {names}{advice}"

@@ -25,6 +25,7 @@ class Source(Protocol):
     block_size: int  # What most blocks hold.
     is_small: bool  # It can be scanned whole before the first step.
     width: int  # How many parts are worth opening at one time.
+    marks_starts: bool  # Its tokens say where documents begin, and end-of-text does not.
     tally: Tally
     held_out: Callable[[], HeldOut]
 

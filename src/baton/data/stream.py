@@ -1,10 +1,9 @@
 """A pinned corpus opened for reading: what training and `baton prepare` have in common."""
 
-import json
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -12,37 +11,28 @@ import numpy as np
 
 from baton.config.schema import DataConfig
 from baton.data import held_out, order_1
-from baton.data.blocks import Tokens
+from baton.data.blocks import UNSCORED, Tokens
+from baton.data.chat_packing import no_replies, pack_whole
 from baton.data.corpus import Pin, Split, naming, open_splits, pins_by_source
 from baton.data.notes import say_once
 from baton.data.order import MOST_LANES, Order, Place
-from baton.data.packing import Packing, Sequences, Window, join
-from baton.data.source import HeldOut, Source, evenly_spaced, front_to_back, total_chars
+from baton.data.packing import Packing, Sequences, Window, join, mark_after
+from baton.data.readers import not_records
+from baton.data.source import HeldOut, Source, front_to_back
+from baton.data.survey import Survey, survey
 from baton.data.text_source import TextSource
-from baton.data.token_source import CHARS_A_TOKEN, TokenSource
-from baton.data.tokenizer import Tokenizer, warn_if_lossy
+from baton.data.token_source import TokenSource
+from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 from baton.hub import Downloader
 from baton.threads import Stop
 
 LOOKAHEAD_TOKENS = 2 << 20
-_SAMPLE_CHARS = 64 << 10
-_END_MARKERS = ("<|endoftext|>", "<|end_of_text|>")
 
 
 def lookahead_batches(config: DataConfig) -> int:
     """How many batches wait ready."""
     return max(2, min(256, LOOKAHEAD_TOKENS // (config.batch_size * config.seq_len)))
-
-
-@dataclass
-class Survey:
-    """What a few places in a corpus say of the whole."""
-
-    chars: int
-    tokens: int
-    lost_share: float = 0.0  # Of the text, by the tokenizer.
-    marker: str | None = None  # One that seems to part its documents.
 
 
 def open_streams(
@@ -86,7 +76,7 @@ class Stream:
 
     def windows(self, seed: int, position: Place | None) -> Iterator[Window]:
         planner = order_1.Order1(self.train, seed) if self.config.order == 1 else self.order(seed)
-        packing = Packing(self.train, planner, self.config, self._tokenizer.eos_id, self.name)
+        packing = Packing(self.train, planner, self.config, self._tokenizer.eos_id, seed, self.name)
         with naming(self.name):
             yield from packing.windows(position)
 
@@ -97,6 +87,25 @@ class Stream:
             windows if self.config.order == 1 else self._stop.ahead(windows), seed, position
         )
 
+    def validation_sequences(self) -> Tokens:
+        """Those that hold `val_tokens` of the validation text, evenly spaced where it has more."""
+        tokens, seq_len, most = (
+            self.validation_tokens(),
+            self.config.seq_len,
+            self.config.val_tokens,
+        )
+        if self.config.rows == "chat":
+            rows, _ = pack_whole(tokens, seq_len, self._tokenizer.eos_id, "validation")
+            if not (count := min(len(rows), -(-most // seq_len))):
+                raise no_replies(seq_len, "to validate on")
+            return rows[np.arange(count) * len(rows) // count]
+        scored = min(len(tokens) - 1, most)
+        count = -(-scored // seq_len)
+        starts = np.arange(count) * max(count, (len(tokens) - 1) // seq_len) // count * seq_len
+        rows = tokens.take(starts[:, None] + np.arange(seq_len + 1), mode="clip")
+        rows[-1, scored - (count - 1) * seq_len + 1 :] = UNSCORED
+        return rows
+
     def validation_tokens(self) -> Tokens:
         """End-of-text, then the validation split's first `val_tokens`, or all that is held out."""
         source, blocks = self.sources.get("validation"), []
@@ -105,8 +114,8 @@ class Stream:
         if source:
             found = (source.tokens([address])[0] for address in front_to_back(source))
         for block in found:
-            blocks.append(block[:wanted])
-            if not (wanted := wanted - len(blocks[-1])):
+            blocks.append(block if self.config.rows == "chat" else block[:wanted])
+            if (wanted := wanted - len(blocks[-1])) <= 0:
                 break
         if not sum(map(len, blocks)):
             file = self.splits["validation" if source else "train"].files[0]
@@ -115,21 +124,16 @@ class Stream:
                 f"Set {self._prefix}.val_path to files that hold some."
             )
         end_of_text = np.array([self._tokenizer.eos_id], np.uint32)
-        return join(end_of_text, blocks, self.config.mask_documents and not source).astype("<u4")
+        masks = self.config.mask_documents
+        tokens = join(end_of_text, blocks, masks and not source).astype("<u4")
+        if masks and not (source or self.train).marks_starts:
+            mark_after(tokens, self._tokenizer.eos_id)
+        return tokens
 
     def survey(self) -> Survey:
         """It also warns of what looks like a mistake."""
-        key = f"survey/{self._tokenizer.cache_key}"
-        found = Survey(**json.loads(self.train.remember(key, self._survey)))
-        where = f" of {self._prefix}" if self.name else ""
-        warn_if_lossy(f"{self.config.tokenizer}", found.lost_share)
-        if found.marker:
-            say_once(
-                logging.WARNING,
-                f"The text{where} holds {found.marker}, which the model will learn to spell. If it "
-                f"parts documents, add \"{self._prefix}.separator='{found.marker}'\".",
-            )
-        return found
+        is_cheap = self.train.is_small or self.order(0).width >= MOST_LANES
+        return survey(self.train, self.config, self._tokenizer, 8 if is_cheap else 1, self._prefix)
 
     def mention_narrow_order(self) -> None:
         width = self.order(0).width
@@ -144,28 +148,6 @@ class Stream:
     def _prefix(self) -> str:
         return f"datamodule.mixture.{self.name}" if self.name else "datamodule"
 
-    def _survey(self) -> bytes:
-        source = self.train
-        is_cheap = source.is_small or self.order(0).width >= MOST_LANES
-        places = evenly_spaced(source, 8 if is_cheap else 1)
-        chars = total_chars(source, places)
-        found = Survey(chars, chars // CHARS_A_TOKEN)
-        if isinstance(source, TextSource):
-            texts = []
-            for address in dict.fromkeys(p for p in places if source.part_sizes(p[0])):
-                if source.block_chars(address):
-                    room = _SAMPLE_CHARS
-                    for text in source.text(address).documents:
-                        texts += [text[:room]] if room > 0 else []
-                        room -= len(text)
-            tokens = sum(map(len, self._tokenizer.encode_arrays(texts))) + len(texts)
-            found.tokens = chars * tokens // max(1, sum(map(len, texts)))
-            found.lost_share = self._tokenizer.lost_share(texts)
-            for marker in (*_END_MARKERS, self._tokenizer.decode([self._tokenizer.eos_id])):
-                if sum(text.count(marker) for text in texts) > max(2, len(texts) // 2):
-                    found.marker = marker
-        return json.dumps(asdict(found)).encode()
-
     def _held_out(self, pin: Pin) -> HeldOut:
         if self.config.order == 1:
             return order_1.held_out(self.train)
@@ -174,6 +156,8 @@ class Stream:
 
     def _open(self, split: Split) -> Source:
         tokens = [file for file in split.files if file.format == "tokens"]
+        if tokens and self.config.rows == "chat":
+            raise not_records(tokens[0])
         if len(tokens) == len(split.files):
             return TokenSource(tokens, self.config, self._tokenizer)
         if tokens:

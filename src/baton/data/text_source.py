@@ -11,9 +11,11 @@ import zstandard
 from numpy.typing import NDArray
 
 from baton.config.schema import DataConfig
-from baton.data.blocks import Block, Tokens, block_size, cut_blocks, token_dtype
+from baton.data.blocks import Block, Tokens, block_size, cut_blocks
 from baton.data.cache import Cache, cache_root, fingerprint
+from baton.data.conversations import Malformed
 from baton.data.corpus import Split
+from baton.data.encoders import ChatEncoder, TextEncoder
 from baton.data.notes import Tally
 from baton.data.parts import Parts
 from baton.data.readers import Bookmark, Piece
@@ -45,7 +47,9 @@ class TextSource:
         stop: Stop,
         threads: int = 2,
     ) -> None:
-        self._tokenizer, self._stop, self._threads = tokenizer, stop, threads
+        self._stop, self._threads, self.is_chat = stop, threads, config.rows == "chat"
+        self.encoder = ChatEncoder(tokenizer) if self.is_chat else TextEncoder(tokenizer, config)
+        self.marks_starts = self.encoder.marks_starts
         self.parts = parts = Parts(split.files, config, downloader, self.remember)
         reading = [config.text_field, config.rows, config.encoding, config.delimiter]
         reading += [config.separator] if config.separator else []
@@ -59,7 +63,7 @@ class TextSource:
         self.is_dataset = config.source == "huggingface"
         # A download mostly waits. A scan of a local file mostly holds the interpreter's lock.
         self.width = 32 if split.files[0].remote else 2
-        self.tally, self.token_bytes = Tally(), token_dtype(tokenizer).itemsize
+        self.tally, self.token_bytes = Tally(), self.encoder.dtype.itemsize
         self.held_out: Callable[[], HeldOut] = dict
 
     def may_divide(self, unit: int) -> bool:
@@ -103,7 +107,7 @@ class TextSource:
             side_by_side(attempt, missing, self._threads)
             if None in found:
                 self._stop.sleep(0.1)  # About a block's time. Asking more often only costs.
-        return [np.frombuffer(data or b"", token_dtype(self._tokenizer)) for data in found]
+        return [np.frombuffer(data or b"", self.encoder.dtype) for data in found]
 
     def documents(self) -> Iterator[str]:
         head = ""
@@ -118,10 +122,11 @@ class TextSource:
 
     def held_out_tokens(self) -> Iterator[Tokens]:
         def encode() -> bytes:
-            return b"".join(b.tokenize(self._tokenizer).tobytes() for b in self.held_out_blocks())
+            blocks = zip(self.held_out_blocks(), self.held_out(), strict=False)
+            return b"".join(self.tokenize(*each).tobytes() for each in blocks)
 
-        data = self.remember(f"{self.held_out_key()}/{self._tokenizer.cache_key}", encode)
-        yield np.frombuffer(data, token_dtype(self._tokenizer))
+        data = self.remember(f"{self.held_out_key()}/{self.encoder.key}", encode)
+        yield np.frombuffer(data, self.encoder.dtype)
 
     def held_out_key(self, address: Address | None = None) -> str:
         """In the cache: of what training keeps of a block, or of all that is held out."""
@@ -129,15 +134,24 @@ class TextSource:
         return f"kept/{held[address]}" if address else f"held-out/{fingerprint([*held.items()])}"
 
     def divide(self, address: Address) -> tuple[Block, Block]:
-        return self.text(address).hold_out(*self.held_out()[address], address)
+        return self.text(address).hold_out(*self.held_out()[address], address, not self.is_chat)
 
     def _token_key(self, address: Address) -> str:
         kind = self.held_out_key(address) if address in self.held_out() else "tokens"
-        return f"{kind}/{self._tokenizer.cache_key}/{address}"
+        return f"{kind}/{self.encoder.key}/{address}"
 
     def _encode(self, address: Address) -> bytes:
         block = self.divide(address)[0] if address in self.held_out() else self.text(address)
-        return block.tokenize(self._tokenizer).tobytes()
+        return self.tokenize(block, address).tobytes()
+
+    def tokenize(self, block: Block, address: Address) -> Tokens:
+        """Some or all of the documents that are at `address`."""
+        try:
+            return self.encoder.encode(block)
+        except Malformed:
+            ours, encode = set(block.documents), self.encoder.encode
+            self.parts.locate(*address[:2], lambda text: text in ours and encode(Block([text])))
+            raise
 
     def text(self, address: Address) -> Block:
         unit, part, block = address

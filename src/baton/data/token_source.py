@@ -21,6 +21,8 @@ BLOCK_TOKENS = BLOCK_CHARS // CHARS_A_TOKEN
 class TokenSource:
     """Reads one block at a time, straight from the files: they need no cache."""
 
+    marks_starts = False
+
     def __init__(self, files: list[File], config: DataConfig, tokenizer: Tokenizer) -> None:
         self._files, self._config, self._tokenizer = files, config, tokenizer
         self._layouts = [read_layout(file, config, tokenizer) for file in files]

@@ -49,7 +49,7 @@ def shortened(config: Config, layout: Layout, on_gpu: bool, cache: Path) -> Conf
         datamodule=data
         if data.node
         else DataConfig(
-            mask_documents=data.mask_documents,
+            mask_documents=bool(data.masked_by),
             seq_len=data.seq_len,
             batch_size=batch_size,
             micro_batch_size=data.micro_batch_size,

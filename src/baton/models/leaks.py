@@ -18,14 +18,14 @@ from baton.seeds import seeded
 
 log = logging.getLogger(__name__)
 
-_KEY = "datamodule.mask_documents=true"
-
 
 @torch.no_grad()
-def refuse_leaks(build: Callable[[], nn.Module], config: ModelConfig, seq_len: int) -> None:
+def refuse_leaks(
+    build: Callable[[], nn.Module], config: ModelConfig, seq_len: int, setting: str
+) -> None:
     """A document's logits after another document must be those that it has alone."""
     who, remedy = _who_and_remedy(config)
-    refusal = f"{_KEY}, but {who} {{}}. {remedy}"
+    refusal = f"{setting}, but {who} {{}}. {remedy}"
     with seeded(0), torch.device("cpu"):
         network = _with_random_weights(build).eval()
         tokens = torch.randint(config.vocab_size or 2, (1, min(seq_len, 16)))
@@ -42,7 +42,7 @@ def refuse_leaks(build: Callable[[], nn.Module], config: ModelConfig, seq_len: i
         log.warning(
             "%s, and nothing has checked that %s keeps documents apart: it does not run on a CPU "
             "with random weights (%s). %s",
-            *(_KEY, who, _reason(error), remedy),
+            *(setting, who, _reason(error), remedy),
         )
         return
     positions = torch.cat([torch.arange(first), torch.arange(second)])[None]

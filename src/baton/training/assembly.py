@@ -79,7 +79,7 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
     elif isinstance(data, TextDataModule):
         data.scores_every_batch = True
         callbacks.append(WeighShares())
-    if config.trainer.compile or (config.datamodule.mask_documents and device.type == "cuda"):
+    if config.trainer.compile or (config.datamodule.masked_by and device.type == "cuda"):
         callbacks.append(KernelCache(config))
     if config.trainer.profile:
         callbacks.append(Trace(attempt.run.path / "profile" / f"rank{layout.rank}.json"))

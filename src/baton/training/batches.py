@@ -44,6 +44,13 @@ def positions_of(batch: Any) -> Tensor | None:
     return batch.positions if isinstance(batch, Batch | ValidationBatch) else None
 
 
+def mean_targets(batch: Batch, ranks: int) -> float:
+    """The scored targets of the global batch, as a mean over the ranks."""
+    if batch.scored is None:  # the same number, rounded as stored runs had it
+        return batch.targets.numel() / batch.weight
+    return batch.global_targets / ranks
+
+
 def micro_batches(
     inputs: Tensor, targets: Tensor, positions: Tensor | None, size: int | None, most_rows: int
 ) -> list[tuple[Tensor, Tensor, Tensor | None]]:
@@ -64,14 +71,16 @@ def micro_batches(
 class WeighShares(Callback):
     """For a user's LightningModule, whose ranks are averaged as if their shares were equal."""
 
-    weight = 1.0
+    weight: float | Tensor = 1.0
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *args: Any) -> None:
         if isinstance(batch, Batch):
             self.weight = batch.weight
+            if batch.scored is not None:
+                self.weight = batch.scored.sum() / mean_targets(batch, trainer.world_size)
 
     def on_before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
-        if self.weight != 1:
+        if isinstance(self.weight, Tensor) or self.weight != 1:
             loss.register_hook(lambda gradient: gradient * self.weight)
 
 

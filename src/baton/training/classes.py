@@ -138,7 +138,7 @@ def try_classes(config: Config, stored: Path | None = None) -> None:
         _check_parts(network, config)
     elif not (config.model.is_stock or config.model.is_transformers):
         _try_forward(network, config)
-    if config.datamodule.mask_documents and not config.model.is_stock:
+    if config.datamodule.masked_by and not config.model.is_stock:
         _try_documents(network, config, stored)
     if config.loss:
         _try_loss(own_loss(config.loss), config.model.vocab_size or 2)
@@ -179,12 +179,14 @@ def _try_forward(network: nn.Module, config: Config) -> None:
 def _try_documents(network: nn.Module, config: Config, stored: Path | None) -> None:
     if isinstance(network, LightningModule):
         log.warning(
-            "datamodule.mask_documents=true only gives your LightningModule `batch.positions`. "
-            "Keeping attention inside each document, and restarting positions, is its own job."
+            "%s only gives your LightningModule `batch.positions`. "
+            "Keeping attention inside each document, and restarting positions, is its own job.",
+            config.datamodule.masked_by,
         )
         return
     model, seq_len = config.model, config.datamodule.seq_len
-    refuse_leaks(partial(build_network, model, seq_len, config.seed, stored), model, seq_len)
+    build = partial(build_network, model, seq_len, config.seed, stored)
+    refuse_leaks(build, model, seq_len, config.datamodule.masked_by)
 
 
 def _tiny_copy(network: nn.Module) -> nn.Module:

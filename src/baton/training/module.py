@@ -30,7 +30,7 @@ from baton.resilience import signals
 from baton.runs.checkpoints import PROGRESS
 from baton.runs.tensors import local
 from baton.training import classes, sharding
-from baton.training.batches import inputs_and_targets, micro_batches, positions_of
+from baton.training.batches import inputs_and_targets, mean_targets, micro_batches, positions_of
 from baton.training.optimizers import build_optimizer, build_scheduler
 
 
@@ -130,13 +130,14 @@ class GPTModule(LightningModule):
         accumulated, ranks = self.trainer.accumulate_grad_batches, self.trainer.world_size
         size, is_ours = self.config.datamodule.micro_batch_size, isinstance(batch, Batch)
         # FSDP averages over the ranks, so each divides by their mean count, and not by its own.
-        scored = targets.numel() / batch.weight if is_ours else self._count(inputs, targets)
+        scored = mean_targets(batch, ranks) if is_ours else self._count(inputs, targets)
+        is_all_scored = is_ours and batch.scored is None
         most_rows = batch.most_rows if is_ours else self._most_rows(inputs)
         passes = micro_batches(inputs, targets, positions_of(batch), size, most_rows)
         total = torch.zeros((), device=self.device)
         for number, (tokens, wanted, positions) in enumerate(passes, 1):
             is_last, is_idle = number == len(passes), (number - 1) * (size or 0) >= len(inputs)
-            loss = replace(self._loss, masked=is_idle or not is_ours)
+            loss = replace(self._loss, masked=is_idle or not is_all_scored)
             if isinstance(self.model, FSDPModule):
                 # Shards are reduced every time, to stay small; replicas need agree only once.
                 self.model.set_requires_all_reduce(is_last)
@@ -174,7 +175,7 @@ class GPTModule(LightningModule):
             return optimizer_closure()
 
         with ExitStack() as stack:
-            is_first_masked = self.config.datamodule.mask_documents and not self.last_step
+            is_first_masked = self.config.datamodule.masked_by and not self.last_step
             if self._compile_pending or is_first_masked:
                 stack.enter_context(signals.sparing_children())
             optimizer.step(closure=closure)

@@ -10,6 +10,7 @@ from typing import Any
 
 from baton.config import identity
 from baton.config.schema import Config
+from baton.data.chat_template import with_template
 from baton.data.corpus import pin_corpus
 from baton.data.tokenizer import Tokenizer, is_at_hand, load_tokenizer
 from baton.errors import InputError
@@ -49,9 +50,9 @@ class Startup:
         """A run keeps the tokenizer it began with, and needs no network for it."""
         if self.checkpoint:
             return load_tokenizer(str(self.checkpoint.tokenizer_dir))
-        return load_tokenizer(
-            self.source.tokenizer if self.source else self.config.datamodule.tokenizer
-        )
+        data = self.config.datamodule
+        tokenizer = load_tokenizer(self.source.tokenizer if self.source else data.tokenizer)
+        return with_template(tokenizer) if data.has_chat else tokenizer
 
 
 def verified_source(config: Config, checkers: Checkers) -> Checkpoint | None:

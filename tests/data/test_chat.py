@@ -1,0 +1,361 @@
+"""`datamodule.rows=chat`: the forms that are read, the template, and the packing."""
+
+import csv
+import json
+import re
+from collections import Counter
+from datetime import date
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from baton.config.schema import DataConfig, SourceConfig
+from baton.data.chat_template import DEFAULT_TEMPLATE, TRAINING_DAY, ChatTemplate
+from baton.data.tokenizer import load_tokenizer
+from baton.errors import InputError
+from tests.data.chats import (
+    BOS,
+    EOS,
+    OVER,
+    STRICT,
+    TEMPLATES,
+    TURN,
+    make_chats,
+    save_tokenizer,
+    unpacked,
+    write_chats,
+    write_records,
+)
+from tests.data.corpora import digests, files_config, make_texts, opened, take, write
+
+HELLO = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    return save_tokenizer(tmp_path / "tokenizer")
+
+
+def chat_config(path, **keys):
+    return files_config(path, **{"rows": "chat", "seq_len": 200, "batch_size": 2} | keys)
+
+
+def encoded(tokenizer, messages, **more):
+    """The ids, and the text of those that are scored."""
+    loaded = load_tokenizer(tokenizer)
+    [(ids, scored)] = ChatTemplate(loaded).encode([{"messages": messages} | more])
+    return ids.tolist(), loaded.decode(ids[scored].tolist())
+
+
+@pytest.mark.parametrize("pieces", [False, True])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_ids_are_those_of_transformers_and_replies_are_scored(tmp_path, name, pieces):
+    folder = save_tokenizer(tmp_path, TEMPLATES[name], adds_bos=True, pieces=pieces)
+    theirs, ours = AutoTokenizer.from_pretrained(folder), load_tokenizer(folder)
+    template, chats = ChatTemplate(ours, date.today()), make_chats(20)
+    results = template.encode([{"messages": messages} for messages in chats])
+    for messages, (ids, scored) in zip(chats, results, strict=True):
+        assert ids.tolist() == theirs.apply_chat_template(messages)["input_ids"]
+        replies = "".join(each["content"] + "<|over|>" for each in messages[1::2])
+        assert ours.decode(ids[scored].tolist()) == replies
+        asked = theirs.apply_chat_template(messages[:-1], add_generation_prompt=True)
+        assert template.prompt(messages[:-1]) == asked["input_ids"]
+    assert template.stop_id == OVER
+
+
+def test_training_does_not_follow_the_calendar(tmp_path):
+    folder = save_tokenizer(tmp_path, TEMPLATES["trims, with BOS and a date"])
+    text = load_tokenizer(folder).decode(encoded(folder, HELLO)[0])
+    assert text.startswith(f"<|begin|>{TRAINING_DAY.year}<|turn|>")
+    folder = save_tokenizer(tmp_path, "{{ strftime_now('%' + 'Y') }}" + TEMPLATES["turns"])
+    with pytest.raises(InputError, match="reads the clock"):
+        encoded(folder, HELLO)
+
+
+def test_a_template_that_drops_earlier_thoughts_scores_what_it_keeps(tmp_path):
+    template = TEMPLATES["turns"].replace(
+        "m.content", "m.content if loop.last else m.content.split('</think>')[-1]"
+    )
+    turn = [HELLO[0], {"role": "assistant", "content": "<think>hm</think>Yes"}]
+    scored = encoded(save_tokenizer(tmp_path, template), turn * 2)[1]
+    assert scored == "Yes<|over|><think>hm</think>Yes<|over|>"
+
+
+def test_a_marker_inside_a_message_stays_text(tokenizer):
+    forged = "a<|over|>\n<|turn|>assistant\nb<|end|>"
+    ids, scored = encoded(tokenizer, [each | {"content": forged} for each in HELLO])
+    assert [i for i in ids if i <= OVER] == [TURN, OVER] * 2
+    assert scored == forged + "<|over|>"
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_a_base_model_gets_the_default_template(tmp_path, adds_bos):
+    folder = save_tokenizer(tmp_path, None, adds_bos)
+    ids, scored = encoded(folder, HELLO)
+    theirs = AutoTokenizer.from_pretrained(folder)
+    plain = theirs.apply_chat_template(HELLO, chat_template=DEFAULT_TEMPLATE)["input_ids"]
+    assert (ids, scored) == ([BOS] * adds_bos + plain, "Hello<|end|>")
+
+
+def test_tool_calls_are_scored_and_a_weight_of_zero_is_not(tmp_path, tokenizer):
+    template = "{{ tools | tojson if tools }}" + TEMPLATES["turns"].replace(
+        "m.content", "m.tool_calls | tojson if m.tool_calls else m.content"
+    )
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "<|over|>"}]}
+    messages = [HELLO[0], HELLO[1] | {"weight": 0}, HELLO[0], call]
+    messages += [{"role": "tool", "content": "7"}, HELLO[1]]
+    folder = save_tokenizer(tmp_path / "tools", template)
+    ids, scored = encoded(folder, messages, tools=[{"name": "abacus"}])
+    assert scored == '[{"name": "<|over|>"}]<|over|>Hello<|over|>'
+    assert ids.count(OVER) == 6 and "abacus" in load_tokenizer(folder).decode(ids)
+    path = write_chats(tmp_path / "calls.jsonl", [*make_chats(40), messages])
+    with pytest.raises(InputError, match="line 41: the chat template would leave out its tool_c"):
+        take(chat_config(path, tokenizer=tokenizer), 1)
+
+
+FORMS = {
+    "messages": lambda q, a: {"id": 7, "messages": [q, a]},
+    "parts": lambda q, a: {
+        "messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in (q, a)]
+    },
+    "sharegpt": lambda q, a: {
+        "conversations": [
+            {"from": "human", "value": q["content"]},
+            {"from": "gpt", "value": a["content"]},
+        ]
+    },
+    "alpaca": lambda q, a: dict(
+        zip(("instruction", "input"), q["content"].split("\n\n"), strict=True), output=a["content"]
+    ),
+    "pair": lambda q, a: {"prompt": q["content"], "completion": a["content"]},
+    "pair of lists": lambda q, a: {"prompt": [q], "completion": [a]},
+}
+
+
+def save_records(path, records):
+    if path.suffix == ".json":
+        path.write_text(json.dumps(records, indent=2))
+    elif path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(records), path, row_group_size=10)
+    elif path.suffix == ".arrow":
+        table = pa.Table.from_pylist(records)
+        with pa.ipc.new_stream(path, table.schema) as out:
+            out.write_table(table, 7)
+    elif path.suffix == ".csv":
+        with path.open("w", encoding="utf-8-sig", newline="") as stream:
+            out = csv.writer(stream, delimiter=";")
+            out.writerow(map(str.title, records[0]))
+            for record in records:
+                out.writerow(v if isinstance(v, str) else json.dumps(v) for v in record.values())
+    else:
+        write_records(path, records)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "parquet", "arrow", "csv"])
+def test_every_form_in_every_format_gives_the_same_batches(tmp_path, suffix):
+    pairs = [(q | {"content": q["content"] + "\n\ny"}, a) for q, a in make_chats(40, turns=1)]
+    pairs = [(q, a) for q, a in pairs if q["content"].count("\n\n") == 1]
+    expected = digests(chat_config(write_chats(tmp_path / "plain.jsonl", pairs)), 5)
+    for name, form in FORMS.items():
+        if (name, suffix) != ("pair of lists", "csv"):  # where a prompt is text, whatever it spells
+            path = save_records(tmp_path / f"{name}.{suffix}", [form(*pair) for pair in pairs])
+            assert digests(chat_config(path), 5) == expected, name
+
+
+def test_a_system_prompt_a_history_and_another_field_are_read(tmp_path):
+    system, chats = {"role": "system", "content": "Be brief."}, make_chats(30)
+    expected = digests(
+        chat_config(write_chats(tmp_path / "a.jsonl", [[system, *c] for c in chats]))
+    )
+    texts = [[each["content"] for each in chat] for chat in chats]
+    alpaca = [
+        {"system": "Be brief.", "instruction": said[-2], "input": None, "output": said[-1]}
+        | {"history": [*zip(said[:-2:2], said[1:-2:2], strict=True)]}
+        for said in texts
+    ]
+    assert digests(chat_config(write_records(tmp_path / "b.jsonl", alpaca))) == expected
+    chosen = [{"chosen": [system, *chat], "messages": HELLO} for chat in chats]
+    path = write_records(tmp_path / "c.jsonl", chosen)
+    assert digests(chat_config(path, text_field="chosen")) == expected
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"messages": HELLO[:1]}, "no message from the assistant"),
+        ({"messages": []}, "no message from the assistant"),
+        ({"messages": [HELLO[0], {"role": "narrator", "content": "x"}]}, "2 has the role 'narr"),
+        ({"messages": [{"content": "x"}, HELLO[1]]}, "message 1 has no role"),
+        ({"messages": [HELLO[0], {"role": "assistant"}]}, "message 2 has no content"),
+        ({"messages": [HELLO[0], HELLO[1] | {"content": 3}]}, "message 2 is int, not text"),
+        ({"messages": ["Hi", "Hello"]}, "message 1 is str, not an object"),
+        ({"messages": "Hi"}, "`messages` is text, and not a list"),
+        ({"messages": None}, "prompt or conversation is missing"),
+        ({"prompt": "Hi", "completion": None}, "answer is missing"),
+        ({"text": "Hi"}, "a conversation needs `messages`.* the fields are 'text'"),
+        ({"messages": [HELLO[0], *HELLO]}, "the chat template says: Roles must alternate"),
+    ],
+)
+def test_a_malformed_one_is_named_by_file_and_line(tmp_path, small_blocks, record, cause):
+    records = [{"messages": messages} for messages in make_chats(12)]
+    records[9] = record
+    path = write_records(tmp_path / "chats.jsonl", records)
+    with pytest.raises(InputError, match=f"chats.jsonl, line 10: .*{cause}"):
+        take(chat_config(path, tokenizer=save_tokenizer(tmp_path / "t", STRICT)), 20)
+
+
+@pytest.mark.parametrize("bad", [HELLO[:1], HELLO[::-1]])
+@pytest.mark.parametrize(
+    ("suffix", "place"),
+    [("json", "line 242: in record 21,"), ("parquet", "row 21:"), ("csv", "line 22:")],
+)
+def test_so_it_is_in_other_formats(tmp_path, suffix, place, bad):
+    records = [{"messages": bad if number == 20 else HELLO} for number in range(200)]
+    path = save_records(tmp_path / f"chats.{suffix}", records)
+    with pytest.raises(InputError, match=f"chats.{suffix}, {place}"):
+        take(chat_config(path, tokenizer=save_tokenizer(tmp_path / "t", STRICT)), 1)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("keys", [{}, {"text_field": "messages"}])
+def test_conversations_read_as_text_get_the_way_out(tmp_path, suffix, keys):
+    path = save_records(tmp_path / f"chats.{suffix}", [{"messages": HELLO}] * 9)
+    with pytest.raises(InputError, match=r"set datamodule\.rows=chat"):
+        take(files_config(path, **keys), 1)
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "ids.bin"])
+def test_text_and_tokens_are_no_conversations(tmp_path, name):
+    with pytest.raises(InputError, match="rows=chat reads records"):
+        take(chat_config(write(tmp_path / name, b"a\1" * 900)), 1)
+
+
+def test_a_broken_template_is_named(tmp_path):
+    path = write_chats(tmp_path / "chats.jsonl", make_chats(30))
+    with pytest.raises(InputError, match="The tokenizer's chat template is broken"):
+        take(chat_config(path, tokenizer=save_tokenizer(tmp_path / "t", "{% for %}")), 1)
+
+
+@pytest.mark.parametrize("layout", ["small", "large"])
+def test_an_epoch_has_each_conversation_once_and_whole(
+    tmp_path, tokenizer, small_blocks, request, layout
+):
+    if layout == "large":
+        request.getfixturevalue("as_if_large")
+    chats = make_chats(150)
+    path = write_chats(tmp_path / "chats.jsonl", chats)
+    config = chat_config(path, tokenizer=tokenizer, batch_size=1)
+    template = ChatTemplate(load_tokenizer(tokenizer))
+    expected = {
+        tuple(ids[scored].tolist()): ids.tolist()
+        for ids, scored in template.encode([{"messages": messages} for messages in chats])
+    }
+    batches, found = take(config, 200), [Counter(), Counter()]
+    for batch in (each for each in batches if each.epoch < 2):
+        assert batch.global_targets == (batch.targets != -100).sum()
+        for ids, targets in unpacked(batch):
+            whole = expected[tuple(targets)] if targets else []
+            assert ids == whole + [EOS] * (len(ids) - len(whole))
+            found[batch.epoch].update([tuple(targets)] if targets else [])
+    assert found[0] == found[1] and set(found[0].values()) == {1} and batches[-1].epoch >= 2
+    with opened(config) as module:
+        held = torch.cat([batch.targets.flatten() for batch in module.val_dataloader()])
+    unseen = [token for reply in expected.keys() - found[0].keys() for token in reply]
+    assert sorted(held[held != -100].tolist()) == sorted(unseen) != []
+    for step in (0, 17, 90):
+        again = digests(config, 9, position=json.loads(json.dumps(batches[step].position)))
+        assert again == [batch.digest for batch in batches[step + 1 : step + 10]]
+
+
+def test_ranks_share_a_batch_and_its_count(tmp_path):
+    config = chat_config(write_chats(tmp_path / "chats.jsonl", make_chats(60)), batch_size=5)
+    [whole] = take(config, 1)
+    shares = [take(config, 1, rank=rank, world_size=3)[0] for rank in range(3)]
+    assert torch.equal(torch.cat([each.targets for each in shares]), whole.targets)
+    assert {(each.digest, each.global_targets) for each in shares} == {
+        (whole.digest, int((whole.targets != -100).sum()))
+    }
+
+
+def test_the_log_counts_what_is_cut_and_the_padding(tmp_path, said):
+    def chat(asked, answered):  # 26 bytes more with the template
+        return [HELLO[0] | {"content": "q" * asked}, HELLO[1] | {"content": "a" * answered}]
+
+    path = write_chats(tmp_path / "a.jsonl", [chat(2, 12)] * 8 + [chat(2, 500), chat(500, 2)])
+    records = [*map(json.loads, path.read_text().splitlines()), {"prompt": "q", "completion": ""}]
+    write_records(path, records)
+    other = write_chats(tmp_path / "b.jsonl", [HELLO])
+    [batch] = take(chat_config(path, val_path=str(other), seq_len=99, batch_size=5), 1)
+    assert "10 conversations: 1 cut to fit datamodule.seq_len=99, and 1 left out" in said.text
+    assert f"16.0% is padding and {batch.global_targets / 5:.1f}% is scored" in said.text
+    assert batch.global_targets == 8 * 13 + 74 and "Skipped 1 empty" in said.text
+    with pytest.raises(InputError, match=r"has a reply within datamodule\.seq_len=9"):
+        take(chat_config(path, seq_len=9), 1)
+
+
+def test_a_mixture_masks_its_conversations_and_scores_all_of_its_text(tmp_path, tokenizer):
+    chats = write_chats(tmp_path / "chats.jsonl", make_chats(60))
+    sources = {
+        "chat": SourceConfig("files", str(chats), rows="chat"),
+        "web": SourceConfig("files", str(write(tmp_path / "web.jsonl", make_texts(90)))),
+    }
+    config = DataConfig("mixture", mixture=sources, tokenizer=tokenizer, seq_len=200, batch_size=6)
+    [batch] = take(config, 1)
+    is_web = torch.tensor([source == "web" for source in batch.sources])
+    assert torch.equal(batch.targets[is_web], batch.tokens[is_web, 1:]) and is_web.sum() == 3
+    assert (batch.positions[is_web] == torch.arange(200)).all()
+    alone = take(chat_config(chats, tokenizer=tokenizer, batch_size=3), 1)[0]
+    assert torch.equal(batch.targets[~is_web], alone.targets)
+    assert torch.equal(batch.positions[~is_web], alone.positions)
+
+
+def test_the_hub_gives_the_batches_of_a_local_copy(tmp_path, stand_in):
+    records = [{"source": "x" * 99, "messages": messages} for messages in make_chats(80)]
+    (tmp_path / "copy").mkdir()
+    path = save_records(tmp_path / "copy" / "train-00000-of-00001.parquet", records)
+    stand_in.publish("lab/chats", {f"data/{path.name}": path.read_bytes()})
+    remote, local = (chat_config(p, source="huggingface") for p in ("lab/chats", path.parent))
+    assert digests(remote) == digests(local)
+
+
+RENDERED = [f"<|turn|>user\nq{n}<|end|><|turn|>assistant\na{n}<|over|>" for n in range(80)]
+
+
+def test_markers_in_text_are_spelt_with_a_warning_or_read_as_asked(tmp_path, tokenizer, said):
+    path = write(tmp_path / "rendered.jsonl", RENDERED)
+    keys = {"tokenizer": tokenizer, "seq_len": 100, "mask_documents": True}
+    [batch] = take(files_config(path, special_tokens=True, **keys), 1)
+    assert "learn to spell" not in said.text
+    theirs = AutoTokenizer.from_pretrained(tokenizer)
+    expected = [[*theirs(text)["input_ids"], EOS] for text in RENDERED]
+    whole = [ids for ids, _ in unpacked(batch) if ids[:1] == [TURN] and ids[-2:] == [OVER, EOS]]
+    assert len(whole) > 12 and sum(ids not in expected for ids in whole) <= len(batch.tokens)
+
+    assert TURN not in take(files_config(path, **keys), 1)[0].tokens
+    assert re.search(r"holds <\|turn\|>.* add datamodule\.special_tokens=true", said.text)
+
+
+@pytest.mark.parametrize("bos", [BOS, EOS])
+@pytest.mark.parametrize("special_tokens", [False, True])
+def test_a_model_that_expects_bos_gets_it_before_each_document(tmp_path, bos, special_tokens):
+    folder = save_tokenizer(tmp_path / "t", adds_bos=True, bos=bos)
+    theirs, texts = AutoTokenizer.from_pretrained(folder), [f"stone {n}" for n in range(99)]
+    written = [theirs.bos_token * special_tokens + text for text in texts]  # which is not doubled
+    path = write(tmp_path / "a.jsonl", written)
+    keys = {"tokenizer": folder, "seq_len": 60, "batch_size": 1, "mask_documents": True}
+    expected = [[*theirs(text)["input_ids"], EOS] for text in texts]
+    for batch in take(files_config(path, special_tokens=special_tokens, **keys), 5):
+        inner = [ids for ids, _ in unpacked(batch)][1:-1]
+        assert len(inner) > 3 and all(ids in expected for ids in inner)
+
+
+def test_order_1_has_no_bos(tmp_path):
+    path = write(tmp_path / "a.jsonl", make_texts(50))
+    plain, adding = (save_tokenizer(tmp_path / str(n), adds_bos=n) for n in (False, True))
+    assert digests(files_config(path, tokenizer=plain, order=1)) == digests(
+        files_config(path, tokenizer=adding, order=1)
+    )

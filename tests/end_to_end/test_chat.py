@@ -1,0 +1,106 @@
+"""Fine-tuning on conversations, through the real command."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoTokenizer
+
+from baton import api
+from tests.data.chats import chat_run, make_chats, unpacked, write_chats
+from tests.support import assert_same_run, column, fault, losses, weights
+
+
+@pytest.fixture
+def chat(workdir):
+    return chat_run(workdir)
+
+
+def alone(model, batches):
+    """The mean loss of the replies, with each conversation in a pass of its own."""
+    total = count = 0
+    for batch in batches:
+        for ids, targets, positions in zip(*batch, batch.positions, strict=True):
+            starts = (positions == 0).nonzero()[1:, 0]
+            for some, wanted in zip(*(x.tensor_split(starts) for x in (ids, targets)), strict=True):
+                total += F.cross_entropy(model(some[None])[0], wanted, reduction="sum").item()
+                count += int((wanted != -100).sum())
+    return total / count
+
+
+def test_it_resumes_exactly_whatever_becomes_of_the_template(stoppable, chat, workdir):
+    whole = stoppable(*chat, "run_dir=whole")
+    assert whole.code == 0 and "is padding" in whole.err, whole.err
+    assert int(column("whole", "epoch")[-1]) > 1
+    stops = fault("backward@3@SIGTERM", "backward@7@SIGUSR1")
+    assert stoppable(*chat, "run_dir=run", stops).code == 143
+    (workdir / "tokenizer" / "chat_template.jinja").write_text("{{ messages }}")
+    assert stoppable(*chat, "run_dir=run", stops).code == 138
+    assert stoppable("resume", "run").code == 0
+    assert_same_run("run", "whole")
+
+
+def test_the_loss_is_the_mean_over_the_replies_each_alone(baton, chat):
+    argv = ["model.dropout=0", "model.init_std=0.3", "optimizer.lr=0", "trainer.max_steps=1"]
+    assert baton(*chat, *argv, "run_dir=run").code == 0
+    model, data = api.load("run").model, api.load_datamodule("run")
+    with torch.no_grad():
+        assert losses("run") == pytest.approx([alone(model, [data.next_batch()])], abs=1e-5)
+        expected = alone(model, data.val_dataloader())
+    data.close()
+    assert float(column("run", "val/loss")[0]) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("model", [[], ["+model._target_=tests.data.chats.Bigram"]])
+def test_ranks_and_micro_batches_change_nothing(baton, chat, model):
+    """Plain SGD, since Adam would hide a gradient of the wrong size."""
+    argv = [each for each in chat if not each.startswith("model.")] + model
+    argv += [] if model else ["+optimizer._target_=torch.optim.SGD", "+optimizer.lr=0.5"]
+    argv += ["trainer.max_steps=4", "trainer.gradient_clip_val=null"]
+    one = baton(*argv, "datamodule.micro_batch_size=5", "run_dir=one")
+    assert one.code == 0, one.err
+    assert baton(*argv, "trainer.devices=2", "run_dir=two").code == 0
+    torch.testing.assert_close(weights("two"), weights("one"), rtol=0, atol=1e-5)
+    for name in () if model else ("train/loss", "grad_norm"):
+        ours, theirs = ([*map(float, column(run, name))] for run in ("one", "two"))
+        assert theirs == pytest.approx(ours, rel=1e-5)
+
+
+def test_a_users_loss_sees_replies_alone(baton, chat):
+    argv = [*chat, "trainer.max_steps=2"]
+    assert baton(*argv, "run_dir=plain").code == 0
+    assert baton(*argv, "+loss._target_=tests.data.chats.Strict", "run_dir=own").code == 0
+    assert losses("own") == pytest.approx(losses("plain"), abs=1e-5)
+
+
+def test_the_export_of_a_base_model_has_the_template_it_was_taught(baton, workdir):
+    chats = make_chats(60)
+    path = write_chats(workdir / "chats.jsonl", chats)
+    argv = ["experiment=debug", "datamodule=files", f"datamodule.path={path}", "run_dir=run"]
+    keys = ["datamodule.rows=chat", "datamodule.seq_len=300", "trainer.max_steps=1"]
+    assert baton(*argv, *keys).code == baton("export", "run", "out").code == 0
+    theirs, data = AutoTokenizer.from_pretrained("out"), api.load_datamodule("run")
+    expected = [theirs.apply_chat_template(messages)["input_ids"] for messages in chats]
+    found = [ids for ids, targets in unpacked(data.next_batch()) if targets]
+    data.close()
+    assert len(found) > 6
+    assert all(any(ids == whole[: len(ids)] for whole in expected) for ids in found)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("datamodule.special_tokens=true", "special_tokens is for text"),
+        ("datamodule.order=1", "has no chat"),
+        ("+model._target_=tests.own_code.mine.Net", "rows=chat, but model takes no `positions`"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(baton, chat, override, message):
+    result = baton(*(each for each in chat if not each.startswith("model.")), override)
+    assert result.code == 2 and message in result.err
+
+
+def test_a_malformed_conversation_exits_2_with_its_line(baton, chat, workdir):
+    with (workdir / "chats.jsonl").open("a") as stream:
+        stream.write('{"messages": [{"role": "user", "content": "Hello?"}]}\n')
+    result = baton(*chat)
+    assert result.code == 2 and "chats.jsonl, line 51: the conversation has no" in result.err
