@@ -22,6 +22,7 @@ from baton.config.schema import ModelConfig
 from baton.data.tokenizer import load_tokenizer
 from baton.models.export import write_model
 from baton.models.gpt import GPT
+from baton.models.settings import ModelSettings
 
 PROMPT = "The history of the city begins with a small settlement on the northern bank of the river"
 
@@ -30,7 +31,7 @@ def write_random_model(folder: Path) -> None:
     tokenizer = load_tokenizer("openai-community/gpt2")
     shape = yaml.safe_load((files("baton.configs") / "model/gpt_40m.yaml").read_text())
     model = GPT(ModelConfig(**shape, vocab_size=tokenizer.vocab_size))
-    write_model(folder, model, 1024, tokenizer.eos_id)
+    write_model(folder, model, ModelSettings(1024).stopping_at([tokenizer.eos_id]))
     tokenizer.save(folder)
 
 

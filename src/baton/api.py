@@ -60,9 +60,7 @@ def load(
     The module is on the CPU and in eval mode, and has `.model`, `.tokenizer` and `.config`.
     A network of the user's own classes is built only with `trust_code`.
     """
-    pretrained = _open(source, trust_code)
-    model = pretrained.load(dtype)
-    return GPTModule(pretrained.config(), pretrained.load_tokenizer(), model).eval()
+    return GPTModule.of(_open(source, trust_code), dtype).eval()
 
 
 def generate(

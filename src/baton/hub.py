@@ -7,7 +7,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha1
@@ -34,6 +34,7 @@ LARGEST_REQUEST = 8 << 20
 MOST_REQUESTS, IN_SECONDS = 2500, 300.0
 _turns: dict[str, deque[float]] = defaultdict(deque)
 _turns_lock = threading.Lock()
+_unanswered: set[Path] = set()  # snapshots that could not be completed, so that none waits twice
 _WAYS_OUT = (
     "Run `baton prepare` with the same overrides on a machine that has a network, "
     "or set datamodule.path to a local copy of the dataset."
@@ -110,6 +111,44 @@ class Repository:
                 return Path(hf_hub_download(self.name, filename, revision=self.revision))
         except Exception as error:  # the client lets its HTTP library's errors through
             raise FetchFailed(filename, error) from error
+
+    def complete(self, snapshot: Path, *names: str) -> None:
+        """Add to a cached snapshot the optional files, or `folders/`, that the Hub has.
+
+        The Hub is asked once for each. A cached model needs no network, so a failure only warns.
+        """
+        # The client notes in `.no_exist` what the Hub lacks, but not what a mirror lacks.
+        ours, theirs = (snapshot.parents[1] / n / snapshot.name for n in (".asked", ".no_exist"))
+        for name in names:
+            is_known = any((folder / name).is_file() for folder in (snapshot, ours, theirs))
+            if is_known or snapshot in _unanswered:
+                continue
+            try:
+                for filename in self._matching(name):
+                    self.download(filename, quiet=True)
+            except FetchFailed as error:
+                _unanswered.add(snapshot)
+                log.warning(
+                    "Cannot ask the Hub whether %s has %s (%s). Going on with what is cached.",
+                    *(self.name, name, error.status or error),
+                )
+            else:
+                with suppress(OSError):  # a shared cache may be read-only
+                    ours.mkdir(parents=True, exist_ok=True)
+                    (ours / name).touch()
+
+    def _matching(self, name: str) -> list[str]:
+        from huggingface_hub import HfApi
+
+        if not name.endswith("/"):
+            return [name] if self.has(name, absent=(404,)) else []
+        tree = HfApi().list_repo_tree(self.name, name.rstrip("/"), revision=self.revision)
+        try:
+            return Stop().call(lambda: [entry.path for entry in tree], FIRST_CONTACT_SECONDS)
+        except Exception as error:
+            if http_status(error) == 404:
+                return []
+            raise FetchFailed(name, error) from error
 
 
 class Downloader:

@@ -1,6 +1,7 @@
-"""Continue a prompt with a trained model.
+"""Continue a prompt with a trained model, or chat with one.
 
 baton generate logs/quickstart/default --prompt "def " --max_tokens 200 --temperature 0.8
+baton generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --interactive
 """
 
 import json
@@ -19,7 +20,7 @@ from baton.data.readers import marked_encoding
 from baton.errors import InputError
 from baton.flags import Device, Dtype, Model, TrustCode, require_positive
 from baton.hardware.devices import choose_device
-from baton.inference.request import Request, printable
+from baton.inference.request import Completion, Request, printable
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Flags:
     prompt: Annotated[str, Option(help="the text to continue (default: none)")] = ""
     prompts: Annotated[Path | None, Option(metavar="FILE", help="a prompt on each line")] = None
     interactive: Annotated[bool, Option("--interactive", help="ask for prompts in a loop")] = False
+    chat: Annotated[bool, Option("--chat", help="reply to prompts, by the chat template")] = False
+    system: Annotated[str | None, Option(help="the system message of --chat")] = None
     max_tokens: Annotated[int, Option("--max_tokens", help="the most new tokens")] = (
         Request.max_tokens
     )
@@ -43,7 +46,7 @@ class Flags:
         Request.batch_size
     )
     seed: Annotated[int | None, Option(help="makes sampling repeatable (default: random)")] = None
-    context: Annotated[int | None, Option(help="the most tokens seen (default: as trained)")] = None
+    context: Annotated[int | None, Option(help="the most tokens seen (default: its own)")] = None
     json: Annotated[bool, Option("--json", help="print prompt, completion and tokens")] = False
     dtype: Dtype = "float32"
     device: Device = "auto"
@@ -55,6 +58,10 @@ class Flags:
         ]
         if len(given) > 1:
             raise InputError(f"{given[1]} is not allowed with {given[0]}: give one of them.")
+        if self.system is not None and not self.chat:
+            raise InputError("--system needs --chat.")
+        if self.chat and not given:
+            raise InputError("--chat needs a message: give --prompt, --prompts or --interactive.")
 
 
 def run(args: Flags) -> None:
@@ -68,6 +75,8 @@ def run(args: Flags) -> None:
         seed=secrets.randbits(32) if args.seed is None else args.seed,
         context=args.context,
         batch_size=args.batch_size,
+        chat=args.chat,
+        system=args.system,
     )
     from baton.inference.pretrained import open_pretrained
 
@@ -76,34 +85,39 @@ def run(args: Flags) -> None:
     import torch
 
     from baton import api
+    from baton.inference.prompts import chat_template_of
 
     device = choose_device(args.device)
     module = api.load(pretrained, getattr(torch, args.dtype)).to(device)
-    context = args.context or pretrained.context
+    if args.chat:
+        chat_template_of(module.tokenizer)  # refuse now, and not once a message has been typed
+    history: list[dict[str, str]] = []
 
-    def answer(prompts: list[str], seed: int) -> None:
-        longest = max(len(module.tokenizer.encode(prompt)) for prompt in prompts)
-        if longest > context:
-            note = f"A prompt has {longest:,} tokens, and the context is {context:,}"
-            print(f"{note}: the model sees only its end.", file=sys.stderr)
+    def answer(prompts: list[str], seed: int) -> list[Completion]:
         prompts = [prompt for prompt in prompts for _ in range(args.num_samples)]
-        printer = None if args.json else Printer(prompts)
-        turn = replace(request, prompts=prompts, seed=seed, on_text=printer)
+        printer = None if args.json else Printer([""] * len(prompts) if args.chat else prompts)
+        turn = replace(request, prompts=prompts, seed=seed, on_text=printer, history=history)
         try:
             completions = api.generate(module, turn, accelerator=device)
         finally:
-            if printer:
+            if printer and printer.index >= 0:
                 print(flush=True)
         if args.json:
             print(json.dumps([asdict(completion) for completion in completions]), flush=True)
+        return completions
 
     if not args.interactive:
         answer(request.prompts, request.seed)
         return
     for count, prompt in enumerate(typed_prompts()):
+        if args.chat and not prompt.strip():
+            continue
         try:
             with suppress(KeyboardInterrupt):  # it stops this answer, not the loop
-                answer([prompt], request.seed + count)
+                reply = answer([prompt], request.seed + count)[0].completion
+                if args.chat:
+                    turn = ("user", prompt), ("assistant", reply)
+                    history += [{"role": role, "content": text} for role, text in turn]
         except InputError as error:
             print(error, file=sys.stderr)
 

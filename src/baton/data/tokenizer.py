@@ -6,6 +6,7 @@ import logging
 import re
 import unicodedata
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,29 +17,32 @@ import xxhash
 from numpy.typing import NDArray
 
 from baton.data.markers import Markers, hidden_names, renamed
-from baton.data.tokenizer_files import END_OF_TEXT, SETTINGS_FILES, Roles, Spec, read_tokenizer
+from baton.data.tokenizer_files import END_OF_TEXT, Spec, adding_first, read_tokenizer
+from baton.data.tokenizer_hub import cached_folder, hub_folder
+from baton.data.tokenizer_settings import Roles, TokenizerSettings
 from baton.errors import InputError
-from baton.hub import FetchFailed, Repository
 
 log = logging.getLogger(__name__)
 
 # From this share of lost text on, the user is told.
 NOTABLE_LOSS = 0.005
+# The parts of a `tokenizer.json` that are saved again, but play no part in Baton's ids.
+_FINISHING = ("post_processor", "padding", "truncation")
 
 
 class Tokenizer:
     """Text to ids and back. It adds no special tokens, and finds none in the text."""
 
-    def __init__(self, spec: Spec, roles: Roles, chat_template: str | None = None) -> None:
+    def __init__(self, spec: Spec, roles: Roles, settings: TokenizerSettings | None = None) -> None:
         """`spec` is the content of a `tokenizer.json`; `roles` names at least the `eos_token`."""
         eos = roles["eos_token"]
         added = [
             token | {"special": True} if token["content"] == eos else token
             for token in spec.get("added_tokens", [])
         ]
-        self._post_processor, self.chat_template = spec.get("post_processor"), chat_template
-        plain = {"post_processor": None, "padding": None, "truncation": None}
-        spec = spec | plain | {"added_tokens": added}
+        self._settings = settings or TokenizerSettings()
+        self._finishing = {part: spec[part] for part in _FINISHING if spec.get(part)}
+        spec = spec | dict.fromkeys(_FINISHING) | {"added_tokens": added}
         # Our own serialisation, so that the fingerprint outlives an upgrade of `tokenizers`.
         self._json = json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
         self.roles = roles
@@ -50,7 +54,8 @@ class Tokenizer:
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.eos_id: int = vocabulary[eos]
         self.fingerprint: str = xxhash.xxh3_64_hexdigest(f"{self.eos_id} {self._json}".encode())
-        self.bos_id = self._added_first()  # None unless the model expects one before a text
+        # None unless the model expects one before a text.
+        self.bos_id = _added_first(self._finishing.get("post_processor"))
         model = spec["model"]
         self._unk_id = model.get("unk_id", vocabulary.get(model.get("unk_token")))
         # The stored spec stays as it is: runs are tied to its fingerprint.
@@ -66,18 +71,6 @@ class Tokenizer:
         # A backend's copy forgets this.
         self._backend.encode_special_tokens = self._encoder.encode_special_tokens = True
 
-    def _added_first(self) -> int | None:
-        if not self._post_processor:
-            return None
-        whole = tokenizers.Tokenizer.from_str(self._saved_json()).encode("a")
-        return int(whole.ids[0]) if whole.special_tokens_mask[:1] == [1] else None
-
-    def _saved_json(self) -> str:
-        if not self._post_processor:
-            return self._json
-        spec = json.loads(self._json) | {"post_processor": self._post_processor}
-        return json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
-
     @cached_property
     def markers(self) -> Markers:
         """For text in which special tokens are meant as such."""
@@ -85,9 +78,32 @@ class Tokenizer:
         ids = {token: vocabulary[token] for token in self._specials(spec, vocabulary)}
         return Markers(spec, ids, self.fingerprint)
 
+    @property
+    def chat_template(self) -> str | None:
+        return self._settings.chat_templates.get("default")
+
     def with_chat_template(self, template: str) -> "Tokenizer":
+        templates = self._settings.chat_templates | {"default": template}
+        return self._with(replace(self._settings, chat_templates=templates))
+
+    def with_room_for(self, context: int) -> "Tokenizer":
+        """With a `model_max_length`, if it has one, that cuts off no text of this length."""
+        if (self._settings.options.get("model_max_length") or context) >= context:
+            return self
+        return self._with(self._settings.with_options({"model_max_length": context}))
+
+    def for_new_model(self) -> "Tokenizer":
+        """Without the limits and the closing tokens of the model that it was made for."""
+        changed = self._with(TokenizerSettings(chat_templates=self._settings.chat_templates))
+        changed._finishing = {}
+        if self.bos_id is not None:
+            first = adding_first(self._backend.id_to_token(self.bos_id), self.bos_id)
+            changed._finishing["post_processor"] = first
+        return changed
+
+    def _with(self, settings: TokenizerSettings) -> "Tokenizer":
         changed = copy.copy(self)
-        changed.chat_template = template
+        changed._settings = settings
         return changed
 
     def _specials(self, spec: Spec, vocabulary: dict[str, int]) -> list[str]:
@@ -155,17 +171,12 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """Write the files that `load_tokenizer` and `transformers.AutoTokenizer` read."""
-        settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-            **self.roles,
-        }
+        text = self._json
+        for part, value in self._finishing.items():  # parsing it all again would hold up each save
+            text = text.replace(f'"{part}":null', f'"{part}":{json.dumps(value)}', 1)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(self._saved_json(), encoding="utf-8")
-        if self.chat_template:
-            (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        (folder / "tokenizer.json").write_text(text, encoding="utf-8")
+        self._settings.with_options(self.roles).write(folder)
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -174,7 +185,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         return Tokenizer(_byte_spec(), {"eos_token": END_OF_TEXT})
     path = Path(name).expanduser()
     try:
-        return Tokenizer(*read_tokenizer(path if path.exists() else _cached(name) or _fetch(name)))
+        return Tokenizer(*read_tokenizer(path if path.exists() else hub_folder(name)))
     except InputError:
         raise
     except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file.
@@ -183,7 +194,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 def is_at_hand(name: str) -> bool:
     """Whether `load_tokenizer` would need no network."""
-    return name == "bytes" or Path(name).expanduser().exists() or _cached(name) is not None
+    return name == "bytes" or Path(name).expanduser().exists() or cached_folder(name) is not None
 
 
 def warn_if_lossy(name: str, share: float) -> None:
@@ -202,6 +213,13 @@ def _backend(serialised: str) -> Any:
     return backend
 
 
+def _added_first(post_processor: Spec | None) -> int | None:
+    """Tried on a vocabulary of one word, which is quick to load."""
+    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
+    trial = _backend(json.dumps({"model": model, "post_processor": post_processor})).encode("a")
+    return int(trial.ids[0]) if trial.special_tokens_mask[0] else None
+
+
 def _implied_decoder(backend: Any) -> Any:
     """For a tokenizer that was saved with none, though its tokens spell the text all the same."""
     decoders = tokenizers.decoders
@@ -212,42 +230,6 @@ def _implied_decoder(backend: Any) -> Any:
 
 def _characters(text: str) -> Counter[str]:
     return Counter(unicodedata.normalize("NFKC", text))
-
-
-def _cached(name: str) -> Path | None:
-    vocabularies = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
-    return next((path.parent for path in map(Repository(name).cached, vocabularies) if path), None)
-
-
-def _fetch(name: str) -> Path:
-    """Download the tokenizer, and return its folder in the Hub's cache."""
-    repo = Repository(name)
-    if not repo.has_valid_name():
-        raise InputError(f"The tokenizer {name} is not `bytes`, a file, a folder or a Hub id.")
-
-    def present(*files: str) -> list[str]:
-        # Mirrors answer a bare 403 or 404 for a missing file.
-        return [file for file in files if repo.has(file, absent=(403, 404))]
-
-    try:
-        older = ("config.json", "merges.txt", "vocab.json", "tokenizer.model", "vocab.txt")
-        files = ["tokenizer.json"] if repo.has("tokenizer.json") else present(*older)
-        if not files:
-            raise InputError(f"The Hub repository {name} holds no tokenizer.")
-        # The vocabulary comes last: once it is in the cache, the rest is there too.
-        paths = [repo.download(file, quiet=True) for file in present(*SETTINGS_FILES) + files]
-        return paths[-1].parent
-    except FetchFailed as error:
-        if error.status in (401, 403, 404) and not error.from_cdn:
-            raise InputError(
-                f"The tokenizer {name} is not a folder, and the Hub answers {error.status} for it. "
-                "Check the spelling; for a gated or private model, set HF_TOKEN."
-            ) from error
-        raise InputError(
-            f"Cannot reach the Hugging Face Hub for the tokenizer {name} "
-            f"({error.status or error}). Run `baton prepare` with the same overrides on a machine "
-            "that has a network, or set datamodule.tokenizer to a local folder or to `bytes`."
-        ) from error
 
 
 def _byte_spec() -> dict[str, Any]:

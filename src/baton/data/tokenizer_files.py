@@ -9,33 +9,38 @@ from typing import Any
 
 import tokenizers
 
+from baton.data.tokenizer_settings import (
+    NO_FAMILY,
+    SETTINGS,
+    TOKENS_MAP,
+    Roles,
+    TokenizerSettings,
+    content_of,
+    read_json_if_any,
+)
 from baton.errors import InputError
 
 Spec = dict[str, Any]
-Roles = dict[str, str]
 
 END_OF_TEXT = "<|endoftext|>"
-SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
-_NO_FAMILY = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+_GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 _SAVE_AS_JSON = "Save it with `tokenizer.save('tokenizer.json')`, and give that file."
 # What conversions get wrong: white space, case, digits, normalisation and unknown characters.
 _PROBE = "The heron  counted 1234 stones,\n\n\tthen ﬁve: café, 走 and \U0001f9a4."
 
 
-def read_tokenizer(path: Path) -> tuple[Spec, Roles, str | None]:
+def read_tokenizer(path: Path) -> tuple[Spec, Roles, TokenizerSettings]:
     """Read a file or a folder. The roles name at least the `eos_token`."""
     folder = path if path.is_dir() else path.parent
     settings: dict[str, Any] = {}
-    for name in SETTINGS_FILES:
-        if (folder / name).is_file():
-            settings |= {key: value for key, value in _read_json(folder / name).items() if value}
+    for name in (TOKENS_MAP, SETTINGS):
+        settings |= {key: value for key, value in read_json_if_any(folder / name).items() if value}
     spec, named = _read_folder(path, settings) if path.is_dir() else _read_file(path, settings)
 
     settings |= named
-    roles = {role: settings[role] for role in _ROLES if role in settings}
-    roles = {role: t["content"] if isinstance(t, dict) else t for role, t in roles.items()}
+    roles = {role: content_of(settings[role]) for role in _ROLES if role in settings}
     if "eos_token" not in roles:
         added = {token["content"] for token in spec.get("added_tokens", [])}
         if not (usual := [token for token in _USUAL_ENDS if token in added]):
@@ -44,15 +49,34 @@ def read_tokenizer(path: Path) -> tuple[Spec, Roles, str | None]:
                 f"Name one as `eos_token` in {folder / 'tokenizer_config.json'}."
             )
         roles["eos_token"] = usual[0]
-    if (template := folder / "chat_template.jinja").is_file():
-        return spec, roles, template.read_text(encoding="utf-8")
-    return spec, roles, settings.get("chat_template")
+    kept = TokenizerSettings.read(folder)
+    is_standard = path in (folder, standard := folder / "tokenizer.json") and standard.is_file()
+    if not is_standard:  # its class might convert the files in another way
+        kept = kept.with_options(NO_FAMILY)
+    return spec, roles, kept
+
+
+def adding_first(token: str, token_id: int) -> Spec:
+    """A post-processor that puts this token before each text."""
+    first, a, b = (
+        {kind: {"id": name, "type_id": 0}}
+        for kind, name in (("SpecialToken", token), ("Sequence", "A"), ("Sequence", "B"))
+    )
+    return {
+        "type": "TemplateProcessing",
+        "single": [first, a],
+        "pair": [first, a, first, b],
+        "special_tokens": {token: {"id": token, "ids": [token_id], "tokens": [token]}},
+    }
 
 
 def _read_folder(folder: Path, settings: dict[str, Any]) -> tuple[Spec, Roles]:
     if (folder / "tokenizer.json").is_file():
         return _read_file(folder / "tokenizer.json", settings)
-    if settings.get("tokenizer_class") not in _NO_FAMILY or (folder / "config.json").is_file():
+    if (
+        settings.get("tokenizer_class") not in _GENERIC_CLASSES
+        or (folder / "config.json").is_file()
+    ):
         if (folder / "vocab.json").is_file() or (folder / "vocab.txt").is_file():
             return _convert(folder)
         if (model := folder / "tokenizer.model").is_file():
@@ -81,14 +105,14 @@ def _read_file(path: Path, settings: dict[str, Any]) -> tuple[Spec, Roles]:
         return content, {}
     merges = path.with_name(path.name.replace("vocab.json", "merges.txt"))
     if merges != path and merges.is_file():
-        return _read_pair(path, merges), {}
+        return _read_pair(path, merges, settings), {}
     raise InputError(
         f"{path} is neither a `tokenizers` file nor a vocab.json with a merges.txt beside it. "
         + _SAVE_AS_JSON
     )
 
 
-def _read_pair(vocab_file: Path, merges_file: Path) -> Spec:
+def _read_pair(vocab_file: Path, merges_file: Path, settings: dict[str, Any]) -> Spec:
     """The pair has no settings, so only GPT-2's kind can be told from its contents."""
     vocabulary, merges = tokenizers.models.BPE.read_file(str(vocab_file), str(merges_file))
     alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -100,7 +124,10 @@ def _read_pair(vocab_file: Path, merges_file: Path) -> Spec:
         )
     tokenizer = tokenizers.ByteLevelBPETokenizer(vocabulary, merges)
     tokenizer.add_special_tokens(sorted(vocabulary.keys() - ordinary))
-    return dict(json.loads(tokenizer.to_str()))
+    spec = dict(json.loads(tokenizer.to_str()))
+    if settings.get("add_bos_token") and (bos := content_of(settings.get("bos_token"))):
+        spec["post_processor"] = adding_first(bos, vocabulary[bos])
+    return spec
 
 
 def _read_sentencepiece(path: Path, settings: dict[str, Any]) -> tuple[Spec, Roles]:

@@ -1,11 +1,12 @@
 """Text in, text out: what `predict_step` does."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from baton.data.tokenizer import Tokenizer
+from baton.inference.prompts import chat_template_of, encode_prompts
 from baton.inference.request import Completion, Request
 from baton.inference.sampling import continue_texts, pick
 from baton.seeds import derive_seed
@@ -36,11 +37,24 @@ class TextStream:
 
 
 def predict(
-    model: nn.Module, tokenizer: Tokenizer, batch: Request | str | Sequence[str], context: int
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    batch: Request | str | Sequence[str],
+    context: int,
+    stop_ids: Sequence[int] = (),
 ) -> list[Completion]:
-    """Continue each prompt. `context` applies unless the request has its own."""
+    """Continue each prompt. `context` applies unless the request has its own.
+
+    End-of-text ends a completion, as `stop_ids` do, and in a chat the template's end of a reply.
+    """
     if not isinstance(batch, Request):
         batch = Request([batch] if isinstance(batch, str) else list(batch))
+    context = batch.context or context
+    template = chat_template_of(tokenizer) if batch.chat else None
+    encoded = encode_prompts(batch, tokenizer, template, context)
+    ends = {tokenizer.eos_id, *stop_ids}
+    if template and template.stop_id is not None:
+        ends.add(template.stop_id)
     indices = range(len(batch.prompts))
     completions = []
     training = [module for module in model.modules() if module.training]
@@ -48,7 +62,7 @@ def predict(
     try:
         for start in indices[:: batch.batch_size]:
             together = indices[start : start + batch.batch_size]
-            completions += _complete(model, tokenizer, batch, together, batch.context or context)
+            completions += _complete(model, tokenizer, batch, together, encoded, context, ends)
     finally:
         for module in training:
             module.training = True
@@ -56,12 +70,18 @@ def predict(
 
 
 def _complete(
-    model: nn.Module, tokenizer: Tokenizer, request: Request, indices: range, context: int
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    request: Request,
+    indices: range,
+    encoded: dict[str, list[int]],
+    context: int,
+    ends: Container[int],
 ) -> list[Completion]:
     results = [Completion(request.prompts[index]) for index in indices]
-    # In training, end-of-text is what comes before a document.
-    prompts = [list(tokenizer.encode(result.prompt)) or [tokenizer.eos_id] for result in results]
-    streams = [TextStream(tokenizer, prompt) for prompt in prompts]
+    prompts = [encoded[result.prompt] for result in results]
+    # A reply is a text of its own, and does not go on from the prompt's last word.
+    streams = [TextStream(tokenizer, [] if request.chat else prompt) for prompt in prompts]
     # A generator for each prompt, so that its sample does not depend on the batching.
     generators = [torch.Generator().manual_seed(derive_seed(request.seed, i)) for i in indices]
     show = request.on_text or (lambda index, text: None)
@@ -80,7 +100,8 @@ def _complete(
         choose,
         max_tokens=request.max_tokens,
         context=context,
-        eos_id=tokenizer.eos_id if request.stop_at_end_of_text else -1,
+        stop_ids=ends if request.stop_at_end_of_text else (),
+        bos_id=tokenizer.bos_id,
     ):
         results[row].tokens.append(token)
         results[row].completion += (text := streams[row].add(token))

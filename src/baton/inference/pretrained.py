@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 from baton.config.schema import TRANSFORMERS, Config, DataConfig, ModelConfig
 from baton.config.targets import targets_in
 from baton.errors import InputError
+from baton.inference.run_settings import run_settings
 from baton.models.huggingface import read_config
 from baton.models.pretrained_files import CONFIG, ModelFiles
+from baton.models.settings import ModelSettings
 from baton.runs.checkers import ALONE, Checkers
 from baton.runs.checkpoints import Checkpoint, find_checkpoint
 from baton.runs.directory import Run
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 class Pretrained:
     model_config: ModelConfig
     tokenizer: str  # what `load_tokenizer` takes
-    context: int
+    context: int  # a run's seq_len. Its `settings` may allow more, as its base did.
     source: Checkpoint | ModelFiles
     trust_code: bool = False
 
@@ -62,6 +64,12 @@ class Pretrained:
             return config_of(self.checkpoint)
         data = DataConfig(tokenizer=self.tokenizer, seq_len=self.context)
         return Config(model=self.model_config, datamodule=data)
+
+    def settings(self, tokenizer: Tokenizer) -> ModelSettings:
+        """Its context, stop tokens and sampling defaults. `tokenizer` is its own."""
+        if isinstance(self.source, ModelFiles):
+            return ModelSettings.of_files(self.source, self.context)
+        return run_settings(self.config(), tokenizer, ModelSettings.of_base(self.source))
 
     def fetch(self) -> None:
         """Download the weights, unless they are here."""

@@ -23,10 +23,14 @@ class Request:
     seed: int = 0
     context: int | None = None  # None is the model's own
     batch_size: int = 16
-    stop_at_end_of_text: bool = True
+    stop_at_end_of_text: bool = True  # and at the model's other stop tokens
     fused: bool = False  # has no effect: there is one forward pass
     # Called with (prompt's index, new text), prompt after prompt, at least once for each.
     on_text: Callable[[int, str], None] | None = None
+    chat: bool = False  # each prompt is a user's message, for the model's chat template
+    system: str | None = None
+    # The messages before each prompt, oldest first, each with a `role` and a `content`.
+    history: list[dict[str, str]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for name, allowed, rule in (
@@ -42,17 +46,29 @@ class Request:
         if isinstance(self.prompts, str):
             self.prompts = [self.prompts]
         for prompt in self.prompts:
-            if not isinstance(prompt, str):
-                raise InputError(f"A prompt must be text, not {type(prompt).__name__}.")
-            if re.search("[\ud800-\udfff]", prompt):  # how Python keeps undecodable arguments
-                raise InputError(f"The prompt {prompt[:60]!a} is not valid UTF-8.")
+            _check_text("prompt", prompt)
+        if (self.system is not None or self.history) and not self.chat:
+            raise InputError("system and history belong to a conversation: add chat=True.")
+        if self.system is not None:
+            _check_text("system message", self.system)
+        for message in self.history:
+            if not (isinstance(message, dict) and message.keys() >= {"role", "content"}):
+                raise InputError("history must be a list of dicts, each with a role and a content.")
+            _check_text("message", message["content"])
+
+
+def _check_text(what: str, text: object) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"A {what} must be text, not {type(text).__name__}.")
+    if re.search("[\ud800-\udfff]", text):  # how Python keeps undecodable arguments
+        raise InputError(f"The {what} {text[:60]!a} is not valid UTF-8.")
 
 
 @dataclass
 class Completion:
     prompt: str
     completion: str = ""
-    tokens: list[int] = field(default_factory=list)  # the new ids, without end-of-text
+    tokens: list[int] = field(default_factory=list)  # the new ids, without the stop token
 
 
 def printable(text: str) -> str:

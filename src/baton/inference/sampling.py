@@ -1,7 +1,7 @@
 """Sampling from the network, with a preallocated cache of keys and values."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +69,12 @@ def window_start(length: int, context: int) -> int:
     return max(0, math.ceil((length - context) / hop)) * hop
 
 
+def _window(text: list[int], context: int, bos_id: int | None) -> list[int]:
+    """What the model sees of a text. A BOS stays first, since attention comes to rest on it."""
+    seen = text[window_start(len(text), context) :]
+    return [text[0], *seen[1:]] if text[0] == bos_id and len(seen) > 1 else seen
+
+
 def pick(logits: Tensor, draws: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
     """One token for each row of `logits` (B, V), given `draws` (B, 1), uniform in [0, 1)."""
     if temperature == 0:
@@ -88,14 +94,16 @@ def pick(logits: Tensor, draws: Tensor, temperature: float, top_k: int, top_p: f
 NextLogits = Callable[[list[list[int]], list[int]], Tensor]
 
 
-def _with_cache(model: GPT, rows: int, capacity: int, context: int) -> NextLogits:
+def _with_cache(
+    model: GPT, rows: int, capacity: int, context: int, bos_id: int | None
+) -> NextLogits:
     device = device_of(model)
     cache, starts = KVCache(rows, capacity, device), [-1] * rows
 
     def next_logits(texts: list[list[int]], going: list[int]) -> Tensor:
         for row in going:
             start = window_start(len(texts[row]), context)
-            if start != starts[row] and (earlier := texts[row][start:-1]):
+            if start != starts[row] and (earlier := _window(texts[row], context, bos_id)[:-1]):
                 positions = cache.begin_fill(row, len(earlier))
                 model.hidden(torch.tensor([earlier], device=device), positions, cache)
             starts[row] = start
@@ -107,13 +115,13 @@ def _with_cache(model: GPT, rows: int, capacity: int, context: int) -> NextLogit
     return next_logits
 
 
-def _without_cache(model: nn.Module, context: int) -> NextLogits:
+def _without_cache(model: nn.Module, context: int, bos_id: int | None) -> NextLogits:
     """For a user's code, which may look at earlier tokens in ways that no cache of ours holds."""
     latest: dict[int, Tensor] = {}
 
     def next_logits(texts: list[list[int]], going: list[int]) -> Tensor:
         for row in going:
-            seen = texts[row][window_start(len(texts[row]), context) :]
+            seen = _window(texts[row], context, bos_id)
             tokens = torch.tensor([seen], device=device_of(model))
             latest[row] = logits_and_extra_loss(model, tokens)[0][0, -1].clone()
         return torch.stack([*latest.values()])
@@ -129,23 +137,24 @@ def continue_texts(
     *,
     max_tokens: int,
     context: int,
-    eos_id: int,
+    stop_ids: Container[int],
+    bos_id: int | None,
 ) -> Iterator[tuple[int, int]]:
-    """Yield (row, new token) until each row has ended or has `max_tokens`; never `eos_id`."""
+    """Yield (row, new token) until each row has ended or has `max_tokens`; never a stop token."""
     texts = [list(prompt) for prompt in prompts]
     is_ours = type(model).__name__.removeprefix("FSDP") == "GPT"  # and not a subclass
     if is_ours and isinstance(model, GPT) and model.config.is_stock:
         capacity = min(context, max(map(len, texts)) + max_tokens)
-        next_logits = _with_cache(model, len(texts), capacity, context)
+        next_logits = _with_cache(model, len(texts), capacity, context, bos_id)
     else:
-        next_logits = _without_cache(model, context)
+        next_logits = _without_cache(model, context, bos_id)
     going = list(range(len(texts)))
     for _ in range(max_tokens):
         logits = next_logits(texts, going)
         if not math.isfinite(logits.amax()):
             raise BatonError("The model's output is not finite: its weights have diverged.")
         chosen = choose(logits).tolist()
-        going = [row for row in going if chosen[row] != eos_id]
+        going = [row for row in going if chosen[row] not in stop_ids]
         if not going:
             return
         for row in going:

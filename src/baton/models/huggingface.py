@@ -146,8 +146,8 @@ def _read_rope_scaling(name: str, rope: dict[str, Any], context: int) -> RopeSca
     )
 
 
-def write_config(config: ModelConfig, context: int, eos_id: int, dtype: str) -> dict[str, Any]:
-    """A config.json, in the spelling that both `transformers` 4 and 5 read."""
+def write_config(config: ModelConfig, context: int) -> dict[str, Any]:
+    """The shape's part of a config.json, in the spelling that both `transformers` 4 and 5 read."""
     family = "qwen3" if config.qk_norm else "llama"
     if family == "llama" and config.dim % config.n_heads:
         raise InputError(
@@ -173,7 +173,4 @@ def write_config(config: ModelConfig, context: int, eos_id: int, dtype: str) -> 
             "original_max_position_embeddings": scaling.original_context,
         },
         "tie_word_embeddings": config.tie_embeddings,
-        "bos_token_id": eos_id,
-        "eos_token_id": eos_id,
-        "torch_dtype": dtype,
     }

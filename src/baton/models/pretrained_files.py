@@ -11,6 +11,7 @@ from baton.hub import FetchFailed, Repository
 from baton.models.huggingface import UnsupportedModel
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
@@ -45,8 +46,15 @@ class ModelFiles:
                 "folder or a Hub id (with HF_TOKEN set if the model is private)."
             )
         self.config = read_json(config)
+        self._folder = config.parent
         if self.on_hub:
             self._repo.revision = config.parent.name  # the other files come from the same commit
+
+    def optional(self, filename: str) -> Path | None:
+        """A file that not every model has."""
+        if self.on_hub:
+            self._repo.complete(self._folder, filename)
+        return self._at_hand(filename)
 
     def weights_entry(self) -> str:
         """The name of the one weights file, or of the index of several."""

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -60,8 +60,11 @@ def point_link(link: Path, target: Path) -> None:
 
 
 @contextmanager
-def whole_folder(target: Path, overwrite: bool) -> Iterator[Path]:
-    """Yield a hidden folder beside `target`, and rename it to `target` once it is filled."""
+def whole_folder(target: Path, overwrite: bool, optional: Container[str] = ()) -> Iterator[Path]:
+    """Yield a hidden folder beside `target`, and rename it to `target` once it is filled.
+
+    `overwrite` loses no file that is not written anew, but for those named in `optional`.
+    """
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=f".{target.name[:40]}.", dir=target.parent))
@@ -75,7 +78,7 @@ def whole_folder(target: Path, overwrite: bool) -> Iterator[Path]:
             sync(path)
         if overwrite and target.exists():
             for path in sorted(target.iterdir()):
-                if not (new / path.name).exists():
+                if not ((new / path.name).exists() or path.name in optional):
                     raise InputError(
                         f"{target} holds {path.name}, which is not part of an export and would be "
                         "lost. Move it, or choose another folder."

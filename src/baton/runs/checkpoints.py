@@ -8,6 +8,7 @@ step_<N>/
   manifest.json                the format version, and each other file's size and checksum
 
 A language model's also has `config.yaml`, `tokenizer/` and the pinned corpus, `data.json`.
+A fine-tune's has `base.json`, the settings of the model that it started from.
 """
 
 import json
@@ -99,6 +100,10 @@ class Checkpoint:
     @property
     def tokenizer_dir(self) -> Path:
         return self.path / "tokenizer"
+
+    @property
+    def base_file(self) -> Path:
+        return self.path / "base.json"
 
     @property
     def entry(self) -> Path:

@@ -24,6 +24,7 @@ from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 from baton.hardware.devices import pick_device
 from baton.inference.lightning import quiet_lightning
+from baton.inference.run_settings import run_settings
 from baton.models import cost
 from baton.models.network import with_late_layers
 from baton.resilience.attempt import RunAttempt
@@ -31,6 +32,7 @@ from baton.resilience.environment import RequeueEnvironment
 from baton.resilience.hpc_checkpoint import HpcCheckpoint
 from baton.resilience.layout import Layout
 from baton.resilience.trainer import Trainer
+from baton.runs.checkpoints import Checkpoint
 from baton.seeds import derive_seed, reseed
 from baton.training import classes, strategies
 from baton.training.batches import WeighShares
@@ -140,7 +142,9 @@ def _module(
     config: Config, startup: Startup, tokenizer: Tokenizer, layout: Layout, device: torch.device
 ) -> LightningModule:
     if not classes.is_lightning_module(config):
-        module = GPTModule(config, tokenizer)
+        module = GPTModule(
+            config, tokenizer, settings=run_settings(config, tokenizer, startup.base)
+        )
         module.resuming, module.source = bool(startup.checkpoint), startup.source
         module.stored = startup.transformers_folder()
         return module
@@ -197,11 +201,16 @@ def _describer(
 ) -> Callable[[Path], None]:
     """What makes a checkpoint complete in itself."""
     texts = {"config.yaml": to_yaml(startup.config), "data.json": json.dumps(startup.pin)}
+    if not startup.config.init_from:
+        tokenizer = tokenizer.for_new_model()
+    tokenizer = tokenizer.with_room_for(startup.config.datamodule.seq_len)
 
     def describe(folder: Path) -> None:
         tokenizer.save(folder / "tokenizer")
         for name, text in texts.items():
             (folder / name).write_text(text, encoding="utf-8")
+        if startup.base:
+            Checkpoint(folder).base_file.write_text(startup.base.to_json())
         if startup.config.model.is_transformers:
             module.model.describe(folder / "transformers")  # type: ignore[union-attr, operator]
 

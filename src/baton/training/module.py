@@ -26,6 +26,7 @@ from baton.inference.request import Completion
 from baton.models import network
 from baton.models.gpt import GPT
 from baton.models.loss import IGNORE, Loss
+from baton.models.settings import ModelSettings
 from baton.resilience import signals
 from baton.runs.checkpoints import PROGRESS
 from baton.runs.tensors import local
@@ -41,11 +42,16 @@ class GPTModule(LightningModule):
     validation_can_restart = True  # so a signal may cut one short
 
     def __init__(
-        self, config: Config, tokenizer: Tokenizer, model: nn.Module | None = None
+        self,
+        config: Config,
+        tokenizer: Tokenizer,
+        model: nn.Module | None = None,
+        settings: ModelSettings | None = None,
     ) -> None:
         """Without `model`, no weights are allocated until `configure_model`."""
         super().__init__()
         self.config, self.tokenizer = config, tokenizer
+        self.settings = settings or ModelSettings(config.datamodule.seq_len)
         self.resuming = False
         self.source: Pretrained | None = None  # what `init_from` named
         self.stored: Path | None = None  # the config of a model of `transformers`
@@ -70,7 +76,12 @@ class GPTModule(LightningModule):
     ) -> "GPTModule":
         """One whole model from a run directory, a checkpoint or a Hugging Face model."""
         source = open_pretrained(str(checkpoint_path), trust_code=trust_code)
-        return cls(source.config(), source.load_tokenizer(), source.load()).to(map_location)
+        return cls.of(source).to(map_location)
+
+    @classmethod
+    def of(cls, source: Pretrained, dtype: torch.dtype | None = None) -> "GPTModule":
+        model, tokenizer = source.load(dtype), source.load_tokenizer()
+        return cls(source.config(), tokenizer, model, source.settings(tokenizer))
 
     def configure_model(self) -> None:
         if self._is_built:
@@ -268,7 +279,8 @@ class GPTModule(LightningModule):
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
         ):
-            return predict(self.model, self.tokenizer, batch, self.config.datamodule.seq_len)
+            context, stop_ids = self.settings.context, self.settings.stop_ids
+            return predict(self.model, self.tokenizer, batch, context, stop_ids)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         counts = {"tokens": self.tokens, "skipped_in_a_row": self.skipped_in_a_row}

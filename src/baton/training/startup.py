@@ -15,6 +15,7 @@ from baton.data.tokenizer import Tokenizer, is_at_hand, load_tokenizer
 from baton.errors import InputError
 from baton.inference.pretrained import Pretrained, open_pretrained
 from baton.models import cost
+from baton.models.settings import ModelSettings
 from baton.runs import stored_config
 from baton.runs.checkers import BY_MANIFEST, Checkers
 from baton.runs.checkpoints import Checkpoint, Progress, find_checkpoint, saved_steps
@@ -34,6 +35,7 @@ class Startup:
     pin: dict[str, Any]
     # Opened once for all ranks, since `init_from` may name a run that is still saving.
     source: Pretrained | None = None
+    base: ModelSettings | None = None  # those of `init_from`, which a checkpoint carries on
 
     @property
     def progress(self) -> Progress:
@@ -82,17 +84,19 @@ def pin_inputs(
             f"That one is in {checkpoint.tokenizer_dir}."
         )
     config = with_vocabulary(config, tokenizer)
+    base = ModelSettings.of_base(checkpoint) if checkpoint else None
     if source:
         source.fetch()
+        base = source.settings(tokenizer)
     if config.datamodule.node:
-        return Startup(config, checkpoint, {}, source)
+        return Startup(config, checkpoint, {}, source, base)
     if checkpoint:
         _require_its_files(config)
     previous = checkpoint.pin() if checkpoint else None
     data = replace(config.datamodule, order=config.datamodule.order or _order_so_far(config))
     pin = pin_corpus(data, tokenizer, previous, preparing=preparing, pulse=pulse)
     config = replace(config, datamodule=replace(data, order=pin["version"]))
-    return Startup(config, checkpoint, pin, source)
+    return Startup(config, checkpoint, pin, source, base)
 
 
 def _order_so_far(config: Config) -> int | None:
@@ -124,6 +128,9 @@ def with_likely_vocabulary(config: Config) -> Config:
     """For estimates. Where the tokenizer is not at hand, they err on the large side."""
     stored, name = stored_config.stored_config(Run.of(config)), config.datamodule.tokenizer
     size = config.model.vocab_size or (stored and stored.model.vocab_size)
+    if not (size or is_at_hand(name)):  # a run has its own copy, should the original be gone
+        copies = (each.tokenizer_dir for each in saved_steps(Run.of(config).checkpoints).values())
+        name = str(next(filter(Path.exists, copies), name))
     if not size and (is_at_hand(name) or config.model.is_transformers):  # which checks the size
         size = load_tokenizer(name).vocab_size
     return replace(config, model=replace(config.model, vocab_size=size or _LARGE_VOCABULARY))

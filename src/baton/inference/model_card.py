@@ -1,0 +1,101 @@
+"""The README.md of an export."""
+
+from pathlib import Path
+
+from baton import __version__
+from baton.data.tokenizer import Tokenizer
+from baton.inference.pretrained import Pretrained
+from baton.inference.request import printable
+from baton.models.pretrained_files import ModelFiles
+from baton.models.settings import ModelSettings
+
+CARD = """\
+---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [baton]
+{base_model}---
+
+# {name}
+
+A causal language model with the {family} architecture, exported by Baton {version}.
+
+| | |
+|---|---|
+{rows}
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained({name!r})
+tokenizer = AutoTokenizer.from_pretrained({name!r})
+{chat}```
+"""
+CHAT = """
+messages = [{"role": "user", "content": "Hello"}]
+inputs = tokenizer.apply_chat_template(
+    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+)
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=100)[0]))
+"""
+
+
+def model_card(
+    name: str,
+    family: str,
+    parameters: int,
+    pretrained: Pretrained,
+    tokenizer: Tokenizer,
+    settings: ModelSettings,
+) -> str:
+    shape = pretrained.model_config
+    facts = {"Parameters": f"{parameters:,}"}
+    if shape.is_stock:
+        facts["Shape"] = f"{shape.n_layers} layers of width {shape.dim}, {shape.n_heads} heads"
+        facts["Vocabulary"] = f"{shape.vocab_size:,} tokens"
+    facts["Context"] = f"{settings.context:,} tokens"
+    if tokenizer.bos_id is not None:
+        facts["Beginning of text"] = _shown(tokenizer, [tokenizer.bos_id])
+    facts["Stop tokens"] = _shown(tokenizer, settings.stop_ids) or "none"
+    facts["Chat template"] = "yes" if tokenizer.chat_template else "none"
+    source, base = pretrained.source, None
+    if isinstance(source, ModelFiles):
+        facts["Copy of"] = source.name if source.on_hub else Path(source.name).resolve().name
+    else:
+        config, progress = pretrained.config(), source.progress()
+        if config.init_from:
+            facts["Started from"] = base = public_name(config.init_from)
+        data = config.datamodule
+        corpora = (public_name(each.path or each.source) for each in data.corpora().values())
+        facts["Data"] = data.node["_target_"] if data.node else ", ".join(corpora)
+        facts["Sequence length in training"] = f"{data.seq_len:,} tokens"
+        facts["Training"] = f"{progress.step:,} steps"
+        if tokens := progress.more.get("tokens"):
+            facts["Training"] += f", {tokens:,} tokens"
+        if progress.more.get("averaged_weights"):
+            facts["Weights"] = "averaged over the training steps"
+        if progress.val_loss is not None:
+            facts["Last validation loss"] = f"{progress.val_loss:.4f} nats a token"
+    rows = "\n".join(f"| {key} | {value} |" for key, value in facts.items())
+    return CARD.format(
+        name=name,
+        family=family,
+        version=__version__,
+        rows=rows,
+        base_model=f"base_model: {base}\n" if base and "/" in base else "",  # only a Hub id has one
+        chat=CHAT if tokenizer.chat_template else "",
+    )
+
+
+def _shown(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """For a table's cell. A config may name ids that the tokenizer lacks."""
+    known = (each for each in ids if 0 <= each < tokenizer.vocab_size)
+    return ", ".join(f"`{printable(tokenizer.decode([each]))}`" for each in known).replace(
+        "|", r"\|"
+    )
+
+
+def public_name(source: str) -> str:
+    """A Hub id as it is, and of a path only its last part: a card gets published."""
+    path = Path(source)
+    return source if len(path.parts) == 2 and not path.is_absolute() else path.name
