@@ -23,7 +23,9 @@ import pyarrow.parquet as pq
 import pytest
 
 DROP = 0  # As a fault: close the connection half-way through the answer.
-_ROUTE = re.compile(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(resolve|revision|tree)/([^/]+)/?(.*))?")
+_ROUTE = re.compile(
+    r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(resolve|revision|tree)/([^/]+)/?(.*))?"
+)
 
 
 @dataclass

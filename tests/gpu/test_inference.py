@@ -12,7 +12,7 @@ import torch
 from baton import api
 from baton.training.module import GPTModule
 from tests.conftest import call_baton
-from tests.models.tiny import save_tiny
+from tests.models.tiny import save_instruct, save_tiny
 
 pytestmark = pytest.mark.gpu
 
@@ -36,6 +36,24 @@ def test_the_commands(gpus, baton, trained_run):
     assert (
         Path("there/model.safetensors").read_bytes() == Path("here/model.safetensors").read_bytes()
     )
+
+
+def test_a_chat_past_the_context(gpus, baton):
+    save_instruct(Path("instruct"))
+    Path("prompts.txt").write_text("Hi\nA message that is too long to be seen whole\n")
+    chat = [
+        "generate",
+        "instruct",
+        "--chat",
+        "--prompts",
+        "prompts.txt",
+        "--context",
+        "32",
+        *GREEDY,
+    ]
+    expected = baton(*chat).out
+    assert len(json.loads(expected)) == 2
+    assert gpus.baton(*chat, "--device", "cuda").stdout == expected
 
 
 def generate_from_python(run):

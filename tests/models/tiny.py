@@ -1,9 +1,11 @@
 """Tiny random models, built by `transformers`."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -12,6 +14,11 @@ from baton.errors import InputError
 from baton.inference.pretrained import Pretrained, open_pretrained
 
 VOCAB, EOS = 257, 256
+BOS, TURN, END_TURN, PAD = range(VOCAB, VOCAB + 4)
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}</turn>{% endfor %}"
+    "{{ '<turn>assistant:' if add_generation_prompt else '' }}"
+)
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -55,6 +62,34 @@ def save_tiny(folder: Path, family: str = "llama", shard_size: str = "1GB", **ch
     return model
 
 
+def save_instruct(folder: Path, family: str = "llama", **changes: Any) -> Any:
+    """Like a published chat model: bf16, with a BOS, a template and two stop tokens."""
+    ids = {"bos_token_id": BOS, "eos_token_id": [EOS, END_TURN], "pad_token_id": PAD}
+    settings = {"vocab_size": PAD + 1, "max_position_embeddings": 128} | ids | changes
+    model = save_tiny(folder, family, **settings)
+    model.generation_config.update(do_sample=True, temperature=0.6)
+    model.bfloat16().save_pretrained(folder)
+    made = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    made.add_special_tokens(["<s>", "<turn>", "</turn>", "<pad>"])
+    made.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=made,
+        chat_template=TEMPLATE,
+        bos_token="<s>",
+        eos_token="<|endoftext|>",
+        pad_token="<pad>",
+        padding_side="left",
+        model_max_length=128,
+    ).save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+
+
+def edit_json(path: Path, **changes: Any) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def random_tokens(*shape: int) -> torch.Tensor:
     return torch.randint(VOCAB, shape, generator=torch.Generator().manual_seed(1))
 
@@ -68,9 +103,9 @@ def greedy(reference: Any, prompt: list[int], count: int) -> list[int]:
     return [token for token in text[0, len(prompt) :].tolist() if token != EOS]
 
 
-def smollm2() -> Pretrained:
+def smollm2(name: str = "HuggingFaceTB/SmolLM2-135M") -> Pretrained:
     try:
-        pretrained = open_pretrained("HuggingFaceTB/SmolLM2-135M")
+        pretrained = open_pretrained(name)
         pretrained.fetch()
     except InputError as error:
         if "fetched" not in str(error) and "not found" not in str(error):

@@ -1,4 +1,3 @@
-import json
 import re
 import socket
 import subprocess
@@ -15,12 +14,7 @@ from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
 from baton.models import pretrained_files
 from baton.models.weights import read_weights
-from tests.models.tiny import VOCAB, random_tokens, save_tiny, smollm2
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+from tests.models.tiny import VOCAB, edit_json, random_tokens, save_tiny, smollm2
 
 
 @pytest.fixture
@@ -89,7 +83,7 @@ def test_ranks_read_their_own_rows_and_zero_the_padding(tmp_path):
 )
 def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, changes, named):
     save_tiny(tmp_path)
-    edit_config(tmp_path, **changes)
+    edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(InputError, match=re.escape(named)):
         open_pretrained(tmp_path).load()
 
