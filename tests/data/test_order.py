@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from baton.data import parts
-from baton.data.blocks import Block
 from baton.data.documents import documents, documents_at
 from baton.data.shuffles import permutation
+from baton.data.text_source import TextSource
 from baton.errors import InputError
 from tests.data.corpora import digests, files_config, make_texts, opened, take, write
 
@@ -126,8 +126,8 @@ def test_validation_is_the_same_at_any_world_size(tmp_path, world):
 
 def test_ranks_tokenize_each_block_once_between_them(small_blocks, tmp_path, monkeypatch):
     config = files_config(write(tmp_path / "a.jsonl", make_texts(200)))
-    done, tokenize = [], Block.tokenize
-    monkeypatch.setattr(Block, "tokenize", lambda b, t: done.append(b.to_bytes()) or tokenize(b, t))
+    done, encode = [], TextSource._encode
+    monkeypatch.setattr(TextSource, "_encode", lambda s, at: done.append(at) or encode(s, at))
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda rank: take(config, 400, rank=rank, world_size=3), range(3)))
     assert len(done) == len(set(done)) > 50

@@ -3,10 +3,21 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from baton import api
-from tests.data.chats import chat_run, make_chats, unpacked, write_chats
+from tests.data.chats import (
+    BOS,
+    EOS,
+    OVER,
+    TURN,
+    chat_run,
+    make_chats,
+    save_tokenizer,
+    unpacked,
+    write_chats,
+)
+from tests.data.corpora import write
 from tests.support import assert_same_run, column, fault, losses, weights
 
 
@@ -37,6 +48,8 @@ def test_it_resumes_exactly_whatever_becomes_of_the_template(stoppable, chat, wo
     assert stoppable(*chat, "run_dir=run", stops).code == 138
     assert stoppable("resume", "run").code == 0
     assert_same_run("run", "whole")
+    assert stoppable("export", "run", "out").code == 0
+    assert GenerationConfig.from_pretrained("out").eos_token_id == [EOS, OVER]
 
 
 def test_the_loss_is_the_mean_over_the_replies_each_alone(baton, chat):
@@ -84,6 +97,24 @@ def test_the_export_of_a_base_model_has_the_template_it_was_taught(baton, workdi
     data.close()
     assert len(found) > 6
     assert all(any(ids == whole[: len(ids)] for whole in expected) for ids in found)
+
+
+@pytest.mark.parametrize(
+    ("key", "expected"),
+    [("special_tokens=true", [BOS, TURN]), ("special_tokens=false", [BOS]), ("order=1", [])],
+)
+def test_a_prompt_has_the_special_tokens_that_training_had(baton, workdir, key, expected):
+    path = write(workdir / "a.jsonl", [f"<|turn|>stone {n}" for n in range(200)])
+    tokenizer = save_tokenizer(workdir / "tokenizer", adds_bos=True)
+    keys = [f"datamodule.{each}" for each in (f"path={path}", f"tokenizer={tokenizer}", key)]
+    argv = ["experiment=debug", "datamodule=files", "trainer.max_steps=1", "run_dir=run"]
+    assert baton(*argv, *keys).code == 0
+    data = api.load_datamodule("run")
+    trained = data.next_batch().tokens.unique().tolist()
+    data.close()
+    prompt = api.load("run").tokenizer.encode_document("<|turn|>stone")
+    for ids in (trained, prompt):
+        assert [each for each in ids if each in (BOS, TURN)] == expected
 
 
 @pytest.mark.parametrize(

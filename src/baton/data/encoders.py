@@ -20,7 +20,7 @@ class TextEncoder:
     """BOS before each document, if the model expects it, and end-of-text after."""
 
     def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
-        self._tokenizer, self._finds_specials = tokenizer, config.special_tokens
+        self._tokenizer = tokenizer.finding_specials(config.special_tokens)
         self._bos = None if config.order == 1 else tokenizer.bos_id
         # Otherwise a document begins after each end-of-text, and the cache need not say so.
         is_ambiguous = config.special_tokens or self._bos == tokenizer.eos_id
@@ -35,28 +35,25 @@ class TextEncoder:
         pieces = (
             p for text, end in zip(block.documents, ends, strict=False) for p in _slices(text, end)
         )
-        bos, eos, found = self._bos, self._tokenizer.eos_id, self._finds_specials
+        tokenizer, bos, eos = self._tokenizer, self._bos, self._tokenizer.eos_id
         first, last = (np.array([] if i is None else [i], self.dtype) for i in (bos, eos))
         arrays, starts, begins = [last[:0]], [], True
         for batch in in_batches(pieces, BLOCK_CHARS):
-            for piece, ids in zip(batch, self._ids([each.text for each in batch]), strict=True):
+            encoded = tokenizer.encode_arrays([piece.text for piece in batch])
+            for piece, ids in zip(batch, encoded, strict=True):
                 if begins:
                     starts.append(len(arrays) - 1)
-                    arrays += [] if bos is None or (found and bos in ids[:1]) else [first]
+                    arrays += [first] if tokenizer.lacks_bos(ids) else []
                 arrays.append(ids)
-                if (begins := piece.ends_document) and not (found and eos in ids[-1:]):
+                if (begins := piece.ends_document) and not (
+                    tokenizer.finds_specials and eos in ids[-1:]
+                ):
                     arrays.append(last)
         tokens = np.concatenate(arrays, dtype=self.dtype, casting="unsafe")
         if self.marks_starts:
             places = np.cumsum([*map(len, arrays)])[starts]
             tokens[places[places < len(tokens)]] |= BEGINS
         return tokens
-
-    def _ids(self, texts: list[str]) -> list[Tokens]:
-        if not self._finds_specials:
-            return self._tokenizer.encode_arrays(texts)
-        markers = self._tokenizer.markers
-        return [np.array(e.ids, np.uint32) for e in markers.encode([*map(markers.swap, texts)])]
 
 
 class ChatEncoder:

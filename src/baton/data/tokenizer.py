@@ -6,6 +6,7 @@ import logging
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -31,7 +32,9 @@ _FINISHING = ("post_processor", "padding", "truncation")
 
 
 class Tokenizer:
-    """Text to ids and back. It adds no special tokens, and finds none in the text."""
+    """Text to ids and back. It adds no special tokens, and finds none unless asked to."""
+
+    finds_specials = False
 
     def __init__(self, spec: Spec, roles: Roles, settings: TokenizerSettings | None = None) -> None:
         """`spec` is the content of a `tokenizer.json`; `roles` names at least the `eos_token`."""
@@ -92,12 +95,17 @@ class Tokenizer:
             return self
         return self._with(self._settings.with_options({"model_max_length": context}))
 
-    def for_new_model(self) -> "Tokenizer":
+    def finding_specials(self, finds: bool) -> "Tokenizer":
+        changed = copy.copy(self)
+        changed.finds_specials = finds
+        return changed
+
+    def for_new_model(self, keeps_bos: bool = True) -> "Tokenizer":
         """Without the limits and the closing tokens of the model that it was made for."""
         changed = self._with(TokenizerSettings(chat_templates=self._settings.chat_templates))
-        changed._finishing = {}
-        if self.bos_id is not None:
-            first = adding_first(self._backend.id_to_token(self.bos_id), self.bos_id)
+        changed._finishing, changed.bos_id = {}, self.bos_id if keeps_bos else None
+        if changed.bos_id is not None:
+            first = adding_first(self._backend.id_to_token(changed.bos_id), changed.bos_id)
             changed._finishing["post_processor"] = first
         return changed
 
@@ -140,8 +148,18 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
 
+    def encode_document(self, text: str) -> list[int]:
+        """With BOS first, if the model expects it."""
+        ids = self.encode(text)
+        return [self.bos_id, *ids] if self.bos_id is not None and self.lacks_bos(ids) else ids
+
+    def lacks_bos(self, ids: Sequence[int] | NDArray[Any]) -> bool:
+        return self.bos_id is not None and not (self.finds_specials and self.bos_id in ids[:1])
+
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         """Encode on all cores, without holding the interpreter's lock."""
+        if self.finds_specials:
+            return [each.ids for each in self.markers.encode([*map(self.markers.swap, texts)])]
         if self._is_bytes:
             return [list(text.encode()) for text in texts]
         encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
@@ -149,7 +167,7 @@ class Tokenizer:
 
     def encode_arrays(self, texts: list[str]) -> list[NDArray[np.unsignedinteger[Any]]]:
         """The ids of `encode_batch`. Those of `bytes` are read-only, and of type uint8."""
-        if self._is_bytes:
+        if self._is_bytes and not self.finds_specials:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         return [np.array(ids, np.uint32) for ids in self.encode_batch(texts)]
 

@@ -128,7 +128,8 @@ class Pretrained:
                 f"The tokenizer of {self.tokenizer} has {tokenizer.vocab_size:,} tokens, "
                 f"but the model has only {self.model_config.vocab_size:,}."
             )
-        return tokenizer
+        corpora = self.config().datamodule.corpora().values()
+        return tokenizer.finding_specials(any(corpus.special_tokens for corpus in corpora))
 
 
 def open_pretrained(

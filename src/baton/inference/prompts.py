@@ -38,10 +38,8 @@ def encode_prompts(
 
 
 def _plain(prompt: str, tokenizer: Tokenizer) -> list[int]:
-    if tokenizer.bos_id is not None:
-        return [tokenizer.bos_id, *tokenizer.encode(prompt)]
-    # In training, end-of-text is then what comes before a document.
-    return tokenizer.encode(prompt) or [tokenizer.eos_id]
+    # With no BOS, end-of-text is what came before a document in training.
+    return tokenizer.encode_document(prompt) or [tokenizer.eos_id]
 
 
 def _chat(prompt: str, request: Request, template: ChatTemplate, context: int) -> list[int]:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def run_settings(config: Config, tokenizer: Tokenizer, base: ModelSettings | None) -> ModelSettings:
     """The base's, with a context that holds a sequence, and stopping where training's texts end."""
     data, ends = config.datamodule, [tokenizer.eos_id]
-    if any(corpus.rows == "chat" for corpus in data.corpora().values()):
+    if data.has_chat:
         from baton.data.chat_template import ChatTemplate
 
         if (reply_end := ChatTemplate(tokenizer).stop_id) is not None:

@@ -4,6 +4,7 @@ import logging
 import math
 import resource
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ COLUMNS = (
     *("step", "epoch", "tokens", "train/loss", "val/loss", "val/perplexity", "lr", "grad_norm"),
     *("skipped", "tokens_per_s", "mfu", "memory_gb", "batch_digest"),
 )
+SAMPLE_QUESTION = "What can you do?"
 
 
 class Reporter(Callback):
@@ -134,6 +136,8 @@ class Reporter(Callback):
         if length and math.isfinite(loss) and isinstance(module, GPTModule):
             # Sharded ranks must make the same number of passes, whatever tokens each draws.
             request = Request([""], length, 0.8, seed=self._config.seed, stop_at_end_of_text=False)
+            if self._config.datamodule.has_chat:
+                request = replace(request, prompts=[SAMPLE_QUESTION], chat=True)
             with trainer.precision_plugin.forward_context():
                 self.sample = printable(module.predict_step(request)[0].completion)
             self._log_text("sample", self.sample, trainer.progress.step)

@@ -54,6 +54,8 @@ class Startup:
             return load_tokenizer(str(self.checkpoint.tokenizer_dir))
         data = self.config.datamodule
         tokenizer = load_tokenizer(self.source.tokenizer if self.source else data.tokenizer)
+        if data.order == 1 and not self.source:  # which trains with no BOS
+            tokenizer = tokenizer.for_new_model(keeps_bos=False)
         return with_template(tokenizer) if data.has_chat else tokenizer
 
 
