@@ -40,8 +40,9 @@ def after_finish(config: Config, attempt: Attempt, sample: str) -> None:
         log.info("A sample:\n")
         print(sample, flush=True)
     folder = next(filter(run.path.is_relative_to, known_log_dirs()), run.path)
+    how = "--chat --interactive" if config.datamodule.has_chat else "--prompt 'The '"
     commands = [
-        f"baton generate {run} --prompt 'The '" + " --trust_code" * needs_trust,
+        f"baton generate {run} {how}" + " --trust_code" * needs_trust,
         f"tensorboard --logdir {as_typed(folder)}",
     ]
     if attempt.max_steps == attempt.step:

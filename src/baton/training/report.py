@@ -5,6 +5,7 @@ import math
 import resource
 import sys
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -134,18 +135,23 @@ class Reporter(Callback):
         log.info("%s  val loss %.4f  perplexity %.2f%s", label, loss, perplexity(loss), each)
         length = self._config.trainer.sample_tokens
         if length and math.isfinite(loss) and isinstance(module, GPTModule):
-            # Sharded ranks must make the same number of passes, whatever tokens each draws.
-            request = Request([""], length, 0.8, seed=self._config.seed, stop_at_end_of_text=False)
-            if self._config.datamodule.has_chat:
-                request = replace(request, prompts=[SAMPLE_QUESTION], chat=True)
             with trainer.precision_plugin.forward_context():
-                self.sample = printable(module.predict_step(request)[0].completion)
+                self.sample = printable(self._sample(module, length))
             self._log_text("sample", self.sample, trainer.progress.step)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """`baton prepare` reads the place in the data, without torch."""
         if isinstance(trainer.datamodule, TextDataModule):
             checkpoint.setdefault(PROGRESS, {})["position"] = trainer.datamodule.position
+
+    def _sample(self, module: GPTModule, length: int) -> str:
+        # Sharded ranks must make the same number of passes, whatever tokens each draws.
+        request = Request([""], length, 0.8, seed=self._config.seed, stop_at_end_of_text=False)
+        if not self._config.datamodule.has_chat:
+            return module.predict_step(request)[0].completion
+        [reply] = module.predict_step(replace(request, prompts=[SAMPLE_QUESTION], chat=True))
+        said = takewhile(lambda token: token not in module.settings.stop_ids, reply.tokens)
+        return f"> {SAMPLE_QUESTION}\n\n{module.tokenizer.decode([*said])}"
 
     def _row(self, outputs: Any, batch: Any) -> dict[str, Any]:
         """What can be seen from outside of a user's LightningModule. The loss is this rank's."""
