@@ -10,7 +10,7 @@
     baton resume RUN [OVERRIDES...] continue from the run's stored config
     baton status [DIR]              where each run stands
     baton generate MODEL            sample text
-    baton eval MODEL                measure loss, perplexity and bits a byte
+    baton eval MODEL...             measure loss and perplexity, or lm-eval's tasks
     baton export MODEL OUT_DIR      write a Hugging Face model folder
     baton retry STATUS              in an sbatch script: requeue after a crash
 

@@ -268,8 +268,7 @@ def _resolve_splits(config: DataConfig, commit: str) -> dict[str, list[str]]:
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     datasets.disable_progress_bars()
-    _replace_locks("huggingface_hub.file_download", "WeakFileLock")
-    _replace_locks("datasets.builder", "FileLock")
+    replace_dataset_locks()
     try:
         builder = datasets.load_dataset_builder(config.path, config.config, revision=commit)
     except (ValueError, RuntimeError, FileNotFoundError) as error:
@@ -280,6 +279,11 @@ def _resolve_splits(config: DataConfig, commit: str) -> dict[str, list[str]]:
         str(split): sorted(url.partition(f"@{commit}/")[2] for url in urls)
         for split, urls in builder.config.data_files.items()
     }
+
+
+def replace_dataset_locks() -> None:
+    _replace_locks("huggingface_hub.file_download", "WeakFileLock")
+    _replace_locks("datasets.builder", "FileLock")
 
 
 def _replace_locks(module: str, name: str) -> None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.models.tiny import save_tiny
+from tests.models.tiny import EOS, add_bos, save_tiny
 
 TEXT = "A naïve text,\n\nof three lines.\n"
 
@@ -30,7 +30,9 @@ def test_any_causal_model_scores_as_in_transformers(baton, tmp_path, text_file, 
     loss = F.cross_entropy(reference(ids[None, :-1]).logits[0], ids[1:]).item()
     result = baton("eval", tmp_path / "model", "--data", text_file, "--json")
     assert result.err == ""
-    assert scores(result) == pytest.approx(
+    found = scores(result)
+    assert (found.pop("path"), found.pop("step")) == (str(tmp_path / "model"), None)
+    assert found == pytest.approx(
         {
             "loss": loss,
             "perplexity": math.exp(loss),
@@ -40,6 +42,32 @@ def test_any_causal_model_scores_as_in_transformers(baton, tmp_path, text_file, 
         },
         rel=1e-5,
     )
+
+
+def test_a_tokenizers_bos_comes_before_each_document(baton, tmp_path, text_file):
+    reference = save_tiny(tmp_path / "model")
+    add_bos(tmp_path / "model")
+    ids = torch.tensor([EOS, *TEXT.encode()])
+    loss = F.cross_entropy(reference(ids[None, :-1]).logits[0], ids[1:]).item()
+    found = scores(baton("eval", tmp_path / "model", "--data", text_file, "--json"))
+    assert (found["tokens"], found["loss"]) == (len(ids) - 1, pytest.approx(loss, rel=1e-5))
+
+
+def test_several_models_are_each_named(baton, trained_run, tmp_path, text_file):
+    save_tiny(tmp_path / "gpt2", "gpt2")
+    models = [trained_run / "checkpoints" / "step_10", trained_run, tmp_path / "gpt2"]
+    paths = [str(path) for path in (models[0], models[0].with_name("step_20"), models[2])]
+    found = scores(baton("eval", *models, "--data", text_file, "--json"))
+    assert [(each["path"], each["step"]) for each in found] == [
+        *zip(paths, [10, 20, None], strict=True)
+    ]
+    assert found == [scores(baton("eval", each, "--data", text_file, "--json")) for each in models]
+    assert len({each["loss"] for each in found}) == 3
+    shown = baton("eval", *models, "--data", text_file).out
+    assert f"{paths[0]} (step 10)" in shown and shown.count("perplexity") == 3
+    for last, cause in ((tmp_path / "gpt2", "give --data"), (tmp_path / "missing", "missing")):
+        refused = baton("eval", trained_run, last)
+        assert (refused.code, refused.out) == (2, "") and cause in refused.err
 
 
 def test_each_row_is_a_document(baton, trained_run, tmp_path):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -53,6 +54,16 @@ def save_tiny(folder: Path, family: str = "llama", shard_size: str = "1GB", **ch
     model.save_pretrained(folder, max_shard_size=shard_size)
     load_tokenizer("bytes").save(Path(folder))
     return model
+
+
+def add_bos(folder: Path) -> None:
+    """Make the saved byte tokenizer put a token before each text, as Llama's does."""
+    file, name = str(folder / "tokenizer.json"), "<|endoftext|>"
+    tokenizer = tokenizers.Tokenizer.from_file(file)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        f"{name} $A", special_tokens=[(name, EOS)]
+    )
+    tokenizer.save(file)
 
 
 def random_tokens(*shape: int) -> torch.Tensor:

@@ -42,7 +42,10 @@ def test_it_trains_sharded_resumes_and_exports_as_its_own_family(stoppable, work
     scores = [
         stoppable("eval", model, "--data", "text.txt", "--json").out for model in ("run", "out")
     ]
-    assert json.loads(scores[0]) == pytest.approx(json.loads(scores[1]), rel=1e-5)
+    ours, exports = map(json.loads, scores)
+    for each in (ours, exports):
+        del each["path"], each["step"]
+    assert ours == pytest.approx(exports, rel=1e-5)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

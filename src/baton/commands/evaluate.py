@@ -1,6 +1,7 @@
-"""Score a model on held-out text: loss, perplexity and bits a byte.
+"""Score models on held-out text (loss, perplexity and bits a byte), or on lm-eval's tasks.
 
 baton eval logs/hf_wikitext/default --split test --stride 512
+baton eval logs/hf_wikitext/default/checkpoints/step_* --tasks hellaswag,arc_easy
 """
 
 from __future__ import annotations
@@ -8,28 +9,32 @@ from __future__ import annotations
 import json
 import sys
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
 from baton.errors import InputError
-from baton.flags import Device, Dtype, Model, TrustCode, require_positive
+from baton.flags import Device, Dtype, Models, TrustCode, require_positive
 from baton.hardware.devices import choose_device
 from baton.progress import progress
+from baton.tasks.selection import Selection, select
 
 if TYPE_CHECKING:
-    from baton.inference.scoring import SummedLoss
+    from baton.inference.scored_model import Loaded, ScoredModel
     from baton.runs.checkpoints import Checkpoint
+    from baton.tasks.harness import Harness
 
-# Published models declare contexts of 100,000 tokens and more, which nobody means by default.
-PUBLISHED_CONTEXT = 8192
+TEXT_FLAGS = ("data", "split", "source", "text_field", "encoding", "stride")
+TASK_FLAGS = ("include_path", "num_fewshot", "limit")
+
+# What `--json` prints, and the lines that say the same.
+Report = tuple[dict[str, Any], list[str]]
 
 
 @dataclass
 class Flags:
-    model: Model
+    models: Models
     data: Annotated[
         str | None,
         Option(metavar="PATH", help="a file, folder or glob, or a run whose split to use"),
@@ -49,75 +54,100 @@ class Flags:
     ] = None
     context: Annotated[int | None, Option(help="tokens in a window (default: the model's)")] = None
     stride: Annotated[int | None, Option(help="tokens between windows (default: context)")] = None
+    tasks: Annotated[
+        str | None,
+        Option(
+            metavar="NAME,...", help="lm-eval's tasks or groups, or YAML files, in place of text"
+        ),
+    ] = None
+    include_path: Annotated[
+        str | None, Option("--include_path", metavar="DIR", help="a folder of your own tasks")
+    ] = None
+    num_fewshot: Annotated[
+        int | None, Option("--num_fewshot", help="examples in a prompt (default: the task's)")
+    ] = None
+    limit: Annotated[
+        float | None, Option(help="documents of each task, or below 1 a share of them")
+    ] = None
     json: Annotated[
-        bool, Option("--json", help="print loss, perplexity, bits_per_byte, tokens, lost_share")
+        bool, Option("--json", help="print an object, or for several models a list of them")
     ] = False
     dtype: Dtype = "float32"
     device: Device = "auto"
     trust_code: TrustCode = False
 
+    @property
+    def scores_text(self) -> bool:
+        return self.tasks is None or any(getattr(self, flag) is not None for flag in TEXT_FLAGS)
+
 
 def run(args: Flags) -> None:
-    from baton.inference.pretrained import open_pretrained
-    from baton.models.huggingface import UnsupportedModel
-    from baton.models.pretrained_files import ModelFiles
+    from baton.inference.scored_model import ScoredModel
 
     require_positive(args, "context", "stride")
     if args.context:
         choose_stride(args, args.context)
-    try:
-        pretrained = open_pretrained(args.model, trust_code=args.trust_code)
-    except UnsupportedModel:
-        pretrained = None
-    if pretrained:
-        pretrained.require_trust()
-    checkpoint = pretrained.checkpoint if pretrained else None
-    documents = read_documents(args, checkpoint)
+    selection = choose_tasks(args)
+    models = [ScoredModel(name, args.trust_code) for name in args.models]
+    for model in models:
+        if args.scores_text and args.data is None and not model.checkpoint:
+            raise InputError(
+                f"{model.name} is not a run, so it has no data of its own: give --data."
+            )
+    harness = open_harness(selection) if selection else None
+    results: list[dict[str, Any]] = []
+    for model in models:
+        result, lines = evaluate(args, model, harness)
+        if not args.json:
+            print("\n" * bool(results) + "\n".join(lines), flush=True)
+        results.append(result)
+    if args.json:
+        # A task's metric may be one of NumPy's numbers.
+        print(json.dumps(results if len(results) > 1 else results[0], default=lambda n: n.tolist()))
+
+
+def evaluate(args: Flags, model: ScoredModel, harness: Harness | None) -> Report:
+    documents = read_documents(args, model.checkpoint) if args.scores_text else None
 
     import torch
 
+    device = torch.device(choose_device(args.device))
+    loaded = model.load(device, getattr(torch, args.dtype), args.context)
+    step = "" if model.step is None else f" (step {model.step:,})"
+    reports: list[Report] = [
+        ({"path": model.path, "step": model.step}, [f"model        {model.path}{step}"])
+    ]
+    if documents is not None:
+        reports.append(score_text(args, loaded, documents))
+    if harness:
+        reports.append(score_tasks(harness, model, loaded))
+    result = {key: value for values, _ in reports for key, value in values.items()}
+    return result, [line for _, lines in reports for line in lines]
+
+
+def score_text(args: Flags, loaded: Loaded, documents: list[str]) -> Report:
     from baton.data.tokenizer import NOTABLE_LOSS
     from baton.inference.scoring import excerpts, score
-    from baton.models.network import summed_loss
+    from baton.models.network import device_of
 
-    device, dtype = torch.device(choose_device(args.device)), getattr(torch, args.dtype)
-    model: SummedLoss
-    try:
-        if pretrained:
-            tokenizer, own_context = pretrained.load_tokenizer(), pretrained.context
-            model = partial(summed_loss, pretrained.load(dtype).to(device))
-    except UnsupportedModel:  # only its weights showed it
-        pretrained = None
-    if not pretrained:
-        from baton.data.tokenizer import load_tokenizer
-        from baton.inference.baseline import Baseline
-
-        name = ModelFiles(args.model).name
-        model = baseline = Baseline(name, device, dtype)
-        tokenizer = load_tokenizer(name)
-        own_context = baseline.context or args.context or PUBLISHED_CONTEXT
-        if tokenizer.vocab_size > baseline.vocab_size:
-            raise InputError(f"The tokenizer of {name} has more tokens than the model.")
-
-    context = args.context or (own_context if checkpoint else min(own_context, PUBLISHED_CONTEXT))
-    if context > own_context:
-        excess = f"--context {context} is more than the model's {own_context}"
-        if (
-            not pretrained or pretrained.model_config.node
-        ):  # it may have no position beyond; RoPE has
-            raise InputError(f"{excess}.")
-        print(f"{excess}: expect a higher loss.", file=sys.stderr)
+    tokenizer, context = loaded.tokenizer, loaded.context
     stride = choose_stride(args, context)
+    opening = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
     with progress("Scoring", sum(len(text.encode()) for text in documents), "bytes") as advance:
         result = score(
-            model,
-            tokenizer.encode,
+            loaded.summed_loss,
+            lambda text: opening + tokenizer.encode(text),
             documents,
             context=context,
             stride=stride,
-            device=device,
+            device=device_of(loaded.network),
             advance=advance,
         )
+    lines = [
+        f"loss         {result.loss:.5f} nats a token",
+        f"perplexity   {result.perplexity:.3f}",
+        f"bits a byte  {result.bits_per_byte:.5f}",
+    ]
     lost = tokenizer.lost_share(excerpts(documents))
     if lost >= NOTABLE_LOSS:
         print(
@@ -125,15 +155,50 @@ def run(args: Flags) -> None:
             "scored: bits a byte are too low to compare with another model's.",
             file=sys.stderr,
         )
-    if args.json:
-        print(json.dumps(asdict(result) | {"lost_share": lost}))
-        return
-    print(f"loss         {result.loss:.5f} nats a token")
-    print(f"perplexity   {result.perplexity:.3f}")
-    print(f"bits a byte  {result.bits_per_byte:.5f}")
-    if lost >= NOTABLE_LOSS:
-        print(f"text lost    {lost:.1%} (so bits a byte are too low)")
-    print(f"tokens       {result.tokens:,} (context {context:,}, stride {stride:,})")
+        lines.append(f"text lost    {lost:.1%} (so bits a byte are too low)")
+    lines.append(f"tokens       {result.tokens:,} (context {context:,}, stride {stride:,})")
+    return asdict(result) | {"lost_share": lost}, lines
+
+
+def choose_tasks(args: Flags) -> Selection | None:
+    if args.tasks is not None:
+        return select("--", args.tasks, args.include_path, args.num_fewshot, args.limit)
+    for flag in TASK_FLAGS:
+        if getattr(args, flag) is not None:
+            raise InputError(f"--{flag} applies to tasks: give --tasks.")
+    return None
+
+
+def open_harness(selection: Selection) -> Harness:
+    from baton.config.schema import DataConfig
+    from baton.data.cache import cache_root
+    from baton.tasks.harness import Harness
+
+    (harness := Harness(selection, cache_root(DataConfig()))).rehearse()
+    return harness
+
+
+def score_tasks(harness: Harness, model: ScoredModel, loaded: Loaded) -> Report:
+    from baton.inference.baseline import published_tokenizer
+    from baton.tasks.harness import table
+    from baton.tasks.model import as_exported
+    from baton.tasks.passes import Batch, Passes
+
+    passes = Passes(loaded.network, loaded.tokenizer, loaded.context)
+
+    def answer(batches: list[Batch]) -> list[list[Any]]:
+        answers = []
+        with progress("Scoring", sum(map(len, batches)), "requests") as advance:
+            for batch in batches:
+                answers.append(passes.answer(batch))
+                advance(len(batch))
+        return answers
+
+    tokenizer = (
+        as_exported(loaded.tokenizer) if model.checkpoint else published_tokenizer(model.path)
+    )
+    results = harness.score(passes, tokenizer, answer, errors=True)
+    return {"tasks": results["results"]}, [table(results)]
 
 
 def choose_stride(args: Flags, context: int) -> int:
@@ -168,8 +233,7 @@ def read_documents(args: Flags, checkpoint: Checkpoint | None) -> list[str]:
             known = ", ".join(data.mixture) or "none"
             raise InputError(f"--source {args.source} is not one of the run's sources: {known}.")
         return list(source_documents(data, tokenizer, run.pin(), split, args.source))
-    if not args.data:
-        raise InputError(f"{args.model} is not a run, so it has no data of its own: give --data.")
+    assert args.data
     if args.split or args.source:
         flag = "--split" if args.split else "--source"
         raise InputError(f"{flag} chooses among a run's data, and {args.data} is not a run.")

@@ -10,10 +10,9 @@ import transformers
 from torch import Tensor
 
 from baton.errors import InputError
+from baton.inference.scoring import MOST_LOGITS
 from baton.models.loss import IGNORE
 
-# The most logits to hold. A longer window goes through the model's own cache in pieces.
-MOST_LOGITS = 2**27
 # How far rounding may move a logit, as a share of the largest.
 ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
 
@@ -23,6 +22,14 @@ def _load(auto_class: Any, name: str, **options: Any) -> Any:
     with suppress(OSError):  # what is cached needs no network
         return auto_class.from_pretrained(name, local_files_only=True, **options)
     return auto_class.from_pretrained(name, **options)
+
+
+def published_tokenizer(name: str) -> Any:
+    try:
+        return _load(transformers.AutoTokenizer, name)
+    except Exception as error:
+        reason = (str(error) or repr(error)).splitlines()[0]
+        raise InputError(f"transformers cannot load the tokenizer of {name}: {reason}") from error
 
 
 class Baseline:
@@ -58,6 +65,7 @@ class Baseline:
 
     def __call__(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """The summed loss of the targets that are not IGNORE."""
+        # A long window goes through the model's own cache in pieces.
         size = max(1, MOST_LOGITS // self.vocab_size) if self.piecewise else inputs.shape[1]
         loss = torch.zeros((), device=inputs.device)
         for row, row_targets in zip(inputs, targets, strict=True):

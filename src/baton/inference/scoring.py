@@ -14,6 +14,8 @@ from baton.models.loss import IGNORE
 
 # Tokens in a forward pass, unless one window is longer.
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
+# The most logits to hold at once.
+MOST_LOGITS = 2**27
 # Characters that show how much text a tokenizer loses, and the length of each excerpt.
 SAMPLE_CHARS, EXCERPT_CHARS = 1 << 19, 4096
 

@@ -6,6 +6,7 @@ from baton.config.parse import own_nodes
 from baton.config.schema import Config
 from baton.config.targets import check_modules
 from baton.inference.pretrained import open_pretrained
+from baton.launch import tasks
 from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
@@ -19,6 +20,7 @@ _SHIPPED = {
 
 def check_classes(config: Config) -> None:
     check_modules(config)
+    tasks.selections(config)
     nodes = own_nodes(config).values()
     if any(node.keys() != _SHIPPED.get(node["_target_"]) for node in nodes):
         from baton.training.classes import try_classes

@@ -19,6 +19,7 @@ from baton.data.order import Place
 from baton.data.stream import Stream, lookahead_batches, open_streams
 from baton.data.text_source import TextSource
 from baton.errors import InputError
+from baton.launch.tasks import fetch_tasks
 from baton.progress import progress
 from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import Checkpoint, newest_whole
@@ -60,6 +61,11 @@ class Need:
 
 
 def prepare(*configs: Config, max_download_bytes: int | None = None) -> None:
+    fetch_tasks(configs)
+    prepare_text(*configs, max_download_bytes=max_download_bytes)
+
+
+def prepare_text(*configs: Config, max_download_bytes: int | None = None) -> None:
     """Fill the cache from where each run stands to its end. What it already holds is kept."""
     for startup, group in pinned_groups(configs):
         with needs_of(startup, group) as needs:

@@ -25,6 +25,7 @@ from baton.errors import BatonError, InputError
 from baton.hub import HubUnreachable
 from baton.launch import batch_script, jobs, prepare, resources
 from baton.launch.exits import exit_code
+from baton.launch.tasks import fetch_tasks
 from baton.progress import progress
 from baton.resilience import slurm
 from baton.runs.directory import as_typed
@@ -87,6 +88,7 @@ def submit(configs: Sequence[Config], settings: resources.Settings) -> None:
     slurm.require()
     if (settings["prepare_jobs"] or 0) < 0:
         raise InputError("hydra.launcher.prepare_jobs must be positive.")
+    fetch_tasks(configs)
     groups, chars = list(prepare.pinned_groups(configs)), 0.0
     for startup, group in groups:
         with prepare.needs_of(startup, group) as needs:
@@ -106,7 +108,8 @@ def submit(configs: Sequence[Config], settings: resources.Settings) -> None:
         log.info("The nodes cannot reach the Hub. The text is fetched here, for them to tokenize.")
         _download(groups)
         _wait(_submit(shares, configs[0], settings))
-    prepare.prepare(*configs)  # The jobs went by estimates. This reads exactly as the runs will.
+    # The jobs went by estimates. This reads exactly as the runs will.
+    prepare.prepare_text(*configs)
 
 
 def _work_items(groups: Groups) -> Iterator[tuple[prepare.Need, int]]:

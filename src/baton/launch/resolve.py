@@ -15,6 +15,7 @@ from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
 from baton.launch.moved_data import run_on_same_data
+from baton.launch.tasks import anchor_task_paths
 from baton.runs.checkers import BY_MANIFEST
 from baton.runs.directory import Run
 from baton.runs.places import log_dir
@@ -67,6 +68,7 @@ def _typed(composed: DictConfig, run_dir: str | None = None) -> Config:
         if run_dir:
             composed.run_dir = stated
     parse.anchor_paths(config)
+    anchor_task_paths(config)
     return config
 
 

@@ -25,6 +25,7 @@ from baton.launch import batch_script, jobs, reshaping, resources, snapshot
 from baton.launch.preflight import check_classes, for_estimates
 from baton.launch.rank import run_local_task, run_rank
 from baton.launch.spawn import free_port
+from baton.launch.tasks import check_tasks
 from baton.models import cost
 from baton.resilience import slurm
 from baton.resilience.layout import Layout
@@ -76,6 +77,7 @@ def check_local(members: Sequence[Member]) -> None:
         layout = launched_layout(config.trainer) or requested_layout(config.trainer)
         check_batch(config, layout.world_size)
         check_classes(config)
+    check_tasks(member.config for member in members)
 
 
 def show_results(members: Sequence[Member]) -> None:
@@ -99,6 +101,7 @@ def submit(members: Sequence[Member], cluster: str, folder: str) -> Sequence[Sum
     arrays = defaultdict(list)  # members that ask for the same resources share an array
     under_way = _jobs_under_way(members)
     needy = [member for member in members if _needs_a_job(member, under_way.get(member.run))]
+    check_tasks(member.config for member in needy if not member.settings["prepare"])
     _prepare([member for member in needy if member.settings["prepare"]])
     for member in needy:
         request = member.settings, member.layout, member.config.trainer.accelerator

@@ -120,12 +120,17 @@ class ResumableLoop(_FitLoop):
         if progress.stopped_early:  # which is a reason to validate, that only now all ranks know
             is_due = self.epoch_loop._should_check_val_fx(self.feed)
         is_due |= trainer.validate_at_end and self._at_end() and trainer.enable_validation
+        # Not at an epoch's end, whose hooks may need outputs that the module has gathered.
+        is_clean = getattr(trainer.lightning_module, "validation_can_restart", False)
+        may_stop = is_clean or not (progress.ends_epoch or self._at_end())
+        # Before the validation, whose hooks must not run twice if one of these is cut short.
+        for callback in trainer.callbacks if took_a_batch else ():  # type: ignore[attr-defined]
+            if hasattr(callback, "measure_step"):
+                callback.measure_step(trainer, is_last=self._at_end(), may_stop=may_stop)
         if is_due := is_due and took_a_batch:
             if self.feed.stream and not self.boundary.record.steps_done:
                 self.boundary.cross(may_save=False)  # the validation set is still being read
-            # Not at an epoch's end, whose hooks may need outputs that the module has gathered.
-            is_clean = getattr(trainer.lightning_module, "validation_can_restart", False)
-            if is_clean or not (progress.ends_epoch or self._at_end()):
+            if may_stop:
                 self.boundary.agree()
             self._validate(may_stop=exactness.validation_can_restart(trainer))
             self._agree_on_early_stop()

@@ -41,6 +41,7 @@ from baton.training.profiling import Trace
 from baton.training.report import COLUMNS, Reporter
 from baton.training.sharding import local_rows
 from baton.training.startup import Startup, warn_if_disk_is_short
+from baton.training.task_scores import TaskScores
 
 
 @dataclass
@@ -73,6 +74,9 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
     data = _datamodule(config, startup, tokenizer, layout)
     reporter = Reporter(config)
     callbacks = [reporter, *_callbacks(config, _describer(startup, tokenizer, module))]
+    for callback in callbacks:
+        if isinstance(callback, TaskScores):
+            callback.load(attempt, config, tokenizer)
     if isinstance(module, GPTModule):
         width = 2 if hardware.bf16 else 4
         module.gathered_for_a_sample = cost.sample_bytes(config, hardware) // width
