@@ -7,14 +7,18 @@ import datasets
 import lm_eval.tasks
 import pytest
 from huggingface_hub import constants
+from lightning.pytorch import LightningModule
 from lm_eval.tasks import TaskManager
 
 from baton.tasks import loading
+from baton.tasks.dataset_cache import cached_datasets
 from baton.training import task_team
 from tests.hub_stand_in import HubStandIn
+from tests.own_code.mine import Whole
 from tests.support import RUN_PY, assert_same_run, causes, fault, rewound, run_process, saved
 from tests.tasks.examples import (
     ALL,
+    ROWS,
     assert_logged_as_evaluated,
     evaluated,
     logged,
@@ -50,14 +54,17 @@ def test_it_does_not_name_the_run_and_resumes_from_anywhere(stoppable, workdir, 
 
 
 def test_each_score_is_logged_once_across_stops(stoppable, base, reference, folder, workdir):
-    """In the passes at a step with a validation, after them, and at the last step."""
+    """In the passes at a step with a validation, in such a validation, and at the last step."""
     whole = reference(*scoring(folder))
     argv = [*base, *scoring(folder), "run_dir=run", sabotage(5, "SIGUSR1")]
-    argv += [fault("validated@10@SIGUSR2"), sabotage(16, "SIGTERM", nth=40)]
+    argv += [sabotage(10, "SIGUSR2", nth=1, validating=True), sabotage(16, "SIGTERM", nth=40)]
     for code, step, scored in ((138, 5, []), (140, 10, [5, 10]), (143, 16, [5, 10, 15])):
         result = stoppable(*argv)
+        assert "val loss" not in result.err.rpartition(f"step {step}/16  loss")[2]
         assert (result.code, saved("run")[-1], [*logged("run")]) == (code, step, scored), result.err
-    assert stoppable(*argv).code == 0
+    result = stoppable(*argv)
+    assert result.code == 0 and "step 16/16  choice/acc" in result.err
+    assert Path("run/train.log").read_text().count("step 10/16  choice/acc") == 1
     rewound("run", "killed", 10)
     assert stoppable(*base, *scoring(folder), "run_dir=killed").code == 0
     for run in ("run", "killed"):
@@ -122,6 +129,23 @@ def test_a_users_own_network(baton, folder, flags, workdir, monkeypatch, name, l
     assert_logged_as_evaluated(logged("run")[2], evaluated(baton, "run", *flags, "--trust_code"))
 
 
+class NoForward(Whole):
+    forward = LightningModule.forward
+
+
+class NoLogits(Whole):
+    def forward(self, tokens):
+        return super().forward(tokens).mean()
+
+
+@pytest.mark.parametrize("kind", [NoForward, NoLogits])
+def test_a_module_that_gives_no_logits_is_refused_at_once(baton, folder, workdir, kind):
+    result = baton(
+        "experiment=debug", f"+model._target_={__name__}.{kind.__name__}", *scoring(folder)
+    )
+    assert result.code == 2 and "logits" in result.err and not Path("logs").exists()
+
+
 @pytest.mark.parametrize("command", [[], ["prepare"], ["-m", "hydra/launcher=submitit_local"]])
 @pytest.mark.parametrize(
     ("override", "cause"),
@@ -139,6 +163,15 @@ def test_bad_input_is_refused_before_training(stoppable, base, workdir, command,
     )
     assert result.code == 2 and cause in result.err, result.err
     assert not Path("run").exists()
+
+
+def test_a_dataset_with_an_empty_split_is_cached_whole(tmp_path, monkeypatch):
+    full = datasets.Dataset.from_list(ROWS)
+    fetches = [datasets.DatasetDict(test=full, train=full.select([]))]
+    monkeypatch.setattr(datasets, "load_dataset", lambda path: fetches.pop())
+    with cached_datasets(tmp_path):
+        for _ in range(2):
+            assert datasets.load_dataset("acme/quiz").num_rows == {"test": len(ROWS), "train": 0}
 
 
 def test_prepared_tasks_of_lm_evals_own_need_no_hub(baton, base, workdir, monkeypatch):

@@ -16,14 +16,16 @@ class Saboteur(Callback):
     `what` is a signal's name, `wait` for a signal, or `slow` for each pass up to that one.
     """
 
-    def __init__(self, step, what, nth=4, rank=0):
-        self.step, self.what, self.nth, self.rank, self.passes = step, what, nth, rank, 0
+    def __init__(self, step, what, nth, rank, validating):
+        self.step, self.what, self.nth, self.rank = step, what, nth, rank
+        self.validating, self.passes = validating, 0
 
     def on_fit_start(self, trainer, module):
         mark = Path(trainer.default_root_dir, f".sabotaged_{self.step}_{self.what}")
 
         def act(block, inputs):
-            if block.training or trainer.validating or trainer.progress.step != self.step:
+            now = trainer.progress.step, trainer.validating
+            if block.training or now != (self.step, self.validating):
                 return
             self.passes += 1
             if self.what == "slow":
@@ -55,6 +57,6 @@ class PassLog(Callback):
 PASS_LOG = f"+callbacks.log._target_={__name__}.PassLog"
 
 
-def sabotage(step, what, nth=4, rank=0):
+def sabotage(step, what, nth=4, rank=0, validating=False):
     keys = f"_target_:{__name__}.Saboteur,step:{step},what:{what},nth:{nth},rank:{rank}"
-    return f"+callbacks.{what}={{{keys}}}"
+    return f"+callbacks.{what}={{{keys},validating:{validating}}}"

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from baton.errors import InputError
-from baton.inference.pretrained import Pretrained, open_pretrained
+from baton.inference import pretrained
 from baton.models.huggingface import UnsupportedModel
 from baton.models.pretrained_files import ModelFiles
 
@@ -36,9 +36,9 @@ class ScoredModel:
 
     def __init__(self, name: str, trust_code: bool) -> None:
         self.name = name
-        self._pretrained: Pretrained | None
+        self._pretrained: pretrained.Pretrained | None
         try:
-            self._pretrained = open_pretrained(name, trust_code=trust_code)
+            self._pretrained = pretrained.open_pretrained(name, trust_code=trust_code)
             self._pretrained.require_trust()
         except UnsupportedModel:
             self._pretrained = None
@@ -49,14 +49,14 @@ class ScoredModel:
     def load(self, device: torch.device, dtype: torch.dtype, context: int | None) -> Loaded:
         from baton.models.network import summed_loss
 
-        if not (pretrained := self._pretrained):
+        if not (ours := self._pretrained):
             return self._load_baseline(device, dtype, context)
         try:
-            tokenizer, network = pretrained.load_tokenizer(), pretrained.load(dtype).to(device)
+            tokenizer, network = ours.load_tokenizer(), ours.load(dtype).to(device)
         except UnsupportedModel:  # only its weights showed it
             return self._load_baseline(device, dtype, context)
         # RoPE has positions beyond the context, and another network may not.
-        context = self._context(context, pretrained.context, not pretrained.model_config.node)
+        context = self._context(context, ours.context, not ours.model_config.node)
         return Loaded(network, partial(summed_loss, network), tokenizer, context)
 
     def _load_baseline(self, device: torch.device, dtype: torch.dtype, asked: int | None) -> Loaded:

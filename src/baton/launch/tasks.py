@@ -1,21 +1,18 @@
 """The tasks of `callbacks=tasks`, as far as they concern a run that has not started."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import fields
-from typing import Any
 
 from baton.config.parse import absolute
 from baton.config.schema import Config
 from baton.data.cache import cache_root
 from baton.errors import InputError
-from baton.tasks.selection import Selection, is_task_file, select, task_names
-
-_CALLBACK = "baton.training.task_scores.TaskScores"
+from baton.tasks.selection import Selection, callback_nodes, is_task_file, select, task_names
 
 
 def anchor_task_paths(config: Config) -> None:
     """So that the stored config means the same from any directory."""
-    for _, node in _nodes(config):
+    for node in callback_nodes(config).values():
         names = task_names(node.get("tasks"))
         node["tasks"] = [absolute(name) if is_task_file(name) else name for name in names]
         if node.get("include_path"):
@@ -25,10 +22,11 @@ def anchor_task_paths(config: Config) -> None:
 def selections(config: Config) -> list[Selection]:
     """Checks each callback's values, and that lm-eval is installed, without importing it."""
     found = []
-    for prefix, node in _nodes(config):
+    for key, node in callback_nodes(config).items():
         if not (type(steps := node.get("every_n_steps", 1)) is int and steps > 0):
-            raise InputError(f"{prefix}every_n_steps must be 1 or more, not {steps}.")
-        found.append(select(prefix, **{key.name: node.get(key.name) for key in fields(Selection)}))
+            raise InputError(f"{key}.every_n_steps must be 1 or more, not {steps}.")
+        options = {field.name: node.get(field.name) for field in fields(Selection)}
+        found.append(select(f"{key}.", **options))
     return found
 
 
@@ -48,9 +46,3 @@ def fetch_tasks(configs: Iterable[Config]) -> None:
 
         (harness := Harness(selection, cache)).rehearse()
         print(f"Prepared the data of {len(harness.names)} task(s).")
-
-
-def _nodes(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
-    for name, node in config.callbacks.items():
-        if isinstance(node, dict) and node.get("_target_") == _CALLBACK:
-            yield f"callbacks.{name}.", node

@@ -1,1 +1,1 @@
-"""Scoring a network on lm-eval's tasks. Only `harness` and `loading` import that library."""
+"""Scoring a network on lm-eval's tasks. `selection` and `passes` do without that library."""

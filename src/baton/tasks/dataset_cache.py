@@ -56,9 +56,12 @@ def _load(load_dataset: Any, cache: Path, path: str, *args: Any, **options: Any)
 
 
 def _store(dataset: Any, folder: Path) -> None:
+    splits = dataset if isinstance(dataset, dict) else {}
+    # An empty split would get no file, and could then not be loaded.
+    shards = {name: 1 for name, split in splits.items() if not len(split)} or None
     try:
         with whole_folder(folder, overwrite=False) as partial_folder:
-            dataset.save_to_disk(str(partial_folder))
+            dataset.save_to_disk(str(partial_folder), num_shards=shards)
     except BatonError:
         if not folder.exists():  # or else another run has stored it meanwhile
             raise

@@ -109,8 +109,9 @@ def _read_all(paths: Iterator[Path]) -> tuple[Index, list[TaskFailed]]:
                 index.setdefault(name, entry)
                 if index[name].kind is Kind.TAG:
                     index[name].tags |= entry.tags
-        except TaskFailed as error:  # it may be a part that others include
-            broken.append(error)
+        except TaskFailed as error:
+            if not isinstance(error.__cause__, ValueError):  # as a part that others include gives
+                broken.append(error)
     return index, broken
 
 

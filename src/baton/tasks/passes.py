@@ -66,7 +66,7 @@ class Passes:
 
     @torch.no_grad()
     def answer(self, batch: Batch) -> list[Any]:
-        return self._score(batch) if isinstance(batch[0], Span) else self._continue(batch)  # type: ignore[arg-type]
+        return self._score(batch) if isinstance(batch[0], Span) else self._continue(batch)
 
     def idle(self) -> None:
         """A pass for the sake of other ranks, which need this one's shards."""

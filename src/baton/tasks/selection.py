@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+from baton.config.schema import Config
 from baton.errors import InputError
+
+_CALLBACK = "baton.training.task_scores.TaskScores"
 
 
 class TaskFailed(InputError):
@@ -22,6 +25,12 @@ class Selection:
     include_path: str | None = None
     num_fewshot: int | None = None  # None is each task's own
     limit: float | None = None  # documents of each task, or below 1 a share of them
+
+
+def callback_nodes(config: Config) -> dict[str, dict[str, Any]]:
+    """Those that score tasks, by their keys."""
+    nodes = {f"callbacks.{name}": node for name, node in config.callbacks.items() if node}
+    return {key: node for key, node in nodes.items() if node.get("_target_") == _CALLBACK}
 
 
 def is_task_file(name: str) -> bool:

@@ -28,6 +28,7 @@ from baton.models.network import (
     with_late_layers,
 )
 from baton.resilience.exactness import refuse_callbacks
+from baton.tasks.selection import callback_nodes
 from baton.training.optimizers import build_optimizer, build_scheduler
 
 log = logging.getLogger(__name__)
@@ -164,7 +165,11 @@ def _check_parts(network: nn.Module, config: Config) -> None:
 def _try_forward(network: nn.Module, config: Config) -> None:
     """Much that is sound cannot run without weights, so only a wrong call counts."""
     weights = list(network.parameters())
-    if isinstance(network, LightningModule) or not (weights and weights[0].is_meta):
+    is_called = not isinstance(network, LightningModule) or bool(callback_nodes(config))
+    if is_called and type(network).forward is LightningModule.forward:
+        name = type(network).__name__
+        raise InputError(f"Tasks need {name} to have a `forward` from tokens to logits.")
+    if not (is_called and weights and weights[0].is_meta):
         return
     tokens = torch.zeros(2, config.datamodule.seq_len, dtype=torch.long, device="meta")
     try:

@@ -3,16 +3,14 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback
 from torch import nn
 
 from baton.config.schema import Config
 from baton.data.cache import cache_root
 from baton.data.tokenizer import Tokenizer
-from baton.errors import InputError
 from baton.models.network import device_of, logits_and_extra_loss
 from baton.resilience.attempt import RunAttempt
 from baton.resilience.trainer import Trainer
@@ -53,11 +51,6 @@ class TaskScores(Callback):
             return self._harness.names
 
         self._names = on_some_ranks(attempt, attempt.ranks.is_first, on_rank_zero)[0] or []
-
-    def setup(self, trainer: Any, module: LightningModule, stage: str) -> None:
-        if type(module).forward is LightningModule.forward:
-            name = type(module).__name__
-            raise InputError(f"Tasks need {name} to have a `forward` from tokens to logits.")
 
     def measure_step(self, trainer: Trainer, *, is_last: bool, may_stop: bool) -> None:
         step, row = trainer.progress.step, trainer.progress.pending_metrics or {}
