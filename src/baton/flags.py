@@ -9,7 +9,7 @@ from baton.errors import InputError
 
 _MODEL = "a run directory, a checkpoint, a link to one, a Hugging Face folder or a Hub id"
 Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL)]
-Models = Annotated[list[str], Argument(metavar="MODEL...", help=f"each {_MODEL}")]
+Models = Annotated[list[str], Argument(metavar="MODEL", help=f"each {_MODEL}")]
 Dtype = Annotated[Literal["float32", "bfloat16"], Option(help="of the weights")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto is CUDA if present")]
 TrustCode = Annotated[

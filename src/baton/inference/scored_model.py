@@ -43,7 +43,9 @@ class ScoredModel:
         except UnsupportedModel:
             self._pretrained = None
         self.checkpoint = self._pretrained.checkpoint if self._pretrained else None
-        self.path = str(self.checkpoint.path) if self.checkpoint else ModelFiles(name).name
+        self.path = str(
+            self.checkpoint.path.absolute() if self.checkpoint else ModelFiles(name).name
+        )
         self.step = self.checkpoint.progress().step if self.checkpoint else None
 
     def load(self, device: torch.device, dtype: torch.dtype, context: int | None) -> Loaded:
