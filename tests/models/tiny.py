@@ -90,6 +90,16 @@ def edit_json(path: Path, **changes: Any) -> None:
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def add_bos(folder: Path) -> None:
+    """Make the saved byte tokenizer put a token before each text, as Llama's does."""
+    file, name = str(folder / "tokenizer.json"), "<|endoftext|>"
+    tokenizer = tokenizers.Tokenizer.from_file(file)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        f"{name} $A", special_tokens=[(name, EOS)]
+    )
+    tokenizer.save(file)
+
+
 def random_tokens(*shape: int) -> torch.Tensor:
     return torch.randint(VOCAB, shape, generator=torch.Generator().manual_seed(1))
 
