@@ -1,5 +1,7 @@
 """Fine-tuning on conversations, through the real command."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,6 +63,16 @@ def test_the_loss_is_the_mean_over_the_replies_each_alone(baton, chat):
         expected = alone(model, data.val_dataloader())
     data.close()
     assert float(column("run", "val/loss")[0]) == pytest.approx(expected, abs=1e-5)
+
+
+def test_eval_scores_the_replies_as_validation_does(baton, chat, workdir):
+    other = write_chats(workdir / "other.jsonl", make_chats(5, seed=1, turns=2))
+    argv = [*chat, f"datamodule.val_path={other}", "trainer.max_steps=5", "run_dir=run"]
+    assert baton(*argv).code == 0
+    for flags in ([], ["--data", other, "--chat"]):
+        result = json.loads(baton("eval", "run", "--json", *flags).out)
+        assert result["loss"] == pytest.approx(float(column("run", "val/loss")[-1]), abs=1e-5)
+    assert "instructions, add --chat" in baton("eval", "run", "--data", other).err
 
 
 @pytest.mark.parametrize("model", [[], ["+model._target_=tests.data.chats.Bigram"]])

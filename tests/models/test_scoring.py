@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("length", [0, 1, 2, 8, 9, 10, 17, 30])
 @pytest.mark.parametrize("stride", [1, 3, 8])
 def test_every_token_but_the_first_is_scored_once(length, stride):
-    parts = list(windows(torch.arange(length), 100, 8, stride))
+    parts = list(windows(torch.arange(length), torch.arange(length), 100, 8, stride))
     scored = [t for part in parts for t in part.targets.tolist() if t != IGNORE]
     assert scored == list(range(1, length))
     assert all(len(part.inputs) == len(part.targets) <= 8 for part in parts)

@@ -21,11 +21,12 @@ from baton.progress import progress
 from baton.tasks.selection import Selection, select
 
 if TYPE_CHECKING:
+    from baton.data.documents import Document
     from baton.inference.scored_model import Loaded, ScoredModel
     from baton.runs.checkpoints import Checkpoint
     from baton.tasks.harness import Harness
 
-TEXT_FLAGS = ("data", "split", "source", "text_field", "encoding", "stride")
+TEXT_FLAGS = ("data", "split", "source", "text_field", "encoding", "chat", "stride")
 TASK_FLAGS = ("include_path", "num_fewshot", "limit")
 
 # What `--json` prints, and the lines that say the same.
@@ -51,6 +52,9 @@ class Flags:
     ] = None
     encoding: Annotated[
         str | None, Option(help="with --data: the files' encoding (default: UTF-8, or as marked)")
+    ] = None
+    chat: Annotated[
+        bool | None, Option("--chat", help="with --data: score the replies of conversations")
     ] = None
     context: Annotated[int | None, Option(help="tokens in a window (default: the model's)")] = None
     stride: Annotated[int | None, Option(help="tokens between windows (default: context)")] = None
@@ -125,30 +129,32 @@ def evaluate(args: Flags, model: ScoredModel, harness: Harness | None) -> Report
     return result, [line for _, lines in reports for line in lines]
 
 
-def score_text(args: Flags, loaded: Loaded, documents: list[str]) -> Report:
+def score_text(args: Flags, loaded: Loaded, documents: list[Document]) -> Report:
+    from baton.data.chat_template import ChatTemplate
     from baton.data.tokenizer import NOTABLE_LOSS
-    from baton.inference.scoring import excerpts, score
+    from baton.inference.scoring import excerpts, score, scored_text
     from baton.models.network import device_of
 
     tokenizer, context = loaded.tokenizer, loaded.context
     stride = choose_stride(args, context)
-    opening = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
-    with progress("Scoring", sum(len(text.encode()) for text in documents), "bytes") as advance:
+    texts, has_chat = [*map(scored_text, documents)], dict in map(type, documents)
+    with progress("Scoring", sum(len(text.encode()) for text in texts), "bytes") as advance:
         result = score(
             loaded.summed_loss,
-            lambda text: opening + tokenizer.encode(text),
+            tokenizer.encode_document,
             documents,
             context=context,
             stride=stride,
             device=device_of(loaded.network),
             advance=advance,
+            template=ChatTemplate(tokenizer) if has_chat else None,
         )
     lines = [
         f"loss         {result.loss:.5f} nats a token",
         f"perplexity   {result.perplexity:.3f}",
         f"bits a byte  {result.bits_per_byte:.5f}",
     ]
-    lost = tokenizer.lost_share(excerpts(documents))
+    lost = tokenizer.lost_share(excerpts(texts))
     if lost >= NOTABLE_LOSS:
         print(
             f"warning: The tokenizer loses {lost:.1%} of this text, and what is lost is not "
@@ -184,7 +190,7 @@ def score_tasks(harness: Harness, model: ScoredModel, loaded: Loaded) -> Report:
     from baton.tasks.model import as_exported
     from baton.tasks.passes import Batch, Passes
 
-    passes = Passes(loaded.network, loaded.tokenizer, loaded.context)
+    passes = Passes(loaded.network, loaded.tokenizer, loaded.context, loaded.stop_ids)
 
     def answer(batches: list[Batch]) -> list[list[Any]]:
         answers = []
@@ -210,7 +216,7 @@ def choose_stride(args: Flags, context: int) -> int:
     return stride
 
 
-def read_documents(args: Flags, checkpoint: Checkpoint | None) -> list[str]:
+def read_documents(args: Flags, checkpoint: Checkpoint | None) -> list[Document]:
     from baton.config.schema import DataConfig
     from baton.data.documents import documents, documents_at, source_documents
     from baton.data.tokenizer import load_tokenizer
@@ -221,8 +227,10 @@ def read_documents(args: Flags, checkpoint: Checkpoint | None) -> list[str]:
         raise InputError("--data is empty.")
     run = find_checkpoint(Path(args.data).expanduser()) if args.data else checkpoint
     if run:
-        if args.text_field or args.encoding:
-            raise InputError("--text_field and --encoding describe the files given with --data.")
+        if args.text_field or args.encoding or args.chat:
+            raise InputError(
+                "--text_field, --encoding and --chat describe the files given with --data."
+            )
         tokenizer = load_tokenizer(str(run.tokenizer_dir))
         split = args.split or "validation"
         if (data := config_of(run).datamodule).node:
@@ -238,6 +246,14 @@ def read_documents(args: Flags, checkpoint: Checkpoint | None) -> list[str]:
         flag = "--split" if args.split else "--source"
         raise InputError(f"{flag} chooses among a run's data, and {args.data} is not a run.")
     own = config_of(checkpoint).datamodule if checkpoint else DataConfig()
-    text_field = args.text_field or own.text_field
-    files = DataConfig(source="files", text_field=text_field, encoding=args.encoding)
-    return list(documents_at(args.data, files))
+    text_field = own.text_field if bool(args.chat) == (own.rows == "chat") else "text"
+    files = DataConfig(
+        source="files",
+        rows="chat" if args.chat else "documents",
+        text_field=args.text_field or text_field,
+        encoding=args.encoding,
+    )
+    try:
+        return list(documents_at(args.data, files))
+    except InputError as error:
+        raise InputError(str(error).replace("set datamodule.rows=chat", "add --chat")) from error

@@ -1,9 +1,11 @@
 """Whole documents, for scoring a model."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 
 from baton.config.schema import DataConfig
+from baton.data.conversations import Conversation
 from baton.data.corpus import Pin, hub_split, pin_corpus, pins_by_source
 from baton.data.files import File, find_files
 from baton.data.parts import Parts
@@ -15,14 +17,23 @@ from baton.errors import InputError
 from baton.hub import Downloader
 from baton.threads import Stop
 
+Document = str | Conversation
 
-def documents(config: DataConfig, tokenizer: Tokenizer, pin: Pin, split: str) -> Iterator[str]:
+
+def documents(config: DataConfig, tokenizer: Tokenizer, pin: Pin, split: str) -> Iterator[Document]:
     """The documents of a run's `validation` (held out or not) or `test` split, in all sources."""
     for name in config.sources():
         yield from source_documents(config, tokenizer, pin, split, name)
 
 
 def source_documents(
+    mixture: DataConfig, tokenizer: Tokenizer, pins: Pin, split: str, name: str
+) -> Iterator[Document]:
+    texts = _texts(mixture, tokenizer, pins, split, name)
+    return map(json.loads, texts) if mixture.sources()[name].rows == "chat" else texts
+
+
+def _texts(
     mixture: DataConfig, tokenizer: Tokenizer, pins: Pin, split: str, name: str
 ) -> Iterator[str]:
     stop, pin = Stop(), pins_by_source(pins)[name]
@@ -52,8 +63,10 @@ def source_documents(
         stop.set()
 
 
-def documents_at(path: str, config: DataConfig) -> Iterator[str]:
+def documents_at(path: str, config: DataConfig) -> Iterator[Document]:
     """The documents of a file, folder or glob. A text file is one document, whatever it holds."""
+    if config.rows == "chat":
+        return map(json.loads, _read(find_files(path), config))
     return _read(find_files(path), replace(config, rows="documents"))
 
 

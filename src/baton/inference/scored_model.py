@@ -11,6 +11,7 @@ from baton.errors import InputError
 from baton.inference import pretrained
 from baton.models.huggingface import UnsupportedModel
 from baton.models.pretrained_files import ModelFiles
+from baton.models.settings import ModelSettings
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +30,7 @@ class Loaded:
     summed_loss: SummedLoss
     tokenizer: Tokenizer
     context: int
+    stop_ids: list[int]
 
 
 class ScoredModel:
@@ -59,7 +61,8 @@ class ScoredModel:
             return self._load_baseline(device, dtype, context)
         # RoPE has positions beyond the context, and another network may not.
         context = self._context(context, ours.context, not ours.model_config.node)
-        return Loaded(network, partial(summed_loss, network), tokenizer, context)
+        stop_ids = ours.settings(tokenizer).stop_ids
+        return Loaded(network, partial(summed_loss, network), tokenizer, context, stop_ids)
 
     def _load_baseline(self, device: torch.device, dtype: torch.dtype, asked: int | None) -> Loaded:
         from baton.data.tokenizer import load_tokenizer
@@ -69,7 +72,11 @@ class ScoredModel:
         if tokenizer.vocab_size > baseline.vocab_size:
             raise InputError(f"The tokenizer of {self.path} has more tokens than the model.")
         own = baseline.context or asked or PUBLISHED_CONTEXT
-        return Loaded(baseline.model, baseline, tokenizer, self._context(asked, own, False))
+        context, settings = (
+            self._context(asked, own, False),
+            ModelSettings.of_files(ModelFiles(self.path), own),
+        )
+        return Loaded(baseline.model, baseline, tokenizer, context, settings.stop_ids)
 
     def _context(self, asked: int | None, own: int, may_exceed: bool) -> int:
         context = asked or (own if self.checkpoint else min(own, PUBLISHED_CONTEXT))

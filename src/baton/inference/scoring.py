@@ -1,14 +1,17 @@
-"""Scores documents: every token but a document's first counts once."""
+"""Scores documents: every token but a document's first counts once, or a conversation's replies."""
 
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from baton.data.chat_template import ChatTemplate
+from baton.data.conversations import Malformed
+from baton.data.documents import Document
 from baton.errors import BatonError, InputError
 from baton.models.loss import IGNORE
 
@@ -38,6 +41,13 @@ class Score:
     tokens: int
 
 
+def scored_text(document: Document) -> str:
+    if isinstance(document, str):
+        return document
+    replies = (m for m in document["messages"] if m["role"] == "assistant" and m.get("weight") != 0)
+    return "".join(message["content"] for message in replies)
+
+
 def excerpts(documents: list[str]) -> list[str]:
     """All of a small text, or a fixed random sample of a large one."""
     if (total := sum(map(len, documents))) <= SAMPLE_CHARS:
@@ -47,13 +57,15 @@ def excerpts(documents: list[str]) -> list[str]:
     return [text[start : start + EXCERPT_CHARS] for text, start in chosen]
 
 
-def windows(tokens: Tensor, text_bytes: int, context: int, stride: int) -> Iterator[Window]:
+def windows(
+    tokens: Tensor, labels: Tensor, text_bytes: int, context: int, stride: int
+) -> Iterator[Window]:
     """A window starts every `stride` tokens, and scores only what no earlier window has."""
     total = len(tokens) - 1
     start = scored = 0
     while scored < total:
         stop = min(start + context, total)
-        targets = tokens[start + 1 : stop + 1].clone()
+        targets = labels[start + 1 : stop + 1].clone()
         targets[: scored - start] = IGNORE
         yield Window(tokens[start:stop], targets, text_bytes * (stop - scored) / total)
         start, scored = start + stride, stop
@@ -76,19 +88,34 @@ def batches(all_windows: Iterable[Window], most_tokens: int) -> Iterator[list[Wi
 def score(
     summed_loss: SummedLoss,
     encode: Callable[[str], Iterable[int]],
-    documents: list[str],
+    documents: Sequence[Document],
     *,
     context: int,
     stride: int,
     device: torch.device,
     advance: Callable[[float], None] = lambda text_bytes: None,
+    template: ChatTemplate | None = None,
 ) -> Score:
     """Score the documents, and tell `advance` of each piece of text that is done."""
+
+    def tokens_and_labels(document: Document) -> tuple[Tensor, Tensor]:
+        if isinstance(document, str):
+            return (tokens := torch.tensor(list(encode(document)), dtype=torch.long)), tokens
+        assert template
+        try:
+            [(ids, is_reply)] = template.encode([document])
+        except Malformed as error:
+            opening = document["messages"][0]["content"][:60]
+            raise InputError(f"In the conversation that begins {opening!r}, {error}.") from error
+        tokens = torch.from_numpy(ids).long()
+        return tokens, tokens.where(torch.from_numpy(is_reply), IGNORE)
+
     all_windows = (
         window
-        for text in sorted(documents, key=len)  # like lengths together need little padding
+        # Like lengths together need little padding.
+        for each in sorted(documents, key=lambda document: len(str(document)))
         for window in windows(
-            torch.tensor(list(encode(text)), dtype=torch.long), len(text.encode()), context, stride
+            *tokens_and_labels(each), len(scored_text(each).encode()), context, stride
         )
     )
     nats, tokens, text_bytes = 0.0, 0, 0.0
@@ -105,4 +132,6 @@ def score(
     if not tokens:
         raise InputError("There is nothing to score: no document has two tokens.")
     loss = nats / tokens
-    return Score(loss, math.exp(min(loss, 700)), nats / math.log(2) / text_bytes, tokens)
+    return Score(
+        loss, math.exp(min(loss, 700)), nats / math.log(2) / (text_bytes or math.nan), tokens
+    )

@@ -1,6 +1,6 @@
 """The network's part of a task: scoring and continuing batches of tokens, on one device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,10 +47,15 @@ Batch = list[Span] | list[Prompt]
 
 class Passes:
     def __init__(
-        self, network: nn.Module, tokenizer: Tokenizer, context: int, most_tokens: int | None = None
+        self,
+        network: nn.Module,
+        tokenizer: Tokenizer,
+        context: int,
+        stop_ids: Iterable[int],
+        most_tokens: int | None = None,
     ) -> None:
         self.network, self.tokenizer, self.context = network, tokenizer, context
-        self._device = device_of(network)
+        self._device, self._stop_ids = device_of(network), {tokenizer.eos_id, *stop_ids}
         # As in sampling, Baton's own GPT is called in parts: the head only where it is needed.
         self._gpt: GPT | None = None
         if type(network).__name__.removeprefix("FSDP") == "GPT" and isinstance(network, GPT):
@@ -119,7 +124,8 @@ class Passes:
             choose,
             max_tokens=how.max_tokens,
             context=self.context,
-            eos_id=eos_id,
+            stop_ids=self._stop_ids,
+            bos_id=self.tokenizer.bos_id,
         ):
             texts[row].append(token)
             text = self.tokenizer.decode(texts[row])

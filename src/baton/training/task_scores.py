@@ -61,7 +61,8 @@ class TaskScores(Callback):
         module, data, boundary = trainer.lightning_module, self._data, trainer.fit_loop.boundary
         network = module.model if isinstance(module, GPTModule) else module
         tokens = (data.micro_batch_size or data.batch_size) * data.seq_len
-        passes = Passes(network, self._tokenizer, data.seq_len, tokens)
+        stop_ids = module.settings.stop_ids if isinstance(module, GPTModule) else []
+        passes = Passes(network, self._tokenizer, data.seq_len, stop_ids, tokens)
         team = Team(passes, boundary, may_stop)
 
         def work() -> dict[str, float]:
