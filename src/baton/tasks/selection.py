@@ -29,8 +29,11 @@ class Selection:
 
 def callback_nodes(config: Config) -> dict[str, dict[str, Any]]:
     """Those that score tasks, by their keys."""
-    nodes = {f"callbacks.{name}": node for name, node in config.callbacks.items() if node}
-    return {key: node for key, node in nodes.items() if node.get("_target_") == _CALLBACK}
+    return {
+        f"callbacks.{name}": node
+        for name, node in config.callbacks.items()
+        if isinstance(node, dict) and node.get("_target_") == _CALLBACK
+    }
 
 
 def is_task_file(name: str) -> bool:
