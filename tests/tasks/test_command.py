@@ -8,7 +8,7 @@ from lm_eval import simple_evaluate
 from lm_eval.tasks import TaskManager
 
 from baton.tasks import loading
-from tests.models.tiny import add_bos, save_tiny
+from tests.models.tiny import EOS, add_bos, edit_json, save_tiny
 from tests.support import run_process
 from tests.tasks.examples import ALL, evaluated, numbers, write_task, write_tasks
 
@@ -52,6 +52,17 @@ def test_a_published_model_with_a_bos_scores_as_in_lm_eval(baton, folder, tmp_pa
     found = evaluated(baton, tmp_path, "--tasks", files, "--num_fewshot", 1)
     assert found == pytest.approx(by_lm_eval(tmp_path, folder, ALL, num_fewshot=1), rel=1e-5)
     assert found["tasks/writing/length"] > 0
+
+
+def test_an_answer_ends_at_any_stop_token(baton, folder, tmp_path):
+    save_tiny(tmp_path)
+    flags = ["--tasks", folder / "writing.yaml"]
+    before = evaluated(baton, tmp_path, *flags)
+    edit_json(tmp_path / "generation_config.json", eos_token_id=[EOS, *range(128, 256)])
+    found = evaluated(baton, tmp_path, *flags)
+    # There an ordinary token that ends an answer is still part of its text.
+    theirs = by_lm_eval(tmp_path, folder, ["writing"])["tasks/writing/length"]
+    assert theirs - 1 <= found["tasks/writing/length"] <= theirs < before["tasks/writing/length"]
 
 
 def test_several_models_and_text_beside_tasks(baton, trained_run, folder):
