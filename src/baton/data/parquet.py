@@ -9,8 +9,9 @@ import pyarrow.parquet as pq
 
 from baton.config.schema import DataConfig
 from baton.data.conversations import Malformed, read_conversation
+from baton.data.fields import IF_CHAT, IF_IDS, table_fields
 from baton.data.files import File
-from baton.data.readers import IF_CHAT, IF_IDS, LONGEST_RECORD, Piece, piece_of, table_fields
+from baton.data.readers import LONGEST_RECORD, Piece, piece_of
 from baton.errors import InputError
 from baton.hub import Downloader, RemoteFile
 

@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from baton.config.schema import DataConfig
 from baton.data.conversations import Malformed, chat_fields, no_conversation, read_conversation
+from baton.data.fields import IF_CHAT, IF_IDS, missing_field, not_records, table_fields
 from baton.data.files import File, way_out
 from baton.data.opening import READ_ERRORS, open_bytes
 from baton.errors import InputError
@@ -19,8 +20,6 @@ from baton.hub import Downloader
 
 LONGEST_RECORD = 64 << 20
 PIECE_CHARS = 64 << 10
-IF_IDS = ". If it holds token ids, join them into one array and write that with numpy.save"
-IF_CHAT = "For conversations or instructions, set datamodule.rows=chat"
 _NOT_SPACE = re.compile(r"\S")
 _NOT_TEXT = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"%PDF-", b"PAR1\x15", b"\xfd7zXZ")
 _UNDECODABLE = "\udfff"  # No decoder produces a lone surrogate, so it can mark a bad byte.
@@ -303,26 +302,6 @@ def piece_of(text: str | None) -> Piece | None:
     return Piece(text)
 
 
-def table_fields(file: File, names: list[str], config: DataConfig) -> list[str]:
-    """The columns that are read of an Arrow or Parquet table."""
-    field = config.text_field
-    if config.rows == "chat":
-        if not (fields := chat_fields(names, field)):
-            raise InputError(f"{file}: {no_conversation(names, field)}.")
-        return fields
-    if names.count(field) != 1:
-        raise InputError(f"{file}: {missing_field('the table', field, names)}.")
-    return [field]
-
-
-def not_records(file: File) -> InputError:
-    return InputError(
-        f"{file} holds {file.format}, and datamodule.rows=chat reads records: JSON, JSON Lines, "
-        "CSV, Parquet or Arrow. For text that a template has made, set datamodule.rows=documents "
-        "and datamodule.special_tokens=true."
-    )
-
-
 def _lines_before(array: str, number: int) -> int:
     """Before that record of a JSON array, which is known to be sound."""
     start = end = array.index("[")
@@ -342,9 +321,3 @@ def marked_encoding(head: bytes) -> str | None:
     """The encoding that a file's byte-order mark names, if it has one."""
     name = json.detect_encoding(head)  # Its other answers are guesses, for a file with no mark.
     return name if name in ("utf-8-sig", "utf-16", "utf-32") else None
-
-
-def missing_field(what: str, field: str, fields: list[str]) -> str:
-    names = ", ".join(repr(name[:40]) for name in fields[:30]) or "none"
-    advice = f". {IF_CHAT}" if chat_fields(fields, "text") else "; set datamodule.text_field"
-    return f"{what} has no field '{field}'. Its fields are {names}{advice}"

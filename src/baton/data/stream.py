@@ -14,10 +14,10 @@ from baton.data import held_out, order_1
 from baton.data.blocks import UNSCORED, Tokens
 from baton.data.chat_packing import no_replies, pack_whole
 from baton.data.corpus import Pin, Split, naming, open_splits, pins_by_source
+from baton.data.fields import not_records
 from baton.data.notes import say_once
 from baton.data.order import MOST_LANES, Order, Place
 from baton.data.packing import Packing, Sequences, Window, join, mark_after
-from baton.data.readers import not_records
 from baton.data.source import HeldOut, Source, front_to_back
 from baton.data.survey import Survey, survey
 from baton.data.text_source import TextSource
