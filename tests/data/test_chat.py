@@ -13,6 +13,7 @@ import torch
 from transformers import AutoTokenizer
 
 from baton.config.schema import DataConfig, SourceConfig
+from baton.data import notes
 from baton.data.chat_template import DEFAULT_TEMPLATE, TRAINING_DAY, ChatTemplate
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
@@ -132,6 +133,9 @@ FORMS = {
     ),
     "pair": lambda q, a: {"prompt": q["content"], "completion": a["content"]},
     "pair of lists": lambda q, a: {"prompt": [q], "completion": [a]},
+    "chosen": lambda q, a: {"prompt": q["content"], "chosen": [q, a], "rejected": [q, q]},
+    "chosen reply": lambda q, a: {"prompt": [q], "chosen": [a]},
+    "chosen text": lambda q, a: {"prompt": q["content"], "chosen": a["content"]},
 }
 
 
@@ -161,9 +165,9 @@ def test_every_form_in_every_format_gives_the_same_batches(tmp_path, suffix):
     pairs = [(q, a) for q, a in pairs if q["content"].count("\n\n") == 1]
     expected = digests(chat_config(write_chats(tmp_path / "plain.jsonl", pairs)), 5)
     for name, form in FORMS.items():
-        if (name, suffix) != ("pair of lists", "csv"):  # where a prompt is text, whatever it spells
-            path = save_records(tmp_path / f"{name}.{suffix}", [form(*pair) for pair in pairs])
-            assert digests(chat_config(path), 5) == expected, name
+        path = save_records(tmp_path / f"{name}.{suffix}", [form(*pair) for pair in pairs])
+        field = "chosen" if name.startswith("chosen") else "text"
+        assert digests(chat_config(path, text_field=field), 5) == expected, name
 
 
 def test_a_system_prompt_a_history_and_another_field_are_read(tmp_path):
@@ -195,7 +199,10 @@ def test_a_system_prompt_a_history_and_another_field_are_read(tmp_path):
         ({"messages": ["Hi", "Hello"]}, "message 1 is str, not an object"),
         ({"messages": "Hi"}, "`messages` is text, and not a list"),
         ({"messages": None}, "prompt or conversation is missing"),
-        ({"prompt": "Hi", "completion": None}, "answer is missing"),
+        ({"prompt": "Hi", "messages": None}, "answer is missing"),
+        ({"messages": HELLO[1:]}, "no message but the assistant's"),
+        ({"messages": [HELLO[0], HELLO[1] | {"weight": "0"}]}, "not the number 0 or 1"),
+        ({"messages": [HELLO[0], HELLO[1] | {"function_call": {"name": "f"}}]}, "function_call"),
         ({"text": "Hi"}, "a conversation needs `messages`.* the fields are 'text'"),
         ({"messages": [HELLO[0], *HELLO]}, "the chat template says: Roles must alternate"),
     ],
@@ -295,6 +302,36 @@ def test_the_log_counts_what_is_cut_and_the_padding(tmp_path, said):
     assert batch.global_targets == 8 * 13 + 74 and "Skipped 1 empty" in said.text
     with pytest.raises(InputError, match=r"has a reply within datamodule\.seq_len=9"):
         take(chat_config(path, seq_len=9), 1)
+
+
+def test_a_corpus_smaller_than_a_batch_is_repeated(tmp_path, said):
+    batches = take(chat_config(write_chats(tmp_path / "a.jsonl", make_chats(6)), batch_size=30), 9)
+    assert all(batch.ends_epoch for batch in batches) and "less than one batch" in said.text
+
+
+def test_messages_that_the_template_leaves_out_get_a_warning(tmp_path, said):
+    system = {"role": "system", "content": "Be brief."}
+    path = write_chats(tmp_path / "a.jsonl", [[system, *chat] for chat in make_chats(30)])
+    quoting = TEMPLATES["turns"].replace(
+        "m.content", "m.content | upper if m.role == 'system' else m.content"
+    )
+    take(chat_config(path, tokenizer=save_tokenizer(tmp_path / "t", quoting)), 1)
+    assert "leaves out" not in said.text
+    dropping = TEMPLATES["turns"].replace("in messages", "in messages if m.role != 'system'")
+    for _ in ("tokenized", "cached"):
+        said.clear(), notes._said.clear()
+        take(chat_config(path, tokenizer=save_tokenizer(tmp_path / "t", dropping)), 1)
+        assert "leaves out messages whose role is `system`" in said.text
+
+
+def test_a_header_that_swallows_a_replys_first_space_is_not_scored(tmp_path):
+    folder = save_tokenizer(
+        tmp_path, TEMPLATES["turns"].replace("{{ m.role }}\n", "").replace("assistant\n", "")
+    )
+    spec = json.loads((tmp_path / "tokenizer.json").read_text())
+    spec["added_tokens"][TURN]["rstrip"] = True
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    assert encoded(folder, [HELLO[0], HELLO[1] | {"content": " Yes"}])[1] == "Yes<|over|>"
 
 
 def test_a_mixture_masks_its_conversations_and_scores_all_of_its_text(tmp_path, tokenizer):

@@ -127,6 +127,11 @@ def test_a_prompt_has_the_special_tokens_that_training_had(baton, workdir, key, 
     prompt = api.load("run").tokenizer.encode_document("<|turn|>stone")
     for ids in (trained, prompt):
         assert [each for each in ids if each in (BOS, TURN)] == expected
+    assert baton("export", "run", "out").code == 0
+    ours, theirs = (
+        json.loads(baton("eval", m, "--data", "run", "--json").out) for m in ("run", "out")
+    )
+    assert (theirs["tokens"], theirs["loss"]) == pytest.approx((ours["tokens"], ours["loss"]))
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,15 @@ def test_a_published_model_with_a_bos_scores_as_in_lm_eval(baton, folder, tmp_pa
     assert found["tasks/writing/length"] > 0
 
 
+def test_a_fine_tune_has_the_context_of_its_export(baton, folder, tmp_path):
+    save_tiny(tmp_path / "base")
+    argv = ["experiment=debug", f"init_from={tmp_path / 'base'}", "datamodule.seq_len=8"]
+    assert baton(*argv, "trainer.max_steps=1", f"run_dir={tmp_path / 'run'}").code == 0
+    assert baton("export", tmp_path / "run", tmp_path / "out").code == 0
+    found = evaluated(baton, tmp_path / "run", "--tasks", folder / "rolling.yaml")
+    assert found == pytest.approx(by_lm_eval(tmp_path / "out", folder, ["rolling"]), rel=1e-5)
+
+
 def test_an_answer_ends_at_any_stop_token(baton, folder, tmp_path):
     save_tiny(tmp_path)
     flags = ["--tasks", folder / "writing.yaml"]

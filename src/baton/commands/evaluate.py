@@ -111,7 +111,8 @@ def run(args: Flags) -> None:
 
 
 def evaluate(args: Flags, model: ScoredModel, harness: Harness | None) -> Report:
-    documents = read_documents(args, model.checkpoint) if args.scores_text else None
+    run = data_run(args, model.checkpoint) if args.scores_text else None
+    documents = read_documents(args, run, model.checkpoint) if args.scores_text else None
 
     import torch
 
@@ -122,20 +123,27 @@ def evaluate(args: Flags, model: ScoredModel, harness: Harness | None) -> Report
         ({"path": model.path, "step": model.step}, [f"model        {model.path}{step}"])
     ]
     if documents is not None:
-        reports.append(score_text(args, loaded, documents))
+        reports.append(score_text(args, loaded, documents, run))
     if harness:
         reports.append(score_tasks(harness, model, loaded))
     result = {key: value for values, _ in reports for key, value in values.items()}
     return result, [line for _, lines in reports for line in lines]
 
 
-def score_text(args: Flags, loaded: Loaded, documents: list[Document]) -> Report:
+def score_text(
+    args: Flags, loaded: Loaded, documents: list[Document], run: Checkpoint | None
+) -> Report:
     from baton.data.chat_template import ChatTemplate
     from baton.data.tokenizer import NOTABLE_LOSS
     from baton.inference.scoring import excerpts, score, scored_text
     from baton.models.network import device_of
+    from baton.runs.stored_config import config_of
 
     tokenizer, context = loaded.tokenizer, loaded.context
+    if run:  # so that every model is scored on the same reading of that run's text
+        sources = config_of(run).datamodule.sources()
+        scored = [each for name, each in sources.items() if args.source in (None, name)]
+        tokenizer = tokenizer.finding_specials(any(each.special_tokens for each in scored))
     stride = choose_stride(args, context)
     texts, has_chat = [*map(scored_text, documents)], dict in map(type, documents)
     with progress("Scoring", sum(len(text.encode()) for text in texts), "bytes") as advance:
@@ -190,7 +198,7 @@ def score_tasks(harness: Harness, model: ScoredModel, loaded: Loaded) -> Report:
     from baton.tasks.model import as_exported
     from baton.tasks.passes import Batch, Passes
 
-    passes = Passes(loaded.network, loaded.tokenizer, loaded.context, loaded.stop_ids)
+    passes = Passes(loaded.network, loaded.tokenizer, loaded.task_context, loaded.stop_ids)
 
     def answer(batches: list[Batch]) -> list[list[Any]]:
         answers = []
@@ -216,16 +224,23 @@ def choose_stride(args: Flags, context: int) -> int:
     return stride
 
 
-def read_documents(args: Flags, checkpoint: Checkpoint | None) -> list[Document]:
-    from baton.config.schema import DataConfig
-    from baton.data.documents import documents, documents_at, source_documents
-    from baton.data.tokenizer import load_tokenizer
+def data_run(args: Flags, checkpoint: Checkpoint | None) -> Checkpoint | None:
+    """The run whose split is to be scored, unless --data names files."""
     from baton.runs.checkpoints import find_checkpoint
-    from baton.runs.stored_config import config_of
 
     if args.data == "":
         raise InputError("--data is empty.")
-    run = find_checkpoint(Path(args.data).expanduser()) if args.data else checkpoint
+    return find_checkpoint(Path(args.data).expanduser()) if args.data else checkpoint
+
+
+def read_documents(
+    args: Flags, run: Checkpoint | None, checkpoint: Checkpoint | None
+) -> list[Document]:
+    from baton.config.schema import DataConfig
+    from baton.data.documents import documents, documents_at, source_documents
+    from baton.data.tokenizer import load_tokenizer
+    from baton.runs.stored_config import config_of
+
     if run:
         if args.text_field or args.encoding or args.chat:
             raise InputError(

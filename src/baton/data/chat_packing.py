@@ -51,7 +51,7 @@ def pack_whole(
 def no_replies(seq_len: int, purpose: str) -> InputError:
     return InputError(
         f"No conversation {purpose} has a reply within datamodule.seq_len={seq_len} tokens. "
-        "Raise that."
+        "Raise that, unless every reply has weight 0."
     )
 
 
@@ -70,7 +70,8 @@ class PackingLog:
         self._reported, self._has_ended, slots = seen, ends_epoch, max(1, total["slots"])
         log.log(
             logging.WARNING if 10 * (total["cut"] + total["left_out"]) > seen else logging.INFO,
-            f"%s{seen:,} conversations{'' if ends_epoch else ' so far'}: {total['cut']:,} cut to "
+            f"%s{seen:,} conversation{'s' * (seen > 1)}{' so far' * (not ends_epoch)}: "
+            f"{total['cut']:,} cut to "
             f"fit datamodule.seq_len={self._seq_len}, and {total['left_out']:,} left out with no "
             "reply inside it. Of their sequences, %.1f%% is padding and %.1f%% is scored.",
             *(self._label, 100 * (total["slots"] - total["tokens"]) / slots),

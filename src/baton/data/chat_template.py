@@ -1,5 +1,6 @@
 """From a conversation to the ids that `apply_chat_template` gives, and which of them are scored."""
 
+import logging
 import re
 from datetime import date
 from os.path import commonprefix
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.data.conversations import Conversation, Malformed, Message
+from baton.data.notes import say_once
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 
@@ -37,7 +39,9 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, today: date = TRAINING_DAY) -> None:
         self.source = str(with_template(tokenizer).chat_template)
         self._markers = markers = tokenizer.markers
+        self._special_ids = np.array([*markers.ids.values()])
         self._dated, self._roles = _dated(self.source, today), tokenizer.roles
+        self.omitted: set[str] = set()  # the roles of messages that it has left out
         probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}]
         try:
             _, reply, after = self._render(probe).rpartition(_STAND_IN)
@@ -63,10 +67,12 @@ class ChatTemplate:
         encodings, found = self._markers.encode([text for text, _ in rendered]), []
         for encoding, (_, replies) in zip(encodings, rendered, strict=True):
             starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-            scored = np.zeros(len(starts), bool)
+            ids, scored = np.array(encoding.ids, np.uint32), np.zeros(len(starts), bool)
+            # A special token may swallow the white space with which a reply begins.
+            ends = np.where(np.isin(ids, self._special_ids), starts + 1, ends)
             for reply in replies:
                 scored |= (ends > reply.start) & (starts < reply.stop)
-            found.append((np.array(encoding.ids, np.uint32), scored))
+            found.append((ids, scored))
         return found
 
     def replies(self, conversation: Conversation) -> tuple[str, list[range]]:
@@ -80,9 +86,17 @@ class ChatTemplate:
             raise Malformed("the chat template would leave out its tool_calls")
         text, replies = self._render(messages, tools), []
         for number, message in enumerate(messages):
-            if message["role"] != "assistant" or message.get("weight") == 0:
+            replaced, role = [*messages], message["role"]
+            if (
+                role not in self.omitted
+                and self._markers.swap(message["content"]).strip() not in text
+            ):
+                replaced[number] = message | {"content": _STAND_IN}
+                if self._render(replaced, tools) == text:
+                    self.omitted.add(role)
+                    warn_of_omitted(role)
+            if role != "assistant" or message.get("weight") == 0:
                 continue
-            replaced = [*messages]
             replaced[number] = {"role": "assistant", "content": _STAND_IN}
             before, is_shown, after = self._render(replaced, tools).partition(_STAND_IN)
             if not is_shown:
@@ -118,6 +132,14 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             raise Malformed(f"the chat template says: {str(error).rstrip('.')}") from error
         return self._markers.swap(text)
+
+
+def warn_of_omitted(role: str) -> None:
+    say_once(
+        logging.WARNING,
+        f"The chat template leaves out messages whose role is `{role}`, so the model does not see "
+        "them. Change the template, or move their text into a user's message.",
+    )
 
 
 def _shared(text: str, other: str) -> int:

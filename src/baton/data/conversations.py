@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 Message = dict[str, Any]
@@ -47,31 +48,52 @@ def read_conversation(record: dict[str, Any], text_field: str) -> str | None:
     """A record's conversation as JSON, the same in whatever form. None for an empty answer."""
     if not chat_fields(record, text_field):
         raise Malformed(no_conversation(record, text_field))
+    answers = [
+        name for name in (_ANSWERS if text_field == "text" else [text_field]) if name in record
+    ]
     record = _without_nulls(record)
-    if name := _first(record, _lists(text_field)):
+    name = _first(record, _lists(text_field))
+    # Preference data often keeps the prompt apart from what is `chosen`.
+    if name and not (name in answers and "prompt" in record and _is_reply(record[name])):
         messages = _messages(_list(record, name))
-    elif not (messages := _pair(record)):
+    elif not (messages := _pair(record, answers)):
         return None
     if record.get("system") and not any(each["role"] == "system" for each in messages[:1]):
         messages.insert(0, {"role": "system", "content": _text(record["system"], "`system`")})
     if not any(each["role"] == "assistant" for each in messages):
         raise Malformed("the conversation has no message from the assistant")
+    if all(each["role"] == "assistant" for each in messages):
+        raise Malformed("the conversation has no message but the assistant's")
     tools = {"tools": _list(record, "tools")} if record.get("tools") else {}
     return json.dumps({"messages": messages} | tools, ensure_ascii=False, default=str)
+
+
+def read_cell(text: str) -> Any:
+    """A CSV cell's list of messages, or else its text."""
+    with suppress(RecursionError, ValueError):
+        items = json.loads(text) if text.lstrip().startswith("[") else []
+        if items and all(isinstance(i, dict) and i.keys() & {"role", "from"} for i in items):
+            return items
+    return text
+
+
+def _is_reply(value: Any) -> bool:
+    value = read_cell(value) if isinstance(value, str) else value
+    return not isinstance(value, list) or all(m["role"] != "user" for m in _messages(value))
 
 
 def _lists(text_field: str) -> tuple[str, ...]:
     return _LISTS if text_field == "text" else (text_field,)
 
 
-def _first(record: dict[str, Any], names: tuple[str, ...]) -> str | None:
+def _first(record: dict[str, Any], names: Iterable[str]) -> str | None:
     return next((name for name in names if record.get(name, "") != ""), None)
 
 
-def _pair(record: dict[str, Any]) -> list[Message]:
+def _pair(record: dict[str, Any], answers: list[str]) -> list[Message]:
     """Alpaca's fields, or a prompt and its completion. Either may be a list of messages."""
-    asked, answer = _first(record, _QUESTIONS), _first(record, _ANSWERS)
-    if not asked or not any(name in record for name in _ANSWERS):
+    asked, answer = _first(record, _QUESTIONS), _first(record, answers)
+    if not asked or not answers:
         raise Malformed(
             f"the record's {'answer' if asked else 'prompt or conversation'} is missing"
         )
@@ -114,6 +136,10 @@ def _message(item: Any, what: str) -> Message:
     if not (isinstance(role, str) and role.strip().lower() in _ROLES):
         has = "no role" if role is None else f"the role {str(role)[:40]!r}"
         raise Malformed(f"{what} has {has}. A role is system, user, assistant or tool")
+    if more.get("weight", 1) not in (0, 1):
+        raise Malformed(f"the weight of {what} is {more['weight']!r}, and not the number 0 or 1")
+    if more.get("function_call"):
+        raise Malformed(f"{what} has a function_call, which templates know as tool_calls")
     if not more.get("tool_calls"):
         more.pop("tool_calls", None)
         if content is None:

@@ -5,6 +5,7 @@ Conversations are never split, so they leave nothing over.
 """
 
 import base64
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from baton.config.schema import DataConfig
 from baton.data.blocks import BEGINS, Tokens
 from baton.data.chat_packing import PackingLog, no_replies, pack_whole
+from baton.data.notes import say_once
 from baton.data.order import Place, Plan
 from baton.data.shuffles import permutation
 from baton.data.source import Source
@@ -84,8 +86,16 @@ class Packing:
 
     def _check_size(self, tokens: int) -> None:
         rows, seq_len = self.config.batch_size, self.config.seq_len
-        if self.config.rows == "chat" and not tokens:
-            raise no_replies(seq_len, "to train on")
+        if self.config.rows == "chat":  # each epoch packs differently, so any size must do
+            if not tokens:
+                raise no_replies(seq_len, "to train on")
+            if not self.name and tokens < rows * seq_len:
+                say_once(
+                    logging.WARNING,
+                    "The conversations fill less than one batch, which will repeat some of them. "
+                    "Lower datamodule.batch_size or datamodule.seq_len.",
+                )
+            return
         if self.name and tokens < seq_len:
             raise InputError(
                 f"datamodule.mixture.{self.name} is too small for one sequence: it has {tokens} "

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from baton.config.schema import DataConfig
-from baton.data.conversations import Malformed, chat_fields, no_conversation, read_conversation
+from baton.data.conversations import Malformed, chat_fields, read_cell, read_conversation
 from baton.data.fields import IF_CHAT, IF_IDS, missing_field, not_records, table_fields
 from baton.data.files import File, way_out
 from baton.data.opening import READ_ERRORS, open_bytes
@@ -213,11 +213,9 @@ class Reader:
         field = self._config.text_field
         if self._config.rows == "chat":
             names = [name if name == field else name.lower() for name in header]
-            if not (used := chat_fields(names, field)):
-                raise Malformed(no_conversation(header, field))
-            if twice := [name for name in used if names.count(name) > 1]:
+            if twice := [name for name in chat_fields(names, field) if names.count(name) > 1]:
                 raise Malformed(f"the header has the field '{twice[0]}' more than once")
-            return lambda row: self._text_field(dict(zip(names, row, strict=False)))
+            return lambda row: self._text_field(dict(zip(names, map(read_cell, row), strict=False)))
         exact = [index for index, name in enumerate(header) if name == field]
         columns = exact or [i for i, name in enumerate(header) if name.lower() == field.lower()]
         if not columns:

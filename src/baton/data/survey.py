@@ -2,11 +2,12 @@
 
 import json
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from baton.config.schema import DataConfig
 from baton.data.blocks import Block
 from baton.data.chat_packing import conversations_in
+from baton.data.chat_template import warn_of_omitted
 from baton.data.encoders import ChatEncoder
 from baton.data.notes import say_once
 from baton.data.source import Source, evenly_spaced, total_chars
@@ -25,6 +26,7 @@ class Survey:
     lost_share: float = 0.0  # Of the text, by the tokenizer.
     marker: str | None = None  # One that seems to part its documents.
     special: str | None = None  # Another special token that it spells, as a template's text does.
+    omitted: list[str] = field(default_factory=list)  # Roles that the chat template leaves out.
 
 
 def survey(
@@ -49,6 +51,8 @@ def survey(
         parting = f"If it parts documents, add \"{prefix}.separator='{found.marker}'\"."
         is_special = found.marker in tokenizer.markers.ids
         say_once(logging.WARNING, f"{spelt} {parting}" + f" Or to {as_ids}" * is_special)
+    for role in found.omitted:  # again, since cached tokens are not made again
+        warn_of_omitted(role)
     if isinstance(encoder, ChatEncoder) and encoder.template.stop_id is None:
         say_once(
             logging.WARNING,
@@ -76,7 +80,8 @@ def _look(source: Source, config: DataConfig, tokenizer: Tokenizer, count: int) 
             )
             texts, tokens = texts + sample, tokens + sum(map(len, parts))
     found = Survey(chars, chars * tokens // max(1, sum(map(len, texts))))
-    if source.is_chat:
+    if isinstance(source.encoder, ChatEncoder):
+        found.omitted = sorted(source.encoder.template.omitted)
         said = [each["content"] for text in texts for each in json.loads(text)["messages"]]
         found.lost_share = tokenizer.lost_share(said)
         return found

@@ -29,7 +29,8 @@ class Loaded:
     network: nn.Module
     summed_loss: SummedLoss
     tokenizer: Tokenizer
-    context: int
+    context: int  # for text
+    task_context: int  # that of its export, which for a fine-tune is its base's
     stop_ids: list[int]
 
 
@@ -60,9 +61,12 @@ class ScoredModel:
         except UnsupportedModel:  # only its weights showed it
             return self._load_baseline(device, dtype, context)
         # RoPE has positions beyond the context, and another network may not.
-        context = self._context(context, ours.context, not ours.model_config.node)
-        stop_ids = ours.settings(tokenizer).stop_ids
-        return Loaded(network, partial(summed_loss, network), tokenizer, context, stop_ids)
+        settings, has_rope = ours.settings(tokenizer), not ours.model_config.node
+        trained = ours.context if self.checkpoint else 0
+        for_tasks = _context(context, settings.context, trained, has_rope)
+        for_text = context or trained or for_tasks
+        scorer = partial(summed_loss, network)
+        return Loaded(network, scorer, tokenizer, for_text, for_tasks, settings.stop_ids)
 
     def _load_baseline(self, device: torch.device, dtype: torch.dtype, asked: int | None) -> Loaded:
         from baton.data.tokenizer import load_tokenizer
@@ -72,17 +76,16 @@ class ScoredModel:
         if tokenizer.vocab_size > baseline.vocab_size:
             raise InputError(f"The tokenizer of {self.path} has more tokens than the model.")
         own = baseline.context or asked or PUBLISHED_CONTEXT
-        context, settings = (
-            self._context(asked, own, False),
-            ModelSettings.of_files(ModelFiles(self.path), own),
-        )
-        return Loaded(baseline.model, baseline, tokenizer, context, settings.stop_ids)
+        context = _context(asked, own, 0, False)
+        stop_ids = ModelSettings.of_files(ModelFiles(self.path), own).stop_ids
+        return Loaded(baseline.model, baseline, tokenizer, context, context, stop_ids)
 
-    def _context(self, asked: int | None, own: int, may_exceed: bool) -> int:
-        context = asked or (own if self.checkpoint else min(own, PUBLISHED_CONTEXT))
-        if context > own:
-            excess = f"--context {context} is more than the model's {own}"
-            if not may_exceed:
-                raise InputError(f"{excess}.")
-            print(f"{excess}: expect a higher loss.", file=sys.stderr)
-        return context
+
+def _context(asked: int | None, own: int, trained: int, may_exceed: bool) -> int:
+    context = asked or min(own, max(trained, PUBLISHED_CONTEXT))
+    if context > own:
+        excess = f"--context {context} is more than the model's {own}"
+        if not may_exceed:
+            raise InputError(f"{excess}.")
+        print(f"{excess}: expect a higher loss.", file=sys.stderr)
+    return context

@@ -105,8 +105,8 @@ def score(
         try:
             [(ids, is_reply)] = template.encode([document])
         except Malformed as error:
-            opening = document["messages"][0]["content"][:60]
-            raise InputError(f"In the conversation that begins {opening!r}, {error}.") from error
+            opening = next((m["content"] for m in document["messages"] if m["role"] == "user"), "")
+            raise InputError(f"In the conversation that asks {opening[:60]!r}, {error}.") from error
         tokens = torch.from_numpy(ids).long()
         return tokens, tokens.where(torch.from_numpy(is_reply), IGNORE)
 
@@ -130,7 +130,9 @@ def score(
         text_bytes += (done := sum(window.text_bytes for window in batch))
         advance(done)
     if not tokens:
-        raise InputError("There is nothing to score: no document has two tokens.")
+        raise InputError(
+            "There is nothing to score: no document has two tokens, or a scored reply."
+        )
     loss = nats / tokens
     return Score(
         loss, math.exp(min(loss, 700)), nats / math.log(2) / (text_bytes or math.nan), tokens
