@@ -31,6 +31,7 @@ from tests.data.chats import (
     write_records,
 )
 from tests.data.corpora import digests, files_config, make_texts, opened, take, write
+from tests.models.tiny import edit_json
 
 HELLO = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
@@ -65,6 +66,29 @@ def test_the_ids_are_those_of_transformers_and_replies_are_scored(tmp_path, name
         asked = theirs.apply_chat_template(messages[:-1], add_generation_prompt=True)
         assert template.prompt(messages[:-1]) == asked["input_ids"]
     assert template.stop_id == OVER
+
+
+@pytest.mark.parametrize(
+    ("family", "own"),
+    [
+        ("GPT2Tokenizer", {"normalizer": {"type": "Lowercase"}}),
+        ("LlamaTokenizer", {"normalizer": {"type": "Prepend", "prepend": "▁"}}),
+    ],
+)
+def test_a_familys_own_splitting_is_followed_and_pinned(tmp_path, family, own):
+    folder = save_tokenizer(tmp_path / "t", pieces=family == "LlamaTokenizer")
+    edit_json(tmp_path / "t" / "tokenizer.json", **own)
+    as_the_file_says = encoded(folder, HELLO)[0]
+    path = write_chats(tmp_path / "a.jsonl", [HELLO] * 50)
+    with opened(config := chat_config(path, tokenizer=folder)) as module:
+        pin, first = module.pin, module.next_batch()
+    edit_json(tmp_path / "t" / "tokenizer_config.json", tokenizer_class=family)
+    theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(HELLO)["input_ids"]
+    assert encoded(folder, HELLO)[0] == theirs != as_the_file_says
+    assert next(unpacked(take(config, 1)[0]))[0] == theirs
+    assert digests(config, 1, pin=pin) == [first.digest]
+    exported = load_tokenizer(folder).for_new_model(keeps_family=True).as_exported()
+    assert exported.apply_chat_template(HELLO)["input_ids"] == theirs
 
 
 def test_training_does_not_follow_the_calendar(tmp_path):

@@ -195,7 +195,6 @@ def open_harness(selection: Selection) -> Harness:
 def score_tasks(harness: Harness, model: ScoredModel, loaded: Loaded) -> Report:
     from baton.inference.baseline import published_tokenizer
     from baton.tasks.harness import table
-    from baton.tasks.model import as_exported
     from baton.tasks.passes import Batch, Passes
 
     passes = Passes(loaded.network, loaded.tokenizer, loaded.task_context, loaded.stop_ids)
@@ -209,7 +208,7 @@ def score_tasks(harness: Harness, model: ScoredModel, loaded: Loaded) -> Report:
         return answers
 
     tokenizer = (
-        as_exported(loaded.tokenizer) if model.checkpoint else published_tokenizer(model.path)
+        loaded.tokenizer.as_exported() if model.checkpoint else published_tokenizer(model.path)
     )
     results = harness.score(passes, tokenizer, answer, errors=True)
     return {"tasks": results["results"]}, [table(results)]

@@ -39,6 +39,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, today: date = TRAINING_DAY) -> None:
         self.source = str(with_template(tokenizer).chat_template)
         self._markers = markers = tokenizer.markers
+        self._tokenizer = tokenizer
         self._special_ids = np.array([*markers.ids.values()])
         self._dated, self._roles = _dated(self.source, today), tokenizer.roles
         self.omitted: set[str] = set()  # the roles of messages that it has left out
@@ -57,14 +58,14 @@ class ChatTemplate:
     def prompt(self, messages: list[Message]) -> list[int]:
         """The ids after which the assistant's next reply begins."""
         text = self._render(self._escaped(messages), asks_for_reply=True)
-        return list(self._markers.encode([text])[0].ids)
+        return list(self._tokenizer.chat_markers.encode([text])[0].ids)
 
     def encode(
         self, conversations: list[Conversation]
     ) -> list[tuple[NDArray[np.uint32], NDArray[np.bool_]]]:
         """Each one's ids, and whether each is part of a reply or its stop token."""
         rendered = [*map(self.replies, conversations)]
-        encodings, found = self._markers.encode([text for text, _ in rendered]), []
+        encodings, found = self._tokenizer.chat_markers.encode([text for text, _ in rendered]), []
         for encoding, (_, replies) in zip(encodings, rendered, strict=True):
             starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
             ids, scored = np.array(encoding.ids, np.uint32), np.zeros(len(starts), bool)

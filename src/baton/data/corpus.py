@@ -76,6 +76,8 @@ def pin_corpus(
     if previous:
         _refuse_changes(previous["local"], pin["local"], config)
         return previous
+    if config.rows == "chat":
+        pin["splitting"] = tokenizer.chat_splitting
     if config.source == "huggingface" and not is_local(str(config.path)):
         pin |= _list_on_hub(config, _records(config), preparing)
     return pin

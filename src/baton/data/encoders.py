@@ -63,7 +63,8 @@ class ChatEncoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.template = ChatTemplate(tokenizer)
-        self.key = fingerprint(tokenizer.cache_key, self.template.source, tokenizer.roles)
+        reading = self.template.source, tokenizer.roles, tokenizer.chat_splitting
+        self.key = fingerprint(tokenizer.cache_key, *reading)
 
     def encode(self, block: Block) -> Tokens:
         arrays = [np.empty(0, self.dtype)]

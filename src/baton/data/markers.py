@@ -19,7 +19,7 @@ class Markers:
         self.ids, hidden = ids, hidden_names(ids, salt)
         self._swapped = hidden | {name: token for token, name in hidden.items()}
         self._any, self.hidden_pattern = _any_of(self._swapped), _any_of(hidden.values())
-        self._spec, self._hidden = spec, hidden
+        self._spec, self._hidden, self._salt = spec, hidden, salt
 
     @cached_property
     def _backend(self) -> Any:
@@ -31,6 +31,10 @@ class Markers:
         added |= {token["content"]: token for token in spec["added_tokens"]}
         spec = spec | {"added_tokens": sorted(added.values(), key=lambda token: token["id"])}
         return tokenizers.Tokenizer.from_str(json.dumps(renamed(spec, hidden)))
+
+    def splitting_as(self, parts: Spec) -> "Markers":
+        """With another normaliser and pre-tokenizer."""
+        return Markers(self._spec | parts, self.ids, self._salt) if parts else self
 
     def swap(self, text: str) -> str:
         """Each special token becomes its hidden name, and each hidden name the token's letters."""

@@ -57,6 +57,8 @@ class Stream:
         is_trained_on: bool = True,
     ) -> None:
         self.config = config = replace(config, order=pin["version"])
+        if "splitting" in pin:
+            tokenizer = tokenizer.with_chat_splitting(pin["splitting"])
         self._tokenizer = tokenizer.as_release_1() if config.order == 1 else tokenizer
         self._stop, self._threads, self.name, self.is_trained_on = (
             stop,

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from baton.data.markers import Markers, hidden_names, renamed
-from baton.data.tokenizer_files import END_OF_TEXT, Spec, adding_first, read_tokenizer
+from baton.data.tokenizer_files import (
+    END_OF_TEXT,
+    GENERIC_CLASSES,
+    Spec,
+    adding_first,
+    read_tokenizer,
+)
 from baton.data.tokenizer_hub import cached_folder, hub_folder
 from baton.data.tokenizer_settings import Roles, TokenizerSettings
 from baton.errors import InputError
@@ -29,6 +36,7 @@ log = logging.getLogger(__name__)
 NOTABLE_LOSS = 0.005
 # The parts of a `tokenizer.json` that are saved again, but play no part in Baton's ids.
 _FINISHING = ("post_processor", "padding", "truncation")
+_SPLITTING_OPTIONS = ("tokenizer_class", "legacy", "add_prefix_space", "do_lower_case")
 
 
 class Tokenizer:
@@ -81,6 +89,34 @@ class Tokenizer:
         ids = {token: vocabulary[token] for token in self._specials(spec, vocabulary)}
         return Markers(spec, ids, self.fingerprint)
 
+    @cached_property
+    def chat_splitting(self) -> Spec:
+        """How `apply_chat_template` splits text: a family's class overrides `tokenizer.json`."""
+        if self._settings.options.get("tokenizer_class") in GENERIC_CLASSES:
+            return {}
+        if not (backend := getattr(self.as_exported(), "backend_tokenizer", None)):
+            return {}
+        theirs = json.loads(backend.to_str())
+        return {part: theirs[part] for part in ("normalizer", "pre_tokenizer")}
+
+    @cached_property
+    def chat_markers(self) -> Markers:
+        return self.markers.splitting_as(self.chat_splitting)
+
+    def with_chat_splitting(self, parts: Spec) -> "Tokenizer":
+        """A run pins it, since another version of `transformers` may split differently."""
+        changed = copy.copy(self)
+        changed.chat_splitting, changed.chat_markers = parts, self.markers.splitting_as(parts)
+        return changed
+
+    def as_exported(self) -> Any:
+        """What `AutoTokenizer` makes of an export. It adds and finds special tokens."""
+        from transformers import AutoTokenizer
+
+        with TemporaryDirectory() as folder:
+            self.save(Path(folder))
+            return AutoTokenizer.from_pretrained(folder)
+
     @property
     def chat_template(self) -> str | None:
         return self._settings.chat_templates.get("default")
@@ -100,9 +136,13 @@ class Tokenizer:
         changed.finds_specials = finds
         return changed
 
-    def for_new_model(self, keeps_bos: bool = True) -> "Tokenizer":
+    def for_new_model(self, keeps_bos: bool = True, keeps_family: bool = False) -> "Tokenizer":
         """Without the limits and the closing tokens of the model that it was made for."""
-        changed = self._with(TokenizerSettings(chat_templates=self._settings.chat_templates))
+        settings = TokenizerSettings(chat_templates=self._settings.chat_templates)
+        if keeps_family and self.chat_splitting:  # which also goes by these options
+            options = self._settings.options.items()
+            settings = settings.with_options({k: v for k, v in options if k in _SPLITTING_OPTIONS})
+        changed = self._with(settings)
         changed._finishing, changed.bos_id = {}, self.bos_id if keeps_bos else None
         if changed.bos_id is not None:
             first = adding_first(self._backend.id_to_token(changed.bos_id), changed.bos_id)

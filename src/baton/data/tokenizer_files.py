@@ -25,7 +25,7 @@ Spec = dict[str, Any]
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
-_GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 _SAVE_AS_JSON = "Save it with `tokenizer.save('tokenizer.json')`, and give that file."
 # What conversions get wrong: white space, case, digits, normalisation and unknown characters.
 _PROBE = "The heron  counted 1234 stones,\n\n\tthen ﬁve: café, 走 and \U0001f9a4."
@@ -73,10 +73,7 @@ def adding_first(token: str, token_id: int) -> Spec:
 def _read_folder(folder: Path, settings: dict[str, Any]) -> tuple[Spec, Roles]:
     if (folder / "tokenizer.json").is_file():
         return _read_file(folder / "tokenizer.json", settings)
-    if (
-        settings.get("tokenizer_class") not in _GENERIC_CLASSES
-        or (folder / "config.json").is_file()
-    ):
+    if settings.get("tokenizer_class") not in GENERIC_CLASSES or (folder / "config.json").is_file():
         if (folder / "vocab.json").is_file() or (folder / "vocab.txt").is_file():
             return _convert(folder)
         if (model := folder / "tokenizer.model").is_file():

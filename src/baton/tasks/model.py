@@ -3,14 +3,11 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from lm_eval.api.model import LM, TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
-from baton.data.tokenizer import Tokenizer
 from baton.tasks.passes import Batch, Decoding, Passes, Prompt, Span, batched
 from baton.tasks.selection import TaskFailed
 
@@ -23,15 +20,6 @@ _OFF = {"num_beams": 1, "repetition_penalty": 1, "num_return_sequences": 1, "min
 
 class Diverged(TaskFailed):
     exit_code = 1
-
-
-def as_exported(tokenizer: Tokenizer) -> Any:
-    """What `AutoTokenizer` makes of an export. Unlike ours, it adds and finds special tokens."""
-    from transformers import AutoTokenizer
-
-    with TemporaryDirectory() as folder:
-        tokenizer.save(Path(folder))
-        return AutoTokenizer.from_pretrained(folder)
 
 
 class TaskModel(TemplateLM):  # type: ignore[misc]

@@ -206,7 +206,7 @@ def _describer(
     """What makes a checkpoint complete in itself."""
     texts = {"config.yaml": to_yaml(startup.config), "data.json": json.dumps(startup.pin)}
     if not startup.config.init_from:
-        tokenizer = tokenizer.for_new_model()
+        tokenizer = tokenizer.for_new_model(keeps_family=startup.config.datamodule.has_chat)
     tokenizer = tokenizer.with_room_for(startup.config.datamodule.seq_len)
 
     def describe(folder: Path) -> None:

@@ -42,10 +42,9 @@ class TaskScores(Callback):
 
         def on_rank_zero(pulse: Callable[[], None]) -> list[str]:
             from baton.tasks.harness import Harness
-            from baton.tasks.model import as_exported
 
             self._harness = Harness(self._selection, cache_root(self._data))
-            self._exported_tokenizer = as_exported(tokenizer)
+            self._exported_tokenizer = tokenizer.as_exported()
             if not attempt.checkpoint:
                 self._harness.rehearse(pulse)
             return self._harness.names
