@@ -70,6 +70,7 @@ class Stream:
         self.splits = open_splits(config, pin, stop.check)
         self.sources = {split: self._open(files) for split, files in self.splits.items()}
         self.train = self.sources["train"]
+        self.survey: Callable[[], Survey] = _once(self._survey)
         if "validation" not in self.splits:
             self.train.held_out = _once(lambda: self._held_out(pin))
 
@@ -132,7 +133,7 @@ class Stream:
             mark_after(tokens, self._tokenizer.eos_id)
         return tokens
 
-    def survey(self) -> Survey:
+    def _survey(self) -> Survey:
         """It also warns of what looks like a mistake."""
         is_cheap = self.train.is_small or self.order(0).width >= MOST_LANES
         return survey(self.train, self.config, self._tokenizer, 8 if is_cheap else 1, self._prefix)
