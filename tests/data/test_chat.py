@@ -302,6 +302,19 @@ def test_an_epoch_has_each_conversation_once_and_whole(
         assert again == [batch.digest for batch in batches[step + 1 : step + 10]]
 
 
+def test_each_epoch_has_its_own_packing_which_is_a_stored_format(tmp_path):
+    """If the digests change, old checkpoints would resume on other batches."""
+    config = chat_config(write_chats(tmp_path / "a.jsonl", make_chats(60, turns=1)), batch_size=1)
+    batches = take(config, 90, seed=7)
+    first, second = ({each.digest for each in batches if each.epoch == n} for n in (0, 1))
+    assert len(first - second) > len(first) / 2 and batches[-1].epoch > 1
+    assert [(each.epoch, each.digest) for each in batches[::40]] == [
+        (0, "205dc6c5c1c12e20"),
+        (1, "150949084711a3f1"),
+        (3, "d95a78b35e04e7dc"),
+    ]
+
+
 def test_ranks_share_a_batch_and_its_count(tmp_path):
     config = chat_config(write_chats(tmp_path / "chats.jsonl", make_chats(60)), batch_size=5)
     [whole] = take(config, 1)

@@ -1,6 +1,8 @@
 """Fine-tuning on conversations, through the real command."""
 
 import json
+import re
+import shlex
 
 import pytest
 import torch
@@ -18,9 +20,13 @@ from tests.data.chats import (
     save_tokenizer,
     unpacked,
     write_chats,
+    write_records,
 )
-from tests.data.corpora import write
-from tests.support import assert_same_run, column, fault, losses, weights
+from tests.data.corpora import make_texts, write
+from tests.hub_stand_in import HubStandIn
+from tests.models.tiny import save_instruct
+from tests.support import ROOT, assert_same_run, column, fault, losses, weights
+from tests.tasks.examples import parquet
 
 
 @pytest.fixture
@@ -145,6 +151,31 @@ def test_a_prompt_has_the_special_tokens_that_training_had(baton, workdir, key, 
 def test_what_cannot_be_done_is_refused(baton, chat, override, message):
     result = baton(*(each for each in chat if not each.startswith("model.")), override)
     assert result.code == 2 and message in result.err
+
+
+def test_the_manuals_hub_and_mixture_commands(baton, workdir, monkeypatch):
+    page = (ROOT / "docs" / "chat.md").read_text().replace("\\\n", "")
+    commands = re.findall(r"^python run.py (experiment=chat datamodule=.*)", page, re.MULTILINE)
+    save_instruct(workdir / "base")
+    tiny = ["init_from=base", "datamodule.seq_len=128", "datamodule.batch_size=10"]
+    records = [{"messages": messages} for messages in make_chats(60, turns=1)]
+    write_records(workdir / "chats.jsonl", records)
+    write(workdir / "notes" / "a.jsonl", make_texts(60))
+    name = "everyday-conversations"
+    splits = {split: f"data/{split}.parquet" for split in ("train", "test")}
+    listed = [{"split": split, "path": path} for split, path in splits.items()]
+    card = f"---\nconfigs: {json.dumps([{'config_name': name, 'data_files': listed}])}\n---\n"
+    files = {splits["train"]: parquet(records[9:]), splits["test"]: parquet(records[:9])}
+    with HubStandIn() as hub:
+        hub.publish("HuggingFaceTB/smoltalk", files | {"README.md": card.encode()})
+        hub.redirect(monkeypatch, workdir)
+        from_hub, mixed = (
+            baton(*shlex.split(command), *tiny, "trainer.max_steps=1", f"run_dir=run{number}")
+            for number, command in enumerate(commands)
+        )
+    assert from_hub.code == 0 and "51 conversations" in from_hub.err, from_hub.err
+    assert mixed.code == 0, mixed.err
+    assert column("run1", "tokens/chat") == [str(9 * 128)]
 
 
 def test_a_malformed_conversation_exits_2_with_its_line(baton, chat, workdir):
