@@ -330,6 +330,16 @@ class RequeueConfig:
 
 
 @dataclass
+class BranchConfig:
+    parent: str | None = operational(None, "The run that this one left; `baton branch` sets it.")
+    step: int | None = key(None, "The last step that it shares with its parent.", at_least=1)
+    cooldown: float | None = key(
+        None, "Decay the rate to zero over this share of `step` more, and end.", above=0
+    )
+    skip_batches: int | None = key(None, "Pass over this many batches after `step`.", at_least=0)
+
+
+@dataclass
 class Config:
     experiment_name: str = operational("default", "The folder in `log_dir`; `experiment=` sets it.")
     log_dir: str | None = operational(
@@ -338,6 +348,7 @@ class Config:
     run_dir: str | None = operational(None, "The run's directory; null names it by its config.")
     seed: int = key(0, "Seeds weights, data order and dropout.", at_least=0, below=2**63)
     init_from: str | None = key(None, "Take shape, tokenizer and first weights from this model.")
+    branch: BranchConfig = field(default_factory=BranchConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     datamodule: DataConfig = field(default_factory=DataConfig)
     loss: dict[str, Any] = key({}, "A `_target_` from logits and targets to each token's loss.")
