@@ -62,7 +62,7 @@ def pin_corpus(
         before = previous["sources"] if previous else {}
         pin["sources"] = {}
         if not previous:
-            _refuse_leaks(config)
+            refuse_leaks(config)
         for name, source in config.sources().items():
             with naming(name):
                 pin["sources"][name] = pin_corpus(
@@ -83,7 +83,7 @@ def pin_corpus(
     return pin
 
 
-def _refuse_leaks(config: DataConfig) -> None:
+def refuse_leaks(config: DataConfig) -> None:
     """What one source of a mixture is scored on, another must not train on."""
     trained: dict[Path, str] = {}
     scored: dict[Path, str] = {}

@@ -9,13 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import xxhash
 from lightning.pytorch import LightningDataModule
 
 from baton.config.schema import DataConfig
 from baton.data import mixture
 from baton.data.batches import Batch, ValidationBatches, as_tensors, is_scored
-from baton.data.blocks import BEGINS, Tokens
+from baton.data.blocks import Tokens
 from baton.data.corpus import Pin, naming, pin_corpus
 from baton.data.mixture import GlobalBatch
 from baton.data.stream import Stream, lookahead_batches, open_streams
@@ -161,8 +160,7 @@ class TextDataModule(LightningDataModule):
         for batch in batches:
             for stream in streams.values():
                 stream.downloader.started = True
-            ids = batch.tokens & ~BEGINS if self.config.masked_by else batch.tokens
-            digest = xxhash.xxh3_64_hexdigest(ids.tobytes())
+            ids, digest = batch.tokens, mixture.digest(self.config, batch.tokens)
             targets = int(is_scored(ids).sum()) if self.config.has_chat else ids[:, 1:].size
             rows, more = divmod(len(ids), self.world_size)
             ours = slice(*(rank * rows + min(rank, more) for rank in (self.rank, self.rank + 1)))

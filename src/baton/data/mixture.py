@@ -7,13 +7,16 @@ from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from baton.config.schema import DataConfig
-from baton.data.blocks import Tokens
+from baton.data.blocks import BEGINS, Tokens
 from baton.data.order import Place
 from baton.data.packing import Sequences
 
 _ONE = 1 << 40  # A sequence, in the whole numbers that keep the schedule exact.
+# In a position, where a branch has moved the batches: the epoch that the run takes itself to be in.
+COUNTED_EPOCH = "counted_epoch"
 
 
 @dataclass
@@ -31,10 +34,26 @@ def batches(
     position: Place | None,
 ) -> Iterator[GlobalBatch]:
     """The sources that the first batch needs are opened at once, and work in the background."""
+    position = position and dict(position)
+    counted = position.pop(COUNTED_EPOCH, None) if position else None
     if config.mixture:
         mixture = Mixture(config, open_source, position)
-        return _with_ends(map(mixture.take, repeat(config.batch_size)))
-    return _with_ends(_plain(open_source("", position), config.batch_size))
+        return _with_ends(map(mixture.take, repeat(config.batch_size)), counted)
+    return _with_ends(_plain(open_source("", position), config.batch_size), counted)
+
+
+def digest(config: DataConfig, tokens: Tokens) -> str:
+    """A global batch's `batch_digest`."""
+    return xxhash.xxh3_64_hexdigest((tokens & ~BEGINS if config.masked_by else tokens).tobytes())
+
+
+def first_position(config: DataConfig) -> Place:
+    """A mixture's."""
+    counts = {
+        name: dict.fromkeys(sorted(config.mixture), 0)
+        for name in ("sequences", "owed", "epochs_before")
+    }
+    return {"order": 2, "step": 0, "epoch": 0, "sources": {}, **counts}
 
 
 class Mixture:
@@ -47,16 +66,7 @@ class Mixture:
         position: Place | None,
     ) -> None:
         self._phases, self._open_source = config.shares(), open_source
-        zeros = dict.fromkeys(sorted(config.mixture), 0)
-        self.position = position or {
-            "order": 2,
-            "step": 0,
-            "epoch": 0,
-            "sources": {},
-            "sequences": zeros,
-            "owed": zeros,
-            "epochs_before": zeros,
-        }
+        self.position = position or first_position(config)
         self._sources: dict[str, Sequences] = {}
         self._begin_phase()
 
@@ -158,7 +168,12 @@ def _plain(source: Sequences, size: int) -> Iterator[GlobalBatch]:
         yield GlobalBatch(tokens, source.epoch, source.position or {})
 
 
-def _with_ends(batches: Iterator[GlobalBatch]) -> Iterator[GlobalBatch]:
+def _with_ends(batches: Iterator[GlobalBatch], counted: int | None) -> Iterator[GlobalBatch]:
+    """From the epoch `counted`, so that a branch neither misses an epoch's end nor repeats it."""
     for batch, following in pairwise(batches):
-        batch.ends_epoch = following.epoch > batch.epoch
+        epoch = batch.epoch if counted is None else counted
+        batch.ends_epoch = following.epoch > epoch
+        counted = epoch if batch.epoch < epoch and not batch.ends_epoch else None
+        if counted is not None:
+            batch.position = batch.position | {COUNTED_EPOCH: counted}
         yield batch

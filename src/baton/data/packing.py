@@ -56,7 +56,7 @@ class Packing:
         chat_log = PackingLog(self.name, seq_len)
         while True:
             for addresses, place, ends_epoch in self.planner.plans(start):
-                carry = np.frombuffer(base64.b64decode(start["carry"]), "<u4")
+                carry = _unpack(start["carry"])
                 blocks = self.source.tokens(addresses)
                 if self.config.rows == "chat":
                     key = self.seed, "conversations", start["epoch"], start["window"]
@@ -78,7 +78,7 @@ class Packing:
                 if ends_epoch:
                     self._check_size(after["epoch_tokens"])
                     after = self._epoch_start(start["epoch"] + 1, after["carry"])
-                yield Window(start, sequences, taken)
+                yield Window(start, sequences, min(taken, len(sequences)))
                 start, taken = after, 0
 
     def _epoch_start(self, epoch: int, carry: str) -> Place:
@@ -138,6 +138,15 @@ class Sequences:
         return np.concatenate(rows, dtype="<u4")
 
 
+def past_its_window(position: Place) -> Place:
+    return position | {"taken": 1 << 62}
+
+
+def without_marks(position: Place) -> Place:
+    """For a reader that masks no documents, and would take a mark for part of an id."""
+    return position | {"carry": _pack(_unpack(position["carry"]) & ~BEGINS)}
+
+
 def join(head: Tokens, blocks: list[Tokens], marks_starts: bool) -> Tokens:
     """A long text's blocks, and a token file's, are shuffled apart: each begins a document."""
     dtype = blocks[0].dtype if blocks and not marks_starts else np.dtype("<u4")
@@ -163,3 +172,7 @@ def _overlapping(tokens: Tokens, seq_len: int) -> Tokens:
 
 def _pack(tokens: NDArray[np.integer]) -> str:
     return base64.b64encode(tokens.astype("<u4").tobytes()).decode()
+
+
+def _unpack(carry: str) -> Tokens:
+    return np.frombuffer(base64.b64decode(carry), "<u4")

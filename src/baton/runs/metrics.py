@@ -39,7 +39,7 @@ class MetricsFile:
             self._write([])
         return max((int(row["step"]) for row in rows), default=0)
 
-    def _read(self) -> list[dict[str, str]]:
+    def _read(self, keeps_damaged: bool = True) -> list[dict[str, str]]:
         if not self.path.exists():
             return []
         text = self.path.read_text(encoding="utf-8-sig", errors="replace")
@@ -50,7 +50,7 @@ class MetricsFile:
         has_header = bool(table) and "step" in table[0] and "\0" not in lines[0]
         names = table[0] if has_header else self._lost_header(max(map(len, table), default=0))
         self._columns = dict.fromkeys(filter(None, names)) | self._columns
-        if text and not (has_header and "\0" not in text):
+        if keeps_damaged and text and not (has_header and "\0" not in text):
             copy = keep_damaged(self.path)
             log.warning("%s is damaged. Its whole rows stay; the old file is %s.", self.path, copy)
         rows = [dict(zip(names, cells, strict=False)) for cells in table]
@@ -76,6 +76,11 @@ class MetricsFile:
         writer.writerows(rows)
         write_text(self.path, text.getvalue())
         write_text(self._header_copy, header)
+
+
+def read_rows(path: Path) -> list[dict[str, str]]:
+    """The whole rows of a `metrics.csv`. Nothing is written, so the run may be another's."""
+    return MetricsFile(path)._read(keeps_damaged=False)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -41,6 +41,22 @@ def stored_config(run: Run) -> Config | None:
     return None
 
 
+def config_of_run(run: Run) -> Config:
+    """The stored one, or an error that says what `run` is instead."""
+    if config := stored_config(run):
+        return config
+    if is_damaged(run):
+        raise InputError(
+            f"{run}/config.yaml is damaged, and no checkpoint has a copy. Run the command that "
+            "began the run again."
+        )
+    if run.has_checkpoint():
+        raise InputError(f"{run} was made by a script's own Trainer: run that script again.")
+    if job := run.submitted_job():
+        raise InputError(f"Job {job} never began {run}. Run the command that submitted it again.")
+    raise InputError(f"{run} is not a run: it has no config.yaml. `baton status` lists runs.")
+
+
 def _own_config(run: Run) -> Config | None:
     if not (path := run.path / FILE).exists():
         return None

@@ -50,11 +50,10 @@ class Startup:
 
     def tokenizer(self) -> Tokenizer:
         """A run keeps the tokenizer it began with, and needs no network for it."""
-        if self.checkpoint:
-            return load_tokenizer(str(self.checkpoint.tokenizer_dir))
         data = self.config.datamodule
-        tokenizer = load_tokenizer(self.source.tokenizer if self.source else data.tokenizer)
-        if data.order == 1 and not self.source:  # which trains with no BOS
+        name = self.source.tokenizer if self.source else data.tokenizer
+        tokenizer = load_tokenizer(str(self.checkpoint.tokenizer_dir) if self.checkpoint else name)
+        if data.order == 1 and not (self.source or self.checkpoint):  # which trains with no BOS
             tokenizer = tokenizer.for_new_model(keeps_bos=False)
         return with_template(tokenizer) if data.has_chat else tokenizer
 
@@ -71,8 +70,12 @@ def pin_inputs(
     preparing: bool = False,
     pulse: Callable[[], None] = lambda: None,
     verified: Checkpoint | None = None,
+    pin: dict[str, Any] | None = None,
 ) -> Startup:
-    """Fetch what a new run needs, or check that a resumed one still has the same inputs."""
+    """Fetch what a new run needs, or check that a resumed one still has the same inputs.
+
+    `pin` is the corpus that it must have, where that is not the checkpoint's.
+    """
     name = config.datamodule.tokenizer
     source = None
     if config.init_from and not checkpoint:
@@ -95,7 +98,7 @@ def pin_inputs(
         return Startup(config, checkpoint, {}, source, base)
     if checkpoint:
         _require_its_files(config)
-    previous = checkpoint.pin() if checkpoint else None
+    previous = pin or (checkpoint.pin() if checkpoint else None)
     data = replace(config.datamodule, order=config.datamodule.order or _order_so_far(config))
     pin = pin_corpus(data, tokenizer, previous, preparing=preparing, pulse=pulse)
     config = replace(config, datamodule=replace(data, order=pin["version"]))

@@ -1,0 +1,154 @@
+"""What a branch's config may change of its parent's, and what follows from the changes."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from glob import glob
+from pathlib import Path
+from typing import Any
+
+from baton.config import identity
+from baton.config.parse import data_paths, to_dict
+from baton.config.schema import Config, Phase, SchedulerConfig
+from baton.errors import InputError
+
+_KEYS_OF_A_COOLDOWN = ("scheduler.", *identity.LENGTH_KEYS)
+_CAN_CHANGE = re.compile(
+    r"(branch|callbacks|datamodule|loss|optimizer|scheduler)\..*|model\.dropout"
+    r"|trainer\.(max_steps|max_epochs|precision|gradient_clip_val)"
+)
+_REASONS = {
+    r"model\..*": "the weights are the parent's",
+    r"optimizer\.(name|_target_)": "another optimizer could not use this one's state",
+    r"datamodule\.tokenizer": "the weights have learnt the parent's tokens",
+    "seed": "it has set the weights and the order of the data. branch.skip_batches gives others",
+    "init_from": "the weights are the parent's",
+}
+# The keys of `trainer` that say where a step runs, and for how long an attempt may.
+_PLACEMENT = (
+    *("accelerator", "devices", "num_nodes", "strategy", "compile", "activation_checkpointing"),
+    *("deterministic", "max_time", "watchdog_minutes", "rendezvous_minutes"),
+)
+
+
+def obstacle(old: Config, new: Config) -> str | None:
+    """Why `new` cannot take over from `old` in mid-run, if it cannot."""
+    has_own_data = old.datamodule.node or new.datamodule.node
+    if has_own_data and new.branch.skip_batches:
+        return "branch.skip_batches needs Baton's datamodule, which knows where each batch lies."
+    for name, change in identity.changes_to_run(old, new).items():
+        reason = next((why for keys, why in _REASONS.items() if re.fullmatch(keys, name)), None)
+        if name == "model.dropout" and not old.model.node:
+            continue
+        if has_own_data and name.startswith("datamodule."):
+            reason = "only Baton's datamodule can carry its place in the data over"
+        if reason or not _CAN_CHANGE.fullmatch(name):
+            what = identity.describe({name: change})
+            return f"A branch cannot change {what}, since {reason or 'it sets what a step is'}."
+    return None
+
+
+def with_cooldown(base: Config, config: Config) -> Config:
+    """`branch.cooldown`, spelt out as a schedule and a length."""
+    step, share = config.branch.step, config.branch.cooldown
+    if not (step and share):
+        return config
+    if stated := [k for k in identity.changes(base, config) if k.startswith(_KEYS_OF_A_COOLDOWN)]:
+        raise InputError(
+            f"branch.cooldown sets the schedule and the length. Leave out {stated[0]}."
+        )
+    steps = max(1, round(share * step))
+    schedule = SchedulerConfig("wsd", 0, min_lr_ratio=0.0, decay_fraction=steps / (step + steps))
+    trainer = replace(config.trainer, max_steps=step + steps, max_epochs=None)
+    return replace(config, scheduler=schedule, trainer=trainer)
+
+
+def with_weights_as_a_phase(base: Config, config: Config, stated: set[str]) -> Config:
+    """The first weights also weigh `val/loss`, which is to stay comparable with the parent's."""
+    old, new, first = base.datamodule, config.datamodule, (config.branch.step or 0) + 1
+    if not old.mixture or old.mixture.keys() - new.mixture.keys():
+        return config
+    changed = {
+        name: source.weight
+        for name, source in new.mixture.items()
+        if name in stated or name not in old.mixture or source.weight != old.mixture[name].weight
+    }
+    sources = {
+        name: replace(source, weight=old.mixture[name].weight if name in old.mixture else 0.0)
+        for name, source in new.mixture.items()
+    }
+    phases = {1: {name: source.weight for name, source in sources.items()}}
+    phases |= {phase.from_step: phase.weights for phase in new.phases}
+    in_force = phases[max(step for step in phases if step <= first)]
+    if any(in_force.get(name, 0) != weight for name, weight in changed.items()):
+        phases[first] = in_force | changed
+    listed = [Phase(step, weights) for step, weights in sorted(phases.items()) if step > 1]
+    return replace(config, datamodule=replace(new, mixture=sources, phases=listed))
+
+
+def replaying(earlier: Config, own: Config) -> Config:
+    """An ancestor's config, to be run in the folder and on the devices of the branch `own`."""
+    data, theirs = own.datamodule, earlier.datamodule
+    is_same_batch = (theirs.batch_size, theirs.seq_len) == (data.batch_size, data.seq_len)
+    rows = (data if is_same_batch else theirs).micro_batch_size
+    data = replace(theirs, cache_dir=data.cache_dir, retry_minutes=data.retry_minutes)
+    data.micro_batch_size, data.mixture = rows, {k: replace(v) for k, v in data.mixture.items()}
+    callbacks = moved(earlier.callbacks, str(earlier.run_dir), str(own.run_dir))
+    config = replace(
+        earlier,
+        **{key: getattr(own, key) for key in ("log_dir", "run_dir", "checkpoint", "requeue")},
+        logger=own.logger,
+        callbacks=callbacks | {k: v for k, v in own.callbacks.items() if k == "hpc_checkpoint"},
+        datamodule=data,
+        trainer=replace(earlier.trainer, **{key: getattr(own.trainer, key) for key in _PLACEMENT}),
+    )
+    # Files that are gone may have moved to where the branch reads. Their content is checked.
+    places, corpora = data_paths(own), data.corpora()
+    for name, place in identity.movable_paths(config).items():
+        prefix, _, key = name.rpartition(".")
+        if places.get(name) and not (Path(place).exists() or glob(place)):  # noqa: PTH207
+            setattr(corpora[prefix], key, places[name])
+    return config
+
+
+def moved(node: Any, old: str, new: str) -> Any:
+    """Paths in the folder `old`, where `${run_dir}` once led, become paths in `new`."""
+    if isinstance(node, dict):
+        return {name: moved(item, old, new) for name, item in node.items()}
+    if isinstance(node, str) and Path(node).is_relative_to(old):
+        return new + node.removeprefix(old)
+    return node
+
+
+def overrides_between(old: Config, new: Config) -> list[str]:
+    """What a user would type, in a shell, to make the result of `old` that of `new`."""
+    changed = identity.changes_to_run(old, new)
+
+    def compare(before: dict[str, Any], after: dict[str, Any], prefix: str) -> Iterator[str]:
+        for key in before | after:
+            name = prefix + key
+            if not any(f"{each}.".startswith(f"{name}.") for each in changed):
+                continue
+            if key not in after:
+                yield f"~{name}"
+            elif isinstance(after[key], dict) and after[key]:
+                yield from compare(before.get(key) or {}, after[key], f"{name}.")
+            else:
+                yield f"{'' if key in before else '++'}{name}={_in_hydras_words(after[key])}"
+
+    words = [*compare(to_dict(old), to_dict(new), "")]
+    if "~scheduler._target_" in words:
+        kept = (word.lstrip("+") for word in words if not word.startswith("~scheduler."))
+        words = [f"scheduler={new.scheduler.name}", *kept]
+    return [*map(shlex.quote, words)]
+
+
+def _in_hydras_words(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{k}:{_in_hydras_words(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_in_hydras_words, value)) + "]"
+    is_plain = isinstance(value, str) and re.fullmatch(r"[A-Za-z_/][\w./-]*", value, re.ASCII)
+    return str(value) if is_plain else json.dumps(value, ensure_ascii=False)
