@@ -8,6 +8,7 @@
     baton plan OVERRIDES...         will it fit, and how long will it take
     baton doctor OVERRIDES...       check the GPUs, the network, the disks and exact resume
     baton resume RUN [OVERRIDES...] continue from the run's stored config
+    baton branch RUN branch.step=N  a new run from any step, with [OVERRIDES...]
     baton status [DIR]              where each run stands
     baton generate MODEL            sample text
     baton eval MODEL...             measure loss and perplexity, or lm-eval's tasks
@@ -29,13 +30,24 @@ from baton.launch import streams
 from baton.resilience import signals
 
 # Each has a module in `commands/`, with a dataclass `Flags` and a function `run` that takes it.
-COMMANDS = ("prepare", "plan", "doctor", "resume", "status", "generate", "eval", "export", "retry")
+COMMANDS = (
+    "prepare",
+    "plan",
+    "doctor",
+    "resume",
+    "branch",
+    "status",
+    "generate",
+    "eval",
+    "export",
+    "retry",
+)
 
 
 def main() -> NoReturn:
     streams.restart_if_ascii()
     argv = sys.argv[1:]
-    if not argv or argv[0] == "resume" or argv[0] not in COMMANDS:
+    if not argv or argv[0] in ("resume", "branch") or argv[0] not in COMMANDS:
         signals.listen()  # before any slow import, so that no signal can kill a run
     from baton.launch.exits import exit_code, run_and_exit
 

@@ -9,35 +9,34 @@ baton resume logs/quickstart/default checkpoint.keep_last=1    # prunes a finish
 """
 
 import logging
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from hydra.core.config_store import ConfigStore
 from rich.filesize import decimal
 
-from baton.config.parse import absolute, literal, to_dict
+from baton.config.parse import absolute, literal
 from baton.config.schema import Config
 from baton.errors import InputError
 from baton.flags import Overrides
+from baton.launch import stored
 from baton.launch.compose import run_hydra
 from baton.launch.train import train
 from baton.resilience.layout import layout_from_launcher
 from baton.resilience.other_job import refuse_if_taken
 from baton.runs import lock
+from baton.runs.branch_start import refuse_a_checkpoint
 from baton.runs.checkpoint_store import Keep, publish
 from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
 from baton.runs.stored_config import (
-    AS_SUBMITTED,
+    branch_offer,
     check_run,
-    is_damaged,
+    config_of_run,
     resume_command,
     store_config,
-    stored_config,
-    stored_launcher,
 )
 
 log = logging.getLogger(__name__)
@@ -68,52 +67,26 @@ def resume(argv: Sequence[str]) -> None:
     if not argv or argv[0].startswith("-"):
         raise InputError("Name the run first: baton resume RUN [OVERRIDES...]")
     run, overrides = Run(Path(absolute(argv[0]))), argv[1:]
-    if run.path.parent.name == "checkpoints" or run.path.name.startswith("hpc_ckpt_"):
-        raise InputError(f"{run} is a checkpoint. Give its run's directory, or use init_from=.")
-    if (stored := stored_config(run)) is None:
-        raise InputError(_why_not(run))
-    values = to_dict(stored)
-    for group in ("logger", "callbacks"):
-        values[group] = _moved(values[group], str(stored.run_dir), str(run.path))
-    for key in (override.split("=")[0].lstrip("+~") for override in overrides):
-        if key in _FIXED:
-            raise InputError(
-                f"{key}= cannot be changed when resuming. Override single keys, or start a new "
-                f"run from this one's weights with init_from={run}."
-            )
-        if key in ("logger", "callbacks"):
-            values[key] = {}
-    values["run_dir"] = str(run.path)
-    if stored.log_dir and not Path(stored.log_dir).is_dir():  # the run has come from elsewhere
-        values["log_dir"] = None
-    ConfigStore.instance().store(name="stored", node=literal(values))
-    if AS_SUBMITTED in overrides:
-        _store_launcher(run)
+    refuse_a_checkpoint(run)
+    config = config_of_run(run)
+    for key in sorted(stored.keys_of(overrides) & {*_FIXED}):
+        raise InputError(
+            f"{key}= cannot be changed when resuming, though single keys can.\n"
+            + _instead(run, config, key, overrides)
+        )
+    values = stored.values_of(config, overrides)
+    stored.store(values | {"run_dir": literal(str(run.path))})
+    stored.store_launcher(run, overrides)
     prunes = any(override.lstrip("+").startswith("checkpoint.keep_") for override in overrides)
     run_hydra(_train_or_prune if prunes else train, overrides, trains=True, root="resume")
 
 
-def _store_launcher(run: Run) -> None:
-    if (settings := stored_launcher(run)) is None:
-        raise InputError(
-            f"{run} has no readable record of a submission. Use hydra/launcher=submitit_slurm."
-        )
-    group, name = AS_SUBMITTED.split("=")
-    node = {"defaults": ["submitit_slurm", "_self_"], **literal(settings)}
-    ConfigStore.instance().store(group=group, name=name, node=node)
-
-
-def _why_not(run: Run) -> str:
-    if is_damaged(run):
-        return (
-            f"{run}/config.yaml is damaged, and no checkpoint has a copy. Run the command that "
-            "began the run again."
-        )
-    if run.has_checkpoint():
-        return f"{run} was made by a script's own Trainer: run that script again."
-    if job := run.submitted_job():
-        return f"Job {job} never began {run}. Run the command that submitted it again."
-    return f"{run} is not a run: it has no config.yaml. `baton status` lists runs."
+def _instead(run: Run, config: Config, key: str, overrides: Sequence[str]) -> str:
+    typed = [*map(shlex.quote, overrides)]
+    is_another = key == "optimizer" and f"optimizer={config.optimizer.name}" not in overrides
+    if is_another or key in ("experiment", "model"):
+        return branch_offer(run, config, None)
+    return branch_offer(run, config, typed)
 
 
 def _train_or_prune(config: Config) -> float | None:
@@ -157,12 +130,3 @@ def _prune(config: Config) -> None:
         ", ".join(map(str, kept)),
         decimal(run.disk_bytes()),
     )
-
-
-def _moved(node: Any, old: str, new: str) -> Any:
-    """Follow the run, if it has been moved or copied since `${run_dir}` was resolved."""
-    if isinstance(node, dict):
-        return {name: _moved(item, old, new) for name, item in node.items()}
-    if isinstance(node, str) and Path(node).is_relative_to(old):
-        return new + node.removeprefix(old)
-    return node

@@ -53,9 +53,10 @@ class _Loader(ConfigLoaderImpl):
         if not (self._own or self._trainer_arguments):
             return loaded
         loaded = copy.deepcopy(loaded)
+        is_ours = loaded.path == "pkg://baton.configs" or default.config_path == "stored"
         if default.config_path == "schema":
             loaded.config = self._schema()
-        elif loaded.path == "pkg://baton.configs" and isinstance(loaded.config, DictConfig):
+        elif is_ours and isinstance(loaded.config, DictConfig):
             for section in self._own:
                 if (keys := _keys(loaded.config, section)) and "_target_" not in keys:
                     with open_dict(loaded.config):

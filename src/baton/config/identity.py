@@ -109,6 +109,13 @@ def run_name(changed: Changes) -> str:
     return f"{safe[: _LONGEST_NAME - 12]}__{digest}"
 
 
+def shortened(name: str, length: int) -> str:
+    if len(name.encode(errors="replace")) <= length:
+        return name
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:10]
+    return f"{name.encode(errors='replace')[: length - 12].decode(errors='ignore')}__{digest}"
+
+
 def movable_paths(config: Config) -> dict[str, str]:
     """The keys that name local files which a run knows by their content, so that they may move."""
     places = data_paths(config) | {"datamodule.tokenizer": config.datamodule.tokenizer}

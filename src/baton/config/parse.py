@@ -28,7 +28,8 @@ _SYNONYMS: dict[str, dict[Any, Any]] = {
 }
 _LIGHTNING_HABITS = {
     "accumulate_grad_batches": trainer_arguments.NEED_OWN_DATA["accumulate_grad_batches"],
-    "ckpt_path": "The same command resumes a run, and init_from= starts from a model's weights.",
+    "ckpt_path": "The same command resumes a run, `baton branch RUN branch.step=N` goes on from an "
+    "earlier step, and init_from= starts from a model's weights.",
 }
 # What Baton reads too, among the arguments of a user's class.
 SHARED_KEYS = {"model": ("vocab_size",), "datamodule": ("tokenizer", "seq_len", "micro_batch_size")}

@@ -65,6 +65,8 @@ def model_card(
         config, progress = pretrained.config(), source.progress()
         if config.init_from:
             facts["Started from"] = base = public_name(config.init_from)
+        if parent := config.branch.parent:
+            facts["Branch of"] = f"{Path(parent).name}, after its step {config.branch.step:,}"
         data = config.datamodule
         corpora = (public_name(each.path or each.source) for each in data.corpora().values())
         facts["Data"] = data.node["_target_"] if data.node else ", ".join(corpora)

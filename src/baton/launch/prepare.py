@@ -25,6 +25,7 @@ from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import Checkpoint, newest_whole
 from baton.runs.directory import Run
 from baton.threads import Stop
+from baton.training.stages import has_stages_ahead, to_prepare
 from baton.training.startup import Startup, pin_inputs
 
 # Of a character, in the cache's compressed copy. English text takes about this.
@@ -85,6 +86,9 @@ def pinned_groups(configs: Sequence[Config]) -> Iterator[tuple[Startup, list[Con
             else None
         )
         data = config.datamodule
+        if has_stages_ahead(config, checkpoint) and not data.node:
+            yield from ((startup, [startup.config]) for startup in to_prepare(config, checkpoint))
+            continue
         sources = [(name, each, data.trains_on(name)) for name, each in data.sources().items()]
         inputs = sources, config.init_from, config.model.vocab_size, config.model.node
         alike[checkpoint, repr(inputs)].append(config)
@@ -143,7 +147,8 @@ def _fill(need: Need, startup: Startup, max_download_bytes: int | None) -> None:
             raise InputError(
                 f"The run needs about {decimal(int(left))} more from {data.path}, which is "
                 "too much to fetch unasked. Run `baton prepare` with the same overrides first, "
-                "or set hydra.launcher.prepare=false to stream it on the compute nodes."
+                "raise hydra.launcher.max_download_gb, or set hydra.launcher.prepare=false to "
+                "stream it on the compute nodes."
             )
 
     is_whole = False

@@ -10,10 +10,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from baton.config import composition, identity, parse
 from baton.config.checks import check
-from baton.config.schema import PARTS, Config, ModelConfig
+from baton.config.schema import PARTS, BranchConfig, Config, ModelConfig
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
+from baton.launch.branch import resolve_branch
 from baton.launch.moved_data import run_on_same_data
 from baton.launch.tasks import anchor_task_paths
 from baton.runs.checkers import BY_MANIFEST
@@ -30,11 +31,15 @@ def resolve(composed: DictConfig, experiments: dict[str, Config] | None = None) 
 
     A sweep's members share `experiments`, so that each is composed once.
     """
+    if HydraConfig.get().job.config_name == "branch":
+        return resolve_branch(composed, _typed)
     config = _typed(composed)
     check(config)
     folder = config.experiment_name.removesuffix(".yaml")  # Hydra takes a name with or without it
     if "experiment" not in HydraConfig.get().runtime.choices:
         return config  # `baton resume`: the stored config has been through what follows
+    if config.branch != BranchConfig():
+        raise InputError("The `branch` keys are for `baton branch RUN branch.step=N`.")
     changed = identity.changes(_experiment({} if experiments is None else experiments), config)
     name = Path(log_dir(config.log_dir), folder, identity.run_name(changed))
     placed = _placed(composed, config.run_dir or str(name), changed)

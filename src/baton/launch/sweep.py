@@ -9,8 +9,8 @@ import shutil
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from baton.models import cost
 from baton.resilience import slurm
 from baton.resilience.layout import Layout
 from baton.runs import lock, places
+from baton.runs.branch_start import start_branch
 from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import newest_whole
 from baton.runs.directory import Run, as_typed
@@ -100,9 +101,10 @@ def submit(members: Sequence[Member], cluster: str, folder: str) -> Sequence[Sum
             reshaping.check_fit(member.estimated, member.settings)
     arrays = defaultdict(list)  # members that ask for the same resources share an array
     under_way = _jobs_under_way(members)
-    needy = [member for member in members if _needs_a_job(member, under_way.get(member.run))]
-    check_tasks(member.config for member in needy if not member.settings["prepare"])
-    _prepare([member for member in needy if member.settings["prepare"]])
+    with _starting_branches(members):
+        needy = [member for member in members if _needs_a_job(member, under_way.get(member.run))]
+        check_tasks(member.config for member in needy if not member.settings["prepare"])
+        _prepare([member for member in needy if member.settings["prepare"]])
     for member in needy:
         request = member.settings, member.layout, member.config.trainer.accelerator
         arrays[repr(request)].append(member)
@@ -129,6 +131,22 @@ def _check_runs(members: Sequence[Member]) -> None:
         )
     for member in members:
         check_run(member.config)
+
+
+@contextmanager
+def _starting_branches(members: Sequence[Member]) -> Iterator[None]:
+    """Now, since their parents may be pruned or deleted while they are queued."""
+    branches = [m for m in members if m.config.branch.step and not lock.is_held(m.run.path)]
+    new = [member.run for member in branches if not member.run.path.exists()]
+    try:
+        for member in branches:
+            with member.run.claimed():
+                start_branch(member.config, BY_MANIFEST)
+        yield
+    except InputError:
+        for run in new:
+            run.discard_if_unused(has_inherited=True)
+        raise
 
 
 @functools.cache

@@ -65,7 +65,7 @@ def _train(config: Config, launched: Layout | None) -> float | None:
     else:
         code = spawn("baton.launch.rank", to_yaml(config), layout.devices)
     if code == InputError.exit_code and is_new and not launched:
-        run.discard_if_unused()
+        run.discard_if_unused(has_inherited=bool(config.branch.step))
     if code > 128:
         raise SystemExit(code)  # a signal is meant for the whole sweep, not just this member
     if code:

@@ -12,12 +12,12 @@ from functools import partial
 
 import psutil
 
-from baton.errors import BatonError, InputError, Interrupted
+from baton.errors import BatonError, Interrupted
 from baton.resilience import failures, requeue, signals, slurm
 from baton.resilience.other_job import refuse_if_taken
 from baton.resilience.ranks import Ranks
 from baton.resilience.watchdog import Watchdog
-from baton.runs import attempts, checkpoint_store, lock, metrics
+from baton.runs import attempts, checkpoint_store, metrics
 from baton.runs import log as run_log
 from baton.runs.attempts import Attempt, History
 from baton.runs.checkpoints import Checkpoint, Progress
@@ -101,11 +101,7 @@ class RunAttempt:
 
         def on_rank_zero() -> None:
             refuse_if_taken(self.run)
-            try:
-                self.run.path.mkdir(parents=True, exist_ok=True)
-                self._cleanup.enter_context(lock.acquire(self.run.path))
-            except OSError as error:
-                raise InputError(f"Cannot write to run_dir={self.run}: {error.strerror}.") from None
+            self._cleanup.enter_context(self.run.claimed())
             self._cleanup.enter_context(run_log.to_file(self.run.log_file, rank=0))
             check()
 

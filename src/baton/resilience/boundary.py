@@ -35,9 +35,14 @@ class StepBoundary:
         self.saver, self.writer, self.run = trainer.hpc_checkpoint, trainer.writer, attempt.run
         self._now = self.watchdog.now
         self._saved_at = self._step_began = self._now()
-        self._deadline = self._now() + trainer.attempt_seconds
+        record = self.record  # which may hold the steps of a `fit` that was paused
+        spent = record.seconds_training + record.seconds_validating + record.seconds_saving
+        self._deadline, self._steps_before = (
+            self._now() + trainer.attempt_seconds - spent,
+            record.step,
+        )
         self._saved = self._state() if attempt.checkpoint else None
-        self.record.seconds_starting = time.time() - self.record.started
+        self.record.seconds_starting = time.time() - record.started - spent
 
     @property
     def step_seconds(self) -> float:
@@ -86,7 +91,7 @@ class StepBoundary:
         return agreed
 
     def feed_watchdog(self) -> None:
-        self.watchdog.feed(starting=self.record.steps_done == 0)
+        self.watchdog.feed(starting=self.record.step == self._steps_before)
 
     def save(self, background: bool) -> None:
         path = self.run.checkpoints / f"step_{self.progress.step}"

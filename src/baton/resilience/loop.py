@@ -70,6 +70,8 @@ class ResumableLoop(_FitLoop):
                     trainer.metrics.write_row()
                 raise
             self.boundary.save(background=False)
+            if not self._at_end():  # it is paused
+                return
         reseed(trainer.seed_afterwards, trainer.strategy.root_device)
         self.on_run_end()
 
@@ -77,7 +79,7 @@ class ResumableLoop(_FitLoop):
         trainer, progress = self.trainer, self.trainer.progress
         if progress.pending_metrics is not None:
             self._close_step()
-        while not self._at_end():
+        while not self._at_end() and progress.step != trainer.pause_after:
             self.boundary.cross()
             begins_epoch = not self._in_epoch()
             progress.step += 1

@@ -69,6 +69,7 @@ class Trainer(pl.Trainer):
         self.progress = Progress()
         self.restored: dict[str, Any] | None = None  # this rank's state, until the loop loads it
         self.first_columns: tuple[str, ...] = ()  # of `metrics.csv`
+        self.pause_after: int | None = None  # a step at which `fit` saves and returns, unfinished
         if self.fast_dev_run:  # type: ignore[attr-defined]
             return  # it saves and logs nothing, so Lightning's loop serves
         strategies.adapt(self.strategy)

@@ -1,15 +1,17 @@
 """The run directory: where each thing lives."""
 
 import io
+import json
 import logging
 import os
 import re
 import shlex
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from baton.errors import InputError
 from baton.runs import lock
@@ -77,10 +79,22 @@ class Run:
                 with suppress(FileNotFoundError):
                     path.rename(aside / path.name)
 
-    def discard_if_unused(self) -> None:
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make its folder, and hold its lock."""
+        with ExitStack() as held:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(lock.acquire(self.path))
+            except OSError as error:
+                raise InputError(f"Cannot write to run_dir={self}: {error.strerror}.") from None
+            yield
+
+    def discard_if_unused(self, has_inherited: bool = False) -> None:
         """A new run that wrong input ended before its first step would only be clutter."""
         with suppress(InputError, OSError), lock.acquire(self.path):
-            if not self.has_work():
+            has_trained = any(attempt.steps_done for attempt in self.history.read())
+            if not (has_trained if has_inherited else self.has_work()):
                 shutil.rmtree(self.path)
 
     def last_hardware(self) -> str | None:
@@ -114,6 +128,17 @@ class Run:
             job = file.read().decode().strip()
             return job if re.fullmatch(r"[0-9]+(_[0-9]+)?", job) else None
         return None
+
+    def origin(self) -> dict[str, Any] | None:
+        """A branch's parent and step, which its config also holds, but is slow to read."""
+        unreadable = OSError, ValueError, KeyError, TypeError
+        with suppress(*unreadable), io.FileIO(f"{self.path}/branch.json") as file:
+            stored = json.loads(file.read())
+            return {"parent": str(stored["parent"]), "step": stored["step"]}
+        return None
+
+    def record_origin(self, parent: str, step: int) -> None:
+        write_text(self.path / "branch.json", json.dumps({"parent": parent, "step": step}))
 
     def submitted_at(self) -> float:
         return (self.path / "job_id").stat().st_mtime

@@ -54,7 +54,7 @@ def read(run: Run) -> Lineage | None:
         return Lineage(stages, *configs, stored["hardware"])
     except (ValueError, KeyError, TypeError):
         raise InputError(
-            f"{path} is damaged. Restore it, or delete it if the parent run still exists."
+            f"{path} is damaged. Restore it, or delete it: `baton resume` can do without."
         ) from None
 
 

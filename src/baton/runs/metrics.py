@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -83,6 +83,10 @@ def read_rows(path: Path) -> list[dict[str, str]]:
     return MetricsFile(path)._read(keeps_damaged=False)
 
 
+def write_rows(path: Path, rows: list[dict[str, str]]) -> None:
+    MetricsFile(path, filter(None, rows[0] if rows else ()))._write(rows)
+
+
 def _cells(line: str, delimiter: str) -> list[str]:
     try:
         return next(csv.reader([line], delimiter=delimiter))
@@ -119,16 +123,28 @@ def event_sizes_at(folder: Path, step: int) -> dict[str, int]:
 
     sizes = event_sizes(folder)
     for name in sizes:
-        data, end = (folder / name).read_bytes(), 0
-        # A record: 8 bytes of length, a 4-byte checksum, the event, a 4-byte checksum.
-        while step and end + 12 <= len(data):
-            (length,) = struct.unpack_from("<Q", data, end)
-            try:
-                event = Event.FromString(data[end + 12 : end + 12 + length])
-            except DecodeError:
-                break
-            if not length or end + 16 + length > len(data) or event.step > step:
-                break
-            end += 16 + length
-        sizes[name] = end
+        sizes[name] = 0
+        with suppress(DecodeError):
+            for record in _records((folder / name).read_bytes() if step else b""):
+                if Event.FromString(record[12:-4]).step > step:
+                    break
+                sizes[name] += len(record)
     return sizes
+
+
+def copy_curves(source: Path, target: Path, sizes: dict[str, int]) -> None:
+    """The event files as they were, less the table of settings: TensorBoard keeps a run's first."""
+    for name in sizes.keys() & event_sizes(source).keys():
+        records = _records((source / name).read_bytes()[: sizes[name]])
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (target / name).write_bytes(b"".join(r for r in records if b"_hparams_/" not in r[:64]))
+
+
+def _records(data: bytes) -> Iterator[bytes]:
+    """The whole ones. Each has 8 bytes of length, a checksum of 4, the event, and another 4."""
+    start = 0
+    while start + 12 <= len(data):
+        (length,) = struct.unpack_from("<Q", data, start)
+        if not length or start + 16 + length > len(data):
+            return
+        yield data[start : (start := start + 16 + length)]

@@ -84,6 +84,7 @@ def summarise(
         "cause": cause or None,
         "gave_up": last.gave_up if state == "failed" and last.gave_up else None,
         "job_id": job_id,
+        "branch": run.origin(),
         "left_out": [node for a in history if a.job_id == job_id for node in a.left_out],
         "step": step,
         "max_steps": last.max_steps,

@@ -19,6 +19,8 @@ def show_runs(summaries: list[Summary]) -> None:
     print(header)
     for summary, row in zip(summaries, rows, strict=True):
         print(as_typed(Path(summary["run_dir"])), row, sep="\n")
+        if branch := summary["branch"]:
+            print(f"  branch of {as_typed(Path(branch['parent']))}, after step {branch['step']}")
         if summary["cause"]:
             print(f"  cause: {summary['cause'].splitlines()[0]}")
         if summary["gave_up"]:

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from baton.config import identity
+from baton.config.branching import obstacle, overrides_between
 from baton.config.parse import DamagedConfig, read_config, to_yaml
 from baton.config.schema import Config
 from baton.errors import InputError
 from baton.runs.atomic import keep_damaged, write_text
 from baton.runs.checkpoints import Checkpoint, saved_steps
 from baton.runs.directory import Run
+from baton.runs.lineage import furthest_step
 
 log = logging.getLogger(__name__)
 
@@ -136,13 +138,33 @@ def check_run(config: Config) -> identity.Changes:
     changed = identity.changes_to_run(stored, config)
     if not identity.only_lengthens(changed):
         resume = resume_command(replace(stored, run_dir=config.run_dir))
+        is_barred = obstacle(stored, config)
         raise InputError(
             f"{run} holds a run with other settings ({identity.describe(changed)}).\n"
             f"  To continue it as it was:    {resume}\n"
             "  To start a new run:          give another run_dir=\n"
-            f"  To start from its weights:   give another run_dir= and init_from={run}"
+            + branch_offer(run, stored, None if is_barred else overrides_between(stored, config))
         )
     return changed
+
+
+def branch_offer(run: Run, stored: Config, overrides: list[str] | None) -> str:
+    """Advice for one who would change a run. `overrides` is None where no branch can do that."""
+    step, limits = max(1, furthest_step(run)), stored.trainer
+    step = min(step, max(saved_steps(run.checkpoints), default=step))  # which needs no replay
+    if overrides is None:
+        return (
+            f"  To start from its weights:   give another run_dir= and init_from={run}\n"
+            f"  To change its rate or data:  baton branch {run} branch.step={step} KEY=VALUE..."
+        )
+    words = {word.split("=")[0]: word for word in (f"branch.step={step}", *overrides)}
+    with suppress(OSError, ValueError, KeyError):
+        done = saved_steps(run.checkpoints)[step].progress()
+        is_open = words.keys() & {"branch.cooldown", *identity.LENGTH_KEYS}
+        if done.at_end(limits.max_steps, limits.max_epochs) and not is_open:  # it needs more steps
+            longer = zip(identity.LENGTH_KEYS, (limits.max_steps, limits.max_epochs), strict=True)
+            words |= {key: f"{key}={2 * limit}" for key, limit in longer if limit}
+    return f"  To go on with the changes:   baton branch {run} {' '.join(words.values())}"
 
 
 def mention_shorter_twins(config: Config) -> None:

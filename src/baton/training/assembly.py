@@ -36,6 +36,7 @@ from baton.runs.checkpoints import Checkpoint
 from baton.seeds import derive_seed, reseed
 from baton.training import classes, strategies
 from baton.training.batches import WeighShares
+from baton.training.branch_point import BranchPoint, ReplayCheck
 from baton.training.hardware_defaults import tune
 from baton.training.kernel_cache import KernelCache
 from baton.training.module import GPTModule
@@ -74,7 +75,7 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
     reseed(derive_seed(config.seed, "assembly"))
     module = _module(config, startup, tokenizer, layout, device)
     data = _datamodule(config, startup, tokenizer, layout)
-    reporter = Reporter(config)
+    reporter = Reporter(config, startup)
     callbacks = [reporter, *_callbacks(config, _describer(startup, tokenizer, module))]
     for callback in callbacks:
         if isinstance(callback, TaskScores):
@@ -87,6 +88,10 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
         callbacks.append(WeighShares())
     if config.trainer.compile or (config.datamodule.masked_by and device.type == "cuda"):
         callbacks.append(KernelCache(config))
+    if startup.earlier:
+        callbacks.insert(0, BranchPoint(startup))
+    if startup.last_step:
+        callbacks.append(ReplayCheck(startup.logged_by_parent))
     if config.trainer.profile:
         callbacks.append(Trace(attempt.run.path / "profile" / f"rank{layout.rank}.json"))
     settings, loggers = config.trainer, [n for n in config.logger.items() if n[1]]
@@ -120,7 +125,7 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
         validate_at_end=True,
         **arguments,
     )
-    trainer.first_columns = COLUMNS
+    trainer.first_columns, trainer.pause_after = COLUMNS, startup.last_step
     return Training(trainer, module, data, reporter)
 
 

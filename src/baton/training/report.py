@@ -24,10 +24,12 @@ from baton.hardware.gpus import peak_flops
 from baton.inference.request import Request, printable
 from baton.models import cost
 from baton.resilience.trainer import Trainer
+from baton.runs import lineage
 from baton.runs.checkpoints import PROGRESS
 from baton.runs.directory import Run
 from baton.training.loggers import TensorBoard
 from baton.training.module import GPTModule
+from baton.training.startup import Startup
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +43,9 @@ SAMPLE_QUESTION = "What can you do?"
 class Reporter(Callback):
     """Every rank calls it; only rank 0 writes."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, startup: Startup | None = None) -> None:
         self._config, self._run = config, Run.of(config)
+        self._startup = startup or Startup(config, None, {})
         self._seconds = self._tokens = 0.0  # since the last logged row
         self._shown_step = 0
         self._bar: bars.Progress | None = None
@@ -61,10 +64,12 @@ class Reporter(Callback):
         self._trainer: Trainer = trainer
         self._device = trainer.strategy.root_device
         config, data, progress = self._config, self._config.datamodule, trainer.progress
-        so_far = progress.step * data.batch_size * data.seq_len
+        # A user's module counts no tokens, and a branch may have changed the size of a step.
+        then = [*self._startup.earlier, config][0].datamodule
+        so_far = progress.more.get("tokens_seen", progress.step * then.batch_size * then.seq_len)
         self._tokens_before = module.tokens if isinstance(module, GPTModule) else so_far
         self._shown_step = progress.step
-        if progress.step and trainer.is_global_zero:
+        if (progress.step or config.branch.step) and trainer.is_global_zero:
             self._mention_other_hardware()
         trainer.attempt.record.hardware = self.hardware
         log.info("%s parameters | %s", f"{cost.parameters(config.model):,}", self.hardware)
@@ -76,10 +81,13 @@ class Reporter(Callback):
                 data.seq_len,
                 data.micro_batch_size if isinstance(module, GPTModule) else "all",
             )
-        if not trainer.attempt.checkpoint or not (progress.logged_step or progress.event_sizes):
+        is_new = not trainer.attempt.checkpoint or not (
+            progress.logged_step or progress.event_sizes
+        )
+        if (is_new or self._startup.earlier) and not self._startup.last_step:
             for logger in trainer.loggers:
                 logger.log_hyperparams(result_values(config))
-            self._log_text("config", to_yaml(config), step=0)
+            self._log_text("config", to_yaml(config), step=config.branch.step or 0)
         if trainer.is_global_zero and sys.stderr.isatty() and not trainer.progress_bar_callback:
             self._bar = _progress_bar()
             self._task = self._bar.add_task(
@@ -143,6 +151,8 @@ class Reporter(Callback):
         """`baton prepare` reads the place in the data, without torch."""
         if isinstance(trainer.datamodule, TextDataModule):
             checkpoint.setdefault(PROGRESS, {})["position"] = trainer.datamodule.position
+            if not isinstance(module, GPTModule) and trainer.progress.step:
+                checkpoint[PROGRESS]["tokens_seen"] = self._tokens_before
 
     def _sample(self, module: GPTModule, length: int) -> str:
         # Sharded ranks must make the same number of passes, whatever tokens each draws.
@@ -158,7 +168,7 @@ class Reporter(Callback):
         trainer, data = self._trainer, self._config.datamodule
         row: dict[str, Any] = {}
         if isinstance(batch, Batch):
-            tokens = trainer.progress.step * data.batch_size * data.seq_len
+            tokens = self._tokens_before + data.batch_size * data.seq_len
             row |= {"tokens": tokens, "batch_digest": batch.digest}
         if (loss := outputs.get("loss") if isinstance(outputs, dict) else outputs) is not None:
             row["train/loss"] = float(loss) * trainer.accumulate_grad_batches
@@ -206,10 +216,12 @@ class Reporter(Callback):
 
     def _mention_other_hardware(self) -> None:
         before, precision = self._run.last_hardware(), self._config.trainer.precision
+        if not before and (self._startup.earlier or self._startup.last_step):
+            before = getattr(lineage.read(self._run), "hardware", None)
         if not before or before == self.hardware:
             return
         log.info("The earlier steps ran on %s, so rounding will differ from here on.", before)
-        if precision not in before:
+        if precision not in before and self._startup.config.trainer.precision == "auto":
             log.warning(
                 "The precision changes to %s, which trainer.precision=auto means on this device. "
                 "A run that is started with a stated precision keeps it everywhere.",

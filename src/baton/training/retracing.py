@@ -80,7 +80,9 @@ class Reading:
         return Reading(config, self.tokenizer, pin, position, self.step)
 
 
-def reading_before(run: Run, step: int, config: Config | None = None) -> Reading:
+def reading_before(
+    run: Run, step: int, config: Config | None = None, preparing: bool = False
+) -> Reading:
     """From which the batch of `step` is the next. `config` stands in for the run's stored one."""
     config = config or config_of_run(run)
     if config.datamodule.node:
@@ -94,7 +96,8 @@ def reading_before(run: Run, step: int, config: Config | None = None) -> Reading
     for stage, following in zip(stages[first:], stages[first + 1 :], strict=False):
         if stage.reaches(step):
             break
-        reading = reading.after((stage.last_step or 0) - reading.step).entering(following)
+        reading = reading.after((stage.last_step or 0) - reading.step)
+        reading = reading.entering(following, preparing)
     return reading.after(step - 1 - reading.step)
 
 

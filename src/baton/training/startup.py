@@ -4,7 +4,7 @@ import glob
 import logging
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +37,17 @@ class Startup:
     # Opened once for all ranks, since `init_from` may name a run that is still saving.
     source: Pretrained | None = None
     base: ModelSettings | None = None  # those of `init_from`, which a checkpoint carries on
+    # In a branch's replay: where `config` ends, and what the parent logged until then.
+    last_step: int | None = None
+    logged_by_parent: dict[int, list[str]] = field(default_factory=dict)
+    # At a branch point: the configs that end here, and what the change does to the data.
+    earlier: list[Config] = field(default_factory=list)
+    moved_to: Progress | None = None
+    validates_anew: bool = False
 
     @property
     def progress(self) -> Progress:
-        return self.checkpoint.progress() if self.checkpoint else Progress()
+        return self.moved_to or (self.checkpoint.progress() if self.checkpoint else Progress())
 
     def transformers_folder(self) -> Path | None:
         """Where the config of a model of `transformers` is, if not at `model.name`."""
@@ -153,8 +160,8 @@ def changed_callbacks(config: Config) -> str | None:
     )
 
 
-def open_run(run: Run, startup: Startup) -> None:
-    config, progress = startup.config, startup.progress
+def open_run(run: Run, config: Config, startup: Startup) -> None:
+    progress = startup.progress
     lengthened = stored_config.check_run(config)
     if startup.checkpoint:
         log.info("Run %s: resuming from step %d.", run, progress.step)

@@ -1,0 +1,37 @@
+import json
+from pathlib import Path
+
+from lightning.pytorch import Callback
+
+
+class Sequences(Callback):
+    """Writes down each step's rows of tokens."""
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        file = Path(trainer.default_root_dir, f"rows_{trainer.progress.step}.json")
+        file.write_text(json.dumps(batch.tokens.tolist()))
+
+
+class Retune(Callback):
+    """Changes a live optimizer after a step, as a branch should from that step on."""
+
+    def __init__(self, step, **values):
+        self.step, self.values = step, values
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        for number, group in enumerate(trainer.optimizers[0].param_groups):
+            if trainer.progress.step > self.step:
+                decays = {} if number < 2 else {"weight_decay": 0}
+                group.update(self.values | decays)
+
+
+SEQUENCES = "+callbacks.rows._target_=tests.branches.watchers.Sequences"
+
+
+def sequences(run, first, last):
+    files = (Path(run, f"rows_{step}.json") for step in range(first, last + 1))
+    return [row for file in files for row in json.loads(file.read_text())]
+
+
+def texts(run, first, last):
+    return [bytes(t for t in row if t < 256).decode() for row in sequences(run, first, last)]
