@@ -33,6 +33,12 @@ _PLACEMENT = (
 )
 
 
+def differences(old: Config, new: Config) -> identity.Changes:
+    """With the paths, which in a branch may lead to other text."""
+    known = identity.changes_to_run(old, new).keys() | identity.movable_paths(new).keys()
+    return {name: pair for name, pair in identity.changes(old, new).items() if name in known}
+
+
 def obstacle(old: Config, new: Config) -> str | None:
     """Why `new` cannot take over from `old` in mid-run, if it cannot."""
     has_own_data = old.datamodule.node or new.datamodule.node
@@ -124,7 +130,7 @@ def moved(node: Any, old: str, new: str) -> Any:
 
 def overrides_between(old: Config, new: Config) -> list[str]:
     """What a user would type, in a shell, to make the result of `old` that of `new`."""
-    changed = identity.changes_to_run(old, new)
+    changed = differences(old, new)
 
     def compare(before: dict[str, Any], after: dict[str, Any], prefix: str) -> Iterator[str]:
         for key in before | after:

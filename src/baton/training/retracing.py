@@ -75,7 +75,7 @@ class Reading:
             position = position | {"sequences": self.position["sequences"]}
         position = handover.carry_over(old, self.pin, new, pin, position, self.step)
         if position and self.position and bool(old.mixture) == bool(new.mixture):
-            epoch = self.position.get(mixture.COUNTED_EPOCH) or self.position["epoch"]
+            epoch = int(self.position.get(mixture.COUNTED_EPOCH, self.position["epoch"]))
             position[mixture.COUNTED_EPOCH] = epoch + self.ends_epoch
         return Reading(config, self.tokenizer, pin, position, self.step)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from baton.config import identity
+from baton.config.branching import differences
 from baton.config.schema import Config
 from baton.data import handover
 from baton.runs import lineage
@@ -103,7 +104,7 @@ def _mention_data(before: Reading, after: Reading) -> None:
 def say_what_follows(config: Config, startup: Startup) -> None:
     step, parent = startup.progress.step, Run(Path(str(config.branch.parent)))
     if startup.earlier and not startup.last_step:
-        changed = identity.changes_to_run(startup.earlier[0], config)
+        changed = differences(startup.earlier[0], config)
         changed = {name: pair for name, pair in changed.items() if not name.startswith("branch.")}
         skipped = config.branch.skip_batches
         words = [f"{skipped} batch(es) are passed over"] * bool(skipped)
