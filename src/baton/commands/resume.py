@@ -35,6 +35,7 @@ from baton.runs.stored_config import (
     branch_offer,
     check_run,
     config_of_run,
+    other_offers,
     resume_command,
     store_config,
 )
@@ -82,11 +83,10 @@ def resume(argv: Sequence[str]) -> None:
 
 
 def _instead(run: Run, config: Config, key: str, overrides: Sequence[str]) -> str:
-    typed = [*map(shlex.quote, overrides)]
     is_another = key == "optimizer" and f"optimizer={config.optimizer.name}" not in overrides
     if is_another or key in ("experiment", "model"):
-        return branch_offer(run, config, None)
-    return branch_offer(run, config, typed)
+        return other_offers(run, config, is_same_model=key != "model")
+    return branch_offer(run, config, [*map(shlex.quote, overrides)])
 
 
 def _train_or_prune(config: Config) -> float | None:

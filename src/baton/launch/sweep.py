@@ -29,7 +29,7 @@ from baton.launch.tasks import check_tasks
 from baton.models import cost
 from baton.resilience import slurm
 from baton.resilience.layout import Layout
-from baton.runs import lock, places
+from baton.runs import lineage, lock, places
 from baton.runs.branch_start import start_branch
 from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import newest_whole
@@ -110,7 +110,9 @@ def submit(members: Sequence[Member], cluster: str, folder: str) -> Sequence[Sum
         arrays[repr(request)].append(member)
     code = _code_folder(Path(folder).absolute())
     if arrays and not code.exists():  # a sweeper's later batches keep the first one's code
-        snapshot.freeze(code, [member.config for member in members])
+        replayed = (lineage.read(member.run) for member in members)
+        earlier = [stage.config for record in replayed if record for stage in record.stages]
+        snapshot.freeze(code, [*(member.config for member in members), *earlier])
     started = [job for array in arrays.values() for job in _submit_array(array, cluster, code)]
     if not members[0].settings["wait"]:
         return [None] * len(members)

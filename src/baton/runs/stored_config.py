@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -138,25 +139,30 @@ def check_run(config: Config) -> identity.Changes:
     changed = identity.changes_to_run(stored, config)
     if not identity.only_lengthens(changed):
         resume = resume_command(replace(stored, run_dir=config.run_dir))
-        is_barred = obstacle(stored, config)
+        offer = branch_offer(run, stored, overrides_between(stored, config))
+        if problem := obstacle(stored, config):
+            is_same_model = not any(re.match(r"model\.|datamodule\.tok", key) for key in changed)
+            offer = other_offers(run, stored, is_same_model) + f"\n{problem}"
         raise InputError(
             f"{run} holds a run with other settings ({identity.describe(changed)}).\n"
             f"  To continue it as it was:    {resume}\n"
-            "  To start a new run:          give another run_dir=\n"
-            + branch_offer(run, stored, None if is_barred else overrides_between(stored, config))
+            f"  To start a new run:          give another run_dir=\n{offer}"
         )
     return changed
 
 
-def branch_offer(run: Run, stored: Config, overrides: list[str] | None) -> str:
-    """Advice for one who would change a run. `overrides` is None where no branch can do that."""
+def other_offers(run: Run, stored: Config, is_same_model: bool) -> str:
+    """For a change that no branch can make."""
+    weights = f"  To start from its weights:   give another run_dir= and init_from={run}\n"
+    branch = branch_offer(run, stored, ["KEY=VALUE"], "To change its rate or data:")
+    return weights * is_same_model + branch
+
+
+def branch_offer(
+    run: Run, stored: Config, overrides: list[str], purpose: str = "To go on with the changes:"
+) -> str:
     step, limits = max(1, furthest_step(run)), stored.trainer
     step = min(step, max(saved_steps(run.checkpoints), default=step))  # which needs no replay
-    if overrides is None:
-        return (
-            f"  To start from its weights:   give another run_dir= and init_from={run}\n"
-            f"  To change its rate or data:  baton branch {run} branch.step={step} KEY=VALUE..."
-        )
     words = {word.split("=")[0]: word for word in (f"branch.step={step}", *overrides)}
     with suppress(OSError, ValueError, KeyError):
         done = saved_steps(run.checkpoints)[step].progress()
@@ -164,7 +170,7 @@ def branch_offer(run: Run, stored: Config, overrides: list[str] | None) -> str:
         if done.at_end(limits.max_steps, limits.max_epochs) and not is_open:  # it needs more steps
             longer = zip(identity.LENGTH_KEYS, (limits.max_steps, limits.max_epochs), strict=True)
             words |= {key: f"{key}={2 * limit}" for key, limit in longer if limit}
-    return f"  To go on with the changes:   baton branch {run} {' '.join(words.values())}"
+    return f"  {purpose:29}baton branch {run} {' '.join(words.values())}"
 
 
 def mention_shorter_twins(config: Config) -> None:

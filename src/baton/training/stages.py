@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from baton.config import identity
-from baton.config.branching import differences
+from baton.config.branching import KEYS_OF_A_COOLDOWN, differences
 from baton.config.schema import Config
 from baton.data import handover
 from baton.runs import lineage
@@ -102,15 +102,17 @@ def _mention_data(before: Reading, after: Reading) -> None:
 
 
 def say_what_follows(config: Config, startup: Startup) -> None:
-    step, parent = startup.progress.step, Run(Path(str(config.branch.parent)))
-    if startup.earlier and not startup.last_step:
-        changed = differences(startup.earlier[0], config)
-        changed = {name: pair for name, pair in changed.items() if not name.startswith("branch.")}
-        skipped = config.branch.skip_batches
-        words = [f"{skipped} batch(es) are passed over"] * bool(skipped)
-        words += [identity.describe(changed)] * bool(changed)
-        log.info(
-            "Branching from %s after step %d: %s.", parent, step, "; ".join(words) or "no change"
-        )
-    elif startup.last_step:
+    step, branch = startup.progress.step, config.branch
+    parent = Run(Path(str(branch.parent)))
+    if startup.last_step:
         log.info("Replaying steps %d to %d of %s.", step + 1, startup.last_step, parent)
+    elif startup.earlier:
+        implied = ("branch.", *(KEYS_OF_A_COOLDOWN if branch.cooldown else ()))
+        changed = differences(startup.earlier[0], config).items()
+        words = [identity.describe({k: v for k, v in changed if not k.startswith(implied)})]
+        if branch.skip_batches:
+            words.append(f"{branch.skip_batches} batch(es) are skipped")
+        if branch.cooldown:
+            words.append(f"the rate decays to zero by step {config.trainer.max_steps}")
+        said = "; ".join(filter(None, words)) or "nothing changes"
+        log.info("Branching from %s after step %d: %s.", parent, step, said)
