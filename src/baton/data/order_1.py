@@ -92,8 +92,8 @@ class Text1(TextSource):
     def held_out_key(self, address: Address | None = None) -> str:
         return "kept" if address else "held-out"
 
-    def divide(self, address: Address) -> tuple[Block, Block]:
-        block, unit = self.text(address), address[0]
+    def divide(self, address: Address, block: Block | None = None) -> tuple[Block, Block]:
+        block, unit = block or self.text(address), address[0]
         if self.is_dataset or self.parts.is_parquet(unit):
             size = max(block.chars, sum(file.size for file in self.parts.units[unit]))
         else:

@@ -51,12 +51,12 @@ class Packing:
 
     def windows(self, position: dict[str, Any] | None) -> Iterator[Window]:
         # The first token is an input only, so the stream starts with one that is not the corpus's.
-        start = dict(position or self._epoch_start(0, _pack(np.array([self.eos_id]))))
+        start = dict(position or self._epoch_start(0, pack_carry(np.array([self.eos_id]))))
         taken, seq_len = start.pop("taken", 0), self.config.seq_len
         chat_log = PackingLog(self.name, seq_len)
         while True:
             for addresses, place, ends_epoch in self.planner.plans(start):
-                carry = _unpack(start["carry"])
+                carry = unpack_carry(start["carry"])
                 blocks = self.source.tokens(addresses)
                 if self.config.rows == "chat":
                     key = self.seed, "conversations", start["epoch"], start["window"]
@@ -71,7 +71,7 @@ class Packing:
                     sequences = _overlapping(tokens, seq_len)
                     left, added = tokens[len(sequences) * seq_len :], len(tokens) - len(carry)
                 del blocks, tokens  # to spare memory while this waits
-                after: Place = start | place | {"carry": _pack(left)}
+                after: Place = start | place | {"carry": pack_carry(left)}
                 after["window"] += 1
                 after["epoch_tokens"] += added
                 self.source.tally.report(ends_epoch)
@@ -144,7 +144,7 @@ def past_its_window(position: Place) -> Place:
 
 def without_marks(position: Place) -> Place:
     """For a reader that masks no documents, and would take a mark for part of an id."""
-    return position | {"carry": _pack(_unpack(position["carry"]) & ~BEGINS)}
+    return position | {"carry": pack_carry(unpack_carry(position["carry"]) & ~BEGINS)}
 
 
 def join(head: Tokens, blocks: list[Tokens], marks_starts: bool) -> Tokens:
@@ -170,9 +170,9 @@ def _overlapping(tokens: Tokens, seq_len: int) -> Tokens:
     )
 
 
-def _pack(tokens: NDArray[np.integer]) -> str:
+def pack_carry(tokens: NDArray[np.integer]) -> str:
     return base64.b64encode(tokens.astype("<u4").tobytes()).decode()
 
 
-def _unpack(carry: str) -> Tokens:
+def unpack_carry(carry: str) -> Tokens:
     return np.frombuffer(base64.b64decode(carry), "<u4")

@@ -58,6 +58,11 @@ class Reader:
         self._offset = self._offset or (0 if span is None else span.start)
         self._stream: IO[str] | None = None
 
+    @property
+    def file(self) -> File:
+        """That of the last piece."""
+        return self._files[self._index]
+
     def bookmark(self) -> Bookmark:
         """Where the next piece starts. It holds in text and JSON Lines that are not compressed."""
         if self._stream is None:

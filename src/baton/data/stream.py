@@ -77,11 +77,13 @@ class Stream:
     def order(self, seed: int) -> Order:
         return Order(self.train, seed, self.config.open_files)
 
-    def windows(self, seed: int, position: Place | None) -> Iterator[Window]:
+    def packing(self, seed: int) -> Packing:
         planner = order_1.Order1(self.train, seed) if self.config.order == 1 else self.order(seed)
-        packing = Packing(self.train, planner, self.config, self._tokenizer.eos_id, seed, self.name)
+        return Packing(self.train, planner, self.config, self._tokenizer.eos_id, seed, self.name)
+
+    def windows(self, seed: int, position: Place | None) -> Iterator[Window]:
         with naming(self.name):
-            yield from packing.windows(position)
+            yield from self.packing(seed).windows(position)
 
     def sequences(self, seed: int, position: Place | None) -> Sequences:
         windows = self.windows(seed, position)

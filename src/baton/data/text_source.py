@@ -18,7 +18,7 @@ from baton.data.corpus import Split
 from baton.data.encoders import ChatEncoder, TextEncoder
 from baton.data.notes import Tally
 from baton.data.parts import Parts
-from baton.data.readers import Bookmark, Piece
+from baton.data.readers import Bookmark, Piece, Reader
 from baton.data.source import MOST_UNITS_AT_ONCE, Address, HeldOut, front_to_back
 from baton.data.tokenizer import Tokenizer
 from baton.errors import BatonError
@@ -133,8 +133,10 @@ class TextSource:
         held = self.held_out()
         return f"kept/{held[address]}" if address else f"held-out/{fingerprint([*held.items()])}"
 
-    def divide(self, address: Address) -> tuple[Block, Block]:
-        return self.text(address).hold_out(*self.held_out()[address], address, not self.is_chat)
+    def divide(self, address: Address, block: Block | None = None) -> tuple[Block, Block]:
+        """`block` is the text at `address`, if that is at hand."""
+        block = block or self.text(address)
+        return block.hold_out(*self.held_out()[address], address, not self.is_chat)
 
     def _token_key(self, address: Address) -> str:
         kind = self.held_out_key(address) if address in self.held_out() else "tokens"
@@ -154,13 +156,18 @@ class TextSource:
             raise
 
     def text(self, address: Address) -> Block:
-        unit, part, block = address
+        unit, part, _ = address
         if not self.parts.takes_bookmarks(unit):
             copy: Block = self._await(unit, part, lambda: self._copy(address))
             return copy
         self._check_unchanged(unit)
+        return next(cut_blocks(filter(None, self.reader_at(address)), self.block_size))
+
+    def reader_at(self, address: Address) -> Reader:
+        """For a unit that takes bookmarks."""
+        unit, part, block = address
         start = Bookmark(*self._scanned(unit, part)["bookmarks"][block])
-        return next(cut_blocks(filter(None, self.parts.reader(unit, part, start)), self.block_size))
+        return self.parts.reader(unit, part, start)
 
     def _copy(self, address: Address) -> Block | None:
         data = self.cache.get(f"text/{address}")

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -37,6 +38,7 @@ NOTABLE_LOSS = 0.005
 # The parts of a `tokenizer.json` that are saved again, but play no part in Baton's ids.
 _FINISHING = ("post_processor", "padding", "truncation")
 _SPLITTING_OPTIONS = ("tokenizer_class", "legacy", "add_prefix_space", "do_lower_case")
+_FALLBACK = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Tokenizer:
@@ -227,6 +229,25 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
 
+    def spell(self, ids: list[int]) -> bytes:
+        """A piece of a text. Unlike `decode`, it keeps a leading space and half a character."""
+        decoder = self._backend.decoder or _implied_decoder(self._backend)
+        tokens = [self._backend.id_to_token(i) or "\ufffd" for i in ids]
+        if "ByteLevel" in str(decoder):
+            values = _byte_alphabet()
+            return b"".join(
+                bytes(map(values.__getitem__, token))
+                if values.keys() >= set(token)
+                else token.encode()
+                for token in tokens
+            )
+        return b"".join(
+            bytes(int(token[3:5], 16) for token in run)
+            if are_bytes
+            else decoder.decode(["a", *run])[1:].encode()
+            for are_bytes, run in groupby(tokens, lambda token: bool(_FALLBACK.fullmatch(token)))
+        )
+
     def save(self, folder: Path) -> None:
         """Write the files that `load_tokenizer` and `transformers.AutoTokenizer` read."""
         text = self._json
@@ -290,12 +311,15 @@ def _characters(text: str) -> Counter[str]:
     return Counter(unicodedata.normalize("NFKC", text))
 
 
-def _byte_spec() -> dict[str, Any]:
-    """A byte-level BPE with no merges, in which a byte's id is its value."""
-    # The byte-level alphabet keeps printable bytes, and moves the others up past 255 in order.
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level tokens keep printable bytes, and move the others up past 255 in order."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     moved = iter(range(256, 512))
-    vocabulary = {chr(byte if byte in printable else next(moved)): byte for byte in range(256)}
+    return {chr(byte if byte in printable else next(moved)): byte for byte in range(256)}
+
+
+def _byte_spec() -> dict[str, Any]:
+    """A byte-level BPE with no merges, in which a byte's id is its value."""
     byte_level = {"type": "ByteLevel"} | dict.fromkeys(
         ("add_prefix_space", "trim_offsets", "use_regex"), False
     )
@@ -309,5 +333,5 @@ def _byte_spec() -> dict[str, Any]:
         "pre_tokenizer": byte_level,
         "post_processor": None,
         "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocabulary | {END_OF_TEXT: 256}, "merges": []},
+        "model": {"type": "BPE", "vocab": _byte_alphabet() | {END_OF_TEXT: 256}, "merges": []},
     }
