@@ -8,6 +8,7 @@
     baton plan OVERRIDES...         will it fit, and how long will it take
     baton doctor OVERRIDES...       check the GPUs, the network, the disks and exact resume
     baton resume RUN [OVERRIDES...] continue from the run's stored config
+    baton branch RUN branch.step=N  a new run from any step, with [OVERRIDES...]
     baton status [DIR]              where each run stands
     baton batch RUN --step N        the text that a step trained on, and its files
     baton generate MODEL            sample text
@@ -35,6 +36,7 @@ COMMANDS = (
     "plan",
     "doctor",
     "resume",
+    "branch",
     "status",
     "batch",
     "generate",
@@ -47,7 +49,7 @@ COMMANDS = (
 def main() -> NoReturn:
     streams.restart_if_ascii()
     argv = sys.argv[1:]
-    if not argv or argv[0] == "resume" or argv[0] not in COMMANDS:
+    if not argv or argv[0] in ("resume", "branch") or argv[0] not in COMMANDS:
         signals.listen()  # before any slow import, so that no signal can kill a run
     from baton.launch.exits import exit_code, run_and_exit
 
