@@ -385,6 +385,18 @@ def test_it_starts_from_the_nearest_checkpoint(train, shown, small_blocks, monke
     )
 
 
+def test_a_branch_has_its_parents_batches_and_then_its_own(baton, train, shown, small_blocks):
+    write_each(".jsonl")
+    parent = train(*files(), steps=10)
+    Path("run").rename("parent")
+    Path("seen.jsonl").unlink()
+    result = baton("branch", "parent", "branch.step=5", "branch.skip_batches=3", "run_dir=run")
+    assert result.code == 0, result.err
+    own = [*map(json.loads, Path("seen.jsonl").read_text().splitlines())]
+    assert own[0] == parent[8]
+    assert_traced(shown, parent[:5] + own)
+
+
 def contents(run):
     return {path: (path.lstat().st_mtime_ns, path.lstat().st_size) for path in run.rglob("*")}
 
