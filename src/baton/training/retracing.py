@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 from baton.config.schema import Config
 from baton.data import handover, mixture
@@ -75,7 +76,7 @@ class Reading:
             position = position | {"sequences": self.position["sequences"]}
         position = handover.carry_over(old, self.pin, new, pin, position, self.step)
         if position and self.position and bool(old.mixture) == bool(new.mixture):
-            epoch = int(self.position.get(mixture.COUNTED_EPOCH, self.position["epoch"]))
+            epoch: Any = self.position.get(mixture.COUNTED_EPOCH, self.position["epoch"])
             position[mixture.COUNTED_EPOCH] = epoch + self.ends_epoch
         return Reading(config, self.tokenizer, pin, position, self.step)
 
