@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from baton.cli import COMMANDS
 from tests import config_page
 from tests.hub_stand_in import HubStandIn, wikitext_files
 from tests.support import ROOT, column, fault
@@ -25,10 +26,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
 
 
-@pytest.mark.parametrize(
-    "command",
-    ["prepare", "plan", "doctor", "resume", "branch", "status", "generate", "eval", "export"],
-)
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "retry"])
 def test_each_help_shows_an_example(baton, command):
     result = baton(command, "--help")
     assert result.code == 0 and re.search(rf"^ *baton {command} \S", result.out, re.MULTILINE)

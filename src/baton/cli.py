@@ -10,6 +10,7 @@
     baton resume RUN [OVERRIDES...] continue from the run's stored config
     baton branch RUN branch.step=N  a new run from any step, with [OVERRIDES...]
     baton status [DIR]              where each run stands
+    baton batch RUN --step N        the text that a step trained on, and its files
     baton generate MODEL            sample text
     baton eval MODEL...             measure loss and perplexity, or lm-eval's tasks
     baton export MODEL OUT_DIR      write a Hugging Face model folder
@@ -37,6 +38,7 @@ COMMANDS = (
     "resume",
     "branch",
     "status",
+    "batch",
     "generate",
     "eval",
     "export",
