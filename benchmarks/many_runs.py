@@ -1,6 +1,6 @@
-"""What many runs cost: submitting 100 against one, and `baton status` on 1,000 attempts.
+"""What many runs cost: submitting 100, `baton status` on 1,000 attempts, `baton compare` on 200.
 
-python -m benchmarks.many_runs [submit] [status]
+python -m benchmarks.many_runs [submit] [status] [compare]
 
 `submit` starts the private cluster of `tests/slurm/sandbox`, so it needs root and SLURM.
 """
@@ -15,6 +15,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from baton.config.parse import read_config, to_yaml
+from baton.runs.atomic import write_text
 from baton.runs.attempts import History
 from benchmarks.common import BATON, ENVIRONMENT, ROOT, print_table, spread, train
 
@@ -35,6 +37,7 @@ SWEEPS = {
     ),
 }
 ATTEMPTS = 1000
+RATES, SEEDS = 40, 5
 
 
 def timed(folder: Path, *argv: str, **variables: str) -> tuple[float, list[str]]:
@@ -84,8 +87,32 @@ def status(folder: Path) -> None:
     print_table(["`baton status`", "Seconds", "With `--json`"], lines)
 
 
+def compare(folder: Path) -> None:
+    """One real run stands for all, with another rate and seed in each copy of its config."""
+    train(run := folder / "one", "experiment=debug")
+    config = read_config(run / "config.yaml")
+    header, *logged = (run / "metrics.csv").read_text().splitlines()
+    lines = []
+    for length in (len(logged), 10_000):
+        rows = (f"{n + 1},{logged[n % len(logged)].partition(',')[2]}" for n in range(length))
+        text = "\n".join([header, *rows, ""])
+        for number in range(RATES * SEEDS):
+            copy = folder / str(length) / str(number)
+            shutil.copytree(run, copy, symlinks=True, copy_function=os.link)
+            config.seed, config.optimizer.lr = number % SEEDS, (number // SEEDS + 1) / 1000
+            config.run_dir = config.logger["tensorboard"]["run_dir"] = str(copy)
+            write_text(copy / "config.yaml", to_yaml(config))
+            write_text(copy / "metrics.csv", text)
+        lines.append([f"{RATES * SEEDS} runs of {length:,} rows"])
+        for flags in ([], ["--plot", "curves.png"]):
+            turns = [timed(folder, "compare", str(length), *flags) for _ in range(5)]
+            assert sum(f" {SEEDS}/{SEEDS} " in line for line in turns[0][1]) == RATES
+            lines[-1].append(spread([taken for taken, _ in turns], ".2f"))
+    print_table(["`baton compare`", "Seconds", "With `--plot`"], lines)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (submit, status)}
+    parts = {part.__name__: part for part in (submit, status, compare)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch).chmod(0o755)  # as munge asks of the folders above its socket

@@ -26,7 +26,8 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    "command", ["prepare", "plan", "doctor", "resume", "status", "generate", "eval", "export"]
+    "command",
+    ["prepare", "plan", "doctor", "resume", "status", "compare", "generate", "eval", "export"],
 )
 def test_each_help_shows_an_example(baton, command):
     result = baton(command, "--help")

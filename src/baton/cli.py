@@ -9,6 +9,7 @@
     baton doctor OVERRIDES...       check the GPUs, the network, the disks and exact resume
     baton resume RUN [OVERRIDES...] continue from the run's stored config
     baton status [DIR]              where each run stands
+    baton compare [DIR]             rank a sweep over its seeds, and plot it
     baton generate MODEL            sample text
     baton eval MODEL...             measure loss and perplexity, or lm-eval's tasks
     baton export MODEL OUT_DIR      write a Hugging Face model folder
@@ -29,7 +30,18 @@ from baton.launch import streams
 from baton.resilience import signals
 
 # Each has a module in `commands/`, with a dataclass `Flags` and a function `run` that takes it.
-COMMANDS = ("prepare", "plan", "doctor", "resume", "status", "generate", "eval", "export", "retry")
+COMMANDS = (
+    "prepare",
+    "plan",
+    "doctor",
+    "resume",
+    "status",
+    "compare",
+    "generate",
+    "eval",
+    "export",
+    "retry",
+)
 
 
 def main() -> NoReturn:

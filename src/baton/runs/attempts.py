@@ -43,6 +43,7 @@ class Attempt:
     gave_up: str = ""  # why the job was not requeued, though the cause called for it
     world_size: int = 1
     hardware: str = ""  # such as "2 x cpu (fsdp) | 32-true"
+    parameters: int | None = None  # a config does not say how many a user's own network has
     start_step: int = 0
     step: int = 0
     step_ended: float = 0.0

@@ -67,6 +67,7 @@ class Reporter(Callback):
         if progress.step and trainer.is_global_zero:
             self._mention_other_hardware()
         trainer.attempt.record.hardware = self.hardware
+        trainer.attempt.record.parameters = cost.parameters(config.model)
         log.info("%s parameters | %s", f"{cost.parameters(config.model):,}", self.hardware)
         if not data.node:
             log.info(
