@@ -100,6 +100,16 @@ def test_only_finished_runs_count_and_each_other_is_remarked_on(baton, compare):
         assert remark in table
 
 
+def test_a_value_from_an_earlier_step_than_the_others_is_remarked_on(baton, workdir):
+    make("full", 1)
+    make("early", 2, seed=1, steps=3)
+    table = baton("compare").out
+    assert (
+        table.count("!") == 1
+        and "early: averaged, though it ends sooner; 2.0000 at step 3" in table
+    )
+
+
 def test_a_queued_run_joins_its_group_though_nothing_is_filled_in(compare):
     make("begun", 1)
     queued = make("queued", 1, {"model.vocab_size": None, "datamodule.order": None}, seed=1)

@@ -23,7 +23,7 @@ from baton.runs import places
 from baton.runs.directory import Run, as_typed
 
 _DIRS = Argument(
-    metavar="[DIR]...", help="runs, or folders of runs", default_factory=list, show_default=False
+    metavar="DIR", help="runs, or folders of runs", default_factory=list, show_default=False
 )
 
 

@@ -6,6 +6,7 @@ import re
 import statistics
 from dataclasses import dataclass
 
+from baton.compare.labels import plain
 from baton.compare.member import Member
 from baton.compare.settings import Values, distinguishing, frozen
 from baton.errors import InputError
@@ -57,7 +58,7 @@ def require_logged(members: list[Member], metric: str) -> None:
     names = sorted({name for header in headers for name in header} - {"", "batch_digest"})
     if names and not any(member.metric in names for member in members):
         hint = "".join(f" Did you mean {n}?" for n in difflib.get_close_matches(metric, names, 1))
-        raise InputError(f"No run logged {metric}.{hint} --metric takes {', '.join(names)}.")
+        raise InputError(plain(f"No run logged {metric}.{hint} --metric takes {', '.join(names)}."))
 
 
 def ranked(members: list[Member], highest_first: bool) -> list[Group]:

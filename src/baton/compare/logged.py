@@ -7,6 +7,7 @@ from pathlib import Path
 
 Row = dict[str, float]
 _TAIL_BYTES = 2**13
+_SWAP_MARKS = str.maketrans(",.", ".,")
 
 
 class Unreadable(Exception):
@@ -18,34 +19,36 @@ class Logged:
 
     def __init__(self, path: Path, is_finished: bool) -> None:
         self._path, self._is_finished = path, is_finished
-        header = b""
-        with suppress(OSError), path.open("rb") as file:
-            header = file.readline()
-        text, self._start = header.decode("utf-8-sig", "replace"), len(header)
-        self._delimiter = max(",;\t", key=text.count)
-        self.names = [name.strip() for row in self._cells(text)[:1] for name in row]
+        self._header = ""
+        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+            self._header = file.readline()
+        self._delimiter = max(",;\t", key=self._header.count)
+        self.names = [name.strip() for name in self._cells(self._header)]
 
     def rows(self, *names: str, tail: int | None = None) -> list[Row]:
         """In the file's order, each with `step` and those of `names` that it has."""
-        if not self._start:
+        if not self._header:
             return []
         if "step" not in self.names:
             raise Unreadable("metrics.csv has no `step` column in its first line")
         with self._path.open("rb") as file:
             size = file.seek(0, io.SEEK_END)
-            if file.seek(max(self._start, size - (tail or size))) > self._start:
-                file.readline()
+            file.seek(max(0, size - (tail or size)))
             text = file.read().decode(errors="replace")
-        table = self._cells(text)
-        # With no newline a row may be half-written, though an editor leaves a whole one so too.
-        is_open = table and not text.endswith("\n")
-        if is_open and not (self._is_finished and len(table[-1]) == len(self.names)):
-            table.pop()
+        # The first line is the header, or the end of a row. With no newline, the last may be
+        # half-written, though an editor leaves a whole one so too.
+        is_whole = self._is_finished or text.endswith(("\n", "\r"))
+        table = map(self._cells, text.splitlines()[1 : None if is_whole else -1])
         places = {name: self.names.index(name) for name in ("step", *names) if name in self.names}
+        decimal_commas = self._delimiter != "," and "," in text
         rows = (
-            {name: self._number(name, cells[at]) for name, at in places.items() if cells[at]}
+            {
+                name: _number(name, cell, decimal_commas)
+                for name, at in places.items()
+                if (cell := cells[at].strip())
+            }
             for cells in table
-            if len(cells) >= len(self.names) and cells[places["step"]].strip().isdecimal()
+            if len(cells) >= len(self.names) and cells[places["step"]].strip()[:1].isdecimal()
         )
         return [*rows]
 
@@ -59,21 +62,19 @@ class Logged:
                 break
         return by_step
 
-    def _cells(self, text: str) -> list[list[str]]:
-        # A line at a time, so that one stray quote cannot swallow the rows after it.
-        lines = (line for line in text.splitlines() if "\0" not in line)
-        try:
-            return [
-                next(csv.reader([line], delimiter=self._delimiter))
-                if '"' in line
-                else line.split(self._delimiter)
-                for line in lines
-            ]
-        except csv.Error:
+    def _cells(self, line: str) -> list[str]:
+        """A line at a time, so that one stray quote cannot swallow the rows after it."""
+        if "\0" in line:  # a crash lost a part of it
             return []
+        if '"' in line:
+            with suppress(csv.Error):
+                return next(csv.reader([line], delimiter=self._delimiter, skipinitialspace=True))
+        return line.split(self._delimiter)
 
-    def _number(self, name: str, cell: str) -> float:
-        try:
-            return float(cell if self._delimiter == "," else cell.replace(",", "."))
-        except ValueError:
-            raise Unreadable(f"metrics.csv has {cell[:20]!r} under {name}, not a number") from None
+
+def _number(name: str, cell: str, decimal_commas: bool) -> float:
+    try:
+        # Beside decimal commas, a point groups thousands or is a slip. Swapping them refuses it.
+        return float(cell.translate(_SWAP_MARKS) if decimal_commas else cell)
+    except ValueError:
+        raise Unreadable(f"metrics.csv has {cell[:20]!r} under {name}, not a number") from None

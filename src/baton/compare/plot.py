@@ -135,7 +135,7 @@ def _legend(axes: Axes, counts: list[int]) -> None:
     if len(labels) > 5 or max(map(len, labels)) > 40:
         place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "frameon": False}
         place["ncols"] = 2 if max(map(len, labels)) <= 36 else 1
-    labels = [textwrap.fill(label, 80) for label in labels]
+    labels = [textwrap.fill(label, 90) for label in labels]
     legend = axes.legend(lines, labels, title=title, title_fontsize=8, alignment="left", **place)
     for text in legend.get_texts():
         text.set_parse_math(False)

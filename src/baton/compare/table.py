@@ -6,11 +6,11 @@ import math
 import shutil
 import sys
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 from baton.compare.groups import COSTS, Group, changed_keys
 from baton.compare.labels import assignments, plain, short_names
-from baton.compare.member import Member
 
 _FIGURES = ["mean", "std", "runs", "params", "tokens", "FLOPs", "dev h", "text"]
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -36,9 +36,8 @@ def show_table(groups: list[Group], metric: str, highest_first: bool) -> None:
                 width,
             )
         print(row)
-        for member in group.members:
-            if remark := _remark(member):
-                _wrap(plain(f"  ! {member.run}: {remark}"), width)
+        for remark in _remarks(group):
+            _wrap(plain(f"  ! {remark}"), width)
     members = [member for group in groups for member in group.members]
     total = sum(member.device_hours for member in members)
     _wrap(f"Costs are means for one run. All the runs took {total:.3g} device hours.", width)
@@ -57,11 +56,10 @@ def show_csv(groups: list[Group], metric: str) -> None:
     names = ["metric", "mean", "std", "averaged", *COSTS, "validation", "runs", "remarks"]
     rows: list[list[Any]] = [keys + names]
     for group in groups:
-        remarks = ((member.run, _remark(member)) for member in group.members)
         summary = _summary(group, metric) | {
             "validation": " ".join(group.validations),
             "runs": " ".join(str(member.run) for member in group.members),
-            "remarks": " | ".join(f"{run}: {remark}" for run, remark in remarks if remark),
+            "remarks": " | ".join(_remarks(group)),
         }
         rows.append([*map(group.changes.get, keys), *map(summary.get, names)])
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
@@ -99,13 +97,16 @@ def _summary(group: Group, metric: str) -> dict[str, Any]:
     }
 
 
-def _remark(member: Member) -> str:
-    parts = [member.remark.removesuffix(".")]
-    if member.left_out:
-        parts.append(f"not averaged: {member.left_out}")
-        if member.value is not None:
-            parts.append(f"{_value(member.value)} at step {member.step}")
-    return "; ".join(filter(None, parts))
+def _remarks(group: Group) -> Iterator[str]:
+    furthest = max((member.step or 0 for member in group.averaged), default=0)
+    for member in group.members:
+        fate = member.left_out and f"not averaged: {member.left_out}"
+        if not fate and member.step != furthest:  # such as one that stopped early
+            fate = "averaged, though it ends sooner"
+        if fate and member.value is not None:
+            fate += f"; {_value(member.value)} at step {member.step}"
+        if remark := "; ".join(filter(None, [member.remark.removesuffix("."), fate])):
+            yield f"{member.run}: {remark}"
 
 
 def _figures(group: Group) -> list[str]:

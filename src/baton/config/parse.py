@@ -80,6 +80,9 @@ def _checked(name: str, value: Any) -> Any:
     """One top-level key. OmegaConf is slow, and a sweep's members share most of theirs."""
     if name not in Config.__annotations__:
         raise InputError(unknown_key(str(name)))
+    # These differ in every run, so the cache would never spare their check.
+    if (name, type(value)) in (("run_dir", str), ("logger", dict)) and _is_plain_text(value):
+        return copy.deepcopy(value)
     if (seen := (name, repr(value))) not in _CHECKED:
         default = dataclasses.field(default_factory=lambda: getattr(Config(), name))
         alone = dataclasses.make_dataclass(
@@ -92,6 +95,13 @@ def _checked(name: str, value: Any) -> Any:
         except OmegaConfBaseException as error:
             raise InputError(explain(error)) from None
     return copy.deepcopy(_CHECKED[seen])
+
+
+def _is_plain_text(value: Any) -> bool:
+    """At any depth. OmegaConf would give it back as it is."""
+    if isinstance(value, dict):
+        return all(type(name) is str and _is_plain_text(item) for name, item in value.items())
+    return type(value) is str and "???" not in value
 
 
 def to_dict(config: Config) -> dict[str, Any]:
