@@ -4,7 +4,7 @@ import glob
 import logging
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +37,17 @@ class Startup:
     # Opened once for all ranks, since `init_from` may name a run that is still saving.
     source: Pretrained | None = None
     base: ModelSettings | None = None  # those of `init_from`, which a checkpoint carries on
+    # In a branch's replay: where `config` ends, and what the parent logged until then.
+    last_step: int | None = None
+    logged_by_parent: dict[int, list[str]] = field(default_factory=dict)
+    # At a branch point: the configs that end here, and what the change does to the data.
+    earlier: list[Config] = field(default_factory=list)
+    moved_to: Progress | None = None
+    validates_anew: bool = False
 
     @property
     def progress(self) -> Progress:
-        return self.checkpoint.progress() if self.checkpoint else Progress()
+        return self.moved_to or (self.checkpoint.progress() if self.checkpoint else Progress())
 
     def transformers_folder(self) -> Path | None:
         """Where the config of a model of `transformers` is, if not at `model.name`."""
@@ -50,11 +57,10 @@ class Startup:
 
     def tokenizer(self) -> Tokenizer:
         """A run keeps the tokenizer it began with, and needs no network for it."""
-        if self.checkpoint:
-            return load_tokenizer(str(self.checkpoint.tokenizer_dir))
         data = self.config.datamodule
-        tokenizer = load_tokenizer(self.source.tokenizer if self.source else data.tokenizer)
-        if data.order == 1 and not self.source:  # which trains with no BOS
+        name = self.source.tokenizer if self.source else data.tokenizer
+        tokenizer = load_tokenizer(str(self.checkpoint.tokenizer_dir) if self.checkpoint else name)
+        if data.order == 1 and not (self.source or self.checkpoint):  # which trains with no BOS
             tokenizer = tokenizer.for_new_model(keeps_bos=False)
         return with_template(tokenizer) if data.has_chat else tokenizer
 
@@ -71,8 +77,12 @@ def pin_inputs(
     preparing: bool = False,
     pulse: Callable[[], None] = lambda: None,
     verified: Checkpoint | None = None,
+    pin: dict[str, Any] | None = None,
 ) -> Startup:
-    """Fetch what a new run needs, or check that a resumed one still has the same inputs."""
+    """Fetch what a new run needs, or check that a resumed one still has the same inputs.
+
+    `pin` is the corpus that it must have, where that is not the checkpoint's.
+    """
     name = config.datamodule.tokenizer
     source = None
     if config.init_from and not checkpoint:
@@ -95,7 +105,7 @@ def pin_inputs(
         return Startup(config, checkpoint, {}, source, base)
     if checkpoint:
         _require_its_files(config)
-    previous = checkpoint.pin() if checkpoint else None
+    previous = pin or (checkpoint.pin() if checkpoint else None)
     data = replace(config.datamodule, order=config.datamodule.order or _order_so_far(config))
     pin = pin_corpus(data, tokenizer, previous, preparing=preparing, pulse=pulse)
     config = replace(config, datamodule=replace(data, order=pin["version"]))
@@ -150,8 +160,8 @@ def changed_callbacks(config: Config) -> str | None:
     )
 
 
-def open_run(run: Run, startup: Startup) -> None:
-    config, progress = startup.config, startup.progress
+def open_run(run: Run, config: Config, startup: Startup) -> None:
+    progress = startup.progress
     lengthened = stored_config.check_run(config)
     if startup.checkpoint:
         log.info("Run %s: resuming from step %d.", run, progress.step)
