@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from baton.runs import lock
+from baton.runs.attempts import Attempt, History
 from tests.compare.sweeps import branch, make, pin
 from tests.support import ROOT, column
 
@@ -108,6 +109,13 @@ def test_a_value_from_an_earlier_step_than_the_others_is_remarked_on(baton, work
         table.count("!") == 1
         and "early: averaged, though it ends sooner; 2.0000 at step 3" in table
     )
+
+
+def test_an_extended_run_is_remarked_on(baton, workdir):
+    History(make("run", 1, step=2, saved_step=2, max_steps=2)).write(
+        Attempt(2, 0, 0, "finished", start_step=2, step=4, saved_step=4, max_steps=4)
+    )
+    assert "logs/run: extended after step 2\n" in baton("compare").out
 
 
 def test_a_queued_run_joins_its_group_though_nothing_is_filled_in(compare):

@@ -2,7 +2,6 @@
 
 import math
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +12,6 @@ from baton.models import cost
 from baton.resilience import slurm
 from baton.runs import lineage
 from baton.runs.attempts import Attempt
-from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
 from baton.runs.lineage import Stage
 from baton.runs.status import job_of, summarise
@@ -31,7 +29,7 @@ class Member:
     logged: Logged
     metric: str
     stages: list[Stage] = field(default_factory=list)  # the last is its own; none if not known
-    remark: str = ""  # why they are not known, if that is damage
+    remark: str = ""
     value: float | None = None  # the metric's last
     step: int | None = None  # at which that was logged
     tokens: int | None = None
@@ -93,8 +91,8 @@ def _read(run: Run, history: list[Attempt], status: dict[str, Any], metric: str)
         metric = "val_loss"  # as Lightning's examples spell it
     member = Member(run, history, state, logged, metric)
     try:
-        member.stages = _stages(run)
-    except (InputError, OSError, ValueError) as error:
+        member.remark = _take_stages(member)
+    except (InputError, OSError, ValueError, TypeError) as error:
         member.remark = str(error).partition("\n")[0].replace(f"{run.path}/", "")
     try:
         problem = _take_result(member)
@@ -104,23 +102,14 @@ def _read(run: Run, history: list[Attempt], status: dict[str, Any], metric: str)
     return member
 
 
-def _stages(run: Run) -> list[Stage]:
-    if not (config := stored_config(run)):
-        if (run.path / FILE).exists():
-            raise InputError(f"{FILE} is damaged.")
-        return []
-    ancestors = lineage.read(run)
-    if config.branch.step and not ancestors:
-        raise InputError(f"{lineage.FILE} is missing.")
-    return [*(ancestors.stages if ancestors else ()), Stage(config, None, _pin(run))]
-
-
-def _pin(run: Run) -> dict[str, Any] | None:
-    for checkpoint in saved_steps(run.checkpoints).values():
-        with suppress(OSError, ValueError, TypeError):
-            if "tokenizer" in (pin := checkpoint.pin()):
-                return pin
-    return None
+def _take_stages(member: Member) -> str:
+    """Returns a remark, if its config does not tell the whole story."""
+    if not (config := stored_config(member.run)):
+        return f"{FILE} is damaged" if (member.run.path / FILE).exists() else ""
+    *earlier, own = lineage.stages_of(member.run, config)
+    inherited = [stage for stage in earlier if not stage.reaches((config.branch.step or 0) + 1)]
+    member.stages = [*inherited, own]
+    return "; ".join(f"extended after step {s.last_step}" for s in earlier[len(inherited) :])
 
 
 def _take_result(member: Member) -> str:

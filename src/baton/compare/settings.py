@@ -7,11 +7,11 @@ from typing import Any
 
 from baton.compare.member import Member
 from baton.compare.validation import contents
-from baton.config.identity import LENGTH_KEYS, movable_paths, result_values
+from baton.config.branching import KEYS_OF_A_COOLDOWN
+from baton.config.identity import movable_paths, result_values
 from baton.runs.lineage import Stage
 
 Values = dict[str, Any]
-UNTIL = " until "  # as in `optimizer.lr until 100`, the value before a branch at that step
 _VOCABULARY, _ORDER = "model.vocab_size", "datamodule.order"
 
 
@@ -85,17 +85,13 @@ def _settle_filled_in(chains: dict[Member, list[Values]]) -> None:
 
 def _hide_what_cooldowns_imply(chains: dict[Member, list[Values]]) -> None:
     """A cooldown shows the schedule that it left, unless only its own tells it from another."""
-
-    def is_implied(key: str) -> bool:
-        return key.startswith("scheduler.") or key in LENGTH_KEYS
-
     hidden = {}
     for member, chain in chains.items():
         hidden[member] = shown = chain[:1]
         for values in chain[1:]:
             if "branch.cooldown" in values:
-                values = {key: value for key, value in values.items() if not is_implied(key)}
-                values |= {key: value for key, value in shown[-1].items() if is_implied(key)}
+                values = {k: v for k, v in values.items() if not k.startswith(KEYS_OF_A_COOLDOWN)}
+                values |= {k: v for k, v in shown[-1].items() if k.startswith(KEYS_OF_A_COOLDOWN)}
             shown.append(values)
     behind = _sets((frozen(hidden[member]), frozen(chain)) for member, chain in chains.items())
     chains |= {member: chain for member, chain in hidden.items() if len(behind[frozen(chain)]) == 1}
@@ -135,5 +131,5 @@ def _ancestry(chains: dict[Member, list[Values]]) -> dict[str, dict[Member, Any]
     for step, key in sorted(changed):
         then = (earlier[step].get(member, chain[0]) for member, chain in chains.items())
         if len({frozen(values.get(key)) for values in then}) > 1:
-            columns[f"{key}{UNTIL}{step}"] = {m: v.get(key) for m, v in earlier[step].items()}
+            columns[f"{key} until {step}"] = {m: v.get(key) for m, v in earlier[step].items()}
     return columns

@@ -18,7 +18,7 @@ Aspects = dict[str, tuple[Any, Any]]
 def contents(pin: dict[str, Any], key: str) -> str | None:
     """What the pin says of the local files that a config key names."""
     if key == "datamodule.tokenizer":
-        return str(pin["tokenizer"])
+        return pin.get("tokenizer")
     source, _, leaf = key.removeprefix("datamodule.mixture.").rpartition(".")
     pin = pin.get("sources", {}).get(source, pin)
     splits = ["validation"] if leaf == "val_path" else ["train", "validation"]
@@ -77,7 +77,7 @@ def _aspects(stage: Stage, metric: str) -> Aspects:
     if data.node:
         said = sorted((key, value) for key, value in data.node.items() if "batch" not in key)
     return {
-        "the tokenizer": (data.tokenizer, pin and pin["tokenizer"]),
+        "the tokenizer": (data.tokenizer, pin and pin.get("tokenizer")),
         "the validation text": (said, found),
         "the mixture's first weights": ([*shares.values()], None),
         "datamodule.val_tokens": (data.val_tokens, None),

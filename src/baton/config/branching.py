@@ -14,7 +14,7 @@ from baton.config.parse import data_paths, to_dict
 from baton.config.schema import Config, Phase, SchedulerConfig
 from baton.errors import InputError
 
-_KEYS_OF_A_COOLDOWN = ("scheduler.", *identity.LENGTH_KEYS)
+KEYS_OF_A_COOLDOWN = ("scheduler.", *identity.LENGTH_KEYS)
 _CAN_CHANGE = re.compile(
     r"(branch|callbacks|datamodule|loss|optimizer|scheduler)\..*|model\.dropout"
     r"|trainer\.(max_steps|max_epochs|precision|gradient_clip_val)"
@@ -55,7 +55,7 @@ def with_cooldown(base: Config, config: Config) -> Config:
     step, share = config.branch.step, config.branch.cooldown
     if not (step and share):
         return config
-    if stated := [k for k in identity.changes(base, config) if k.startswith(_KEYS_OF_A_COOLDOWN)]:
+    if stated := [k for k in identity.changes(base, config) if k.startswith(KEYS_OF_A_COOLDOWN)]:
         raise InputError(
             f"branch.cooldown sets the schedule and the length. Leave out {stated[0]}."
         )
