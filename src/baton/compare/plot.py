@@ -117,6 +117,7 @@ def _frame(axes: Axes, lines: list[tuple[Numbers, Numbers]], axis: str, zoom: bo
         axes.set_xlim(left=0)
         if axis in ("steps", "tokens"):
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            axes.locator_params(axis="x", integer=True)
     # The first steps' fall would squeeze the differences between the ends into a few pixels.
     late = np.concatenate([y[x >= _STEEP_SHARE * x[-1]] for x, y in lines])
     if zoom and (margin := 0.05 * np.ptp(late)) and min(len(x) for x, _ in lines) > 1:
