@@ -11,6 +11,7 @@
     baton branch RUN branch.step=N  a new run from any step, with [OVERRIDES...]
     baton status [DIR]              where each run stands
     baton batch RUN --step N        the text that a step trained on, and its files
+    baton compare [DIR]             rank a sweep over its seeds, and plot it
     baton generate MODEL            sample text
     baton eval MODEL...             measure loss and perplexity, or lm-eval's tasks
     baton export MODEL OUT_DIR      write a Hugging Face model folder
@@ -39,6 +40,7 @@ COMMANDS = (
     "branch",
     "status",
     "batch",
+    "compare",
     "generate",
     "eval",
     "export",
