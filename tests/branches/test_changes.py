@@ -41,6 +41,12 @@ def test_a_cooldown_begins_at_the_rate_that_was_reached(parent, branch, schedule
     assert rates(made) == pytest.approx(rates(run)[:10] + [reached * n / 5 for n in (4, 3, 2, 1)])
 
 
+def test_another_rate_scales_what_is_left_of_a_cooldown(parent, branch):
+    cooled = branch(parent(), 10, "branch.cooldown=0.6", to="cooled")
+    made = branch(cooled, 12, "optimizer.lr=0.001")
+    assert rates(made)[12:] == pytest.approx([rate / 3 for rate in rates(cooled)[12:]])
+
+
 def test_the_optimizers_settings_change_and_its_moments_stay(parent, reference, branch):
     values = {"lr": 0.02, "weight_decay": 0.5, "betas": "[0.5,0.6]", "eps": 0.001}
     made = branch(parent(CONSTANT), 10, *(f"optimizer.{k}={v}" for k, v in values.items()))
@@ -113,6 +119,16 @@ def test_other_data_is_read_from_its_start(base, parent, baton, branch):
     assert column(made, "batch_digest")[10:] == column("fresh", "batch_digest")[:6]
 
 
+def test_the_old_corpus_is_needed_only_for_a_replay(base, baton, branch):
+    old, other = write_lines("old.jsonl", "y"), f"datamodule.path={write_lines('new.jsonl', 'z')}"
+    assert baton(*base, f"datamodule.path={old}", "run_dir=parent").code == 0
+    Path(old).unlink()
+    branch("parent", 12, other, SEQUENCES)
+    assert all("zzz" in text for text in texts("branch", 13, 16))
+    refused = baton("branch", "parent", "branch.step=10", other)
+    assert refused.code == 2 and "old.jsonl. If they have moved: add" in refused.err
+
+
 @pytest.mark.parametrize("before", [(), ("datamodule.mask_documents=true",)])
 def test_masks_go_on_or_off_over_the_same_sequences(parent, branch, before):
     run = parent(*before)
@@ -141,7 +157,7 @@ def mixed(workdir, baton):
 @pytest.mark.parametrize(
     ("step", "phases"),
     [
-        (5, "{from_step:6,weights:{web:3,code:9}},{from_step:9,weights:{web:1,code:3}}"),
+        (5, "{from_step:6,weights:{web:3,code:9}},{from_step:9,weights:{web:1,code:9}}"),
         (11, "{from_step:9,weights:{web:1,code:3}},{from_step:12,weights:{web:1,code:9}}"),
     ],
 )
@@ -150,6 +166,13 @@ def test_new_weights_are_a_phase_that_begins_after_the_step(mixed, branch, step,
     planned = mixed(f"datamodule.phases=[{phases}]", to="planned")
     assert_same_run(made, planned)
     assert column(made, "tokens/code") == column(planned, "tokens/code")
+
+
+def test_a_weight_applies_though_another_source_is_removed(mixed, branch):
+    weight = "datamodule.mixture.code.weight=50"
+    made = branch(run := mixed(), 10, weight, "~datamodule.mixture.probe")
+    assert_same_run(made, branch(run, 10, weight, to="with_probe"))
+    assert int(column(made, "tokens/code")[-1]) > int(column(run, "tokens/code")[-1])
 
 
 def test_a_mixture_skips_batches_and_keeps_its_counts(mixed, branch):
@@ -224,6 +247,7 @@ def test_the_loss_and_the_dropout_can_change(parent, branch):
         (["branch.step=14", "trainer.max_epochs=1"], "trainer.max_epochs=1 ends before"),
         (["branch.step=10", "datamodule.path=missing.jsonl"], "missing.jsonl"),
         (["branch.step=8", "run_dir=parent"], "holds a run with other settings"),
+        (["branch.step=8", "run_dir=parent/checkpoints/step_8"], "inside its parent"),
         (["branch.step=16", "optimizer.lr=0.1"], "no step of its own"),
         (["branch.step=17"], "has made only 16 steps"),
         (["branch.step=0"], "branch.step=0"),

@@ -20,13 +20,15 @@ from tests.support import (
     fault,
     gates,
     losses,
+    rewound,
     saved,
     started,
     wait_for,
     weights,
+    write_corpus,
 )
 
-M = "tests.own_code.mine"
+M, CALLBACKS = "tests.own_code.mine", "lightning.pytorch.callbacks"
 Z_LOSS = "+loss={_target_:examples.z_loss.z_loss,weight:0.1}"
 
 
@@ -52,6 +54,58 @@ def test_a_checkpoint_is_shared_by_hard_link_or_else_copied(parent, branch, monk
     monkeypatch.setattr(os, "link", across_filesystems)
     assert not (branch(run, 12, to="far") / theirs.relative_to(run)).samefile(theirs)
     assert_same_run("far", run)
+
+
+@pytest.mark.parametrize("folder", ["null", "mine"])
+@pytest.mark.parametrize("step", [12, 14])
+def test_a_checkpoint_callback_leaves_the_parents_files_alone(base, baton, branch, folder, step):
+    saver = f"_target_:{CALLBACKS}.ModelCheckpoint,dirpath:{folder},monitor:val/loss"
+    assert (
+        baton(*base, f"+callbacks.best={{{saver}}}", "trainer.max_steps=14", "run_dir=p").code == 0
+    )
+    before, kept = contents(Path("p")), contents(Path("mine"))
+    branch("p", step, "trainer.max_steps=20")
+    assert contents(Path("p")) == before and contents(Path("mine")).items() >= kept.items()
+
+
+def test_without_its_averaging_callback_a_run_goes_on_from_the_trained_weights(
+    parent, reference, baton, branch
+):
+    run = parent(f"+callbacks.ema={{_target_:{CALLBACKS}.EMAWeightAveraging,decay:0.9}}")
+    assert losses(branch(run, 12, "callbacks=none")) == losses(reference())
+    rewound(run, "stopped", 12)
+    assert baton("resume", "stopped", "callbacks=none").code == 0
+    assert losses("stopped") == losses(reference())
+
+
+def test_a_fine_tune_is_replayed_from_the_very_weights_that_it_began_with(
+    base, parent, baton, branch
+):
+    assert baton(*base, f"init_from={parent()}", "run_dir=tuned").code == 0
+    assert baton("resume", "parent", "trainer.max_steps=17").code == 0
+    assert_same_run(branch("tuned", 3), "tuned")
+    shutil.rmtree("parent")
+    refused = baton("branch", "tuned", "branch.step=3")
+    assert refused.code == 2 and "step_16 is gone" in refused.err
+    assert_same_run(branch("tuned", 9, to="later"), "tuned")
+
+
+def test_another_parent_of_the_same_name_does_not_resume_the_branch(base, baton, workdir):
+    other = f"datamodule.path={write_corpus(workdir, 50)}"
+    for folder, data in (("a", []), ("b", [other])):
+        assert baton(*base, *data, "trainer.max_steps=2", f"run_dir={folder}/run").code == 0
+    changes = ["branch.step=2", "branch.cooldown=1", "log_dir=cooled"]
+    assert baton("branch", "a/run", *changes).code == 0
+    refused = baton("branch", "b/run", *changes)
+    assert refused.code == 2 and "their data differs" in refused.err
+    shutil.rmtree("b")
+    assert "is not a run" in baton("branch", "b/run", *changes).err
+
+
+def test_a_parents_folder_may_have_any_name(base, baton, branch):
+    assert baton(*base, "trainer.max_steps=2", r"run_dir='my \${run}, é'").code == 0
+    assert baton("branch", "my ${run}, é", "branch.step=1").code == 0
+    assert_same_run("my ${run}, é__branch.step-1", "my ${run}, é")
 
 
 def test_a_damaged_checkpoint_is_passed_over(parent, branch):
@@ -225,3 +279,16 @@ def test_a_refusal_offers_a_branch_that_works(base, parent, baton, workdir, argv
     keys = {word.lstrip("+").split("=")[0] for word in offered}
     assert keys >= {word.lstrip("+").split("=")[0] for word in argv[2:]}
     assert len(column("branch", "step")) >= 16 + len(argv[2:3])
+
+
+def test_no_branch_is_offered_that_would_be_refused(base, parent, baton, branch):
+    made = branch(parent(), 12, "optimizer.lr=0.01")
+    for argv in (
+        ["resume", made, "trainer.max_steps=14"],
+        ["branch", "parent", "branch.step=8", "branch.cooldown=1", f"run_dir={made}"],
+    ):
+        refused = baton(*argv)
+        assert "other settings" in refused.err and "baton branch" not in refused.err
+    assert baton(*base, fault("validated@10@should_stop"), "run_dir=early").code == 0
+    assert "baton branch early branch.step=9 " in baton("resume", "early", "optimizer.lr=1").err
+    assert "A callback stopped" in baton("branch", "early", "branch.step=10").err

@@ -43,7 +43,8 @@ def test_real_runs_with_a_part_of_the_users_own(baton, compare, trained_run):
         "trainer.max_steps": 2,
     }
     assert f"{changed['parameters']:,} parameters" in logged
-    assert changed["flops"] == 6 * changed["parameters"] * 2 * 12 * 64
+    assert changed["parameters"] == stock["parameters"]
+    assert changed["flops"] / changed["tokens"] == stock["flops"] / stock["tokens"]
     assert stock["validation"] == changed["validation"]
 
 

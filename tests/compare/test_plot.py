@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from baton.compare import plot
-from tests.compare.sweeps import make
+from baton.runs.directory import Run
+from tests.compare.sweeps import branch, make
 
 
 @pytest.fixture
@@ -40,6 +41,13 @@ def test_the_line_is_the_finished_seeds_mean_in_a_band_of_their_spread(drawn, ax
     assert {y for x, y in band if x == 4 * a_step} == {1, 3}
     assert [*stopped.get_ydata()] == [51, 50] and stopped.is_dashed()
     assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_branch_is_drawn_from_where_it_leaves_a_parent_that_is_drawn_too(drawn):
+    parent, child = make("parent", 2), branch("child", 1, {}, {2: {}})
+    Run(child).record_origin(str(parent), 2)
+    assert [[*line.get_xdata()] for line in drawn().lines] == [[2, 3, 4], [1, 2, 3, 4]]
+    assert [*drawn(child).lines[0].get_xdata()] == [1, 2, 3, 4]
 
 
 def test_time_follows_sparse_rows_or_else_the_attempts(drawn):

@@ -21,7 +21,7 @@ class Curve(NamedTuple):
     rows_a_point: int = 1
 
 
-def curve_of(member: Member, axis: str) -> Curve | None:
+def curve_of(member: Member, axis: str, after_step: int = 0) -> Curve | None:
     """None if it has no point to show. A long one is averaged down to `MOST_POINTS`."""
     rows = []
     with suppress(Unreadable, OSError):
@@ -29,6 +29,7 @@ def curve_of(member: Member, axis: str) -> Curve | None:
     rows.sort(key=lambda row: row["step"])
     columns = [_column(rows, "step"), _x(member, rows, axis), _column(rows, member.metric)]
     points = np.array(columns)[:, np.isfinite(columns).all(axis=0)]
+    points = points[:, max(0, int((points[0] <= after_step).sum()) - 1) :]
     if not (count := points.shape[1]):
         return None
     size = math.ceil(count / MOST_POINTS)

@@ -94,7 +94,14 @@ def draw(groups: list[Group], metric: str, axis: str, zoom: bool) -> Figure:
 
 def _curves(groups: list[Group], metric: str, axis: str) -> dict[Member, Curve]:
     members = [member for group in groups for member in group.members if member.value is not None]
-    curves = {member: curve for member in members if (curve := curve_of(member, axis))}
+    shown = {str(member.run.path) for member in members}
+
+    def shared_steps(member: Member) -> int:
+        """A branch would hide its parent's line."""
+        origin = member.run.origin()
+        return origin["step"] if origin and origin["parent"] in shown else 0
+
+    curves = {m: curve for m in members if (curve := curve_of(m, axis, shared_steps(m)))}
     if not curves:
         raise InputError(f"There is nothing to plot: no run has {metric} with its {axis}.")
     if lost := [plain(str(member.run)) for member in members if member not in curves]:

@@ -31,10 +31,8 @@ def show_table(groups: list[Group], metric: str, highest_first: bool) -> None:
     print(f"Last {plain(metric)}, {'highest' if highest_first else 'lowest'} first\n{header}")
     for group, row in zip(groups, rows, strict=True):
         if not fits:
-            _wrap(
-                " ".join(assignments(group.changes, {key: key for key in keys})) or "(none set)",
-                width,
-            )
+            typed = {key: key.replace("._target_", "") for key in keys}
+            _wrap(" ".join(assignments(group.changes, typed)) or "baseline", width)
         print(row)
         for remark in _remarks(group):
             _wrap(plain(f"  ! {remark}"), width)

@@ -5,12 +5,11 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
-from glob import glob
 from pathlib import Path
 from typing import Any
 
 from baton.config import identity
-from baton.config.parse import data_paths, to_dict
+from baton.config.parse import to_dict
 from baton.config.schema import Config, Phase, SchedulerConfig
 from baton.errors import InputError
 
@@ -74,22 +73,28 @@ def with_cooldown(base: Config, config: Config) -> Config:
 def with_weights_as_a_phase(base: Config, config: Config, stated: set[str]) -> Config:
     """The first weights also weigh `val/loss`, which is to stay comparable with the parent's."""
     old, new, first = base.datamodule, config.datamodule, (config.branch.step or 0) + 1
-    if not old.mixture or old.mixture.keys() - new.mixture.keys():
+    before = {
+        name: old.mixture[name].weight if name in old.mixture else 0.0 for name in new.mixture
+    }
+    if not any(before.values()):  # there is no mixture, or nothing is left of the parent's
         return config
     changed = {
         name: source.weight
         for name, source in new.mixture.items()
-        if name in stated or name not in old.mixture or source.weight != old.mixture[name].weight
+        if name in stated or source.weight != before[name]
     }
-    sources = {
-        name: replace(source, weight=old.mixture[name].weight if name in old.mixture else 0.0)
-        for name, source in new.mixture.items()
+    removed = old.mixture.keys() - new.mixture.keys()
+    phases = {1: before} | {
+        phase.from_step: {name: w for name, w in phase.weights.items() if name not in removed}
+        for phase in new.phases
     }
-    phases = {1: {name: source.weight for name, source in sources.items()}}
-    phases |= {phase.from_step: phase.weights for phase in new.phases}
     in_force = phases[max(step for step in phases if step <= first)]
     if any(in_force.get(name, 0) != weight for name, weight in changed.items()):
         phases[first] = in_force | changed
+    for phase in new.phases:
+        if phase.from_step > first and phase in old.phases:  # or it would undo the change
+            phases[phase.from_step] |= changed
+    sources = {name: replace(each, weight=before[name]) for name, each in new.mixture.items()}
     listed = [Phase(step, weights) for step, weights in sorted(phases.items()) if step > 1]
     return replace(config, datamodule=replace(new, mixture=sources, phases=listed))
 
@@ -100,23 +105,15 @@ def replaying(earlier: Config, own: Config) -> Config:
     is_same_batch = (theirs.batch_size, theirs.seq_len) == (data.batch_size, data.seq_len)
     rows = (data if is_same_batch else theirs).micro_batch_size
     data = replace(theirs, cache_dir=data.cache_dir, retry_minutes=data.retry_minutes)
-    data.micro_batch_size, data.mixture = rows, {k: replace(v) for k, v in data.mixture.items()}
     callbacks = moved(earlier.callbacks, str(earlier.run_dir), str(own.run_dir))
-    config = replace(
+    return replace(
         earlier,
         **{key: getattr(own, key) for key in ("log_dir", "run_dir", "checkpoint", "requeue")},
         logger=own.logger,
         callbacks=callbacks | {k: v for k, v in own.callbacks.items() if k == "hpc_checkpoint"},
-        datamodule=data,
+        datamodule=replace(data, micro_batch_size=rows),
         trainer=replace(earlier.trainer, **{key: getattr(own.trainer, key) for key in _PLACEMENT}),
     )
-    # Files that are gone may have moved to where the branch reads. Their content is checked.
-    places, corpora = data_paths(own), data.corpora()
-    for name, place in identity.movable_paths(config).items():
-        prefix, _, key = name.rpartition(".")
-        if places.get(name) and not (Path(place).exists() or glob(place)):  # noqa: PTH207
-            setattr(corpora[prefix], key, places[name])
-    return config
 
 
 def moved(node: Any, old: str, new: str) -> Any:

@@ -132,11 +132,13 @@ def bind(key: str, node: Node) -> partial[Any]:
     from hydra.utils import instantiate
 
     arguments = {name: item for name, item in node.items() if name != "changes_result"}
+    # Hydra resolves twice, so a `${` in a folder's name would not stay text.
+    texts = {k: arguments.pop(k) for k, v in node.items() if isinstance(v, str) and "${" in v}
     try:
         bound: partial[Any] = instantiate(literal(arguments), _partial_=True, _convert_="all")
     except InstantiationException as error:
         raise InputError(f"{key} could not be built. {_why(error, node)}") from None
-    return bound
+    return partial(bound, **texts)
 
 
 def _is_node(item: Any) -> bool:

@@ -231,5 +231,6 @@ def _refuse_changes(pinned: dict[str, Any], found: dict[str, Any], config: DataC
         more = f", and {len(changes) - 5} more" if len(changes) > 5 else ""
         raise InputError(
             f"The {split} data has changed since the run started: {', '.join(changes[:5])}{more}. "
-            "Restore it. To use it as it is now, give another run_dir=, or `baton eval` --data."
+            "Restore it. To use it as it is now, give another run_dir=, or `baton eval` --data; "
+            "a branch needs it under another path."
         )

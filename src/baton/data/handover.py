@@ -3,8 +3,12 @@
 A corpus that the parent read goes on from its place, under any name. Another begins at its start.
 """
 
+import copy
+import glob
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 from baton.config.parse import PATH_KEYS
@@ -21,6 +25,7 @@ from baton.data.corpus import (
 from baton.data.order import Place
 from baton.data.packing import past_its_window, without_marks
 from baton.data.tokenizer import Tokenizer
+from baton.errors import InputError
 
 _CORPUS_KEYS = (*(declared.name for declared in fields(CorpusConfig)), "open_files")
 # They say where text lies, and the pin says what it is.
@@ -60,6 +65,22 @@ def repin(
             pins[name] = pin_of(source)
     version = max(each["version"] for each in pins.values())
     return pins.get("") or {"version": version, "tokenizer": tokenizer.fingerprint, "sources": pins}
+
+
+def relocated(
+    old: DataConfig, pin: Pin | None, new: DataConfig, pulse: Callable[[], None]
+) -> DataConfig:
+    """`old`, with files that are gone looked for where `new` reads, if they are the same there."""
+    found = copy.deepcopy(old)
+    for prefix, corpus in found.corpora().items():
+        for key in PATH_KEYS:
+            place, other = getattr(corpus, key), getattr(new.corpora().get(prefix), key, None)
+            is_local = place and other and Path(place).is_absolute()
+            if is_local and not (Path(place).exists() or glob.glob(place)):  # noqa: PTH207
+                setattr(corpus, key, other)
+    with suppress(InputError):
+        return found if found == old or not pin or is_same_corpus(found, pin, pulse) else old
+    return old
 
 
 def origins(old: DataConfig, pin: Pin, new: DataConfig, new_pin: Pin) -> dict[str, str]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
+from itertools import groupby
 from pathlib import Path
 
 import hydra
@@ -21,7 +22,7 @@ from baton.launch import stored
 from baton.runs import lineage, places
 from baton.runs.branch_start import Parent, check_step, refuse_a_checkpoint
 from baton.runs.directory import Run
-from baton.runs.lineage import Stage
+from baton.runs.lineage import Lineage, Stage
 from baton.runs.stored_config import stored_config
 
 log = logging.getLogger(__name__)
@@ -44,12 +45,19 @@ def open_parent(run: Run, overrides: Sequence[str]) -> Parent:
         for branch in (Run(path.parent) for path in folder.glob(pattern + lineage.FILE)):
             with suppress(InputError):  # another run's damage is not this one's
                 config, record = stored_config(branch), lineage.read(branch)
-                if config and record and Path(str(config.branch.parent)).name == run.path.name:
+                if config and record and _is_its_parent(run, branch, config):
                     found.append(record)
     if not found:
         return Parent.of(run)  # which says what is wrong
     record = max(found, key=lambda record: record.stages[-1].last_step or 0)
     return Parent(run, record.parent, [*record.stages, Stage(record.base)])
+
+
+def _is_its_parent(run: Run, branch: Run, config: Config) -> bool:
+    """By its path, or by its name if the folder of both has been moved."""
+    then = Path(str(config.branch.parent))
+    is_beside = branch.path.parent == run.path.parent and then.name == run.path.name
+    return then == run.path or (is_beside and then.parent == Run.of(config).path.parent)
 
 
 def store_base(parent: Parent, base: Config, overrides: Sequence[str]) -> None:
@@ -93,10 +101,12 @@ def resolve_branch(composed: DictConfig, typed: Typed) -> Config:
     on_base, on_last = (applied_to(each, each.run_dir) for each in (base, parent.config))
     changed = _changes(base, on_base, overrides) or _changes(parent.config, on_last, [])
     run = Run(Path(absolute(first.run_dir or str(_place(parent, first, changed)))))
+    if run.path != parent.run.path and run.path.is_relative_to(parent.run.path):
+        raise InputError(f"run_dir={run} lies inside its parent, which is to stay as it is.")
     if repeats := not (changed or identity.callback_changes(parent.config, on_last)):
         base = parent.config
     if begun := lineage.read(run):  # whose parent may have been made longer since
-        _require_same_parent(run, begun.parent, parent)
+        _require_same_parent(run, begun, parent)
         base = begun.base
     config = applied_to(base, str(run.path))
     if repeats:  # which takes every change that the parent made later
@@ -153,10 +163,20 @@ def _require_our_optimizer(base: Config, config: Config) -> None:
             )
 
 
-def _require_same_parent(run: Run, recorded: Config, parent: Parent) -> None:
-    changed = identity.changes_to_run(recorded, parent.config)
-    if not changed.keys() <= {*identity.LENGTH_KEYS}:
-        raise InputError(
-            f"{run} is a branch of a run with other settings than {parent.run} has "
-            f"({identity.describe(changed)}). Give another run_dir=, or `baton resume` it."
+def _require_same_parent(run: Run, begun: Lineage, parent: Parent) -> None:
+    """Another run may have the same name. This one may have been made longer, or moved its data."""
+    thens, nows = (  # a stage of each branch, without its extensions
+        [next(alike) for _, alike in groupby(stages, lambda stage: stage.config.branch)]
+        for stages in (begun.stages, parent.stages)
+    )
+    pairs = zip(thens, nows, strict=False)
+    for then, stage in [*pairs, (Stage(begun.parent), Stage(parent.config))]:
+        changed = identity.changes_to_run(then.config, stage.config)
+        words = identity.describe(
+            {k: v for k, v in changed.items() if k not in identity.LENGTH_KEYS}
         )
+        if words or (then.pin and stage.pin and then.pin != stage.pin):
+            raise InputError(
+                f"{run} is a branch of another run than {parent.run} is now "
+                f"({words or 'their data differs'}). Give another run_dir=, or `baton resume` it."
+            )

@@ -1,6 +1,6 @@
 """What a model costs in parameters, arithmetic and memory, worked out from its config alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.config.schema import Config, ModelConfig
 
@@ -45,10 +45,13 @@ def parameters(model: ModelConfig) -> int:
 
 def flops_per_token(model: ModelConfig, seq_len: int) -> int:
     """Forward and backward. Attention counts only the half that the causal mask leaves."""
-    if not model.is_stock:  # as if each parameter met each token once
+    if model.node:  # as if each parameter met each token once
         return 6 * parameters(model)
     attention = model.n_heads * model.head_width * seq_len
-    return 6 * (model.n_layers * (block_matrices(model) + attention) + embedding_size(model))
+    stock = replace(model, block=None, attention=None, mlp=None, norm=None, counted_parameters=None)
+    added = parameters(model) - parameters(stock)  # by a user's parts
+    matrices = model.n_layers * block_matrices(model) + embedding_size(model) + added
+    return 6 * (matrices + model.n_layers * attention)
 
 
 def optimizer_bytes(config: Config) -> int:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -20,6 +21,7 @@ class Restorer(_CheckpointConnector):
     trainer: "Trainer"
 
     is_incomplete = False  # until the start hooks have added what the checkpoint also has
+    is_inherited = False  # the checkpoint may be another run's, which this one has branched from
     _is_second = False
 
     def restore_again(self) -> None:
@@ -58,6 +60,7 @@ class Restorer(_CheckpointConnector):
                     record.start_step = record.step = trainer.progress.step
 
     def restore_model(self) -> None:
+        self._undo_dropped_averaging()
         module, saved = self.trainer.lightning_module, self._loaded_checkpoint.get("state_dict", {})
         may_wait = self.trainer.state.fn == TrainerFn.FITTING and not self._is_second
         strict = module._strict_loading
@@ -70,6 +73,8 @@ class Restorer(_CheckpointConnector):
 
     def restore_callbacks(self) -> None:
         states = self._loaded_checkpoint.get("callbacks", {})
+        for saver in self.trainer.checkpoint_callbacks if self.is_inherited else ():
+            states.pop(saver.state_key, None)  # or it would delete the other run's files
         is_own = self.trainer.state.fn == TrainerFn.FITTING and self.trainer.attempt.checkpoint
         for saver in self._unplaced if is_own else ():
             if (folder := states.get(saver.state_key, {}).get("dirpath")) and Path(folder).exists():
@@ -89,6 +94,18 @@ class Restorer(_CheckpointConnector):
         super().restore_optimizers()
         for optimizer, state in zip(trainer.optimizers, saved, strict=True):
             rank_state.keep_dtypes(optimizer, state)
+
+    def _undo_dropped_averaging(self) -> None:
+        """`WeightAveraging` saves its average as the weights, and only it would swap them back."""
+        checkpoint, callbacks = self._loaded_checkpoint, self.trainer.callbacks  # type: ignore[attr-defined]
+        is_fitting = self.trainer.state.fn == TrainerFn.FITTING and self.trainer.attempt.checkpoint
+        is_dropped = not any(isinstance(each, WeightAveraging) for each in callbacks)
+        if (
+            is_fitting
+            and is_dropped
+            and {"current_model_state", "averaging_state"} <= {*checkpoint}
+        ):
+            checkpoint["state_dict"] = checkpoint["current_model_state"]
 
     def _mention_other_settings(self, saved: dict[str, Any]) -> None:
         now = self.trainer.lightning_module.hparams

@@ -44,6 +44,7 @@ class Attempt:
     world_size: int = 1
     hardware: str = ""  # such as "2 x cpu (fsdp) | 32-true"
     parameters: int | None = None  # a config does not say how many a user's own network has
+    first_weights: str = ""  # the checkpoint that `init_from` stood for, if it began with one
     start_step: int = 0
     step: int = 0
     step_ended: float = 0.0

@@ -98,6 +98,8 @@ def check_step(parent: Parent, config: Config) -> None:
     rows = [row for row in metrics.read_rows(parent.run.metrics) if int(row["step"]) <= step]
     if rows and limits.max_epochs and limits.max_epochs <= int(rows[-1]["epoch"]):
         raise InputError(f"trainer.max_epochs={limits.max_epochs} ends before branch.step={step}.")
+    if min(saved_steps(parent.run.checkpoints), default=step + 1) > step:
+        require_first_weights(parent.stages[0])
     ends, is_early = step == limits.max_steps, False
     with suppress(OSError, ValueError, KeyError):
         progress = saved_steps(parent.run.checkpoints)[step].progress()
@@ -111,6 +113,16 @@ def check_step(parent: Parent, config: Config) -> None:
         raise InputError(
             f"The branch would end at step {step}, with no step of its own. "
             + ("A callback stopped the run there: take an earlier step." if is_early else remedy)
+        )
+
+
+def require_first_weights(stage: Stage) -> None:
+    """For a replay from the start."""
+    path = Path(stage.first_weights or stage.config.init_from or "")
+    if path.is_absolute() and not path.exists():
+        raise InputError(
+            f"With no checkpoint to start from, the replay needs the weights that the run began "
+            f"with, and {path} is gone. Branch at or after a step that the run has saved."
         )
 
 

@@ -25,6 +25,7 @@ class Stage:
     config: Config
     last_step: int | None = None  # None: to the run's end
     pin: dict[str, Any] | None = None  # the corpus, if a checkpoint has recorded it
+    first_weights: str = ""  # the checkpoint that `init_from` stood for, if that is known
 
     def reaches(self, step: int) -> bool:
         return self.last_step is None or step <= self.last_step
@@ -88,7 +89,11 @@ def stages_of(run: Run, config: Config) -> list[Stage]:
     for last_step, max_steps in _extensions(run, config):
         shorter = replace(config, trainer=replace(config.trainer, max_steps=max_steps))
         stages.append(Stage(shorter, last_step, own.pin))
-    return [*stages, own]
+    stages.append(own)
+    for attempt in run.history.read():
+        if attempt.first_weights:
+            stages[0] = replace(stages[0], first_weights=attempt.first_weights)
+    return stages
 
 
 def furthest_step(run: Run) -> int:

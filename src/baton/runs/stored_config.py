@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 import shutil
 from contextlib import suppress
@@ -139,14 +140,18 @@ def check_run(config: Config) -> identity.Changes:
     changed = identity.changes_to_run(stored, config)
     if not identity.only_lengthens(changed):
         resume = resume_command(replace(stored, run_dir=config.run_dir))
-        offer = branch_offer(run, stored, overrides_between(stored, config))
-        if problem := obstacle(stored, config):
+        is_behind = (config.trainer.max_steps or math.inf) <= furthest_step(run)
+        is_shortened = is_behind and "trainer.max_steps" in changed
+        offer = "" if is_shortened else branch_offer(run, stored, overrides_between(stored, config))
+        if replace(config.branch, parent=None) != replace(stored.branch, parent=None):
+            offer = ""  # the command is a branch already
+        elif problem := obstacle(stored, config):
             is_same_model = not any(re.match(r"model\.|datamodule\.tok", key) for key in changed)
             offer = other_offers(run, stored, is_same_model) + f"\n{problem}"
         raise InputError(
             f"{run} holds a run with other settings ({identity.describe(changed)}).\n"
             f"  To continue it as it was:    {resume}\n"
-            f"  To start a new run:          give another run_dir=\n{offer}"
+            f"  To start a new run:          give another run_dir=\n{offer}".rstrip()
         )
     return changed
 
@@ -167,7 +172,9 @@ def branch_offer(
     with suppress(OSError, ValueError, KeyError):
         done = saved_steps(run.checkpoints)[step].progress()
         is_open = words.keys() & {"branch.cooldown", *identity.LENGTH_KEYS}
-        if done.at_end(limits.max_steps, limits.max_epochs) and not is_open:  # it needs more steps
+        if done.stopped_early:  # as a branch from that step would be
+            words["branch.step"] = f"branch.step={step - 1}"
+        elif done.at_end(limits.max_steps, limits.max_epochs) and not is_open:  # it needs steps
             longer = zip(identity.LENGTH_KEYS, (limits.max_steps, limits.max_epochs), strict=True)
             words |= {key: f"{key}={2 * limit}" for key, limit in longer if limit}
     return f"  {purpose:29}baton branch {run} {' '.join(words.values())}"

@@ -126,6 +126,7 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
         **arguments,
     )
     trainer.first_columns, trainer.pause_after = COLUMNS, startup.last_step
+    trainer.restorer.is_inherited = bool(startup.earlier or startup.last_step)
     return Training(trainer, module, data, reporter)
 
 

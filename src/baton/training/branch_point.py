@@ -81,10 +81,12 @@ def _retune(
     reached = []
     for group, was, now in zip(groups, before.param_groups, after.param_groups, strict=False):
         changed = {k: v for k, v in now.items() if k != "params" and v != was.get(k)}
-        if "lr" in changed or (old.scheduler != new.scheduler and not cools):
-            group["initial_lr"] = now["lr"]
+        scale, peak = now["lr"] / was["lr"] if was["lr"] else 1, group.get("initial_lr", was["lr"])
+        # In a cooldown the peak is the rate at which that began. Format 1 gives the new one.
+        is_reset = peak in (was["lr"], now["lr"]) or (old.scheduler != new.scheduler and not cools)
+        group["initial_lr"] = now["lr"] if is_reset else peak * scale
         if old.scheduler.node:
-            reached.append(group["lr"] * (now["lr"] / was["lr"] if was["lr"] else 1))
+            reached.append(group["lr"] * scale)
         else:
             reached.append(
                 group["initial_lr"] * lr_factor(old.scheduler, step, old.trainer.max_steps)

@@ -22,7 +22,7 @@ from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
 from baton.training import messages
 from baton.training.long_work import on_some_ranks
-from baton.training.stages import say_what_follows, start_stage
+from baton.training.stages import first_weights, say_what_follows, start_stage
 from baton.training.startup import Startup, changed_callbacks, open_run, verified_source
 
 
@@ -73,7 +73,9 @@ def _train(config: Config, attempt: RunAttempt) -> None:
 def _train_stage(config: Config, attempt: RunAttempt, is_first: bool) -> tuple[str, bool]:
     """Returns the last sample of text, and whether the stage was a replay."""
     ranks = attempt.ranks
-    source = None if attempt.checkpoint else verified_source(config, ranks.checkers)
+    source = None if attempt.checkpoint else verified_source(first_weights(config), ranks.checkers)
+    if source and attempt.record:
+        attempt.record.first_weights = str(source.path)
 
     def start_up(pulse: Callable[[], None]) -> Startup:
         startup = start_stage(config, attempt.checkpoint, pulse, source)

@@ -91,7 +91,7 @@ def reading_before(
             f"{run} has its own datamodule, {config.datamodule.node['_target_']}, whose batches "
             "Baton cannot make again without training."
         )
-    stages = lineage.stages_of(run, config)
+    stages = relocated(lineage.stages_of(run, config))
     reading = _stored_reading(run, stages, step)
     first = next(number for number, stage in enumerate(stages) if stage.reaches(reading.step))
     for stage, following in zip(stages[first:], stages[first + 1 :], strict=False):
@@ -100,6 +100,18 @@ def reading_before(
         reading = reading.after((stage.last_step or 0) - reading.step)
         reading = reading.entering(following, preparing)
     return reading.after(step - 1 - reading.step)
+
+
+def relocated(stages: list[Stage], pulse: Pulse = lambda: None) -> list[Stage]:
+    """The earlier ones' files may have moved to where the last one reads."""
+
+    def found(stage: Stage) -> Stage:
+        data = handover.relocated(
+            stage.config.datamodule, stage.pin, stages[-1].config.datamodule, pulse
+        )
+        return replace(stage, config=replace(stage.config, datamodule=data))
+
+    return [*map(found, stages)]
 
 
 def _stored_reading(run: Run, stages: list[Stage], before: int) -> Reading:

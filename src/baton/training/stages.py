@@ -10,11 +10,11 @@ from baton.config.branching import KEYS_OF_A_COOLDOWN, differences
 from baton.config.schema import Config
 from baton.data import handover
 from baton.runs import lineage
-from baton.runs.branch_start import logged_by_parent
+from baton.runs.branch_start import logged_by_parent, require_first_weights
 from baton.runs.checkpoints import Checkpoint, Progress
 from baton.runs.directory import Run
 from baton.runs.lineage import Stage
-from baton.training.retracing import Pulse, Reading, reading_before
+from baton.training.retracing import Pulse, Reading, reading_before, relocated
 from baton.training.startup import Startup, pin_inputs
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def start_stage(
     config: Config, checkpoint: Checkpoint | None, pulse: Pulse, verified: Checkpoint | None
 ) -> Startup:
     """For the steps that follow `checkpoint`, which may be an ancestor's."""
-    ended, ahead = _divided(config, checkpoint)
+    ended, ahead = _divided(config, checkpoint, pulse)
     stage = ahead[0]
     if not (ended and checkpoint):
         startup = pin_inputs(stage.config, checkpoint, False, pulse, verified, stage.pin)
@@ -62,16 +62,26 @@ def to_prepare(config: Config, checkpoint: Checkpoint | None) -> Iterator[Startu
             step = stage.last_step or step
 
 
+def first_weights(config: Config) -> str | None:
+    """What `init_from` is to mean. For a replay that is the very checkpoint that it once did."""
+    stages = lineage.inherited(Run.of(config), config) if config.init_from else []
+    if stages:
+        require_first_weights(stages[0])
+    return (stages and stages[0].first_weights) or config.init_from
+
+
 def has_stages_ahead(config: Config, checkpoint: Checkpoint | None) -> bool:
     step = config.branch.step
     return step is not None and (not checkpoint or checkpoint.progress().step <= step)
 
 
-def _divided(config: Config, checkpoint: Checkpoint | None) -> tuple[list[Stage], list[Stage]]:
+def _divided(
+    config: Config, checkpoint: Checkpoint | None, pulse: Pulse = lambda: None
+) -> tuple[list[Stage], list[Stage]]:
     """The stages that end just where the run stands, and those with steps to come."""
     if not has_stages_ahead(config, checkpoint):
         return [], [Stage(config)]
-    stages = [*lineage.inherited(Run.of(config), config), Stage(config)]
+    stages = relocated([*lineage.inherited(Run.of(config), config), Stage(config)], pulse)
     progress = checkpoint.progress() if checkpoint else Progress()
     is_closed = progress.logged_step == progress.step
     ended = [stage for stage in stages if is_closed and stage.last_step == progress.step]

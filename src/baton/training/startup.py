@@ -65,9 +65,8 @@ class Startup:
         return with_template(tokenizer) if data.has_chat else tokenizer
 
 
-def verified_source(config: Config, checkers: Checkers) -> Checkpoint | None:
+def verified_source(path: str | None, checkers: Checkers) -> Checkpoint | None:
     """The checkpoint that `init_from` names, if it names one, with its weights checked."""
-    path = config.init_from
     return find_checkpoint(Path(path).expanduser(), checkers) if path else None
 
 
@@ -122,10 +121,10 @@ def _order_so_far(config: Config) -> int | None:
 def _require_its_files(config: Config) -> None:
     for name, place in identity.movable_paths(config).items():
         if name != "datamodule.tokenizer" and not (Path(place).exists() or glob.has_magic(place)):
-            raise InputError(
-                f"No files matched {name}={place}. If they have moved: "
-                + stored_config.resume_command(config, f"{name}=NEW_PLACE")
-            )
+            advice = stored_config.resume_command(config, f"{name}=NEW_PLACE")
+            if Run.of(config).origin():  # which may have been begun just now, and will not stay
+                advice = f"add {name}=NEW_PLACE to the command."
+            raise InputError(f"No files matched {name}={place}. If they have moved: {advice}")
 
 
 def with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
