@@ -1,5 +1,7 @@
+import json
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -61,3 +63,36 @@ def test_the_walkthrough_at_a_tiny_size(stoppable, workdir, monkeypatch):
     assert codes == [0, 130, 0, 0, 0, 0]
     assert column("logs/quickstart/default", "step") == ["1", "2", "3", "4"]
     assert Path("my-model/model.safetensors").exists()
+
+
+def test_the_three_studies_at_a_tiny_size(baton, workdir):
+    """Each number of steps is divided by 50."""
+    page = (ROOT / "docs/studies.md").read_text()
+    tiny = ["datamodule.seq_len=16", "datamodule.val_tokens=256", "trainer.sample_tokens=0"]
+    printed = []
+    for command in re.findall(r"^\$ (.*)", page, re.MULTILINE):
+        command = re.sub(
+            r"(?:(?<=max_steps=)|(?<=n_steps=)|(?<=step[= ]))\d{3}[\d,]*",
+            lambda found: ",".join(str(int(n) // 50) for n in found[0].split(",")),
+            command,
+        )
+        program, *argv = shlex.split(command)
+        if program != "baton":
+            printed.append(subprocess.check_output(command, shell=True, text=True))
+            continue
+        if "experiment=" in command:
+            argv += [*tiny, *["trainer.max_steps=4"] * ("max_steps" not in command)]
+        result = baton(*argv)
+        assert result.code == 0, result.err
+        printed.append(result.out)
+
+    def groups(folder):
+        return json.loads(baton("compare", folder, "--json").out)
+
+    assert [group["averaged"] for group in groups("logs/quickstart")] == [3, 3]
+    assert sorted(group["tokens"] // 256 for group in groups("logs/long")) == [6, 12, 20, 24]
+    assert Path("ablation.pdf").exists() and Path("cooldowns.png").exists()
+    digests, skipped = (column(run, "batch_digest") for run in sorted(Path("logs/spike").iterdir()))
+    assert skipped[:8] == digests[:6] + digests[8:]
+    highest = max(column("logs/spike/base", "train/loss"), key=float)
+    assert highest in printed[-4].split()[0] and f"{digests[5]} (as in metrics.csv)" in printed[-3]
