@@ -1,6 +1,7 @@
 """Giving a new branch all that it needs of its parent, which is only read."""
 
 import json
+import logging
 import os
 import shutil
 import time
@@ -18,6 +19,8 @@ from baton.runs.checkpoints import Checkpoint, saved_steps
 from baton.runs.directory import Run
 from baton.runs.lineage import Lineage, Stage
 from baton.runs.stored_config import config_of_run, store_config
+
+log = logging.getLogger(__name__)
 
 # For each step that is to be replayed, the digest and the loss that the parent logged.
 _TO_REPLAY = "replay.json"
@@ -127,9 +130,11 @@ def require_first_weights(stage: Stage) -> None:
 
 
 def logged_by_parent(run: Run) -> dict[int, list[str]]:
-    with suppress(FileNotFoundError):
+    try:
         return {int(k): v for k, v in json.loads((run.path / _TO_REPLAY).read_bytes()).items()}
-    return {}
+    except (OSError, ValueError, AttributeError):
+        log.warning("%s/%s is missing or damaged, so the replay is not checked.", run, _TO_REPLAY)
+        return {}
 
 
 def _take_over(parent: Run, run: Run, step: int, checkers: Checkers) -> None:
