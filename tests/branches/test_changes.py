@@ -3,13 +3,18 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from baton.config.schema import DataConfig
+from baton.data.blocks import BEGINS
+from baton.data.handover import carry_over
+from baton.data.packing import pack_carry, unpack_carry
 from tests.branches.watchers import SEQUENCES, sequences, texts
 from tests.data.chats import chat_run
 from tests.hub_stand_in import HubStandIn
-from tests.support import assert_same_run, column, mixed_run, weights
+from tests.support import assert_same_run, column, mixed_run, saved, weights
 from tests.tasks.examples import parquet
 
 M, CONSTANT = "tests.own_code.mine", "scheduler=constant"
@@ -135,6 +140,26 @@ def test_masks_go_on_or_off_over_the_same_sequences(parent, branch, before):
     made = branch(run, 8, f"datamodule.mask_documents={not before}")
     assert column(made, "batch_digest") == column(run, "batch_digest")
     assert column(made, "train/loss")[8] != column(run, "train/loss")[8]
+
+
+def test_a_documents_mark_does_not_become_part_of_an_id_when_masks_go_off():
+    masked, pin = DataConfig(mask_documents=True), {"version": 2, "local": {}}
+    place = {"epoch": 0, "carry": pack_carry(np.array([70_000, 5 | BEGINS]))}
+    moved = carry_over(masked, pin, DataConfig(), pin, place, step=3)
+    assert unpack_carry(moved["carry"]).tolist() == [70_000, 5]
+
+
+def test_scoring_less_leaves_the_held_out_text_held_out(parent, branch):
+    made = branch(run := parent(), 8, "datamodule.val_tokens=8", "datamodule.test_split=null")
+    assert column(made, "batch_digest") == column(run, "batch_digest")
+
+
+def test_the_best_loss_begins_anew_on_other_validation_text(parent, branch):
+    other = f"datamodule.path={write_lines('other.jsonl', 'z')}"
+    keeping = ["checkpoint.keep_best=true", "checkpoint.keep_last=1", "optimizer.lr=0"]
+    made = branch(run := parent(), 16, other, *keeping, "trainer.max_steps=21")
+    assert float(column(made, "val/loss")[19]) > float(column(run, "val/loss")[15])
+    assert saved(made) == [20, 21]
 
 
 def test_a_longer_context_begins_with_the_next_window(parent, branch):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.branches.watchers import SEQUENCES
 from tests.support import (
     ROOT,
     RUN_PY,
@@ -42,6 +43,10 @@ def test_with_no_overrides_it_repeats_its_parent(parent, branch, step, replayed)
     assert_same_run(branch(run, step), run)
     assert contents(run) == before and "warning" not in branch.said.lower()
     assert f"Replaying steps {replayed}" in branch.said if replayed else "Replay" not in branch.said
+
+
+def test_the_end_of_a_replay_is_not_the_end_of_training(parent, branch):
+    assert [file.name for file in branch(parent(SEQUENCES), 10).glob("ended_*")] == ["ended_16"]
 
 
 def test_a_checkpoint_is_shared_by_hard_link_or_else_copied(parent, branch, monkeypatch):

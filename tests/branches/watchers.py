@@ -11,6 +11,9 @@ class Sequences(Callback):
         file = Path(trainer.default_root_dir, f"rows_{trainer.progress.step}.json")
         file.write_text(json.dumps(batch.tokens.tolist()))
 
+    def on_train_end(self, trainer, module):
+        Path(trainer.default_root_dir, f"ended_{trainer.progress.step}").touch()
+
 
 class Retune(Callback):
     """Changes a live optimizer after a step, as a branch should from that step on."""
