@@ -27,15 +27,14 @@ from baton.launch.train import train
 from baton.resilience.layout import layout_from_launcher
 from baton.resilience.other_job import refuse_if_taken
 from baton.runs import lock
-from baton.runs.branch_start import refuse_a_checkpoint
+from baton.runs.branch_offers import branch_offer, other_offers
 from baton.runs.checkpoint_store import Keep, publish
 from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
+from baton.runs.parent import refuse_a_checkpoint
 from baton.runs.stored_config import (
-    branch_offer,
     check_run,
     config_of_run,
-    other_offers,
     resume_command,
     store_config,
 )

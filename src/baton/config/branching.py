@@ -1,15 +1,11 @@
 """What a branch's config may change of its parent's, and what follows from the changes."""
 
-import json
 import re
-import shlex
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from baton.config import identity
-from baton.config.parse import to_dict
 from baton.config.schema import Config, Phase, SchedulerConfig
 from baton.errors import InputError
 
@@ -123,35 +119,3 @@ def moved(node: Any, old: str, new: str) -> Any:
     if isinstance(node, str) and Path(node).is_relative_to(old):
         return new + node.removeprefix(old)
     return node
-
-
-def overrides_between(old: Config, new: Config) -> list[str]:
-    """What a user would type, in a shell, to make the result of `old` that of `new`."""
-    changed = differences(old, new)
-
-    def compare(before: dict[str, Any], after: dict[str, Any], prefix: str) -> Iterator[str]:
-        for key in before | after:
-            name = prefix + key
-            if not any(f"{each}.".startswith(f"{name}.") for each in changed):
-                continue
-            if key not in after:
-                yield f"~{name}"
-            elif isinstance(after[key], dict) and after[key]:
-                yield from compare(before.get(key) or {}, after[key], f"{name}.")
-            else:
-                yield f"{'' if key in before else '++'}{name}={_in_hydras_words(after[key])}"
-
-    words = [*compare(to_dict(old), to_dict(new), "")]
-    if "~scheduler._target_" in words:
-        kept = (word.lstrip("+") for word in words if not word.startswith("~scheduler."))
-        words = [f"scheduler={new.scheduler.name}", *kept]
-    return [*map(shlex.quote, words)]
-
-
-def _in_hydras_words(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{k}:{_in_hydras_words(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_in_hydras_words, value)) + "]"
-    is_plain = isinstance(value, str) and re.fullmatch(r"[A-Za-z_/][\w./-]*", value, re.ASCII)
-    return str(value) if is_plain else json.dumps(value, ensure_ascii=False)

@@ -20,9 +20,9 @@ from baton.data.corpus import NEWEST_ORDER
 from baton.errors import InputError
 from baton.launch import stored
 from baton.runs import lineage, places
-from baton.runs.branch_start import Parent, check_step, refuse_a_checkpoint
 from baton.runs.directory import Run
 from baton.runs.lineage import Lineage, Stage
+from baton.runs.parent import Parent, check_step, refuse_a_checkpoint
 from baton.runs.stored_config import stored_config
 
 log = logging.getLogger(__name__)

@@ -2,8 +2,6 @@
 
 import json
 import logging
-import math
-import re
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -11,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from baton.config import identity
-from baton.config.branching import obstacle, overrides_between
 from baton.config.parse import DamagedConfig, read_config, to_yaml
 from baton.config.schema import Config
 from baton.errors import InputError
 from baton.runs.atomic import keep_damaged, write_text
+from baton.runs.branch_offers import offer_for
 from baton.runs.checkpoints import Checkpoint, saved_steps
 from baton.runs.directory import Run
-from baton.runs.lineage import furthest_step
 
 log = logging.getLogger(__name__)
 
@@ -140,44 +137,13 @@ def check_run(config: Config) -> identity.Changes:
     changed = identity.changes_to_run(stored, config)
     if not identity.only_lengthens(changed):
         resume = resume_command(replace(stored, run_dir=config.run_dir))
-        is_behind = (config.trainer.max_steps or math.inf) <= furthest_step(run)
-        is_shortened = is_behind and "trainer.max_steps" in changed
-        offer = "" if is_shortened else branch_offer(run, stored, overrides_between(stored, config))
-        if replace(config.branch, parent=None) != replace(stored.branch, parent=None):
-            offer = ""  # the command is a branch already
-        elif problem := obstacle(stored, config):
-            is_same_model = not any(re.match(r"model\.|datamodule\.tok", key) for key in changed)
-            offer = other_offers(run, stored, is_same_model) + f"\n{problem}"
         raise InputError(
             f"{run} holds a run with other settings ({identity.describe(changed)}).\n"
             f"  To continue it as it was:    {resume}\n"
-            f"  To start a new run:          give another run_dir=\n{offer}".rstrip()
+            "  To start a new run:          give another run_dir=\n"
+            f"{offer_for(run, stored, config)}".rstrip()
         )
     return changed
-
-
-def other_offers(run: Run, stored: Config, is_same_model: bool) -> str:
-    """For a change that no branch can make."""
-    weights = f"  To start from its weights:   give another run_dir= and init_from={run}\n"
-    branch = branch_offer(run, stored, ["KEY=VALUE"], "To change its rate or data:")
-    return weights * is_same_model + branch
-
-
-def branch_offer(
-    run: Run, stored: Config, overrides: list[str], purpose: str = "To go on with the changes:"
-) -> str:
-    step, limits = max(1, furthest_step(run)), stored.trainer
-    step = min(step, max(saved_steps(run.checkpoints), default=step))  # which needs no replay
-    words = {word.split("=")[0]: word for word in (f"branch.step={step}", *overrides)}
-    with suppress(OSError, ValueError, KeyError):
-        done = saved_steps(run.checkpoints)[step].progress()
-        is_open = words.keys() & {"branch.cooldown", *identity.LENGTH_KEYS}
-        if done.stopped_early:  # as a branch from that step would be
-            words["branch.step"] = f"branch.step={step - 1}"
-        elif done.at_end(limits.max_steps, limits.max_epochs) and not is_open:  # it needs steps
-            longer = zip(identity.LENGTH_KEYS, (limits.max_steps, limits.max_epochs), strict=True)
-            words |= {key: f"{key}={2 * limit}" for key, limit in longer if limit}
-    return f"  {purpose:29}baton branch {run} {' '.join(words.values())}"
 
 
 def mention_shorter_twins(config: Config) -> None:

@@ -10,10 +10,11 @@ from baton.config.branching import KEYS_OF_A_COOLDOWN, differences
 from baton.config.schema import Config
 from baton.data import handover
 from baton.runs import lineage
-from baton.runs.branch_start import logged_by_parent, require_first_weights
+from baton.runs.branch_start import logged_by_parent
 from baton.runs.checkpoints import Checkpoint, Progress
 from baton.runs.directory import Run
 from baton.runs.lineage import Stage
+from baton.runs.parent import require_first_weights
 from baton.training.retracing import Pulse, Reading, reading_before, relocated
 from baton.training.startup import Startup, pin_inputs
 
