@@ -1,10 +1,10 @@
 """Start a new run from any step of another, with its weights, optimizer and place in the data.
 
 baton branch RUN branch.step=N [OVERRIDES...]
-baton branch logs/hf_wikitext/default branch.step=4000 branch.cooldown=0.2
-baton branch logs/hf_wikitext/default branch.step=1200 branch.skip_batches=10
-baton branch logs/hf_wikitext/default branch.step=4000 optimizer.lr=1e-4 datamodule.batch_size=64
-baton branch logs/hf_wikitext/default branch.step=2000,4000 -m hydra/launcher=submitit_slurm
+baton branch logs/hf_wikitext/default branch.step=400 branch.cooldown=0.2
+baton branch logs/hf_wikitext/default branch.step=120 branch.skip_batches=10
+baton branch logs/hf_wikitext/default branch.step=400 optimizer.lr=1e-4 datamodule.batch_size=64
+baton branch logs/hf_wikitext/default branch.step=200,400 -m hydra/launcher=submitit_slurm
 
 The parent is left as it is. The same command again resumes the branch.
 """
