@@ -83,6 +83,9 @@ class Call:
             moved = (mine.shape, mine.data_ptr()) != (alias.shape, alias.data_ptr())
             if name in self.signature.written and moved:
                 relabel(resize(mine, alias.shape), CPU).copy_(alias)
+        read = [alias for name, _, alias in self.aliases if name not in self.signature.written]
+        written = [alias for name, _, alias in self.aliases if name in self.signature.written]
+        runtime.report("operation", self.signature.name, read, written or result)
         return walk(result, self.to_device)
 
     def convert(self, name, value):
@@ -180,6 +183,7 @@ def copy(target, source, non_blocking=False):
             to.fill_(torch.nan if to.is_floating_point() else 113)
         else:
             to.copy_(values)
+        runtime.report("operation", "copy_", source if source.is_cuda else (), target)
         return target
 
 

@@ -74,6 +74,8 @@ def collective(op, *args, **kwargs):
     with torch._C.DisableTorchFunction():
         result = op(*walk(args, to_host), **kwargs)
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    # A gather's output comes first, and its input second.
+    runtime.report("collective", op.overloadpacket.__name__.strip("_"), args[1], args[0])
     return walk(result, lambda x: originals[id(x)][0] if isinstance(x, Tensor) else x)
 
 

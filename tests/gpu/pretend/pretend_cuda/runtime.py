@@ -17,11 +17,18 @@ ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 DRIVER_FITS = int(os.environ.get("PRETEND_DRIVER", "580").split(".")[0]) >= LEAST_DRIVER
 
 copies_in_flight = []  # (target, values) of copies to the host that nobody has waited for
+listeners = []  # each is told of all that the device is asked to do
 _warns_of_waits = False
+
+
+def report(kind, name="", read=(), written=()):
+    for listener in listeners:
+        listener(kind, name, read, written)
 
 
 def wait():
     """The host waits for the device. `set_sync_debug_mode` reports it, as on a real GPU."""
+    report("wait")
     if _warns_of_waits:
         warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
     while copies_in_flight:
