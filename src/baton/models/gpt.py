@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from baton.config.schema import ModelConfig
 from baton.models.init import drawing, linear, part, weight
-from baton.models.linear import is_one_token, project
+from baton.models.linear import is_one_token, project, side_by_side
 from baton.models.loss import Loss, head_loss
 from baton.models.mask import DocumentMask
 from baton.models.norm import RMSNorm
@@ -65,9 +65,10 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rope: Rotation, cache: Cache | None) -> Tensor:
         heads = (*x.shape[:2], -1, self.head_width)  # (B, T, H, E)
-        q = rotate(self.q_norm(self.q(x).view(heads)), rope).transpose(1, 2)  # (B, H, T, E)
-        k = rotate(self.k_norm(self.k(x).view(heads)), rope).transpose(1, 2)
-        v = self.v(x).view(heads).transpose(1, 2)
+        q, k, v = side_by_side(x, self.q, self.k, self.v)
+        q = rotate(self.q_norm(q.view(heads)), rope).transpose(1, 2)  # (B, H, T, E)
+        k = rotate(self.k_norm(k.view(heads)), rope).transpose(1, 2)
+        v = v.contiguous().view(heads).transpose(1, 2)  # as a view, it would keep q and k alive
         if cache is None:
             if q.is_cuda and q.dtype == torch.float32:  # its fused kernel has no grouped queries
                 group = q.shape[1] // k.shape[1]
@@ -87,7 +88,8 @@ class SwiGLU(nn.Module):
         self.out = linear("mlp.out", config.mlp_dim, config.dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.out(F.silu(self.gate(x)) * self.up(x))
+        gate, up = side_by_side(x, self.gate, self.up)
+        output: Tensor = self.out(F.silu(gate) * up)
         return output
 
 

@@ -1,8 +1,11 @@
-"""A linear layer with no bias. For one token, a CPU's matrix library may use a single core."""
+"""Linear layers with no bias: one token's product on all cores, and several layers' as one."""
+
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 _SLABS = 8
 
@@ -30,3 +33,39 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return project(x, self.weight)
+
+
+def side_by_side(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
+    """Each layer's output for `x`. In a graph compiled for a GPU they come from one product.
+
+    There the weights are joined as they are cast. Sampling would pay for that copy at each token,
+    and a CPU has no launches to save.
+    """
+    if not (x.is_cuda and torch.compiler.is_compiling() and all(map(_is_plain, layers))):
+        return tuple(layer(x) for layer in layers)
+    weights = [cast(Linear, layer).weight for layer in layers]
+    # Joined again for the backward pass, or sharded ranks would keep every block's weights whole.
+    joined = checkpoint(_joined, weights, x.dtype, use_reentrant=False)
+    return tuple(F.linear(x, joined).split([len(weight) for weight in weights], dim=-1))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it would run more than its `forward`."""
+    return any(
+        getattr(module, kind) or getattr(nn.modules.module, f"_global{kind}")
+        for kind in (
+            "_forward_pre_hooks",
+            "_forward_hooks",
+            "_backward_pre_hooks",
+            "_backward_hooks",
+        )
+    )
+
+
+def _joined(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat([weight.to(dtype) for weight in weights])
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """A layer that a user has replaced, patched or hooked must really be called."""
+    return type(layer) is Linear and "forward" not in vars(layer) and not has_hooks(layer)

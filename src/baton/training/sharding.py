@@ -47,6 +47,8 @@ class Placement:
             torch.compiler.reset()  # or a sweep's earlier members would count as recompiles
             # Below 1, norms and activations are worked out again in the backward pass, not kept.
             functorch_config.activation_memory_budget = 0.95
+            # Or the first block's graph would also serve for one whose layers have hooks.
+            torch._dynamo.config.skip_nnmodule_hook_guards = False
         bf16, recomputed = settings.precision == "bf16-mixed", settings.activation_checkpointing
         return cls(device, mesh, bf16, bool(settings.compile), recomputed, is_stock)
 
