@@ -42,6 +42,7 @@ class StepBoundary:
             record.step,
         )
         self._saved = self._state() if attempt.checkpoint else None
+        self._is_clear = False  # whether the ranks have agreed that `cross` has nothing to do
         self.record.seconds_starting = time.time() - record.started - spent
 
     @property
@@ -59,6 +60,9 @@ class StepBoundary:
         self._step_began = self._now()
         patience = self._now() + (self.stream.patience_seconds if self.stream else 0)
         self.feed_watchdog()
+        is_clear, self._is_clear = self._is_clear, False
+        if is_clear:
+            return
         while True:
             if self._now() < patience:  # a longer wait is no outage, but a hang
                 self.feed_watchdog()
@@ -67,10 +71,7 @@ class StepBoundary:
                 ready = self.stream.wait(0.25) if self.stream else True
             except BatonError as error:
                 failure = error
-            minutes = self.saver.every_n_minutes or math.inf
-            overdue = self._now() - self._saved_at > 60 * minutes
-            due_here = overdue or self.saver.is_due(self.progress)
-            waiting, failed, is_due = self.agree(not ready, bool(failure), due_here)
+            waiting, failed, is_due = self.agree(not ready, bool(failure), self._is_save_due())
             if failed:
                 self._give_up_on_data(failure)
             if may_save and is_due and self.record.steps_done:
@@ -80,14 +81,23 @@ class StepBoundary:
 
     def agree(self, *flags: bool) -> list[int]:
         """Which of `flags` any rank has set. Raises on all ranks if any has a reason to stop."""
-        late = self.record.steps_done > 0 and self._now() > self._deadline
+        self._is_clear = False
         stop_signal, out_of_time, save_failed, *agreed = self.ranks.all_reduce_max(
-            signals.received(), late, self.writer.failed, *flags
+            *self._reasons_to_stop(), *flags
         )
         if save_failed:
             self.writer.wait()
         if stop_signal or out_of_time:
             raise Interrupted(signal.Signals(stop_signal).name if stop_signal else MAX_TIME)
+        return agreed
+
+    def look_ahead(self, *flags: bool) -> list[int]:
+        """Which of `flags` any rank has set. It acts on nothing, so it may come inside a step.
+
+        The same collective asks whether any rank needs `cross`, which most steps then skip.
+        """
+        needed, *agreed = self.ranks.all_reduce_max(self._may_need_crossing(), *flags)
+        self._is_clear = not needed
         return agreed
 
     def feed_watchdog(self) -> None:
@@ -122,6 +132,25 @@ class StepBoundary:
             seconds = self._now() - began
             setattr(self.record, account, getattr(self.record, account) + seconds)
             self._step_began += seconds
+
+    def _may_need_crossing(self) -> bool:
+        # A lone process crosses for free, and a score that is not yet noted may be a new best.
+        is_scored = self.saver.monitor in (self.progress.pending_metrics or {})
+        if self.ranks.group is None or is_scored or not self.record.steps_done:
+            return True
+        try:
+            is_ready = self.stream.wait(0) if self.stream else True
+        except Exception:  # `cross` meets it again, once the step is closed
+            return True
+        return not is_ready or any(self._reasons_to_stop()) or self._is_save_due()
+
+    def _reasons_to_stop(self) -> tuple[int, bool, bool]:
+        is_late = self.record.steps_done > 0 and self._now() > self._deadline
+        return signals.received(), is_late, self.writer.failed
+
+    def _is_save_due(self) -> bool:
+        minutes = self.saver.every_n_minutes or math.inf
+        return self._now() - self._saved_at > 60 * minutes or self.saver.is_due(self.progress)
 
     def _state(self) -> tuple[int, bool]:
         return self.progress.step, self.progress.pending_metrics is None

@@ -165,7 +165,7 @@ class ResumableLoop(_FitLoop):
     def _agree_on_early_stop(self, flag: bool = False) -> bool:
         """A callback may have set `should_stop` on one rank alone. Returns any rank's `flag`."""
         trainer = self.trainer
-        should_stop, anywhere = self.boundary.ranks.all_reduce_max(trainer.should_stop, flag)
+        should_stop, anywhere = self.boundary.look_ahead(trainer.should_stop, flag)
         trainer.should_stop = bool(should_stop)
         trainer.progress.stopped_early = trainer.should_stop and self._can_stop_early
         return bool(anywhere)

@@ -1,0 +1,26 @@
+"""A step's counts, as `docs/benchmarks.md` gives them."""
+
+from contextlib import chdir
+from functools import cache
+
+import pytest
+
+from benchmarks.step_counts import LAYOUTS, RUN, counts_of
+from tests.gpu.machine import pretend_gpus
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def counts(tmp_path_factory):
+    @cache
+    def of(layout):
+        with chdir(folder := tmp_path_factory.mktemp(layout)):
+            pretend_gpus().baton(*RUN, *LAYOUTS[layout], "run_dir=run")
+        return counts_of(folder / "run")
+
+    return of
+
+
+def test_the_ranks_agree_once_and_wait_for_the_device_once(counts):
+    assert (counts("ddp")["Collectives on gloo"], counts("ddp")["Host waits"]) == (1, 1)
