@@ -24,3 +24,10 @@ def counts(tmp_path_factory):
 
 def test_the_ranks_agree_once_and_wait_for_the_device_once(counts):
     assert (counts("ddp")["Collectives on gloo"], counts("ddp")["Host waits"]) == (1, 1)
+
+
+def test_ddp_only_casts_weights_where_they_are_used(counts):
+    ddp, passes, head_and_last_norm = counts("ddp"), 2, 320 * 32 + 32
+    assert ddp["Bytes of weights copied outside graphs"] == passes * 2 * head_and_last_norm
+    # One for each block, one for the other weights, and one for the loss and the norm.
+    assert {k: v for k, v in ddp.items() if "NCCL" in k} == {"Collectives on NCCL: allreduce": 6}

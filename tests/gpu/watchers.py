@@ -99,7 +99,8 @@ class Surroundings(Callback):
         tensors = [*module.parameters()]
         tensors += [t for state in trainer.optimizers[0].state.values() for t in state.values()]
         mesh = getattr(tensors[0], "device_mesh", None)
-        groups = mesh.get_all_groups() if mesh else []
+        groups = [torch.distributed.group.WORLD] if trainer.world_size > 1 else []
+        groups += mesh.get_all_groups() if mesh else []
         timeouts = {group._get_backend(module.device).options._timeout for group in groups}
         found = {
             "devices": sorted({str(tensor.device) for tensor in tensors}),

@@ -75,12 +75,17 @@ def memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[st
 
 def sample_bytes(config: Config, hardware: Hardware) -> int:
     """The weights that stay gathered during a sample: all, or what there is room for."""
-    if hardware.world_size == 1 or not config.trainer.sample_tokens:
+    if not (_gathers(config, hardware) and config.trainer.sample_tokens):
         return 0
     kinds = _step_memory(config, hardware, 1)
     held = sum(size for kind, size in kinds.items() if kind not in _FREED)
     room = max(0, int(_USABLE_SHARE * hardware.memory) - held)
     return min(room, parameters(config.model) * (2 if hardware.bf16 else 4))
+
+
+def _gathers(config: Config, hardware: Hardware) -> bool:
+    """Whether FSDP holds the network, as it does a user's even with shards of one rank."""
+    return hardware.shards > 1 or (hardware.world_size > 1 and not config.model.is_stock)
 
 
 def _step_memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[str, int]:
@@ -99,7 +104,7 @@ def _step_memory(config: Config, hardware: Hardware, micro_batch_size: int) -> d
     logits = min(CHUNK_LOGITS[hardware.device_type], tokens * embedding_size(model) // model.dim)
     if config.model.node:  # it makes all of its logits, which the loss copies
         logits = 3 * tokens * (model.vocab_size or 0)
-    if hardware.world_size > 1:  # the embedding and two blocks, gathered, with their gradients
+    if _gathers(config, hardware):  # the embedding and two blocks, gathered, with their gradients
         gathered = max(0, count - (model.n_layers - 2) * block_matrices(model))
         working = gathered * (2 * width + 4)
     else:

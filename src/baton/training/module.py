@@ -33,6 +33,7 @@ from baton.runs.tensors import local
 from baton.training import classes, sharding
 from baton.training.batches import inputs_and_targets, mean_targets, micro_batches, positions_of
 from baton.training.optimizers import build_optimizer, build_scheduler
+from baton.training.replicas import averaging_gradients
 
 
 class GPTModule(LightningModule):
@@ -59,6 +60,7 @@ class GPTModule(LightningModule):
         self.tokens = self.skipped_in_a_row = 0
         self.last_step: dict[str, Any] = {}  # its metrics
         self._is_built, self._shards = model is not None, 1
+        self._is_replicated, self._is_last_pass = False, True
         self._compile_pending, self._has_checked_ids = False, False
         if model is None and config.model.is_stock:
             with torch.device("meta"):
@@ -92,6 +94,7 @@ class GPTModule(LightningModule):
         device = trainer.strategy.root_device
         placement = sharding.Placement.of(settings, device, *ranks, config.model.is_stock)
         self._shards, self._compile_pending = settings.shards(*ranks), placement.compiled
+        self._is_replicated = trainer.world_size > 1 and placement.mesh is None
         source = None if self.resuming else self.source  # the run's own checkpoint wins
         if config.model.node:
             self.model = placement.network(classes.own_network(config, source, self.stored))
@@ -149,6 +152,7 @@ class GPTModule(LightningModule):
         for number, (tokens, wanted, positions) in enumerate(passes, 1):
             is_last, is_idle = number == len(passes), (number - 1) * (size or 0) >= len(inputs)
             loss = replace(self._loss, masked=is_idle or not is_all_scored)
+            self._is_last_pass = is_last
             if isinstance(self.model, FSDPModule):
                 # Shards are reduced every time, to stay small; replicas need agree only once.
                 self.model.set_requires_all_reduce(is_last)
@@ -161,6 +165,11 @@ class GPTModule(LightningModule):
         self._local_loss += (total + share.detach()) / accumulated
         self.last_step = {"batch_digest": batch.digest} if is_ours else {}
         return total + share
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        is_averaged = self._is_replicated and self._is_last_pass
+        with averaging_gradients(self.model) if is_averaged else nullcontext():
+            super().backward(loss, *args, **kwargs)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if batch_idx % self.trainer.accumulate_grad_batches == 0:

@@ -39,9 +39,11 @@ class Placement:
     def of(
         cls, settings: TrainerConfig, device: torch.device, ranks: int, a_node: int, is_stock: bool
     ) -> "Placement":
-        mesh = None
-        if ranks > 1:
-            mesh = make_mesh(device.type, ranks, settings.shards(ranks, a_node))
+        mesh, shards = None, settings.shards(ranks, a_node)
+        # Replicas of the stock GPT need only `averaging_gradients`. FSDP also copes with a user's
+        # weight whose gradient comes twice in a pass, as under reentrant checkpointing.
+        if ranks > 1 and (shards > 1 or not is_stock):
+            mesh = make_mesh(device.type, ranks, shards)
             set_timeout(mesh, settings.collective_timeout)
         if settings.compile:
             torch.compiler.reset()  # or a sweep's earlier members would count as recompiles
