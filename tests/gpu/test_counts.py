@@ -26,6 +26,10 @@ def test_the_ranks_agree_once_and_wait_for_the_device_once(counts):
     assert (counts("ddp")["Collectives on gloo"], counts("ddp")["Host waits"]) == (1, 1)
 
 
+def test_no_rank_collects_garbage_by_itself(counts):
+    assert counts("ddp")["Garbage collections that Python chose"] == 0
+
+
 def test_ddp_only_casts_weights_where_they_are_used(counts):
     ddp, passes, head_and_last_norm = counts("ddp"), 2, 320 * 32 + 32
     assert ddp["Bytes of weights copied outside graphs"] == passes * 2 * head_and_last_norm

@@ -16,7 +16,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 
 from baton.errors import InputError, Interrupted
-from baton.resilience import exactness, rank_state
+from baton.resilience import exactness, garbage, rank_state
 from baton.resilience.boundary import StepBoundary
 from baton.resilience.feed import Feed
 from baton.resilience.unsaved import UnsavedAttributes
@@ -90,7 +90,8 @@ class ResumableLoop(_FitLoop):
                 self._begin_epoch()
                 self.epoch_loop.reset()
             progress.epoch = trainer.current_epoch
-            took_a_batch = self._take_step()
+            with garbage.collected_after(progress.step, trainer.world_size):
+                took_a_batch = self._take_step()
             progress.global_step = trainer.global_step
             self.boundary.after_step()
             self._close_step(took_a_batch)
