@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from baton.config.schema import TrainerConfig
 from baton.errors import InputError
 from baton.hardware import driver
+from baton.hardware.allocator import expand_segments
 from baton.hardware.layout import visible_gpus
 from baton.resilience.ranks import Ranks
 
@@ -38,6 +39,7 @@ def pick_device(ranks: Ranks, trainer: TrainerConfig) -> "torch.device":
     rank = ranks.layout.rank
     device = torch.device("cuda", seen[rank].index(taken[rank]))
     torch.cuda.set_device(device)
+    expand_segments(torch.cuda.get_device_name(device))
     return device
 
 
