@@ -97,7 +97,7 @@ class _HeadLoss(torch.autograd.Function):
         weight: Tensor,  # (padded V, D)
         targets: Tensor,  # (N,)
         vocab_size: int,
-        score: ChunkLoss,
+        score: Loss,
         differentiate: bool,
     ) -> Tensor:
         size = _chunk_rows(hidden, len(weight))
@@ -108,17 +108,21 @@ class _HeadLoss(torch.autograd.Function):
             hidden_grad = torch.empty_like(hidden)
             weight_grad = torch.zeros_like(weight, dtype=torch.float32)
             ctx.gradients = hidden_grad, weight_grad
+        # It is cheaper to mask D columns than V, and to do so once than for each chunk.
+        scored = (targets != IGNORE)[:, None] if differentiate and score.masked else None
+        kept = hidden if scored is None else hidden * scored
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
-            loss += score(logits, targets[rows], vocab_size, differentiate)
+            loss += score.of_chunk(logits, targets[rows], vocab_size, differentiate)
             if differentiate:
-                scored = (targets[rows] != IGNORE)[:, None]  # cheaper to mask D columns than V
-                torch.mm(logits, weight, out=hidden_grad[rows]).mul_(scored)
+                torch.mm(logits, weight, out=hidden_grad[rows])
                 if logits.dtype == weight_grad.dtype:
-                    weight_grad.addmm_(logits.T, hidden[rows] * scored)
+                    weight_grad.addmm_(logits.T, kept[rows])
                 else:
-                    weight_grad += logits.T @ (hidden[rows] * scored)
+                    weight_grad += logits.T @ kept[rows]
+        if scored is not None:
+            hidden_grad.mul_(scored)
         return loss
 
     @staticmethod
@@ -142,7 +146,7 @@ def head_loss(
     hidden, targets = loss.scored(hidden, targets)
     with torch.autocast(hidden.device.type, enabled=False):
         total: Tensor = _HeadLoss.apply(  # type: ignore[no-untyped-call]
-            hidden, weight, targets, vocab_size, loss.of_chunk, differentiate
+            hidden, weight, targets, vocab_size, loss, differentiate
         )
     return total
 
