@@ -35,3 +35,10 @@ def test_ddp_only_casts_weights_where_they_are_used(counts):
     assert ddp["Bytes of weights copied outside graphs"] == passes * 2 * head_and_last_norm
     # One for each block, one for the other weights, and one for the loss and the norm.
     assert {k: v for k, v in ddp.items() if "NCCL" in k} == {"Collectives on NCCL: allreduce": 6}
+
+
+def test_one_device_launches_one_graph_each_way_for_all_blocks(counts):
+    passes, chunks, blocks = 2, 4, 4
+    assert counts("one")["Graph launches"] == passes * (2 + chunks)
+    assert counts("one")["Matrix products"] == passes * (12 * blocks + 3 * chunks)
+    assert counts("one")["Operations outside graphs"] <= 270

@@ -1,11 +1,14 @@
 """Projections that share a product: the same numbers and memory, and nothing of a user's lost."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn, profiler
 
-from baton.config.schema import ModelConfig, TrainerConfig
+from baton.config.schema import Config, ModelConfig, TrainerConfig
 from baton.models.gpt import GPT, rotation
+from baton.training.module import GPTModule
 from baton.training.sharding import Placement
 
 pytestmark = pytest.mark.gpu
@@ -88,3 +91,19 @@ def check_changed_layers():
 @pytest.mark.parametrize("check", [check_a_stock_block, check_changed_layers])
 def test_a_compiled_block(gpus, check):
     gpus.call(check)
+
+
+def check_one_graph():
+    """A hook on a block may read from the device, and a copy computes with its own weights."""
+    eager, cuda, seen = GPT(CONFIG).cuda(), torch.device("cuda"), []
+    model = Placement.of(TrainerConfig(compile=True), cuda, 1, 1, True).new_gpt(CONFIG, seed=0)
+    twin = copy.deepcopy(GPTModule(Config(), None, model)).model
+    assert_same_gradients(eager, model)
+    model.blocks[1].register_forward_hook(lambda *call: seen.append(call[2].sum().item()))
+    assert_same_gradients(eager, model)
+    assert len(seen) == 1
+    assert_same_gradients(GPT(CONFIG).cuda(), twin)
+
+
+def test_all_blocks_in_one_graph(gpus):
+    gpus.call(check_one_graph)

@@ -147,6 +147,9 @@ class GPT(nn.Module):
         x = F.embedding(tokens, self.embedding)
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
+        return self.through_blocks(x, rope, cache)
+
+    def through_blocks(self, x: Tensor, rope: Rotation, cache: Cache | None) -> Tensor:
         for block in self.blocks:
             x = block(x, rope, cache)
         output: Tensor = self.norm(x)

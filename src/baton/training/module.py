@@ -35,6 +35,8 @@ from baton.training.batches import inputs_and_targets, mean_targets, micro_batch
 from baton.training.optimizers import build_optimizer, build_scheduler
 from baton.training.replicas import averaging_gradients
 
+_COMPILED_METHODS = {"forward", "through_blocks"}
+
 
 class GPTModule(LightningModule):
     """Trains any network from tokens to logits, which is `model`."""
@@ -305,15 +307,16 @@ class GPTModule(LightningModule):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GPTModule":
         """As `WeightAveraging` needs. FSDP refuses to be copied, so the network is made anew."""
+        compiled: list[tuple[str, str]] = []
         if isinstance(self.model, FSDPModule):
             memo[id(self.model)] = classes.twin_of(self.model, self.config, self.stored)
-        else:  # a compiled `forward` is bound to the original
-            for module in self.model.modules():
-                if "forward" in vars(module):
-                    memo[id(module.forward)] = None
+        else:
+            for path, module in self.model.named_modules():
+                compiled += [(path, name) for name in vars(module).keys() & _COMPILED_METHODS]
+        for path, name in compiled:  # each is bound to the original
+            memo[id(getattr(self.model.get_submodule(path), name))] = None
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
-        for module in twin.model.modules():
-            if vars(module).get("forward", True) is None:
-                del module.forward
+        for path, name in compiled:
+            delattr(twin.model.get_submodule(path), name)
         return twin

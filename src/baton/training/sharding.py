@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from baton.config.schema import ModelConfig, TrainerConfig
 from baton.models.gpt import GPT, make_block
 from baton.models.init import drawing, initial_rows, part
+from baton.models.linear import has_hooks
 from baton.models.network import blocks_of
 from baton.models.norm import RMSNorm
 from baton.runs.tensors import local
@@ -34,6 +36,7 @@ class Placement:
     compiled: bool = False
     recomputed: bool = False
     is_stock: bool = True  # a user's code may break the graph, or use a weight on one rank alone
+    one_graph: bool = False  # for all the blocks together
 
     @classmethod
     def of(
@@ -52,7 +55,11 @@ class Placement:
             # Or the first block's graph would also serve for one whose layers have hooks.
             torch._dynamo.config.skip_nnmodule_hook_guards = False
         bf16, recomputed = settings.precision == "bf16-mixed", settings.activation_checkpointing
-        return cls(device, mesh, bf16, bool(settings.compile), recomputed, is_stock)
+        # Several ranks communicate between blocks. And one graph holds all of its gradients at
+        # once, which a run that recomputes may have no room for.
+        compiled, is_alone = bool(settings.compile), ranks == 1 and device.type == "cuda"
+        one_graph = compiled and is_alone and is_stock and not recomputed
+        return cls(device, mesh, bf16, compiled, recomputed, is_stock, one_graph)
 
     def new_gpt(self, config: ModelConfig, seed: int, *, initialised: bool = True) -> GPT:
         """Shard first and allocate second, so that no rank ever holds the whole model."""
@@ -68,6 +75,8 @@ class Placement:
         with torch.device("cpu"), drawing(config, seed, ""):
             model.norm = part("norm", RMSNorm, config, config.n_layers)
         self._shard(model)
+        if self.one_graph:
+            _compile_blocks_together(model)
         unfilled = [name for name, parameter in model.named_parameters() if parameter.is_meta]
         model._apply(  # type: ignore[no-untyped-call]
             lambda t: torch.empty_like(t, device=self.device) if t.is_meta else t.to(self.device)
@@ -124,6 +133,18 @@ class Placement:
         )
         if not self.is_stock and hasattr(sharded, "set_reduce_scatter_unused_params"):
             sharded.set_reduce_scatter_unused_params(True, recurse=False)
+
+
+def _compile_blocks_together(model: GPT) -> None:
+    """A hook on a block or on the last norm may do what no graph can, so then they stay apart."""
+    apart = model.through_blocks
+    together = torch.compile(apart, fullgraph=True, dynamic=False)
+
+    def through_blocks(*arguments: Any) -> Tensor:
+        is_hooked = any(map(has_hooks, (*model.blocks, model.norm)))
+        return (apart if is_hooked else together)(*arguments)
+
+    model.through_blocks = through_blocks  # type: ignore[method-assign, assignment]
 
 
 def make_mesh(device_type: str, world_size: int, shards: int) -> DeviceMesh:
