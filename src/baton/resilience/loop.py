@@ -16,7 +16,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 
 from baton.errors import InputError, Interrupted
-from baton.resilience import exactness, rank_state
+from baton.resilience import exactness, garbage, rank_state
 from baton.resilience.boundary import StepBoundary
 from baton.resilience.feed import Feed
 from baton.resilience.unsaved import UnsavedAttributes
@@ -90,7 +90,8 @@ class ResumableLoop(_FitLoop):
                 self._begin_epoch()
                 self.epoch_loop.reset()
             progress.epoch = trainer.current_epoch
-            took_a_batch = self._take_step()
+            with garbage.collected_after(progress.step, trainer.world_size):
+                took_a_batch = self._take_step()
             progress.global_step = trainer.global_step
             self.boundary.after_step()
             self._close_step(took_a_batch)
@@ -165,7 +166,7 @@ class ResumableLoop(_FitLoop):
     def _agree_on_early_stop(self, flag: bool = False) -> bool:
         """A callback may have set `should_stop` on one rank alone. Returns any rank's `flag`."""
         trainer = self.trainer
-        should_stop, anywhere = self.boundary.ranks.all_reduce_max(trainer.should_stop, flag)
+        should_stop, anywhere = self.boundary.look_ahead(trainer.should_stop, flag)
         trainer.should_stop = bool(should_stop)
         trainer.progress.stopped_early = trainer.should_stop and self._can_stop_early
         return bool(anywhere)

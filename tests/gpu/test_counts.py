@@ -1,0 +1,44 @@
+"""A step's counts, as `docs/benchmarks.md` gives them."""
+
+from contextlib import chdir
+from functools import cache
+
+import pytest
+
+from benchmarks.step_counts import LAYOUTS, RUN, counts_of
+from tests.gpu.machine import pretend_gpus
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def counts(tmp_path_factory):
+    @cache
+    def of(layout):
+        with chdir(folder := tmp_path_factory.mktemp(layout)):
+            pretend_gpus().baton(*RUN, *LAYOUTS[layout], "run_dir=run")
+        return counts_of(folder / "run")
+
+    return of
+
+
+def test_the_ranks_agree_once_and_wait_for_the_device_once(counts):
+    assert (counts("ddp")["Collectives on gloo"], counts("ddp")["Host waits"]) == (1, 1)
+
+
+def test_no_rank_collects_garbage_by_itself(counts):
+    assert counts("ddp")["Garbage collections that Python chose"] == 0
+
+
+def test_ddp_only_casts_weights_where_they_are_used(counts):
+    ddp, passes, head_and_last_norm = counts("ddp"), 2, 320 * 32 + 32
+    assert ddp["Bytes of weights copied outside graphs"] == passes * 2 * head_and_last_norm
+    # One for each block, one for the other weights, and one for the loss and the norm.
+    assert {k: v for k, v in ddp.items() if "NCCL" in k} == {"Collectives on NCCL: allreduce": 6}
+
+
+def test_one_device_launches_one_graph_each_way_for_all_blocks(counts):
+    passes, chunks, blocks = 2, 4, 4
+    assert counts("one")["Graph launches"] == passes * (2 + chunks)
+    assert counts("one")["Matrix products"] == passes * (12 * blocks + 3 * chunks)
+    assert counts("one")["Operations outside graphs"] <= 270
