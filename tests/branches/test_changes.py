@@ -246,14 +246,25 @@ def test_the_hubs_revision_is_the_parents_though_the_dataset_has_changed(
     assert column(made, "batch_digest") == column("parent", "batch_digest")
 
 
-def test_the_loss_and_the_dropout_can_change(parent, branch):
-    plain = weights(run := parent())
-    for number, change in enumerate([Z_LOSS, "model.dropout=0"]):
-        losses = column(made := branch(run, 14, change, to=f"b{number}"), "train/loss")
-        assert [a == b for a, b in zip(losses, column(run, "train/loss"), strict=True)] == [
-            True
-        ] * 14 + [False] * 2
-        assert not torch.equal(weights(made)["norm.weight"], plain["norm.weight"])
+@pytest.mark.parametrize(
+    "change",
+    [Z_LOSS, "model.dropout=0", "trainer.precision=bf16-mixed", "trainer.gradient_clip_val=0.001"],
+)
+def test_the_rest_of_a_step_can_change(parent, branch, change):
+    made = branch(run := parent(), 14, change)
+    ours, theirs = (column(each, "train/loss") for each in (made, run))
+    assert ours[:14] == theirs[:14] and ours[15] != theirs[15]
+    # Clipping acts on the update, and so shows a step later.
+    assert (ours[14] == theirs[14]) == ("clip" in change)
+    assert not torch.equal(weights(made)["norm.weight"], weights(run)["norm.weight"])
+
+
+def test_a_changed_plateau_scheduler_goes_on_from_the_rate_that_was_reached(parent, branch):
+    plateau = "_target_:torch.optim.lr_scheduler.ReduceLROnPlateau,patience:0,threshold:0.5"
+    run = parent(f"+scheduler={{{plateau},factor:0.8}}")
+    reached, made = rates(run)[8], branch(run, 8, "scheduler.factor=0.9")
+    assert reached < rates(run)[0] / 2
+    assert rates(made)[8:12] == pytest.approx([reached * 0.9**n for n in (0, 0, 1, 2)])
 
 
 @pytest.mark.parametrize(
@@ -262,6 +273,7 @@ def test_the_loss_and_the_dropout_can_change(parent, branch):
         (["branch.step=8", "model.dim=64"], "model.dim: 32 -> 64"),
         (["branch.step=8", "model=gpt_1m"], "model="),
         (["branch.step=8", "optimizer=muon"], "optimizer.name: adamw -> muon"),
+        (["branch.step=8", "+loss._target_=tests.branches.watchers.Scaled"], "has buffers"),
         (["branch.step=8", "seed=1"], "seed: 0 -> 1"),
         (["branch.step=8", "datamodule.tokenizer=other"], "datamodule.tokenizer"),
         (["branch.step=8", f"+datamodule={{_target_:{M}.Data}}"], "datamodule"),

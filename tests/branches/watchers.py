@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import torch
 from lightning.pytorch import Callback
 
 
@@ -26,6 +27,17 @@ class Retune(Callback):
             if trainer.progress.step > self.step:
                 decays = {} if number < 2 else {"weight_decay": 0}
                 group.update(self.values | decays)
+
+
+class Scaled(torch.nn.Module):
+    """A loss with a buffer, which a checkpoint would put back."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.tensor(2.0))
+
+    def forward(self, logits, targets):
+        return self.scale * torch.nn.functional.cross_entropy(logits, targets, reduction="none")
 
 
 SEQUENCES = "+callbacks.rows._target_=tests.branches.watchers.Sequences"
