@@ -13,7 +13,7 @@ from baton.hardware.layout import launched_layout
 from baton.launch import partitions, resources
 from baton.resilience import bad_nodes, slurm
 from baton.resilience.layout import Layout
-from baton.resilience.requeue import check_budget
+from baton.resilience.requeue import check_budget, record_unborn
 from baton.runs.attempts import Attempt, History, goodput
 
 LIMITS = RequeueConfig(max_timeouts=4, max_crashes=2, max_stalls=2)
@@ -61,6 +61,29 @@ def test_an_earlier_attempts_crash_blames_no_node_again(tmp_path, since, blamed)
     crash = "srun: error: n2: task 1: Killed\nsrun: Terminating StepId=7.0\n"
     (output := tmp_path / "out").write_text(crash + since)
     assert bad_nodes.culprit(slurm.Job("7", {"StdErr": str(output)}), Attempt(2, 0)) == blamed
+
+
+@pytest.mark.parametrize("other_comes", ["first", "between reading and writing"])
+def test_ranks_that_fail_together_are_charged_one_attempt(tmp_path, monkeypatch, other_comes):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    ours, theirs = History(tmp_path), History(tmp_path)
+    ours.write(Attempt(1, 0, job_id="7", saved_step=4))
+
+    def fail(history):
+        record_unborn(history, "7", 1.0, cause="no meeting")
+
+    def overtaken():
+        found = theirs.read()
+        fail(theirs)
+        return found
+
+    if other_comes == "first":
+        fail(theirs)
+    else:
+        ours.read = overtaken
+    fail(ours)
+    starts = [(a.restart_count, a.cause, a.saved_step) for a in theirs.read()]
+    assert starts == [(0, "killed", 4), (1, "no meeting", 4)]
 
 
 def test_goodput_leaves_out_steps_that_were_redone():

@@ -105,16 +105,26 @@ def reopen_chain(job_id: str) -> bool:
 
 def current_attempt(history: History, job_id: str) -> Attempt | None:
     """The last one since this job was last started."""
+    return _of_this_start(history.read(), job_id)
+
+
+def _of_this_start(attempts: list[Attempt], job_id: str) -> Attempt | None:
     start = job_id, slurm.restart_count()
-    return next((a for a in history.read()[::-1] if (a.job_id, a.restart_count) == start), None)
+    return next((a for a in attempts[::-1] if (a.job_id, a.restart_count) == start), None)
 
 
 def record_unborn(history: History, job_id: str, seconds: float, **outcome: Any) -> Attempt:
-    """Stands for an attempt that ended after `seconds`, before it had begun its own record."""
-    earlier = history.read()[-1:]
-    number = earlier[0].number + 1 if earlier else 1
+    """This start's attempt. If it ended after `seconds` with no record yet, it is given one.
+
+    Ranks may fail together. Each goes by a single reading, so it either finds another's record or
+    takes the same number, and the start counts once.
+    """
+    earlier = history.read()
+    if recorded := _of_this_start(earlier, job_id):
+        return recorded
+    number = earlier[-1].number + 1 if earlier else 1
     attempt = Attempt(number, time.time() - seconds, **slurm.whereabouts(job_id), **outcome)
-    for last in earlier:
+    for last in earlier[-1:]:
         attempt.start_step = attempt.step = attempt.saved_step = last.saved_step
         attempt.max_steps, attempt.val_loss = last.max_steps, last.val_loss
     history.write(attempt)

@@ -60,9 +60,7 @@ def _watch(run: Run, job_id: str, limits: requeue.Limits) -> None:
                 return
     history = run.history
     if job.out_of_time and not is_done(run, history.read()):
-        attempt = requeue.current_attempt(history, job_id)
-        attempt = attempt or requeue.record_unborn(history, job_id, job.seconds_run)
-        requeue.decide(history, attempt, limits)
+        requeue.decide(history, requeue.record_unborn(history, job_id, job.seconds_run), limits)
 
 
 if __name__ == "__main__":
