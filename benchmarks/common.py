@@ -17,9 +17,9 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": SEARCH_PATH}
 GPT_40M = ["experiment=hf_wikitext", "datamodule=python_stdlib", "trainer.sample_tokens=0"]
 
 
-def train(run: Path, *overrides: str) -> None:
+def train(run: Path, *overrides: str, **variables: str) -> None:
     command = [*BATON, *overrides, f"run_dir='{run}'"]
-    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    done = subprocess.run(command, env=ENVIRONMENT | variables, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stderr)
 

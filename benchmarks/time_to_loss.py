@@ -1,124 +1,127 @@
-"""Wall time to the loss of the best-tuned AdamW and cosine baseline, with the Muon recipe.
+"""The tokens and the time that `recipe=fast` needs to reach the loss of Muon and of a tuned AdamW.
 
-    python -m benchmarks.time_to_loss --plot docs/time-to-loss.png \\
-        datamodule=files datamodule.path=wiki.test.raw
+    python -m benchmarks.time_to_loss small
+    python -m benchmarks.time_to_loss quickstart datamodule=files datamodule.path=wiki.test.raw
 
-The baseline's rate is swept on the first seed. A schedule that decays has no meaningful midway
-loss, so the recipe gets whole runs: the shortest of `--shares` whose loss is at least as low on
-every seed. The two take turns. Time is that of the training steps.
+A schedule that decays has no meaningful midway loss, so the recipe gets whole runs of several
+lengths, and the length that would just reach a loss is interpolated. Losses do not depend on the
+machine's load. Times do, so they come from short turns afterwards, one run at a time.
 """
 
 import argparse
+import math
 import statistics
 import tempfile
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks import corpus
 from benchmarks.common import print_table, rows, spread, train
+from benchmarks.runs import QUIET, Runs, length, shape
 
-SHARED = ["experiment=quickstart", "trainer.log_every_n_steps=1", "trainer.sample_tokens=0"]
-BASELINE = ["optimizer=adamw", "scheduler=cosine", "model.qk_norm=false", "model.zero_init=false"]
-
-
-@dataclass
-class Curve:
-    seconds: list[float]  # since the first step began, at each step
-    losses: list[float]
-    val_loss: float
+# Width, layers and steps. The quickstart keeps its own corpus, which it reads as bytes.
+SIZES = {"quickstart": (128, 4, 200), "small": (128, 4, 400), "large": (256, 4, 600)}
+FAST, MUON = ["recipe=fast"], []
+# Of the baselines' steps. Between two neighbours, loss is taken to be linear in log(steps).
+SHARES = (1.25, 1, 0.8, 0.6, 0.45, 0.33, 0.25, 0.18)
+FIRST_SHARE = SHARES.index(0.8)
 
 
-def measure(folder: Path, name: str, steps: int, seed: int, overrides: list[str]) -> Curve:
-    run = folder / f"{name}-{steps}-{seed}"
-    length = [f"trainer.max_steps={steps}", f"trainer.val_check_interval={steps}"]
-    train(run, *SHARED, *overrides, *length, f"seed={seed}")
-    logged, seconds = rows(run), [0.0]
-    for row in logged:
-        seconds.append(seconds[-1] + int(logged[0]["tokens"]) / float(row["tokens_per_s"]))
-    losses = [float(row["train/loss"]) for row in logged]
-    curve = Curve(seconds[1:], losses, float(logged[-1]["val/loss"]))
-    print(
-        f"{name}, seed {seed}: {steps} steps, {seconds[-1]:.1f} s, {curve.val_loss:.4f}", flush=True
-    )
-    return curve
+def tuned_adamw(runs: Runs, steps: int) -> list[str]:
+    """One setting at a time, on the first seed. The rate is searched first and last."""
+    best = {"optimizer": "adamw", "scheduler": "wsd", "scheduler.warmup_steps": steps // 10}
+    best |= {"optimizer.lr": 4e-3, "optimizer.weight_decay": 0.1}
+
+    def overrides(settings: dict) -> list[str]:
+        return [f"{key}={value}" for key, value in settings.items()]
+
+    def improves(key: str, *values: object) -> bool:
+        values = (best[key], *values)
+        losses = runs.losses(
+            [*overrides(best | {key: v}), *length(steps), "seed=0"] for v in values
+        )
+        best[key] = values[losses.index(min(losses))]
+        return best[key] != values[0]
+
+    def search_rate() -> None:
+        while improves("optimizer.lr", best["optimizer.lr"] / 2, best["optimizer.lr"] * 2):
+            pass
+
+    search_rate()
+    improves("scheduler", "cosine", "linear")
+    improves("scheduler.warmup_steps", steps // 40, steps // 4)
+    improves("optimizer.weight_decay", 0.0, 0.5)
+    search_rate()
+    return overrides(best)
 
 
-def plot(pairs: list[tuple[Curve, Curve]], path: str) -> None:
-    from matplotlib import pyplot
+def steps_to_reach(target: float, steps: int, loss_after: Callable[[int], float]) -> float:
+    """Between the two lengths whose losses lie on either side of `target`. Never extrapolated."""
+    lengths = [round(share * steps) for share in SHARES]
+    at = FIRST_SHARE
+    direction = 1 if loss_after(lengths[at]) <= target else -1
+    while 0 <= at + direction < len(lengths):
+        short, long = sorted((lengths[at], lengths[at + direction]))
+        if loss_after(long) <= target < loss_after(short):
+            part = (loss_after(short) - target) / (loss_after(short) - loss_after(long))
+            return short * (long / short) ** part
+        at += direction
+    return math.nan
 
-    _, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    for curves, label, colour in zip(
-        zip(*pairs, strict=True), ("AdamW, cosine", "Muon recipe"), ("C0", "C1"), strict=True
-    ):
-        for curve in curves:
-            axes.plot(curve.seconds, curve.losses, colour, alpha=0.35, linewidth=0.8)
-        ends = [curve.seconds[-1] for curve in curves], [curve.val_loss for curve in curves]
-        axes.plot(*ends, colour + "o", markeredgecolor="black", label=f"{label}: validation loss")
-    target = statistics.mean(baseline.val_loss for baseline, _ in pairs)
-    axes.axhline(target, color="grey", linestyle=":")
-    axes.set(
-        xlabel="Seconds of training",
-        ylabel="Loss (lines: training)",
-        ylim=(target - 0.3, target + 1.5),
-    )
-    axes.legend()
-    pyplot.savefig(path, dpi=110)
+
+def step_seconds(shared: list[str], contenders: dict[str, list[str]], turns: int) -> dict:
+    """For each contender and turn, the median step of a short run."""
+    seconds = {name: [] for name in contenders}
+    for _ in range(turns):
+        for name, overrides in contenders.items():
+            with tempfile.TemporaryDirectory() as scratch:
+                logging = "trainer.log_every_n_steps=1"
+                train(Path(scratch), *QUIET, *shared, *overrides, *length(20), logging)
+                logged = rows(Path(scratch))
+            rate = statistics.median(float(row["tokens_per_s"]) for row in logged[3:])
+            seconds[name].append(int(logged[0]["tokens"]) / rate)
+    return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("overrides", nargs="*", help="the corpus, tokenizer and model")
-    parser.add_argument("--steps", type=int, default=280, help="of the baseline")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3, 8e-3])
-    parser.add_argument(
-        "--shares", type=float, nargs="+", default=[0.25, 0.3, 0.35, 0.4, 0.5, 0.7, 1]
-    )
+    parser.add_argument("size", choices=SIZES)
+    parser.add_argument("overrides", nargs="*", help="such as another corpus")
+    parser.add_argument("--no-adamw", action="store_true", help="spare its sweep")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--plot", help="write a PNG here (needs matplotlib)")
-    parser.add_argument("--keep", help="a folder for the runs; finished ones are not repeated")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(args.keep or scratch)
+    parser.add_argument("--turns", type=int, default=5, help="of the timing; 0 is none")
+    parser.add_argument("--keep", type=Path, default=Path("logs/time_to_loss"), help="the runs")
+    args = parser.parse_intermixed_args()
+    width, layers, steps = SIZES[args.size]
+    data = [] if args.size == "quickstart" else corpus.build(args.keep / "corpus")
+    shared = [*data, *shape(width, layers), *args.overrides]
+    runs, seeds = Runs(args.keep, shared), [f"seed={seed}" for seed in range(args.seeds)]
 
-        @cache
-        def baseline(rate: float, seed: int) -> Curve:
-            tuned = [f"optimizer.lr={rate}", f"scheduler.warmup_steps={args.steps // 10}"]
-            return measure(
-                folder, f"adamw-{rate}", args.steps, seed, [*args.overrides, *BASELINE, *tuned]
-            )
+    def losses(overrides: list[str], steps: int) -> list[float]:
+        return runs.losses([*overrides, *length(steps), seed] for seed in seeds)
 
-        def recipe(steps: int, seed: int) -> Curve:
-            return measure(folder, "muon", steps, seed, args.overrides)
-
-        rate = min(args.rates, key=lambda rate: baseline(rate, 0).val_loss)
-        for share in args.shares:
-            steps, pairs = round(share * args.steps), []
-            for seed in range(args.seeds):
-                pairs.append((baseline(rate, seed), recipe(steps, seed)))
-                if not (reached := pairs[-1][1].val_loss <= pairs[-1][0].val_loss):
-                    break
-            if reached:
-                break
-    print(f"\nThe best rate is {rate:g}. The recipe takes {steps} steps to its {args.steps}.\n")
-    ratios = [slow.seconds[-1] / fast.seconds[-1] for slow, fast in pairs]
-    print_table(
-        ["Seed", "AdamW loss", "Seconds", "Recipe loss", "Seconds", "Reached", "Ratio"],
-        (
-            [
-                seed,
-                f"{slow.val_loss:.3f}",
-                f"{slow.seconds[-1]:.1f}",
-                f"{fast.val_loss:.3f}",
-                f"{fast.seconds[-1]:.1f}",
-                "yes" if fast.val_loss <= slow.val_loss else "no",
-                f"{ratios[seed]:.2f}",
-            ]
-            for seed, (slow, fast) in enumerate(pairs)
-        ),
-    )
-    print(f"Ratio: {spread(ratios)}")
-    if args.plot:
-        plot(pairs, args.plot)
+    first = round(SHARES[FIRST_SHARE] * steps)
+    runs.losses([*c, *length(n), s] for c, n in ((MUON, steps), (FAST, first)) for s in seeds)
+    baselines = {"Muon": MUON} | ({} if args.no_adamw else {"AdamW": tuned_adamw(runs, steps)})
+    gains = {
+        name: [
+            steps / steps_to_reach(target, steps, lambda n, seed=seed: losses(FAST, n)[seed])
+            for seed, target in enumerate(losses(overrides, steps))
+        ]
+        for name, overrides in baselines.items()
+    }
+    seconds = step_seconds(shared, baselines | {"fast": FAST}, args.turns)
+    lines = []
+    for name, overrides in baselines.items():
+        lines.append([name, spread(losses(overrides, steps), ".3f"), spread(gains[name], ".2f")])
+        costs = [ours / theirs for ours, theirs in zip(seconds["fast"], seconds[name], strict=True)]
+        if costs:
+            sooner = statistics.median(gains[name]) / statistics.median(costs)
+            lines[-1] += [spread(costs, ".2f"), f"{sooner:.2f}"]
+    print(f"\nThe recipe after {first} of {steps} steps: {spread(losses(FAST, first), '.3f')}")
+    print("AdamW:", *baselines.get("AdamW", ["not run"]), end="\n\n")
+    timed = ["A step's time, to the baseline's", "Times sooner"] * bool(args.turns)
+    print_table(["Baseline", "Its loss", "Times fewer tokens", *timed], lines)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What a branch's overrides do from step N on, each against a run that was set up that way."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,7 @@ def write_lines(name, letter, count=60):
     return name
 
 
-@pytest.mark.parametrize("optimizer", ["optimizer=adamw", "optimizer=muon"])
+@pytest.mark.parametrize("optimizer", ["optimizer=adamw", "optimizer=muon", "recipe=fast"])
 def test_a_cooldown_is_the_run_that_was_planned_to_end_there(parent, reference, branch, optimizer):
     made = branch(parent(CONSTANT, optimizer), 9, "branch.cooldown=0.33")
     planned = ["scheduler=wsd", "scheduler.decay_fraction=0.25", "trainer.max_steps=12"]
@@ -50,6 +51,12 @@ def test_another_rate_scales_what_is_left_of_a_cooldown(parent, branch):
     cooled = branch(parent(), 10, "branch.cooldown=0.6", to="cooled")
     made = branch(cooled, 12, "optimizer.lr=0.001")
     assert rates(made)[12:] == pytest.approx([rate / 3 for rate in rates(cooled)[12:]])
+
+
+def test_a_recipes_rates_follow_a_new_batch(parent, branch):
+    made = branch(parent(CONSTANT, "recipe=fast"), 10, "datamodule.batch_size=24")
+    before, after = (math.sqrt(tokens / (tokens + 8192)) for tokens in (12 * 32, 24 * 32))
+    assert rates(made)[10:] == pytest.approx([rates(made)[9] * after / before] * 6)
 
 
 def test_the_optimizers_settings_change_and_its_moments_stay(parent, reference, branch):
@@ -274,6 +281,8 @@ def test_a_changed_plateau_scheduler_goes_on_from_the_rate_that_was_reached(pare
         (["branch.step=8", "model=gpt_1m"], "model="),
         (["branch.step=8", "optimizer=muon"], "optimizer.name: adamw -> muon"),
         (["branch.step=8", "+loss._target_=tests.branches.watchers.Scaled"], "has buffers"),
+        (["branch.step=8", "optimizer.head_lr=0.1"], "groups of parameters"),
+        (["branch.step=8", "recipe=fast"], "recipe"),
         (["branch.step=8", "seed=1"], "seed: 0 -> 1"),
         (["branch.step=8", "datamodule.tokenizer=other"], "datamodule.tokenizer"),
         (["branch.step=8", f"+datamodule={{_target_:{M}.Data}}"], "datamodule"),

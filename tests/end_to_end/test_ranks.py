@@ -32,6 +32,8 @@ PORTABLE = (
     "model.dropout=0",
     "trainer.gradient_clip_val=0.01",
     "optimizer=muon",
+    "optimizer.split_heads=true",  # three ranks cut a head in two
+    "optimizer.neuron_norm=true",
     "model.mlp_dim=50",
 )
 

@@ -34,7 +34,7 @@ def epoch_end(run):
     return column(run, "epoch").count("0")
 
 
-@pytest.mark.parametrize("recipe", [(), ("optimizer=muon", "model.qk_norm=true", "scheduler=wsd")])
+@pytest.mark.parametrize("recipe", [(), ("recipe=fast",)])
 def test_stops_at_every_kind_of_step(stoppable, base, reference, workdir, recipe):
     boundary = epoch_end(reference(*recipe))
     stops = [

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 COMPILED = "trainer.compile=null"  # the default, which `experiment=debug` turns off
 NO_DROPOUT = "model.dropout=0"
-RECOMPUTED_MUON = "optimizer=muon model.qk_norm=true trainer.activation_checkpointing=true"
+RECOMPUTED_MUON = "recipe=fast trainer.activation_checkpointing=true"
 # Reading the loss and the gradient norm is the one wait.
 WITHIN_BUDGET = {"waits": ["_measure"], "products": ["c10::BFloat16"]}
 
@@ -70,7 +70,7 @@ def test_kernels_that_are_compiled_anew_give_the_same_bits(gpus, baton):
 @pytest.mark.parametrize(
     ("strategy", "recipe", "resume"),
     [
-        ("fsdp", f"{COMPILED} optimizer=muon", from_a_signal),
+        ("fsdp", f"{COMPILED} recipe=fast", from_a_signal),
         ("hsdp", "optimizer=muon", from_a_background_save),
         ("ddp", f"{COMPILED} {NO_DROPOUT}", from_a_background_save),
     ],

@@ -43,12 +43,19 @@ def obstacle(old: Config, new: Config) -> str | None:
         reason = next((why for keys, why in _REASONS.items() if re.fullmatch(keys, name)), None)
         if name == "model.dropout" and not old.model.node:
             continue
+        if _regroups(name, change) and not new.optimizer.node:
+            reason = "the optimizer's groups of parameters are the parent's"
         if has_own_data and name.startswith("datamodule."):
             reason = "only Baton's datamodule can carry its place in the data over"
         if reason or not _CAN_CHANGE.fullmatch(name):
             what = identity.describe({name: change})
             return f"A branch cannot change {what}, since {reason or 'it sets what a step is'}."
     return None
+
+
+def _regroups(name: str, change: tuple[Any, Any]) -> bool:
+    is_own_rate = name in ("optimizer.embedding_lr", "optimizer.head_lr")
+    return name == "optimizer.split_heads" or (is_own_rate and None in change)
 
 
 def with_cooldown(base: Config, config: Config) -> Config:

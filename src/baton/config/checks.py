@@ -8,7 +8,14 @@ from typing import Any
 
 from baton.config import trainer_arguments
 from baton.config.parse import keys, own_nodes
-from baton.config.schema import Config, CorpusConfig, DataConfig, ModelConfig, TrainerConfig
+from baton.config.schema import (
+    Config,
+    CorpusConfig,
+    DataConfig,
+    ModelConfig,
+    OptimizerConfig,
+    TrainerConfig,
+)
 from baton.errors import InputError
 
 _COMPARISONS = {
@@ -26,8 +33,7 @@ def check(config: Config) -> None:
             _check_range(name, value, declared.metadata)
     _check_model(config.model)
     _check_trainer(config.trainer)
-    if len(config.optimizer.betas) != 2:
-        raise InputError(f"optimizer.betas needs two numbers, not {config.optimizer.betas}.")
+    _check_optimizer(config.optimizer)
     if config.datamodule.mixture and config.trainer.more.get("limit_val_batches"):
         raise InputError(
             "trainer.limit_val_batches would leave out a mixture's later sources. "
@@ -91,6 +97,19 @@ def _check_range(name: str, value: Any, metadata: Any) -> None:
                 and _COMPARISONS[words](number, bound)
             ):
                 raise InputError(f"{name}={value} must be a finite number {words} {bound}.")
+
+
+def _check_optimizer(optimizer: OptimizerConfig) -> None:
+    if len(optimizer.betas) != 2:
+        raise InputError(f"optimizer.betas needs two numbers, not {optimizer.betas}.")
+    for name in ("momentum_warmup_steps", "split_heads", "neuron_norm"):
+        if getattr(optimizer, name) and optimizer.name != "muon":
+            raise InputError(
+                f"optimizer.{name} is Muon's, and the optimizer is {optimizer.name}. Use "
+                "optimizer=muon, or leave out that key, or the recipe that sets it."
+            )
+    if optimizer.base_width and optimizer.head_lr is None:
+        raise InputError("optimizer.base_width scales optimizer.head_lr, which is not set.")
 
 
 def _check_data(data: DataConfig) -> None:

@@ -117,6 +117,8 @@ def _load(
 ) -> DictConfig:
     # A source's keys all exist from its first on, where a single plus would be refused.
     overrides = [f"++{o.lstrip('+')}" if _ADDS_TO_SOURCE.match(o) else o for o in overrides]
+    # Before Baton had this group, a user's own took a plus.
+    overrides = [re.sub(r"^\+recipe=", "recipe=", override) for override in overrides]
     composed = _stock_load(_Loader(stock, overrides), config_name, overrides, *args, **kwargs)
     _take_run_dir(composed)
     return composed

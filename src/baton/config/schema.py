@@ -76,7 +76,11 @@ class ModelConfig:
     norm_eps: float = key(1e-5, "RMSNorm's epsilon.", above=0)
     dropout: float = key(0.0, "Dropout on each block's two outputs.", at_least=0, below=1)
     init_std: float = key(0.02, "Standard deviation of the initial weights.", above=0)
+    init_gain: float | None = key(
+        None, "The blocks' matrices start with this over √`dim` in place of `init_std`.", above=0
+    )
     zero_init: bool = key(False, "Start each block's output projections at zero.")
+    zero_head: bool = key(False, "Start the output head at zero, unless it is tied.")
     block: Any = key(None, "A class in place of the block: its path, or a `_target_` node.")
     attention: Any = key(None, "The same for the attention.")
     mlp: Any = key(None, "The same for the MLP.")
@@ -223,7 +227,22 @@ class OptimizerConfig:
     betas: list[float] = key([0.9, 0.95], "AdamW's two betas.", at_least=0, below=1)
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
     momentum: float = key(0.95, "Muon's momentum.", at_least=0, below=1)
+    momentum_start: float = key(
+        0.7, "The momentum that its warm-up begins at.", at_least=0, below=1
+    )
+    momentum_warmup_steps: int = key(0, "Steps in which Muon's momentum rises.", at_least=0)
+    split_heads: bool = key(False, "With Muon: orthogonalise each head's q and k apart.")
+    neuron_norm: bool = key(False, "With Muon: give every neuron an update of the same size.")
     adamw_lr: float = key(0.01, "With Muon: the rate of embedding, head and norms.", at_least=0)
+    embedding_lr: float | None = key(None, "A rate for the embedding alone.", at_least=0)
+    head_lr: float | None = key(None, "A rate for the head alone, tied or not.", at_least=0)
+    base_width: int | None = key(
+        None, "`head_lr` is for this width, and falls with the root of the model's.", at_least=1
+    )
+    critical_batch_tokens: int = key(
+        0, "Every rate is multiplied by √(B / (B + this)), for B tokens a step.", at_least=0
+    )
+    finetune_factor: float = key(1.0, "With `init_from`, every rate is multiplied by it.", above=0)
     node: dict[str, Any] | None = unlisted()
 
 

@@ -1,6 +1,7 @@
 """From what Hydra composed to a checked `Config` that knows its run directory."""
 
 from dataclasses import fields, replace
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,10 @@ from baton.runs.places import log_dir
 from baton.runs.stored_config import stored_config
 
 # The keys of `model` that leave the shapes and the meaning of pretrained weights alone.
-_FREE_MODEL_KEYS = ("dropout", "init_std", "zero_init", *PARTS, "node", "counted_parameters")
+_FREE_MODEL_KEYS = (
+    *("dropout", "init_std", "init_gain", "zero_init", "zero_head"),
+    *(*PARTS, "node", "counted_parameters"),
+)
 
 
 def resolve(composed: DictConfig, experiments: dict[str, Config] | None = None) -> Config:
@@ -41,7 +45,8 @@ def resolve(composed: DictConfig, experiments: dict[str, Config] | None = None) 
     if config.branch != BranchConfig():
         raise InputError("The `branch` keys are for `baton branch RUN branch.step=N`.")
     changed = identity.changes(_experiment({} if experiments is None else experiments), config)
-    name = Path(log_dir(config.log_dir), folder, identity.run_name(changed))
+    recipe = {key: (None, option) for key, option in _recipe().items()}
+    name = Path(log_dir(config.log_dir), folder, identity.run_name(recipe | changed))
     placed = _placed(composed, config.run_dir or str(name), changed)
     if not config.run_dir and (begun := run_on_same_data(placed)):
         return _placed(composed, str(begun.path), changed)
@@ -83,13 +88,20 @@ def _plain(node: Any) -> Any:
     return node
 
 
+def _recipe() -> dict[str, str]:
+    """One of Baton's names a run. A user's group of that name is spelt out, as any other is."""
+    option = (HydraConfig.get().runtime.choices.get("recipe") or "").removesuffix(".yaml")
+    is_ours = (resources.files("baton.configs") / "recipe" / f"{option}.yaml").is_file()
+    return {"recipe": option} if is_ours and option != "none" else {}
+
+
 def _experiment(known: dict[str, Config]) -> Config:
-    """The chosen one, with no overrides."""
+    """The chosen one and its recipe, with no other overrides."""
     settings = HydraConfig.get()
-    experiment = settings.runtime.choices["experiment"]
     if (choices := repr(settings.runtime.choices)) in known:  # to which its values may refer
         return known[choices]
-    plain = hydra.compose(settings.job.config_name, [f"experiment='{experiment}'"])
+    options = {"experiment": settings.runtime.choices["experiment"]} | _recipe()
+    plain = hydra.compose(settings.job.config_name, [f"{k}='{v}'" for k, v in options.items()])
     for name in OmegaConf.missing_keys(plain):  # `???`: the experiment leaves it to the user
         section, _, leaf = name.rpartition(".")
         parent = OmegaConf.select(plain, section) if section else plain

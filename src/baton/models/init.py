@@ -77,7 +77,9 @@ def initial_rows(
     """Those rows of the named parameter, on the CPU, whichever device is the default."""
     if len(shape) == 1:
         return torch.ones(len(rows), device="cpu")
-    std = config.init_std
+    std = 0.0 if name == "head" and config.zero_head else config.init_std
+    if config.init_gain and name not in ("embedding", "head"):
+        std = config.init_gain / math.sqrt(config.dim)
     if name.endswith(".out.weight"):
         # These add to the residual stream, whose variance should not grow with depth.
         std = 0.0 if config.zero_init else std / math.sqrt(2 * config.n_layers)

@@ -12,7 +12,7 @@ from baton.config.schema import Config
 from baton.data.batches import Batch
 from baton.errors import BatonError, InputError
 from baton.training.module import GPTModule
-from baton.training.optimizers import build_optimizer, build_scheduler, lr_factor
+from baton.training.optimizers import build_optimizer, build_scheduler, lr_factor, with_scaled_rates
 from baton.training.startup import Startup
 
 
@@ -74,10 +74,11 @@ def _retune(
 ) -> None:
     """A loaded optimizer would bring its old rates, and a scheduler its old arguments."""
     cools = bool(new.branch.cooldown) and new.branch != old.branch
-    if not cools and (old.optimizer, old.scheduler) == (new.optimizer, new.scheduler):
+    settings = with_scaled_rates(old), with_scaled_rates(new)
+    if not cools and (settings[0], old.scheduler) == (settings[1], new.scheduler):
         return
     size, groups = new.model.vocab_size or 0, checkpoint["optimizer_states"][0]["param_groups"]
-    before, after = (build_optimizer(module.model, each.optimizer, size) for each in (old, new))
+    before, after = (build_optimizer(module.model, each, size) for each in settings)
     reached = []
     for group, was, now in zip(groups, before.param_groups, after.param_groups, strict=False):
         changed = {k: v for k, v in now.items() if k != "params" and v != was.get(k)}

@@ -32,7 +32,7 @@ from baton.runs.checkpoints import PROGRESS
 from baton.runs.tensors import local
 from baton.training import classes, sharding
 from baton.training.batches import inputs_and_targets, mean_targets, micro_batches, positions_of
-from baton.training.optimizers import build_optimizer, build_scheduler
+from baton.training.optimizers import build_optimizer, build_scheduler, with_scaled_rates
 from baton.training.replicas import averaging_gradients
 
 _COMPILED_METHODS = {"forward", "through_blocks"}
@@ -107,8 +107,8 @@ class GPTModule(LightningModule):
             source.load_into(self.model, sharding.local_rows)
 
     def configure_optimizers(self) -> Any:
-        config = self.config
-        optimizer = build_optimizer(self.model, config.optimizer, config.model.vocab_size or 0)
+        config, settings = self.config, with_scaled_rates(self.config)
+        optimizer = build_optimizer(self.model, settings, config.model.vocab_size or 0)
         scheduler = build_scheduler(optimizer, config.scheduler, config.trainer.max_steps)
         stepping = {"scheduler": scheduler, "interval": "step"}
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -27,19 +28,50 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x.mT if tall else x
 
 
-def _orthogonalise_shards(shards: list[Tensor], rows: int, group: dist.ProcessGroup) -> Tensor:
+def level_neurons(matrices: Tensor) -> Tensor:
+    """Give a tall matrix's rows, or a wide one's columns, one length. Its own norm stays.
+
+    This is NorMuon (Li and others, 2025) without the running average, and so without its state.
+    """
+    along = 2 if matrices.shape[1] >= matrices.shape[2] else 1
+    level = F.normalize(matrices, dim=along)
+    before, after = (each.norm(dim=(1, 2), keepdim=True) for each in (matrices, level))
+    return level.mul_(before / after.clamp_min(1e-7))
+
+
+def _updates(matrices: Tensor, group: dict[str, Any]) -> Tensor:
+    """What a group makes of whole matrices of momentum."""
+    rows, columns = matrices.shape[1:]
+    pieces = matrices.reshape(-1, group.get("head_width", rows), columns)
+    updates = orthogonalise(pieces).reshape(matrices.shape)
+    return level_neurons(updates) if group.get("neuron_norm") else updates
+
+
+def _sharded_updates(
+    shards: list[Tensor], rows: int, group: dict[str, Any], sharers: dist.ProcessGroup
+) -> Tensor:
     """Trade shards so that each rank holds some matrices whole, and trade the results back."""
-    ranks, (own_rows, columns) = group.size(), shards[0].shape
+    ranks, (own_rows, columns) = sharers.size(), shards[0].shape
     each, shard_rows = -(-len(shards) // ranks), -(-rows // ranks)
     outgoing = shards[0].new_zeros(ranks * each, shard_rows, columns)
     outgoing[: len(shards), :own_rows] = torch.stack(shards)
     incoming = torch.empty_like(outgoing)
-    dist.all_to_all_single(incoming, outgoing, group=group)
+    dist.all_to_all_single(incoming, outgoing, group=sharers)
     whole = incoming.unflatten(0, (ranks, each)).transpose(0, 1).flatten(1, 2)
-    whole[:, :rows] = orthogonalise(whole[:, :rows])
+    whole[:, :rows] = _updates(whole[:, :rows], group)
     results = whole.unflatten(1, (ranks, shard_rows)).transpose(0, 1).flatten(0, 1).contiguous()
-    dist.all_to_all_single(outgoing, results, group=group)
+    dist.all_to_all_single(outgoing, results, group=sharers)
     return outgoing[: len(shards), :own_rows]
+
+
+def _next_momentum(group: dict[str, Any]) -> float:
+    """Counts the steps in the group itself, which a checkpoint holds."""
+    group["steps"] = group.get("steps", 0) + 1
+    momentum: float = group["momentum"]
+    start, steps = group.get("momentum_warmup", (momentum, 0))
+    if group["steps"] < steps:
+        momentum -= (1 - group["steps"] / steps) * (momentum - start)
+    return momentum
 
 
 class Muon(torch.optim.AdamW):
@@ -57,7 +89,7 @@ class Muon(torch.optim.AdamW):
         for group in self.param_groups:
             if "momentum" not in group:
                 continue
-            by_shape = defaultdict(list)
+            momentum, by_shape = _next_momentum(group), defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     by_shape[parameter.shape].append(parameter)
@@ -65,11 +97,11 @@ class Muon(torch.optim.AdamW):
                 ranks = alike[0].device_mesh.shape[-1] if isinstance(alike[0], DTensor) else 1
                 count = ranks * max(1, _STACK_NUMBERS // shape.numel())
                 for start in range(0, len(alike), count):
-                    self._update(alike[start : start + count], group)
+                    self._update(alike[start : start + count], group, momentum)
         super().step()
         return loss
 
-    def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+    def _update(self, parameters: list[Tensor], group: dict[str, Any], momentum: float) -> None:
         first = parameters[0]
         rows, columns = first.shape
         # Most processors emulate bf16, many times slower than fp32.
@@ -80,13 +112,15 @@ class Muon(torch.optim.AdamW):
             if "momentum" not in self.state[parameter]:
                 self.state[parameter]["momentum"] = torch.zeros_like(parameter)
             gradient, average = local(parameter.grad), local(self.state[parameter]["momentum"])
-            average.lerp_(gradient, 1 - group["momentum"])
-            directions.append(gradient.lerp_(average, group["momentum"]).to(dtype))  # Nesterov
+            average.lerp_(gradient, 1 - momentum)
+            directions.append(gradient.lerp_(average, momentum).to(dtype))  # Nesterov
             parameter.grad = None  # so that AdamW passes it by
         if isinstance(first, DTensor):
-            updates = _orthogonalise_shards(directions, rows, first.device_mesh.get_group("shard"))
+            updates = _sharded_updates(
+                directions, rows, group, first.device_mesh.get_group("shard")
+            )
         else:
-            updates = orthogonalise(torch.stack(directions))
+            updates = _updates(torch.stack(directions), group)
         rate = group["lr"] * max(1, rows / columns) ** 0.5
         for parameter, update in zip(parameters, updates, strict=True):
             local(parameter).mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)

@@ -1,6 +1,7 @@
 """Optimizers and learning-rate schedules."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -8,32 +9,21 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from baton.config import targets
-from baton.config.schema import OptimizerConfig, SchedulerConfig
-from baton.models.gpt import GPT
+from baton.config.schema import Config, OptimizerConfig, SchedulerConfig
 from baton.training.muon import Muon
+from baton.training.parameter_groups import parameter_groups
 
 
 def build_optimizer(network: nn.Module, config: OptimizerConfig, vocab_size: int = 0) -> Optimizer:
-    trainable = [p for p in network.parameters() if p.is_floating_point()]
-    # Scalars are never sharded, and one kernel cannot take both kinds of tensor.
-    parameters, scalars = [p for p in trainable if p.ndim], [p for p in trainable if not p.ndim]
     if config.node:
+        trainable = [p for p in network.parameters() if p.is_floating_point()]
+        # Scalars are never sharded, and one kernel cannot take both kinds of tensor.
+        parameters, scalars = [p for p in trainable if p.ndim], [p for p in trainable if not p.ndim]
         params = [{"params": parameters}, {"params": scalars}] if scalars else parameters
         optimizer: Optimizer = targets.build("optimizer", config.node, Optimizer, params=params)
         return optimizer
-    muon, matrices = config.name == "muon", _hidden_matrices(network, vocab_size)
-    other_lr = config.adamw_lr if muon else config.lr
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in parameters if p in matrices], "lr": config.lr},
-        {"params": [p for p in parameters if p.ndim > 1 and p not in matrices], "lr": other_lr},
-        {"params": [p for p in parameters if p.ndim < 2], "lr": other_lr, "weight_decay": 0},
-    ]
-    if scalars:
-        groups.append(groups[2] | {"params": scalars})
-    if muon:
-        groups[0]["momentum"] = config.momentum
-    return (Muon if muon else AdamW)(
-        groups,
+    return (Muon if config.name == "muon" else AdamW)(
+        parameter_groups(network, config, vocab_size),
         betas=(config.betas[0], config.betas[1]),
         eps=config.eps,
         weight_decay=config.weight_decay,
@@ -41,16 +31,15 @@ def build_optimizer(network: nn.Module, config: OptimizerConfig, vocab_size: int
     )
 
 
-def _hidden_matrices(network: nn.Module, vocab_size: int) -> set[nn.Parameter]:
-    """The matrices that are neither a table of embeddings nor the output head."""
-    tables: set[Any] = {
-        p for m in network.modules() if isinstance(m, nn.Embedding) for p in m.parameters()
-    }
-    if isinstance(network, GPT):
-        return {p for p in network.blocks.parameters() if p.ndim == 2} - tables
-    heads = [m for m in network.modules() if isinstance(m, nn.Linear)][-1:]
-    tables |= {head.weight for head in heads if head.out_features >= vocab_size}
-    return {p for p in network.parameters() if p.ndim == 2 and vocab_size not in p.shape} - tables
+def with_scaled_rates(config: Config) -> OptimizerConfig:
+    """The optimizer's settings for this run's batch, and for a fine-tune if it is one."""
+    stated, data = config.optimizer, config.datamodule
+    factor = stated.finetune_factor if config.init_from else 1.0
+    if not data.node:  # the size of a user's batch is not known
+        tokens = data.batch_size * data.seq_len
+        factor *= math.sqrt(tokens / (tokens + stated.critical_batch_tokens))
+    rates = {name: getattr(stated, name) for name in ("lr", "adamw_lr", "embedding_lr", "head_lr")}
+    return replace(stated, **{name: rate and rate * factor for name, rate in rates.items()})
 
 
 def build_scheduler(optimizer: Optimizer, config: SchedulerConfig, max_steps: int | None) -> Any:

@@ -1,0 +1,2 @@
+# @package _global_
+# The experiment as it is.

@@ -1,0 +1,201 @@
+"""`recipe=fast`: what it sets, its rules for rates, and that it goes with anything."""
+
+import copy
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from baton.config.schema import OptimizerConfig
+from baton.inference.pretrained import open_pretrained
+from baton.launch.compose import run_hydra
+from baton.models.gpt import GPT
+from baton.training.muon import level_neurons, orthogonalise
+from baton.training.optimizers import build_optimizer, with_scaled_rates
+from benchmarks.rates import best_factor
+from benchmarks.time_to_loss import steps_to_reach
+from tests.models.tiny import random_tokens, save_tiny
+from tests.support import ROOT, column, losses
+from tests.training.test_optimizers import make_model
+
+FAST = "recipe=fast"
+EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs/experiment").glob("*.yaml"))
+
+
+def composed(*argv):
+    configs = []
+    run_hydra(configs.append, argv, trains=False)
+    return configs[0]
+
+
+def rates_by_name(*overrides):
+    config = composed("experiment=debug", FAST, "model.vocab_size=257", *overrides)
+    model = GPT(config.model)
+    groups = build_optimizer(model, with_scaled_rates(config), 257).param_groups
+    rates = {p: group["lr"] for group in groups for p in group["params"]}
+    return {name: rates[p] for name, p in model.named_parameters()}
+
+
+def with_gradients(model, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        parameter.grad = torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_it_has_the_last_word_on_the_optimizer_and_none_on_the_data(workdir, experiment):
+    argv = [f"experiment={experiment}", "init_from=null", "datamodule.path=x", "datamodule=files"]
+    plain, fast = composed(*argv), composed(FAST, *argv)
+    assert fast.optimizer == composed(FAST).optimizer != plain.optimizer
+    assert (fast.datamodule, fast.trainer) == (plain.datamodule, plain.trainer)
+
+
+def test_it_names_the_run_in_place_of_its_keys(workdir):
+    def name(*overrides):
+        return Path(composed("experiment=debug", *overrides).run_dir).name
+
+    assert name(FAST) == name("recipe=fast.yaml") == "recipe-fast"
+    assert name("recipe=none") == "default"
+    assert name("seed=1", FAST, "optimizer.lr=0.003") == "recipe-fast__optimizer.lr-0.003__seed-1"
+
+
+def test_a_users_own_recipes_and_experiments(workdir):
+    for path, text in {
+        "recipe/mine": "seed: 3",
+        "experiment/mine": "defaults: [debug, /recipe/fast]",
+    }.items():
+        (file := workdir / f"conf/{path}.yaml").parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"# @package _global_\n{text}\n")
+    for choice in ("recipe=mine", "+recipe=mine"):
+        assert composed("--config-dir=conf", choice).run_dir.endswith("/seed-3")
+    assert composed("--config-dir=conf", "experiment=mine").optimizer == composed(FAST).optimizer
+
+
+def test_only_the_heads_rate_follows_the_width(workdir):
+    narrow, wide = rates_by_name("model.dim=32"), rates_by_name("model.dim=128")
+    assert wide == pytest.approx(narrow | {"head": narrow["head"] / 2})
+
+
+def test_embedding_head_and_norms_each_have_their_rate(workdir):
+    own = ["embedding_lr=3", "head_lr=5", "adamw_lr=7", "base_width=32", "critical_batch_tokens=0"]
+    rates = rates_by_name(*(f"optimizer.{each}" for each in own))
+    assert [rates[name] for name in ("embedding", "head", "norm.weight")] == [3, 5, 7]
+
+
+def test_a_tied_embedding_gets_the_heads_rate(workdir):
+    assert rates_by_name("model.tie_embeddings=true")["embedding"] == rates_by_name()["head"]
+
+
+@pytest.mark.parametrize(("sequences", "rise"), [(1, 2), (10**6, 1)])
+def test_rates_rise_with_the_root_of_a_small_batch_and_then_level_off(workdir, sequences, rise):
+    small, large = (rates_by_name(f"datamodule.batch_size={n * sequences}") for n in (1, 4))
+    assert large == pytest.approx({name: rise * rate for name, rate in small.items()}, rel=0.03)
+
+
+def test_the_first_weights(workdir):
+    for width in (32, 128):
+        config = composed("experiment=debug", FAST, "model.vocab_size=257", f"model.dim={width}")
+        model = GPT(config.model).requires_grad_(False)
+        gain = model.blocks[0].mlp.up.weight.std() * math.sqrt(width)
+        assert gain == pytest.approx(config.model.init_gain, rel=0.1)
+        assert model.embedding[:257].std() == pytest.approx(config.model.init_std, rel=0.1)
+        assert not model.head.any() and not model.blocks[0].mlp.out.weight.any()
+
+
+@pytest.mark.parametrize(("shape", "along"), [((2, 48, 16), 2), ((2, 16, 48), 1)])
+def test_neurons_are_levelled_and_the_whole_keeps_its_size(shape, along):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    lengths = matrices.norm(dim=(1, 2))[:, None].expand(2, 48) / math.sqrt(48)
+    torch.testing.assert_close(level_neurons(matrices).norm(dim=along), lengths)
+    assert not level_neurons(torch.zeros(shape)).any()
+
+
+def test_queries_and_keys_are_orthogonalised_a_head_at_a_time():
+    model = with_gradients(make_model(), 0)
+    attention = model.blocks[0].attention
+    cases = [(attention.q.weight, 8), (attention.k.weight, 8), (attention.v.weight, 16)]
+    expected = [
+        w - level_neurons(orthogonalise(w.grad.view(-1, rows, 32)).reshape(1, *w.shape))[0]
+        for w, rows in cases
+    ]
+    config = OptimizerConfig("muon", lr=1, weight_decay=0, split_heads=True, neuron_norm=True)
+    build_optimizer(model, config).step()
+    torch.testing.assert_close([w for w, _ in cases], expected, atol=1e-4, rtol=0)
+
+
+def test_momentum_warms_up_and_then_holds():
+    ours = make_model()
+    theirs = copy.deepcopy(ours)
+    config = OptimizerConfig("muon", momentum=0.9, momentum_start=0.5, momentum_warmup_steps=4)
+    warming, by_hand = (
+        build_optimizer(ours, config),
+        build_optimizer(theirs, OptimizerConfig("muon")),
+    )
+    for step, momentum in enumerate([0.6, 0.7, 0.8, 0.9, 0.9]):
+        by_hand.param_groups[0]["momentum"] = momentum
+        for model, optimizer in ((ours, warming), (theirs, by_hand)):
+            with_gradients(model, step)
+            optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-7, rtol=0)
+
+
+def test_it_learns_sooner_than_the_experiment_and_exports_as_qwen3(baton, reference, workdir):
+    run = reference(FAST)
+    assert losses(run)[-1] < losses(reference())[-1]
+    assert baton("export", run, "out").code == 0
+    theirs, tokens = AutoModelForCausalLM.from_pretrained("out"), random_tokens(2, 32)
+    assert theirs.config.model_type == "qwen3"
+    ours = open_pretrained(run).load()
+    torch.testing.assert_close(theirs(tokens).logits, ours(tokens), atol=1e-4, rtol=0)
+
+
+def test_a_finetune_keeps_its_shape_and_gets_small_rates(baton, base, reference, workdir):
+    source = save_tiny(workdir / "in", tie_word_embeddings=True)
+    result = baton(*base, FAST, "init_from=in", "trainer.max_steps=4", "run_dir=run")
+    assert result.code == 0, result.err
+    shape = open_pretrained("run").model_config
+    assert shape.tie_embeddings and not shape.qk_norm and source.config.model_type == "llama"
+    ours, anew = (float(column(run, "lr")[0]) for run in ("run", reference(FAST)))
+    assert ours == pytest.approx(anew * composed(FAST).optimizer.finetune_factor)
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        ["+model={_target_:tests.own_code.mine.Net,width:16}"],
+        ["+optimizer={_target_:torch.optim.Adam,lr:0.01}"],
+    ],
+    ids=["network", "optimizer"],
+)
+def test_it_gives_way_to_a_users_class(baton, workdir, own):
+    result = baton("experiment=debug", FAST, *own, "run_dir=run")
+    assert result.code == 0, result.err
+    found = losses("run")
+    assert found[-1] < found[0] - 0.5
+
+
+@pytest.mark.parametrize(
+    ("argv", "words"),
+    [
+        ([FAST, "optimizer=adamw"], "is Muon's, and the optimizer is adamw"),
+        (["optimizer.base_width=128"], "optimizer.head_lr, which is not set"),
+        (["recipe=quick"], "fast"),
+    ],
+)
+def test_what_would_be_ignored_is_refused(baton, workdir, argv, words):
+    result = baton("experiment=debug", *argv)
+    assert result.code == 2 and words in result.err
+
+
+@pytest.mark.parametrize("steps", [20, 50, 79, 110])
+def test_the_benchmark_finds_the_length_that_reaches_a_loss(steps):
+    assert steps_to_reach(-math.log(steps), 100, lambda n: -math.log(n)) == pytest.approx(steps)
+
+
+def test_the_benchmarks_do_not_extrapolate():
+    assert math.isnan(steps_to_reach(-math.log(5), 100, lambda n: -math.log(n)))
+    assert math.isnan(best_factor([5, 4, 3, 2, 1]))
+    assert best_factor([(n - 0.5) ** 2 for n in range(-2, 3)]) == pytest.approx(2**0.5)
