@@ -20,6 +20,7 @@ from baton.runs import places
 from baton.runs.attempts import ERROR, NO_MEETING
 from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
+from baton.training.quick_import import defer_torchmetrics
 
 
 def train(config: Config) -> float | None:
@@ -54,6 +55,7 @@ def _train(config: Config, launched: Layout | None) -> float | None:
     check_run(config)
     if launched:
         share_cores(layout)  # before the check imports torch
+    defer_torchmetrics()
     check_classes(config)
     if not layout.rank:
         places.remember(config.log_dir)
