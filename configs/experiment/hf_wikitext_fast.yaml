@@ -1,5 +1,5 @@
 # @package _global_
-# `hf_wikitext` with the fast recipe: Muon, QK-norm, zeroed output projections and a long decay.
+# `hf_wikitext` with Muon, QK-norm, zeroed output projections and a long decay.
 defaults:
   - hf_wikitext
   - override /optimizer: muon

@@ -1,5 +1,5 @@
 # @package _global_
-# Goes on top of any experiment, and keeps its data, batch, length and the model's size.
+# Goes on top of any experiment, and keeps its data, batch, length, width and depth.
 defaults:
   - override /optimizer: muon
   - override /scheduler: wsd
