@@ -10,6 +10,5 @@ defaults:
   - logger: tensorboard
   - callbacks: hpc_checkpoint
   - experiment: quickstart
-  - recipe: none
 
 experiment_name: ${hydra:runtime.choices.experiment}

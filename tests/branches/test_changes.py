@@ -282,7 +282,7 @@ def test_a_changed_plateau_scheduler_goes_on_from_the_rate_that_was_reached(pare
         (["branch.step=8", "optimizer=muon"], "optimizer.name: adamw -> muon"),
         (["branch.step=8", "+loss._target_=tests.branches.watchers.Scaled"], "has buffers"),
         (["branch.step=8", "optimizer.head_lr=0.1"], "groups of parameters"),
-        (["branch.step=8", "recipe=fast"], "recipe"),
+        (["branch.step=8", "recipe=fast"], "cannot change recipe="),
         (["branch.step=8", "seed=1"], "seed: 0 -> 1"),
         (["branch.step=8", "datamodule.tokenizer=other"], "datamodule.tokenizer"),
         (["branch.step=8", f"+datamodule={{_target_:{M}.Data}}"], "datamodule"),

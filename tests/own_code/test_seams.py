@@ -219,6 +219,7 @@ def test_a_datamodule_may_give_its_tokens_in_each_usual_form(baton, workdir, for
         ([NET, "+model.width=-1"], "model could not be built"),
         (["+model._target_=torch.nn.Linear"], "model.in_features"),
         ([WHOLE, ODD], "optimizer would go unused"),
+        ([WHOLE, "recipe=fast"], "recipe's Muon would go unused"),
         (["+loss._target_=torch.nn.CrossEntropyLoss"], "reduction='none'"),
         (["+loss._target_=examples.z_loss.z_loss"], "loss.weight"),
         ([f"model.attention={M}.Norm"], "model.attention cannot be called"),

@@ -1,6 +1,7 @@
 """`recipe=fast`: what it sets, its rules for rates, and that it goes with anything."""
 
 import copy
+import json
 import math
 from pathlib import Path
 
@@ -62,16 +63,38 @@ def test_it_names_the_run_in_place_of_its_keys(workdir):
     assert name("seed=1", FAST, "optimizer.lr=0.003") == "recipe-fast__optimizer.lr-0.003__seed-1"
 
 
-def test_a_users_own_recipes_and_experiments(workdir):
-    for path, text in {
-        "recipe/mine": "seed: 3",
-        "experiment/mine": "defaults: [debug, /recipe/fast]",
-    }.items():
+def test_a_users_own_recipes_and_experiments(baton, reference, workdir):
+    def write(path, text):
         (file := workdir / f"conf/{path}.yaml").parent.mkdir(parents=True, exist_ok=True)
         file.write_text(f"# @package _global_\n{text}\n")
-    for choice in ("recipe=mine", "+recipe=mine"):
-        assert composed("--config-dir=conf", choice).run_dir.endswith("/seed-3")
-    assert composed("--config-dir=conf", "experiment=mine").optimizer == composed(FAST).optimizer
+
+    write("recipe/mine", "seed: 3")
+    write("experiment/a", "defaults: [debug, /recipe: mine]")
+    write("experiment/b", "defaults: [debug, /recipe: fast]")
+    conf = "--config-dir=conf"
+    assert composed(conf, "+recipe=mine").run_dir.endswith("/seed-3")
+    assert composed(conf, "experiment=a").seed == 3
+    built_on = composed(conf, "experiment=b")
+    assert built_on.optimizer == composed(FAST).optimizer and built_on.run_dir.endswith("b/default")
+    write("recipe/low", "optimizer: {lr: 0.5}")
+    made = baton("branch", reference(), "branch.step=12", conf, "+recipe=low", "run_dir=low")
+    assert made.code == 0 and float(column("low", "lr")[12]) > 0.05, made.err
+    write("recipe/fast", "seed: 3")
+    hidden = baton(conf, "experiment=debug", "+recipe=fast")
+    assert hidden.code == 2 and "hides yours" in hidden.err
+
+
+def test_a_sweep_with_and_without_it_is_named_and_compared(baton, workdir):
+    result = baton("-m", "experiment=debug", "recipe=none,fast", "trainer.max_steps=8", "seed=1")
+    assert result.code == 0, result.err
+    names = {run.name.split("__")[0] for run in Path("logs/debug").iterdir()}
+    assert names == {"recipe-fast", "seed-1"}
+    best, _ = json.loads(baton("compare", "logs/debug", "--json").out)
+    assert "recipe-fast" in str(best["runs"])
+    (run,) = Path("logs/debug").glob("recipe-fast*")
+    assert baton("resume", run).code == 0
+    refused = baton("resume", run, "recipe=none")
+    assert refused.code == 2 and "recipe" in refused.err and "+recipe" not in refused.err
 
 
 def test_only_the_heads_rate_follows_the_width(workdir):
@@ -182,6 +205,7 @@ def test_it_gives_way_to_a_users_class(baton, workdir, own):
     [
         ([FAST, "optimizer=adamw"], "is Muon's, and the optimizer is adamw"),
         (["optimizer.base_width=128"], "optimizer.head_lr, which is not set"),
+        (["optimizer.momentum_start=0.5"], "needs optimizer.momentum_warmup_steps"),
         (["recipe=quick"], "fast"),
     ],
 )

@@ -32,7 +32,7 @@ def run(args: Flags) -> None:
         raise InputError("Name the run first: baton branch RUN branch.step=N [OVERRIDES...]")
     path, *overrides = args.overrides
     parent = open_parent(Run(Path(absolute(path))), overrides)
-    for key in stored.keys_of(overrides) & {"experiment", "model", "branch.parent"}:
+    for key in stored.keys_of(overrides) & {"experiment", "recipe", "model", "branch.parent"}:
         raise InputError(f"A branch cannot change {key}=, which is its parent's.")
     store_base(parent, parent.config, overrides)
     stored.store_launcher(parent.run, overrides)

@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 
 _FIXED = (
     "experiment",
+    "recipe",
     "model",
     "datamodule",
     "loss",

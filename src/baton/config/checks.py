@@ -102,12 +102,14 @@ def _check_range(name: str, value: Any, metadata: Any) -> None:
 def _check_optimizer(optimizer: OptimizerConfig) -> None:
     if len(optimizer.betas) != 2:
         raise InputError(f"optimizer.betas needs two numbers, not {optimizer.betas}.")
-    for name in ("momentum_warmup_steps", "split_heads", "neuron_norm"):
-        if getattr(optimizer, name) and optimizer.name != "muon":
-            raise InputError(
-                f"optimizer.{name} is Muon's, and the optimizer is {optimizer.name}. Use "
-                "optimizer=muon, or leave out that key, or the recipe that sets it."
-            )
+    if optimizer.muon_options and optimizer.name != "muon":
+        raise InputError(
+            f"{optimizer.muon_options[0]} is Muon's, and the optimizer is {optimizer.name}. Use "
+            "optimizer=muon, or leave out that key, or the recipe that sets it."
+        )
+    is_stated = optimizer.momentum_start != OptimizerConfig.momentum_start
+    if is_stated and not optimizer.momentum_warmup_steps:
+        raise InputError("optimizer.momentum_start needs optimizer.momentum_warmup_steps.")
     if optimizer.base_width and optimizer.head_lr is None:
         raise InputError("optimizer.base_width scales optimizer.head_lr, which is not set.")
 

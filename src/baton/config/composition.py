@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from baton.config import trainer_arguments
 from baton.config.schema import SWAPPABLE, Config, SourceConfig, TrainerConfig
+from baton.errors import InputError
 
 _ADDS_TO_SOURCE = re.compile(r"\++datamodule\.mixture\.([\w-]+)[.=]")
 
@@ -109,6 +110,20 @@ def _warn_once(message: str) -> None:
     logging.getLogger(__name__).warning("%s", message)
 
 
+def _adding_recipe(loader: ConfigLoaderImpl, override: str) -> str:
+    """`recipe=` needs no plus. The root config has no such entry, so that an experiment may."""
+    if not (chosen := re.fullmatch(r"\+?recipe=(.*)", override)):
+        return override
+    found = [each for each in loader.get_sources() if each.is_config(f"recipe/{chosen[1]}")]
+    theirs = [each for each in found if each.provider != "main"]
+    if theirs and theirs != found:
+        raise InputError(
+            f"Baton's recipe={chosen[1]} hides yours, in {theirs[0].path}. Rename yours: its runs "
+            "are named by their keys, and will resume."
+        )
+    return override if theirs else f"+{chosen[0].lstrip('+')}"
+
+
 _stock_load = ConfigLoaderImpl._load_configuration_impl
 
 
@@ -117,8 +132,7 @@ def _load(
 ) -> DictConfig:
     # A source's keys all exist from its first on, where a single plus would be refused.
     overrides = [f"++{o.lstrip('+')}" if _ADDS_TO_SOURCE.match(o) else o for o in overrides]
-    # Before Baton had this group, a user's own took a plus.
-    overrides = [re.sub(r"^\+recipe=", "recipe=", override) for override in overrides]
+    overrides = [_adding_recipe(stock, override) for override in overrides]
     composed = _stock_load(_Loader(stock, overrides), config_name, overrides, *args, **kwargs)
     _take_run_dir(composed)
     return composed

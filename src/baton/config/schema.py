@@ -245,6 +245,12 @@ class OptimizerConfig:
     finetune_factor: float = key(1.0, "With `init_from`, every rate is multiplied by it.", above=0)
     node: dict[str, Any] | None = unlisted()
 
+    @property
+    def muon_options(self) -> list[str]:
+        """Those that are switched on."""
+        names = ("momentum_warmup_steps", "split_heads", "neuron_norm")
+        return [f"optimizer.{name}" for name in names if getattr(self, name)]
+
 
 @dataclass
 class SchedulerConfig:

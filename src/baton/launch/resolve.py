@@ -89,10 +89,12 @@ def _plain(node: Any) -> Any:
 
 
 def _recipe() -> dict[str, str]:
-    """One of Baton's names a run. A user's group of that name is spelt out, as any other is."""
-    option = (HydraConfig.get().runtime.choices.get("recipe") or "").removesuffix(".yaml")
+    """One of Baton's on the command line names the run. A user's is spelt out, like any group."""
+    settings = HydraConfig.get()
+    option = settings.runtime.choices.get("recipe", "none").removesuffix(".yaml")
+    is_typed = any(override.startswith("+recipe=") for override in settings.overrides.task)
     is_ours = (resources.files("baton.configs") / "recipe" / f"{option}.yaml").is_file()
-    return {"recipe": option} if is_ours and option != "none" else {}
+    return {"recipe": option} if is_typed and is_ours and option != "none" else {}
 
 
 def _experiment(known: dict[str, Config]) -> Config:

@@ -15,7 +15,9 @@ from baton.runs.stored_config import AS_SUBMITTED, stored_launcher
 
 
 def keys_of(overrides: Sequence[str]) -> set[str]:
-    return {override.split("=")[0].lstrip("+~") for override in overrides}
+    """Without `+recipe=`, which adds a group of the user's and is judged by the keys it sets."""
+    named = (override.split("=")[0] for override in overrides)
+    return {key.lstrip("+~") for key in named if key != "+recipe"}
 
 
 def values_of(config: Config, overrides: Sequence[str]) -> dict[str, Any]:

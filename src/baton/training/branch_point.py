@@ -93,6 +93,8 @@ def _retune(
                 group["initial_lr"] * lr_factor(old.scheduler, step, old.trainer.max_steps)
             )
         group.update(changed | {"lr": reached[-1]})
+        if "momentum_warmup" in changed:  # an older checkpoint has not counted its steps
+            group["steps"] = step
         if cools:
             group["initial_lr"] = reached[-1]
     state: Any = {"last_epoch": step, "max_steps": "changed"}  # `Schedule` then sets the rates anew

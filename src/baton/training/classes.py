@@ -131,8 +131,9 @@ def try_classes(config: Config, stored: Path | None = None) -> None:
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
     network = nn.Linear(2, 2) if config.model.is_stock else _outline(config, stored)
-    swapped = {"loss": config.loss, "optimizer": config.optimizer.node}
+    swapped: dict[str, Any] = {"loss": config.loss, "optimizer": config.optimizer.node}
     swapped["scheduler"] = config.scheduler.node
+    swapped["The recipe's Muon"] = config.optimizer.muon_options
     for key in filter(swapped.get, swapped) if isinstance(network, LightningModule) else ():
         raise InputError(f"{key} would go unused, since `model` is a LightningModule with its own.")
     if config.model.parts:
