@@ -84,7 +84,7 @@ def resume(argv: Sequence[str]) -> None:
 
 def _instead(run: Run, config: Config, key: str, overrides: Sequence[str]) -> str:
     is_another = key == "optimizer" and f"optimizer={config.optimizer.name}" not in overrides
-    if is_another or key in ("experiment", "model"):
+    if is_another or key in ("experiment", "recipe", "model"):
         return other_offers(run, config, is_same_model=key != "model")
     return branch_offer(run, config, [*map(shlex.quote, overrides)])
 

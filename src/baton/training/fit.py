@@ -94,6 +94,8 @@ def _train_stage(config: Config, attempt: RunAttempt, is_first: bool) -> tuple[s
         on_some_ranks(attempt, hashes, partial(_hash_sources, startup.config, startup.pin))
     from baton.training.assembly import assemble
 
+    gc.freeze()  # with the next line, makes the imports' objects old without searching them
+    gc.unfreeze()
     gc.enable()
     training = assemble(startup, attempt)
     training.fit()
