@@ -22,6 +22,6 @@ optimizer:
   neuron_norm: true
   base_width: 128
   critical_batch_tokens: 8192
-  finetune_factor: 0.02
+  finetune_factor: 0.1
 scheduler:
   warmup_steps: 0
