@@ -74,6 +74,9 @@ def test_a_users_own_recipes_and_experiments(baton, reference, workdir):
     conf = "--config-dir=conf"
     assert composed(conf, "+recipe=mine").run_dir.endswith("/seed-3")
     assert composed(conf, "experiment=a").seed == 3
+    write("recipe/other", "seed: 4")
+    swept = baton("-m", conf, "experiment=a", "recipe=mine,other", "trainer.max_steps=1")
+    assert swept.code == 0 and len([*Path("logs/a").iterdir()]) == 2, swept.err
     built_on = composed(conf, "experiment=b")
     assert built_on.optimizer == composed(FAST).optimizer and built_on.run_dir.endswith("b/default")
     write("recipe/low", "optimizer: {lr: 0.5}")

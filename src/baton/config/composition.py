@@ -114,11 +114,12 @@ def _adding_recipe(loader: ConfigLoaderImpl, override: str) -> str:
     """`recipe=` needs no plus. The root config has no such entry, so that an experiment may."""
     if not (chosen := re.fullmatch(r"\+?recipe=(.*)", override)):
         return override
-    found = [each for each in loader.get_sources() if each.is_config(f"recipe/{chosen[1]}")]
+    option = chosen[1].split(",")[0]  # each member of a sweep comes here again with its own
+    found = [each for each in loader.get_sources() if each.is_config(f"recipe/{option}")]
     theirs = [each for each in found if each.provider != "main"]
     if theirs and theirs != found:
         raise InputError(
-            f"Baton's recipe={chosen[1]} hides yours, in {theirs[0].path}. Rename yours: its runs "
+            f"Baton's recipe={option} hides yours, in {theirs[0].path}. Rename yours: its runs "
             "are named by their keys, and will resume."
         )
     return override if theirs else f"+{chosen[0].lstrip('+')}"
