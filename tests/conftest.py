@@ -9,6 +9,7 @@ import pytest
 from baton.cli import dispatch
 from baton.launch.exits import exit_code
 from baton.resilience import signals, slurm
+from tests.forks import client as forks
 
 # Bit-for-bit comparisons need one thread count, in this process and in those that it starts.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -17,6 +18,7 @@ os.environ.setdefault("BATON_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("BATON_LOG_DIR", None)
 slurm.forget_enclosing_job()
+forks.install_for_tests()
 pytest.register_assert_rewrite("tests.support", "tests.gpu.machine")
 
 from tests.support import small_run, write_corpus  # noqa: E402

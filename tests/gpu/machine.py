@@ -43,8 +43,8 @@ class Gpus:
 
     def call(self, function, *arguments, **options):
         """Run a test module's function in a process that has the GPUs."""
-        code = f"import sys, {function.__module__} as m; m.{function.__name__}(*sys.argv[1:])"
-        return self.run(sys.executable, "-c", code, *arguments, **options)
+        named = function.__module__, function.__name__
+        return self.run(sys.executable, "-m", "tests.gpu.call", *named, *arguments, **options)
 
     def ranks(self, nodes, devices, *argv, code=0, each=lambda rank: {}):
         """Start the ranks as a launcher would, with this machine as every node."""
