@@ -24,7 +24,8 @@ SIZES = {"quickstart": (128, 4, 200), "small": (128, 4, 400), "large": (256, 4, 
 FAST, MUON = ["recipe=fast"], []
 # Of the baselines' steps. Between two neighbours, loss is taken to be linear in log(steps).
 SHARES = (1.25, 1, 0.8, 0.6, 0.45, 0.33, 0.25, 0.18)
-FIRST_SHARE = SHARES.index(0.8)
+# Where the search among them begins, for each baseline. A good guess only spares runs.
+FIRST_SHARE = {"muon": 0.8, "adamw": 0.45}
 
 
 def tuned_adamw(runs: Runs, steps: int) -> list[str]:
@@ -55,10 +56,12 @@ def tuned_adamw(runs: Runs, steps: int) -> list[str]:
     return overrides(best)
 
 
-def steps_to_reach(target: float, steps: int, loss_after: Callable[[int], float]) -> float:
+def steps_to_reach(
+    target: float, steps: int, loss_after: Callable[[int], float], first_share: float = 0.8
+) -> float:
     """Between the two lengths whose losses lie on either side of `target`. Never extrapolated."""
     lengths = [round(share * steps) for share in SHARES]
-    at = FIRST_SHARE
+    at = SHARES.index(first_share)
     direction = 1 if loss_after(lengths[at]) <= target else -1
     while 0 <= at + direction < len(lengths):
         short, long = sorted((lengths[at], lengths[at + direction]))
@@ -87,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("overrides", nargs="*", help="such as another corpus")
-    parser.add_argument("--no-adamw", action="store_true", help="spare its sweep")
+    parser.add_argument("--against", choices=FIRST_SHARE, help="only this baseline")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--turns", type=int, default=5, help="of the timing; 0 is none")
     parser.add_argument("--keep", type=Path, default=Path("logs/time_to_loss"), help="the runs")
@@ -100,28 +103,28 @@ def main() -> None:
     def losses(overrides: list[str], steps: int) -> list[float]:
         return runs.losses([*overrides, *length(steps), seed] for seed in seeds)
 
-    first = round(SHARES[FIRST_SHARE] * steps)
-    runs.losses([*c, *length(n), s] for c, n in ((MUON, steps), (FAST, first)) for s in seeds)
-    baselines = {"Muon": MUON} | ({} if args.no_adamw else {"AdamW": tuned_adamw(runs, steps)})
-    gains = {
-        name: [
-            steps / steps_to_reach(target, steps, lambda n, seed=seed: losses(FAST, n)[seed])
-            for seed, target in enumerate(losses(overrides, steps))
-        ]
-        for name, overrides in baselines.items()
-    }
+    def gain(name: str, seed: int) -> float:
+        target = losses(baselines[name], steps)[seed]
+        needed = steps_to_reach(target, steps, lambda n: losses(FAST, n)[seed], FIRST_SHARE[name])
+        return steps / needed
+
+    names = [args.against] if args.against else list(FIRST_SHARE)
+    baselines = {name: MUON if name == "muon" else tuned_adamw(runs, steps) for name in names}
+    gains = {name: [gain(name, seed) for seed in range(args.seeds)] for name in names}
     seconds = step_seconds(shared, baselines | {"fast": FAST}, args.turns)
     lines = []
     for name, overrides in baselines.items():
-        lines.append([name, spread(losses(overrides, steps), ".3f"), spread(gains[name], ".2f")])
+        first = round(FIRST_SHARE[name] * steps)
+        ours = f"{spread(losses(FAST, first), '.3f')} in {first}"
+        theirs = f"{spread(losses(overrides, steps), '.3f')} in {steps}"
+        lines.append([name, theirs, ours, spread(gains[name], ".2f")])
         costs = [ours / theirs for ours, theirs in zip(seconds["fast"], seconds[name], strict=True)]
         if costs:
             sooner = statistics.median(gains[name]) / statistics.median(costs)
             lines[-1] += [spread(costs, ".2f"), f"{sooner:.2f}"]
-    print(f"\nThe recipe after {first} of {steps} steps: {spread(losses(FAST, first), '.3f')}")
-    print("AdamW:", *baselines.get("AdamW", ["not run"]), end="\n\n")
+    print("\nAdamW:", *baselines.get("adamw", ["not run"]), end="\n\n")
     timed = ["A step's time, to the baseline's", "Times sooner"] * bool(args.turns)
-    print_table(["Baseline", "Its loss", "Times fewer tokens", *timed], lines)
+    print_table(["Baseline", "Its loss", "The recipe's", "Times fewer tokens", *timed], lines)
 
 
 if __name__ == "__main__":
