@@ -65,7 +65,7 @@ def test_fsdp_agrees_on_signals_to_any_rank_and_survives_a_kill(base, reference,
         "backward@11@SIGUSR2",
     )
     command = [*RUN_PY, *base, TWO, "run_dir=run", "checkpoint.keep_last=1", faults]
-    with started("env", *command) as process:  # a signal during the imports
+    with started("env", *command) as process:  # a signal during the imports, of a new interpreter
         wait_for(lambda: has_handlers(process))
         process.send_signal(signal.SIGUSR1)
         assert (process.wait(120), saved(RUN)) == (138, [0])

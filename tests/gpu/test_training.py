@@ -11,7 +11,7 @@ from tests.gpu.machine import SHORT
 from tests.gpu.watchers import BUDGET, GRAPHS, SURROUNDINGS, recorded
 from tests.models.tiny import save_tiny
 from tests.shares import COUNTED, assert_each_byte_was_copied_by_its_writer
-from tests.support import ROOT, assert_same_run, column, fault, losses, weights
+from tests.support import ROOT, RUN_PY, assert_same_run, column, fault, losses, weights
 
 pytestmark = pytest.mark.gpu
 
@@ -63,7 +63,8 @@ def test_kernels_that_are_compiled_anew_give_the_same_bits(gpus, baton):
     train = partial(gpus.baton, *argv, COMPILED)
     train("run_dir=whole", BATON_CACHE="first")
     assert_follows("whole", "on_cpu", 0.05)
-    from_a_background_save(partial(train, BATON_CACHE="second"))
+    anew = partial(gpus.run, "env", *RUN_PY, *argv, COMPILED)  # in an interpreter of its own, too
+    from_a_background_save(partial(anew, BATON_CACHE="second"))
     assert_same_run("run", "whole")
 
 

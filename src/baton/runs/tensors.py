@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor
+from torch.utils.serialization import config as serialization
 
 from baton.errors import InputError
 
@@ -63,7 +64,9 @@ def save_tensors(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup |
     try:
         # Copying ahead would open a CUDA context on GPU 0 from each rank's writing thread.
         writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
-        save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
+        # No reader checks torch's slow CRC, and the manifest has a checksum of the whole file.
+        with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+            save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
     except CheckpointException as error:
         cause = _first_failure(error)
         # torch.save reports a failed write as a RuntimeError, raised while handling the OSError.
