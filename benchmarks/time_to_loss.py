@@ -20,7 +20,7 @@ from benchmarks.common import print_table, rows, spread, train
 from benchmarks.runs import QUIET, Runs, length, shape
 
 # Width, layers and steps. The quickstart keeps its own corpus, which it reads as bytes.
-SIZES = {"quickstart": (128, 4, 200), "small": (128, 4, 400), "large": (256, 4, 600)}
+SIZES = {"quickstart": (128, 4, 200), "small": (128, 4, 400), "large": (256, 4, 400)}
 FAST, MUON = ["recipe=fast"], []
 # Of the baselines' steps. Between two neighbours, loss is taken to be linear in log(steps).
 SHARES = (1.25, 1, 0.8, 0.6, 0.45, 0.33, 0.25, 0.18)
@@ -28,10 +28,15 @@ SHARES = (1.25, 1, 0.8, 0.6, 0.45, 0.33, 0.25, 0.18)
 FIRST_SHARE = {"muon": 0.8, "adamw": 0.45}
 
 
-def tuned_adamw(runs: Runs, steps: int) -> list[str]:
-    """One setting at a time, on the first seed. The rate is searched first and last."""
+def tuned_adamw(runs: Runs, steps: int, known: list[str]) -> list[str]:
+    """One setting at a time, on the first seed. The rate is searched first and last.
+
+    With `known` settings, such as those found at a smaller size, only the rate is searched.
+    """
     best = {"optimizer": "adamw", "scheduler": "wsd", "scheduler.warmup_steps": steps // 10}
     best |= {"optimizer.lr": 4e-3, "optimizer.weight_decay": 0.1}
+    best |= dict(setting.split("=") for setting in known)
+    best["optimizer.lr"] = float(best["optimizer.lr"])
 
     def overrides(settings: dict) -> list[str]:
         return [f"{key}={value}" for key, value in settings.items()]
@@ -49,10 +54,11 @@ def tuned_adamw(runs: Runs, steps: int) -> list[str]:
             pass
 
     search_rate()
-    improves("scheduler", "cosine", "linear")
-    improves("scheduler.warmup_steps", steps // 40, steps // 4)
-    improves("optimizer.weight_decay", 0.0, 0.5)
-    search_rate()
+    if not known:
+        improves("scheduler", "cosine", "linear")
+        improves("scheduler.warmup_steps", steps // 40, steps // 4)
+        improves("optimizer.weight_decay", 0.0, 0.5)
+        search_rate()
     return overrides(best)
 
 
@@ -91,6 +97,9 @@ def main() -> None:
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("overrides", nargs="*", help="such as another corpus")
     parser.add_argument("--against", choices=FIRST_SHARE, help="only this baseline")
+    parser.add_argument(
+        "--adamw", nargs="+", default=[], metavar="KEY=VALUE", help="search only its rate"
+    )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--turns", type=int, default=5, help="of the timing; 0 is none")
     parser.add_argument("--keep", type=Path, default=Path("logs/time_to_loss"), help="the runs")
@@ -109,7 +118,9 @@ def main() -> None:
         return steps / needed
 
     names = [args.against] if args.against else list(FIRST_SHARE)
-    baselines = {name: MUON if name == "muon" else tuned_adamw(runs, steps) for name in names}
+    baselines = {
+        name: MUON if name == "muon" else tuned_adamw(runs, steps, args.adamw) for name in names
+    }
     gains = {name: [gain(name, seed) for seed in range(args.seeds)] for name in names}
     seconds = step_seconds(shared, baselines | {"fast": FAST}, args.turns)
     lines = []
