@@ -23,6 +23,22 @@ def test_load_and_generate(tmp_path):
     assert (result.prompt, result.tokens) == ("Once", greedy(reference, list(b"Once"), 10))
 
 
+def test_sampling_in_a_job_ignores_its_checkpoint_links_and_signals(tmp_path, monkeypatch):
+    """There Lightning would load any `hpc_ckpt_` of the working directory, and take over TERM."""
+    save_tiny(tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "hpc_ckpt_1.ckpt").write_text("no checkpoint")
+    for name, value in {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job"}.items():
+        monkeypatch.setenv(name, value)
+    before, during = signal.getsignal(signal.SIGTERM), set()
+
+    def note_handler(*_):
+        during.add(signal.getsignal(signal.SIGTERM))
+
+    api.generate(api.load("model"), "Once", max_tokens=1, on_text=note_handler)
+    assert during == {before}
+
+
 def test_predict_with_ones_own_trainer(trained_run, trainer):
     module = api.GPTModule.load_from_checkpoint(trained_run / "checkpoints/latest")
     prompts = ["def ", "import os"]

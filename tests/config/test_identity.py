@@ -1,12 +1,17 @@
+import json
 import re
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.config.identity import run_name
+from baton.config.identity import changes, run_name
 from baton.config.parse import from_dict
 from baton.launch.compose import run_hydra
+from tests.support import ROOT
+
+EXPERIMENTS = ROOT / "configs/experiment"
 
 
 def composed(*argv):
@@ -45,14 +50,9 @@ def test_stored_text_is_never_interpolated(text):
     assert from_dict({"datamodule": {"path": text}}).datamodule.path == text
 
 
-def test_hf_wikitext_is_as_documented(workdir):
-    config = composed("experiment=hf_wikitext")
-    model, data, optimizer = config.model, config.datamodule, config.optimizer
-    shape = model.dim, model.n_layers, model.n_heads, model.n_kv_heads, model.mlp_dim
-    assert shape == (384, 12, 6, 3, 1024) and model.tie_embeddings
-    assert (data.path, data.config) == ("Salesforce/wikitext", "wikitext-103-raw-v1")
-    assert (data.tokenizer, data.seq_len, data.batch_size) == ("openai-community/gpt2", 1024, 16)
-    assert (optimizer.name, optimizer.lr, optimizer.betas) == ("adamw", 3e-4, [0.9, 0.95])
-    assert (config.scheduler.name, config.scheduler.warmup_steps) == ("cosine", 50)
-    assert (config.trainer.max_steps, config.checkpoint.every_n_steps) == (500, 100)
-    assert config.run_dir == str(workdir / "logs/hf_wikitext/default")
+@pytest.mark.parametrize("experiment", sorted(EXPERIMENTS.glob("*.yaml")), ids=lambda p: p.stem)
+def test_a_shipped_experiment_still_means_the_run_that_it_did(baton, workdir, experiment):
+    """The fixture has `--cfg job` of each, from the release that first shipped it."""
+    shipped = json.loads((ROOT / "tests/fixtures/experiments.json").read_text())[experiment.stem]
+    today = yaml.safe_load(baton(f"experiment={experiment.stem}", "--cfg", "job").out)
+    assert changes(from_dict(shipped), from_dict(today)) == {}

@@ -5,8 +5,8 @@ from functools import cache
 
 import pytest
 
-from benchmarks.step_counts import LAYOUTS, RUN, counts_of
 from tests.gpu.machine import pretend_gpus
+from tests.gpu.step_counts import LAYOUTS, RUN, counts_of
 
 pytestmark = pytest.mark.gpu
 

@@ -15,8 +15,6 @@ from baton.launch.compose import run_hydra
 from baton.models.gpt import GPT
 from baton.training.muon import level_neurons, orthogonalise
 from baton.training.optimizers import build_optimizer, with_scaled_rates
-from benchmarks.rates import best_factor
-from benchmarks.time_to_loss import steps_to_reach
 from tests.models.tiny import random_tokens, save_tiny
 from tests.support import ROOT, column, losses
 from tests.training.test_optimizers import make_model
@@ -215,14 +213,3 @@ def test_it_gives_way_to_a_users_class(baton, workdir, own):
 def test_what_would_be_ignored_is_refused(baton, workdir, argv, words):
     result = baton("experiment=debug", *argv)
     assert result.code == 2 and words in result.err
-
-
-@pytest.mark.parametrize("steps", [20, 50, 79, 110])
-def test_the_benchmark_finds_the_length_that_reaches_a_loss(steps):
-    assert steps_to_reach(-math.log(steps), 100, lambda n: -math.log(n)) == pytest.approx(steps)
-
-
-def test_the_benchmarks_do_not_extrapolate():
-    assert math.isnan(steps_to_reach(-math.log(5), 100, lambda n: -math.log(n)))
-    assert math.isnan(best_factor([5, 4, 3, 2, 1]))
-    assert best_factor([(n - 0.5) ** 2 for n in range(-2, 3)]) == pytest.approx(2**0.5)

@@ -185,18 +185,23 @@ def test_compiled_blocks_keep_what_the_plan_expects(monkeypatch):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
-def test_after_training_on_a_cpu_freed_memory_is_not_faulted_in_again(workdir):
-    """In a new process, since what other tests allocate can move this thread to another arena."""
+def test_training_on_a_cpu_keeps_freed_memory_for_the_next_step(workdir):
+    """In a new process, since the setting lasts for as long as the process does."""
     script = """
-import resource
+import psutil
 from baton.cli import dispatch
+
+def returned_to_the_kernel():
+    block = b"x" * 2**26
+    held = psutil.Process().memory_info().rss
+    del block
+    return held - psutil.Process().memory_info().rss > 2**25
+
+before = returned_to_the_kernel()
 dispatch(["experiment=debug", "trainer.max_steps=1"])
-for _ in range(3):
-    bytearray(2**26)
-    print(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt)
+print(before, returned_to_the_kernel())
 """
-    *_, before, after = map(int, run_process(sys.executable, "-c", script).stdout.split()[-3:])
-    assert after - before < 10
+    assert run_process(sys.executable, "-c", script).stdout.split()[-2:] == ["True", "False"]
 
 
 def test_bf16_keeps_fp32_weights_and_follows_fp32(baton, base, reference, workdir):

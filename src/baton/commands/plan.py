@@ -81,13 +81,8 @@ def plan(config: Config, args: Flags) -> None:
     trainer, data = config.trainer, config.datamodule
     name = args.gpu or ("cpu" if trainer.accelerator == "cpu" else "h100")
     gpu = GPUS.get(name)
-    hardware = cost.Hardware(
-        "cuda" if gpu else "cpu",
-        gpu.memory if gpu else host_memory(layout),
-        trainer.precision == "bf16-mixed" or (trainer.precision == "auto" and gpu is not None),
-        layout.world_size,
-        trainer.shards(layout.world_size, layout.devices),
-    )
+    device = ("cuda", gpu.memory) if gpu else ("cpu", host_memory(layout))
+    hardware = cost.Hardware.of(trainer, *device, layout.world_size, layout.devices)
     micro_batch_size = cost.micro_batch_size(config, hardware)
     memory = cost.memory(config, hardware, micro_batch_size)
     tokens = (trainer.max_steps or 0) * data.batch_size * data.seq_len

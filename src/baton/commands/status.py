@@ -8,7 +8,6 @@ Goodput is the share of the attempts' time that went into steps which were kept.
 """
 
 import json
-import shutil
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -18,10 +17,7 @@ from baton.errors import InputError
 from baton.resilience import slurm
 from baton.runs import places
 from baton.runs.directory import Run, as_typed
-from baton.runs.status import job_of, summarise
 from baton.runs.status_table import show_attempts, show_runs
-
-_PATIENCE_SECONDS = 0.6
 
 
 @dataclass
@@ -35,12 +31,7 @@ def run(args: Flags) -> None:
     if folder and not places.log_dir(folder).is_dir():
         raise InputError(f"{folder} is not a directory.")
     root, runs = places.log_dir(folder), places.runs_in(folder)
-    histories = {found: found.history.read() for found in runs}
-    jobs = map(job_of, runs, histories.values())
-    queue = (
-        slurm.queue(filter(None, jobs), timeout=_PATIENCE_SECONDS) if shutil.which("squeue") else {}
-    )
-    summaries = [summarise(found, queue, history) for found, history in histories.items()]
+    summaries = slurm.summaries({found: found.history.read() for found in runs})
     if args.json:
         print(json.dumps(summaries, indent=1))
     elif not runs:

@@ -1,7 +1,6 @@
 """One run of a sweep: how it was set up, where it got to, and what that cost."""
 
 import math
-import shutil
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,11 +13,9 @@ from baton.runs import lineage
 from baton.runs.attempts import Attempt
 from baton.runs.directory import Run
 from baton.runs.lineage import Stage
-from baton.runs.status import job_of, summarise
 from baton.runs.stored_config import FILE, stored_config
 
 DEFAULT_METRIC = "val/loss"
-_PATIENCE_SECONDS = 0.6
 
 
 @dataclass(eq=False)
@@ -75,13 +72,9 @@ class Member:
 
 
 def read_members(runs: list[Run], metric: str) -> list[Member]:
-    histories = [run.history.read() for run in runs]
-    jobs = filter(None, map(job_of, runs, histories))
-    queue = slurm.queue(jobs, timeout=_PATIENCE_SECONDS) if shutil.which("squeue") else {}
-    return [
-        _read(run, history, summarise(run, queue, history), metric)
-        for run, history in zip(runs, histories, strict=True)
-    ]
+    histories = {run: run.history.read() for run in runs}
+    states = zip(runs, slurm.summaries(histories), strict=True)
+    return [_read(run, histories[run], status, metric) for run, status in states]
 
 
 def _read(run: Run, history: list[Attempt], status: dict[str, Any], metric: str) -> Member:

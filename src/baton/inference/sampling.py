@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from baton.errors import BatonError
 from baton.models.gpt import GPT
-from baton.models.network import device_of, logits_and_extra_loss
+from baton.models.network import device_of, logits_and_extra_loss, stock_gpt
 
 
 class KVCache:
@@ -142,10 +142,9 @@ def continue_texts(
 ) -> Iterator[tuple[int, int]]:
     """Yield (row, new token) until each row has ended or has `max_tokens`; never a stop token."""
     texts = [list(prompt) for prompt in prompts]
-    is_ours = type(model).__name__.removeprefix("FSDP") == "GPT"  # and not a subclass
-    if is_ours and isinstance(model, GPT) and model.config.is_stock:
+    if gpt := stock_gpt(model):
         capacity = min(context, max(map(len, texts)) + max_tokens)
-        next_logits = _with_cache(model, len(texts), capacity, context, bos_id)
+        next_logits = _with_cache(gpt, len(texts), capacity, context, bos_id)
     else:
         next_logits = _without_cache(model, context, bos_id)
     going = list(range(len(texts)))

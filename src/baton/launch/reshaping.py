@@ -63,10 +63,8 @@ def sbatch_options(largest: Layout, least: int, options: Options) -> Options:
 
 
 def _fits(config: Config, layout: Layout, device_type: str, memory: int) -> bool:
-    trainer = config.trainer
-    bf16 = trainer.precision == "bf16-mixed" or (trainer.precision, device_type) == ("auto", "cuda")
-    shards = trainer.shards(layout.world_size, layout.devices)
-    hardware = cost.Hardware(device_type, memory, bf16, layout.world_size, shards)
+    ranks = layout.world_size, layout.devices
+    hardware = cost.Hardware.of(config.trainer, device_type, memory, *ranks)
     return cost.fits(config, hardware, cost.micro_batch_size(config, hardware))
 
 

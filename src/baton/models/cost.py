@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from baton.config.schema import Config, ModelConfig
+from baton.config.schema import Config, ModelConfig, TrainerConfig
 
 # Logits in one chunk of the fused loss. A GPU needs large products to stay busy.
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
@@ -23,6 +23,15 @@ class Hardware:
     bf16: bool
     world_size: int
     shards: int
+
+    @classmethod
+    def of(
+        cls, trainer: TrainerConfig, device_type: str, memory: int, ranks: int, a_node: int
+    ) -> "Hardware":
+        """A precision that is still `auto` is taken as bf16 on any GPU."""
+        is_auto = trainer.precision == "auto" and device_type == "cuda"
+        bf16 = is_auto or trainer.precision == "bf16-mixed"
+        return cls(device_type, memory, bf16, ranks, trainer.shards(ranks, a_node))
 
 
 def block_matrices(model: ModelConfig) -> int:

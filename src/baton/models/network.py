@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -110,6 +110,13 @@ def summed_loss(
     logits, extra = logits_and_extra_loss(network, inputs, positions)
     total = logits_loss(logits, targets, loss or Loss())
     return total if loss is None or extra is None else total + extra * (targets != IGNORE).sum()
+
+
+def stock_gpt(network: nn.Module) -> GPT | None:
+    """The network if it is Baton's GPT, sharded or not, with no subclass or part of a user's."""
+    is_exactly_gpt = type(network).__name__.removeprefix("FSDP") == "GPT"
+    is_stock = is_exactly_gpt and isinstance(network, GPT) and network.config.is_stock
+    return cast(GPT, network) if is_stock else None
 
 
 def device_of(network: nn.Module) -> torch.device:

@@ -15,7 +15,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from baton.errors import BatonError, InputError
-from baton.runs.status import Queued
+from baton.runs.attempts import Attempt
+from baton.runs.directory import Run
+from baton.runs.status import Queued, Summary, job_of, summarise
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,8 @@ _NO_ANSWER = re.compile(
 )
 # A refusal may also pass, as when the controller is reading its config again.
 _REFUSAL_SECONDS = 5
+# How long a command that only shows runs waits for the queue.
+_GLANCE_SECONDS = 0.6
 
 
 def job_id() -> str | None:
@@ -200,6 +204,13 @@ def queue(jobs: Iterable[str], timeout: float = 60) -> dict[str, Queued] | None:
         return {} if "Invalid job id" in str(error) else None
     cells = (row.split(maxsplit=2) for row in rows.splitlines())
     return {job: Queued(state, reason) for job, state, reason in cells if job in wanted}
+
+
+def summaries(histories: dict[Run, list[Attempt]]) -> list[Summary]:
+    """Where each run stands, from one brief question to SLURM, if that is here."""
+    jobs = filter(None, map(job_of, histories, histories.values()))
+    states = queue(jobs, timeout=_GLANCE_SECONDS) if shutil.which("squeue") else {}
+    return [summarise(each, states, history) for each, history in histories.items()]
 
 
 def is_under_way(job: str) -> bool:

@@ -17,7 +17,7 @@ class Checkers:
     on_each: Callable[[Callable[[], Any]], list[Any]] = lambda work: [work()]
     read_tensors: bool = True  # or else only the sizes of those files are checked
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         result: T = self.on_each(work if self.rank == 0 else lambda: None)[0]
         return result
 

@@ -65,9 +65,9 @@ def publish(checkpoint: Checkpoint, keep: Keep) -> None:
 
 def recover(folder: Path, checkers: Checkers = ALONE) -> Checkpoint | None:
     """Clear up after the last attempt, and return the checkpoint to resume from."""
-    checkers.on_first(lambda: _clear_up(folder))
+    checkers.on_rank_zero(lambda: _clear_up(folder))
     checkpoint, passed_over = newest_whole(folder, checkers)
-    checkers.on_first(lambda: _go_back_to(folder, checkpoint, passed_over))
+    checkers.on_rank_zero(lambda: _go_back_to(folder, checkpoint, passed_over))
     return checkpoint
 
 

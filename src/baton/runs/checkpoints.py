@@ -132,7 +132,7 @@ class Checkpoint:
 
     def verify(self, checkers: Checkers = ALONE, *, weights_only: bool = False) -> str | None:
         """What is wrong with this checkpoint, or None if it is whole."""
-        entries = checkers.on_first(self._listed)
+        entries = checkers.on_rank_zero(self._listed)
         if isinstance(entries, str):
             return entries
         if weights_only:
@@ -155,7 +155,7 @@ class Checkpoint:
                 continue
             name, problem = found
             # One node's bad view must neither be loaded nor set a whole checkpoint aside.
-            if rank and not checkers.on_first(partial(damage, name)):
+            if rank and not checkers.on_rank_zero(partial(damage, name)):
                 raise BatonError(
                     f"In {self.path}, rank {rank} finds that {problem}, and rank 0 finds it whole. "
                     "Check that their nodes see the same filesystem, and start the run again."
@@ -200,7 +200,7 @@ def newest_whole(
     folder: Path, checkers: Checkers = ALONE, *, weights_only: bool = False
 ) -> tuple[Checkpoint | None, list[str]]:
     """What `latest` points to, or else the highest whole step, and what was passed over."""
-    candidates, passed_over = checkers.on_first(lambda: _candidates(folder))
+    candidates, passed_over = checkers.on_rank_zero(lambda: _candidates(folder))
     for candidate in candidates:
         if not (damage := candidate.verify(checkers, weights_only=weights_only)):
             return candidate, passed_over
@@ -233,7 +233,7 @@ def find_checkpoint(path: Path, checkers: Checkers = ALONE) -> Checkpoint | None
         is_one = (path / "progress.json").exists() or (path / "model" / ".metadata").exists()
         return Checkpoint(path.resolve()) if is_one else None
 
-    if checkpoint := checkers.on_first(named):
+    if checkpoint := checkers.on_rank_zero(named):
         if damage := checkpoint.verify(checkers, weights_only=True):
             raise InputError(f"{path} is damaged: {damage}.")
         return checkpoint
@@ -241,7 +241,7 @@ def find_checkpoint(path: Path, checkers: Checkers = ALONE) -> Checkpoint | None
     found, passed_over = newest_whole(folder, checkers, weights_only=True)
     for problem in passed_over if checkers.rank == 0 else ():
         log.warning("Passed over %s.", problem)
-    if found is None and checkers.on_first((path / "attempts").is_dir):
+    if found is None and checkers.on_rank_zero((path / "attempts").is_dir):
         raise InputError(f"The run {path} has no checkpoint yet.")
     return found
 

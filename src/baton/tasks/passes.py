@@ -11,8 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from baton.data.tokenizer import Tokenizer
 from baton.inference.sampling import continue_texts, pick
 from baton.inference.scoring import BATCH_TOKENS, MOST_LOGITS
-from baton.models.gpt import GPT
-from baton.models.network import device_of, logits_and_extra_loss
+from baton.models.network import device_of, logits_and_extra_loss, stock_gpt
 from baton.seeds import derive_seed
 
 
@@ -57,9 +56,7 @@ class Passes:
         self.network, self.tokenizer, self.context = network, tokenizer, context
         self._device, self._stop_ids = device_of(network), {tokenizer.eos_id, *stop_ids}
         # As in sampling, Baton's own GPT is called in parts: the head only where it is needed.
-        self._gpt: GPT | None = None
-        if type(network).__name__.removeprefix("FSDP") == "GPT" and isinstance(network, GPT):
-            self._gpt = network if network.config.is_stock else None
+        self._gpt = stock_gpt(network)
         self._logit_rows = max(1, MOST_LOGITS // tokenizer.vocab_size)
         limits = BATCH_TOKENS[self._device.type], most_tokens, 0 if self._gpt else self._logit_rows
         self.batch_tokens = min(filter(None, limits))

@@ -26,13 +26,8 @@ def tune(config: Config, ranks: Ranks, device: torch.device) -> tuple[Config, co
     memory = (
         torch.cuda.get_device_properties(device).total_memory if on_gpu else host_memory(layout)
     )
-    hardware = cost.Hardware(
-        device.type,
-        -ranks.all_reduce_max(-memory)[0],  # the least, since all must make the same passes
-        trainer.precision == "bf16-mixed",
-        layout.world_size,
-        trainer.shards(layout.world_size, layout.devices),
-    )
+    least = -ranks.all_reduce_max(-memory)[0]  # since all must make the same passes
+    hardware = cost.Hardware.of(trainer, device.type, least, layout.world_size, layout.devices)
     if not config.datamodule.node:  # whose batches are of a size that only it knows
         config.datamodule.micro_batch_size = cost.micro_batch_size(config, hardware)
     if on_gpu:

@@ -18,6 +18,8 @@ class ForgetfulNet(own_code.Net):
 
 def drill(folder, monkeypatch, faults, *overrides):
     """One rank meets these faults, each once its attempt has begun to take steps."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(chaos, "PHASES", [chaos.VALIDATION])
     monkeypatch.setattr(chaos.Drill, "_draw", lambda *_, **__: faults.pop(0) if faults else None)
     monkeypatch.setattr(chaos.shutil, "rmtree", lambda *_, **__: None)

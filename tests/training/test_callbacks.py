@@ -1,10 +1,9 @@
-"""If Lightning's private API moves, these fail."""
+"""Callbacks that a config names: a user's, and the profiler's."""
 
-import inspect
 import json
 import signal
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 
 from baton.resilience import signals
 from tests.support import column, fault, rows
@@ -32,13 +31,6 @@ def test_a_users_callback_sees_true_counters_across_a_resume(stoppable, base, wo
     assert [event[1:] for event in seen if event[0] == "step"] == logged
     assert [event[1] for event in seen if event[0] == "validated"] == [5, 10, 15, 16]
     assert [event[1] for event in seen if event[0] == "epoch"] == [0, 1, 1, 2]
-
-
-def test_what_is_patched_out_still_exists():
-    trainer = Trainer(logger=False, enable_checkpointing=False)
-    assert "_broadcast_sigterm_tensor" in inspect.getsource(trainer.fit_loop.epoch_loop.advance)
-    assert callable(trainer._signal_connector.register_signal_handlers)
-    assert "_parse_ckpt_path" in inspect.getsource(trainer._checkpoint_connector._select_ckpt_path)
 
 
 def test_a_callback_that_cannot_be_built_is_named(baton, base, workdir):
