@@ -34,7 +34,7 @@ def tuned_adamw(runs: Runs, steps: int, known: list[str]) -> list[str]:
     With `known` settings, such as those found at a smaller size, only the rate is searched.
     """
     best = {"optimizer": "adamw", "scheduler": "wsd", "scheduler.warmup_steps": steps // 10}
-    best |= {"optimizer.lr": 4e-3, "optimizer.weight_decay": 0.1}
+    best |= {"optimizer.lr": 1e-3, "optimizer.weight_decay": 0.1}
     best |= dict(setting.split("=") for setting in known)
     best["optimizer.lr"] = float(best["optimizer.lr"])
 
