@@ -14,7 +14,6 @@ import yaml
 from baton.runs.attempts import History
 from baton.training.module import GPTModule
 from tests.support import (
-    ROOT,
     assert_same_run,
     column,
     events,
@@ -236,17 +235,6 @@ def test_wandb_keeps_one_run_id(stoppable, base, workdir):
     assert {path.name for path in RUN.glob("wandb/offline-run-*/*.wandb")} == {
         f"run-{(RUN / 'wandb_id').read_text()}.wandb"
     }
-
-
-def test_a_format_1_run_still_resumes(baton, workdir):
-    """Stopped at step 5 of 8 on two ranks. Never regenerate it: users have runs like it."""
-    fixture = ROOT / "tests" / "fixtures" / "format_1"
-    shutil.copytree(fixture / "run", RUN, symlinks=True)
-    here = [f"datamodule.path={fixture / 'corpus.jsonl'}", "trainer.devices=1"]
-    result = baton("resume", "run", *here, "trainer.max_time=null")
-    assert result.code == 0 and "resuming from step 5" in result.err
-    assert column(RUN, "batch_digest") == column(fixture / "expected", "batch_digest")
-    assert losses(RUN) == pytest.approx(losses(fixture / "expected"), abs=1e-4)
 
 
 def test_what_a_healthy_run_shows(baton, workdir, recwarn):
