@@ -13,8 +13,13 @@ HEAD = """\
 
 <!-- Written by `python -m tests.config_page`, from src/baton/config/schema.py. -->
 
-Hydra composes an experiment from groups, and any key below can be overridden without a `+`.
-`baton experiment=NAME --cfg job` prints the result. The [launcher's keys](slurm.md#settings) are apart.
+```sh
+baton experiment=hf_wikitext optimizer=muon trainer.max_steps=2000
+baton experiment=hf_wikitext optimizer=muon --cfg job    # print the config instead of training
+```
+
+Hydra composes a config from the groups below, and you can override any key on this page without a `+`.
+The launcher's keys are listed under [SLURM](slurm.md#settings).
 
 | Group | Options |
 |---|---|
@@ -37,14 +42,15 @@ callbacks:
 ```
 
 On the command line that callback is `+callbacks.mine._target_=my_module.MyCallback`.
-[Your own code](own-code.md) has the rest: the model, the loss, the optimizer, the data, and
-`+trainer.NAME=` for Lightning's other arguments.
+[Your own code](own-code.md) explains how to replace the model, loss, optimizer or data, and how to pass
+Lightning's other Trainer arguments.
 
-Tab completion comes from `eval "$(baton -sc install=bash)"`. Quote a `max_time` with colons in YAML,
-which would otherwise read it as a number in base 60.
+For tab completion, run `eval "$(baton -sc install=bash)"`. In YAML, put quotes around a `max_time` with
+colons, or it is read as a number in base 60.
 
-Below, the defaults are the schema's, before any group or experiment. A key marked ● changes the
-result: it [names the run](resume.md#which-run-a-command-means), and is fixed once the run has begun.
+The defaults below are the schema's, and a group or an experiment may override them. A key marked ● changes
+the result. It is [part of the run's name](resume.md#which-run-a-command-means), and cannot change once the run has
+started, except in a [branch](branches.md).
 """
 
 

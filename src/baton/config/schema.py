@@ -128,14 +128,16 @@ class CorpusConfig:
         "What a row is: `chat` a conversation; `wikitext` joins lines back into articles.",
         choices=("documents", "chat", "wikitext"),
     )
-    encoding: str | None = key(None, "The files' encoding; null is UTF-8, or what a mark says.")
+    encoding: str | None = key(
+        None, "The files' encoding; null is UTF-8, or what a byte-order mark says."
+    )
     delimiter: str | None = key(None, "The CSV delimiter; null finds it in the header.")
     token_dtype: str = key(
         "uint16",
         "The ids' type in token files with no header or index.",
         choices=("uint16", "uint32", "int32", "int64"),
     )
-    separator: str | None = key(None, "Text that parts documents inside a file or a record.")
+    separator: str | None = key(None, "Text that separates documents inside a file or a record.")
     special_tokens: bool = key(False, "Read special tokens that the text spells as their ids.")
 
 
@@ -143,7 +145,7 @@ class CorpusConfig:
 class SourceConfig(CorpusConfig):
     # No default, or a misspelt name would quietly add the standard library.
     source: str = key("", "`huggingface`, `files` or `python_stdlib`.")
-    weight: float = key(1.0, "Its part of the tokens; 0 only validates.", at_least=0)
+    weight: float = key(1.0, "Its relative share of the tokens; 0 is validation only.", at_least=0)
 
 
 @dataclass
@@ -155,13 +157,13 @@ class Phase:
 @dataclass
 class DataConfig(CorpusConfig):
     tokenizer: str = key("bytes", "`bytes`, a Hub id, a folder or a file.")
-    seq_len: int = key(1024, "Tokens a sequence: the model's context.", at_least=1)
-    batch_size: int = key(16, "Sequences a step, over all ranks.", at_least=1)
+    seq_len: int = key(1024, "Tokens in a sequence: the model's context length.", at_least=1)
+    batch_size: int = key(16, "The global batch: sequences in a step, over all ranks.", at_least=1)
     val_tokens: int = key(
-        262_144, "The most tokens that a validation scores of a source.", at_least=1
+        262_144, "The most tokens that validation uses from each source.", at_least=1
     )
     micro_batch_size: int | None = operational(
-        None, "Sequences a forward pass on one rank; null takes what fits.", at_least=1
+        None, "Sequences in one rank's forward pass; null takes what fits.", at_least=1
     )
     cache_dir: str | None = operational(
         None, "The token cache; null is `$BATON_CACHE`, or `baton` in the user's cache folder."
@@ -230,14 +232,18 @@ class OptimizerConfig:
     momentum_start: float = key(
         0.7, "The momentum that its warm-up begins at.", at_least=0, below=1
     )
-    momentum_warmup_steps: int = key(0, "Steps in which Muon's momentum rises.", at_least=0)
-    split_heads: bool = key(False, "With Muon: orthogonalise each head's q and k apart.")
+    momentum_warmup_steps: int = key(0, "Steps of Muon's momentum warm-up.", at_least=0)
+    split_heads: bool = key(False, "With Muon: orthogonalise each head's q and k separately.")
     neuron_norm: bool = key(False, "With Muon: give every neuron an update of the same size.")
     adamw_lr: float = key(0.01, "With Muon: the rate of embedding, head and norms.", at_least=0)
-    embedding_lr: float | None = key(None, "A rate for the embedding alone.", at_least=0)
-    head_lr: float | None = key(None, "A rate for the head alone, tied or not.", at_least=0)
+    embedding_lr: float | None = key(
+        None, "A separate learning rate for the embedding.", at_least=0
+    )
+    head_lr: float | None = key(
+        None, "A separate learning rate for the head, tied or not.", at_least=0
+    )
     base_width: int | None = key(
-        None, "`head_lr` is for this width, and falls with the root of the model's.", at_least=1
+        None, "`head_lr` is for this width, and scales as 1/√width.", at_least=1
     )
     critical_batch_tokens: int = key(
         0, "Every rate is multiplied by √(B / (B + this)), for B tokens a step.", at_least=0
@@ -258,7 +264,9 @@ class SchedulerConfig:
         "cosine", "`scheduler=` sets it.", choices=("cosine", "wsd", "linear", "constant")
     )
     warmup_steps: int = key(50, "Steps of linear warm-up.", at_least=0)
-    min_lr_ratio: float = key(0.1, "The last rate, as a share of the peak.", at_least=0, at_most=1)
+    min_lr_ratio: float = key(
+        0.1, "The final learning rate, as a fraction of the peak.", at_least=0, at_most=1
+    )
     decay_fraction: float = key(
         0.65, "With `wsd`: the share of steps in decay.", above=0, at_most=1
     )
@@ -282,7 +290,7 @@ class TrainerConfig:
         "auto", "`auto` takes CUDA where there is one.", choices=("auto", "cpu", "cuda", "gpu")
     )
     devices: Any = operational(
-        None, "Ranks a node; null follows the launcher, or is 1; `auto` is every visible GPU."
+        None, "Ranks per node; null follows the launcher, or is 1; `auto` is every visible GPU."
     )
     num_nodes: int | None = operational(None, "Nodes; null follows the launcher.", at_least=1)
     strategy: str = operational(
@@ -292,7 +300,7 @@ class TrainerConfig:
     )
     compile: bool | None = operational(None, "Compile blocks and loss; null does so on GPUs.")
     activation_checkpointing: bool = operational(False, "Recompute blocks to save memory.")
-    deterministic: bool = operational(True, "Use only kernels that repeat bit for bit.")
+    deterministic: bool = operational(True, "Use only deterministic kernels.")
     log_every_n_steps: int = operational(1, "Steps between rows of metrics.", at_least=1)
     val_check_interval: int = operational(
         100, "Steps between validations; the last step has one too.", at_least=1
@@ -327,13 +335,13 @@ class TrainerConfig:
 class CheckpointConfig:
     every_n_steps: int | None = operational(100, "Steps between saves; null is off.", at_least=1)
     every_n_minutes: float | None = operational(15.0, "Time between saves; null is off.", above=0)
-    keep_last: int = operational(3, "How many of the newest checkpoints stay.", at_least=1)
+    keep_last: int = operational(3, "How many of the newest checkpoints to keep.", at_least=1)
     keep_every_n_steps: int | None = operational(
         None, "Also save and keep each multiple of this step.", at_least=1
     )
     keep_epochs: bool = operational(False, "Also save and keep each epoch's last step.")
     keep_best: bool = operational(False, "Also save and keep the lowest validation loss.")
-    asynchronous: bool = operational(True, "Write periodic saves while training goes on.")
+    asynchronous: bool = operational(True, "Write periodic saves in the background.")
 
 
 @dataclass
@@ -356,12 +364,14 @@ class RequeueConfig:
 
 @dataclass
 class BranchConfig:
-    parent: str | None = operational(None, "The run that this one left; `baton branch` sets it.")
+    parent: str | None = operational(
+        None, "The run that this one branched from; `baton branch` sets it."
+    )
     step: int | None = key(None, "The last step that it shares with its parent.", at_least=1)
     cooldown: float | None = key(
-        None, "Decay the rate to zero over this share of `step` more, and end.", above=0
+        None, "Decay the learning rate to zero over this × `step` more steps.", above=0
     )
-    skip_batches: int | None = key(None, "Pass over this many batches after `step`.", at_least=0)
+    skip_batches: int | None = key(None, "Skip this many batches after `step`.", at_least=0)
 
 
 @dataclass
@@ -372,7 +382,7 @@ class Config:
     )
     run_dir: str | None = operational(None, "The run's directory; null names it by its config.")
     seed: int = key(0, "Seeds weights, data order and dropout.", at_least=0, below=2**63)
-    init_from: str | None = key(None, "Take shape, tokenizer and first weights from this model.")
+    init_from: str | None = key(None, "Start from this model's shape, tokenizer and weights.")
     branch: BranchConfig = field(default_factory=BranchConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     datamodule: DataConfig = field(default_factory=DataConfig)
