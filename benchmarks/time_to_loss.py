@@ -56,7 +56,7 @@ def tuned_adamw(runs: Runs, steps: int, known: list[str]) -> list[str]:
     search_rate()
     if not known:
         improves("scheduler", "cosine", "linear")
-        improves("scheduler.warmup_steps", steps // 40, steps // 4)
+        improves("scheduler.warmup_steps", steps // 40, steps // 4, steps // 2)
         improves("optimizer.weight_decay", 0.0, 0.5)
         search_rate()
     return overrides(best)

@@ -25,7 +25,7 @@ def test_adamw_gets_its_best_rate_and_keeps_what_is_known(known, schedule):
     def loss(overrides):
         settings = dict(override.split("=") for override in overrides)
         is_linear = settings["scheduler"] == "linear"
-        return abs(math.log(float(settings["optimizer.lr"]) / 1e-3)) - is_linear
+        return abs(math.log(float(settings["optimizer.lr"]) / 8e-3)) - is_linear
 
     runs = SimpleNamespace(losses=lambda many: [*map(loss, many)])
-    assert {"optimizer.lr=0.001", f"scheduler={schedule}"} <= {*tuned_adamw(runs, 400, known)}
+    assert {"optimizer.lr=0.008", f"scheduler={schedule}"} <= {*tuned_adamw(runs, 400, known)}

@@ -73,6 +73,12 @@ def test_a_mistake_that_shows_later_leaves_no_run(baton, workdir, overrides, nam
     assert not list(workdir.glob("logs/debug/*"))
 
 
+def test_a_class_in_the_running_script_is_one_clear_error(baton, workdir, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__spec__", None)  # as under `python run.py`
+    result = baton("experiment=debug", "+callbacks.x._target_=__main__.X")
+    assert result.code == 2 and "callbacks.x needs the module `__main__`" in result.err
+
+
 def test_a_mistake_that_shows_later_spares_a_folder_that_was_there(baton, workdir):
     (workdir / "run").mkdir()
     (notes := workdir / "run" / "notes.txt").write_text("mine")

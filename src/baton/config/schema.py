@@ -369,7 +369,7 @@ class BranchConfig:
     )
     step: int | None = key(None, "The last step that it shares with its parent.", at_least=1)
     cooldown: float | None = key(
-        None, "Decay the learning rate to zero over this × `step` more steps.", above=0
+        None, "Decay the learning rate to zero over this fraction of `step`, and end.", above=0
     )
     skip_batches: int | None = key(None, "Skip this many batches after `step`.", at_least=0)
 

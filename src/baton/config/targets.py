@@ -37,9 +37,14 @@ def search_working_directory() -> None:
 
 
 def missing_modules(config: Config) -> dict[str, str]:
-    return {
-        name: key for name, key in target_modules(config).items() if not (name and find_spec(name))
-    }
+    return {name: key for name, key in target_modules(config).items() if not _can_import(name)}
+
+
+def _can_import(name: str) -> bool:
+    try:
+        return bool(find_spec(name))
+    except ValueError:  # an empty name, or a script's `__main__`, which a job could not import
+        return False
 
 
 def check_modules(config: Config) -> None:
