@@ -45,6 +45,7 @@ def test_a_cooldown_begins_at_the_rate_that_was_reached(parent, branch, schedule
     run = parent(*schedule)
     reached, made = rates(run)[9], branch(run, 10, "branch.cooldown=0.4")
     assert rates(made) == pytest.approx(rates(run)[:10] + [reached * n / 5 for n in (4, 3, 2, 1)])
+    assert "Next:" in branch.said and "trainer.max_steps=28" not in branch.said  # it would undo it
 
 
 def test_another_rate_scales_what_is_left_of_a_cooldown(parent, branch):

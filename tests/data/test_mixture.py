@@ -106,7 +106,7 @@ def test_a_sweep_over_weights_is_prepared_at_once(config, stand_in, monkeypatch,
     members = [Config(datamodule=d, trainer=TrainerConfig(max_steps=90)) for d in (config, heavier)]
     prepare.prepare(*members)
     said = capsys.readouterr().out
-    assert said.count("web: Prepared") == 1 and said.count("as far as the run reads") == 2
+    assert said.count("web: Prepared") == 1 and said.count("enough for the run") == 2
     stand_in.requests.clear()
     assert digests(config, 90) != digests(heavier, 90) and not stand_in.requests
 

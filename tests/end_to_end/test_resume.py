@@ -249,6 +249,9 @@ def test_what_a_healthy_run_shows(baton, workdir, recwarn):
     ):
         assert words in result.err
     assert "warning" not in result.err.lower()
+    assert (
+        result.out.strip() and result.out.encode() in (run / "train.log").read_bytes()
+    )  # a sample
     assert not [w for w in recwarn if issubclass(w.category, UserWarning)]
     assert column(run, "step") == [str(step) for step in range(1, 21)]
     tags = {tag for tag, _, _ in events(run)}

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.trainer.connectors import checkpoint_connector
 from torch.utils.data import DataLoader, TensorDataset
 
 from baton.api import HpcCheckpoint, RequeueEnvironment, Trainer
@@ -102,6 +103,19 @@ def test_the_checkpoint_is_a_model_checkpoint_whose_paths_load(workdir):
         trainer.validate(ckpt_path=name, dataloaders=project("by epoch")[1][1], verbose=False)
         expected = Regressor.load_from_checkpoint(path).net[0].weight
         assert torch.equal(trainer.lightning_module.net[0].weight, expected)
+
+
+@pytest.mark.parametrize(("monitor", "warnings"), [("val_los", 1), ("train_loss_epoch", 0)])
+def test_a_monitor_that_is_never_logged_gets_one_warning(workdir, capsys, monitor, warnings):
+    fit("accumulating", "run", callbacks=[HpcCheckpoint(monitor=monitor)])
+    assert capsys.readouterr().err.count(f"no finite value of {monitor} ") == warnings
+
+
+def test_a_resume_is_announced_once(workdir, monkeypatch):
+    said = []
+    monkeypatch.setattr(checkpoint_connector, "rank_zero_info", said.append)
+    fit_through("hooks", "run", [4])
+    assert sum("Restored all states" in line for line in said) == 1
 
 
 def test_a_users_model_checkpoint_keeps_its_place_and_its_best(workdir):

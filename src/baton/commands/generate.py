@@ -81,6 +81,7 @@ def run(args: Flags) -> None:
     from baton.inference.pretrained import open_pretrained
 
     pretrained = open_pretrained(args.model, trust_code=args.trust_code)
+    pretrained.require_trust()  # before the slow imports
 
     import torch
 

@@ -87,7 +87,10 @@ def pinned_groups(configs: Sequence[Config]) -> Iterator[tuple[Startup, list[Con
         )
         data = config.datamodule
         if has_stages_ahead(config, checkpoint) and not data.node:
-            yield from ((startup, [startup.config]) for startup in to_prepare(config, checkpoint))
+            for startup in to_prepare(config, checkpoint):
+                if last_step := startup.config.trainer.max_steps:
+                    print(f"For the branch's steps up to {last_step}:")
+                yield startup, [startup.config]
             continue
         sources = [(name, each, data.trains_on(name)) for name, each in data.sources().items()]
         inputs = sources, config.init_from, config.model.vocab_size, config.model.node
@@ -165,7 +168,7 @@ def _fill(need: Need, startup: Startup, max_download_bytes: int | None) -> None:
             if wanted and data.order != 1:
                 is_whole = next(windows, None) is None  # training makes one window ahead
 
-    extent = "the whole corpus" if is_whole else "as far as the run reads"
+    extent = "the whole corpus" if is_whole else "enough for the run"
     if not is_whole and len(need.tokens) > 1:
         extent += f", for each of {len(need.tokens)} seeds"
     if is_whole and need.position:  # it has gone into a second epoch

@@ -1,5 +1,6 @@
 """The callback that says when a run is saved, and which of its checkpoints stay."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from baton.errors import InputError
 from baton.runs import checkpoint_store
 from baton.runs.checkpoints import Checkpoint, Progress, saved_steps
+
+log = logging.getLogger(__name__)
 
 
 class HpcCheckpoint(ModelCheckpoint):
@@ -46,6 +49,7 @@ class HpcCheckpoint(ModelCheckpoint):
         self.every_n_minutes, self.asynchronous = every_n_minutes, asynchronous
         self.sharded, self.describe = sharded, describe
         self.keep = checkpoint_store.Keep(keep_last, keep_every_n_steps, keep_epochs, bool(monitor))
+        self._has_warned = False
 
     # Lightning's hooks come inside a step, where a save could not be resumed exactly. The loop
     # asks `is_due` between two steps.
@@ -83,6 +87,16 @@ class HpcCheckpoint(ModelCheckpoint):
             sign, best = 1 if self.mode == "min" else -1, progress.best_val_loss
             if abs(score) < torch.inf and (best is None or sign * score < sign * best):
                 progress.best_val_loss, progress.best_step = score, progress.step
+
+    def check_monitor(self, progress: Progress) -> None:
+        """For when any metric should have been logged."""
+        if self.monitor and progress.best_step is None and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "No best checkpoint is kept, since no finite value of %s has been logged. "
+                "Check the name that you give self.log.",
+                self.monitor,
+            )
 
     def publish(self, checkpoint: Checkpoint) -> None:
         """On rank 0, perhaps in the writer's thread: move the links, and prune."""

@@ -143,6 +143,8 @@ class ResumableLoop(_FitLoop):
             self.on_advance_end()
             self._agree_on_early_stop()
         self._note_scores(progress.pending_metrics or {})
+        if trainer.is_global_zero and ((is_due and progress.ends_epoch) or self._at_end()):
+            trainer.hpc_checkpoint.check_monitor(progress)
         trainer.metrics.close_row()
 
     def _validate(self, may_stop: bool) -> None:

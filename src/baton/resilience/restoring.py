@@ -59,6 +59,13 @@ class Restorer(_CheckpointConnector):
                 if record := trainer.attempt.record:
                     record.start_step = record.step = trainer.progress.step
 
+    def resume_end(self) -> None:
+        path = self._ckpt_path
+        if self._is_second:
+            self._ckpt_path = None  # or Lightning would announce it again
+        super().resume_end()
+        self._ckpt_path = path
+
     def restore_model(self) -> None:
         self._undo_dropped_averaging()
         module, saved = self.trainer.lightning_module, self._loaded_checkpoint.get("state_dict", {})

@@ -39,13 +39,14 @@ def after_finish(config: Config, attempt: Attempt, sample: str) -> None:
     if sample:
         log.info("A sample:\n")
         print(sample, flush=True)
+        log.info("%s", sample, extra={"file_only": True})
     folder = next(filter(run.path.is_relative_to, known_log_dirs()), run.path)
     how = "--chat --interactive" if config.datamodule.has_chat else "--prompt 'The '"
     commands = [
         f"baton generate {run} {how}" + " --trust_code" * needs_trust,
         f"tensorboard --logdir {as_typed(folder)}",
     ]
-    if attempt.max_steps == attempt.step:
+    if attempt.max_steps == attempt.step and not config.branch.cooldown:  # more would undo it
         commands.append(
             stored_config.resume_command(config, f"trainer.max_steps={2 * attempt.step}")
         )

@@ -124,6 +124,6 @@ def say_what_follows(config: Config, startup: Startup) -> None:
         if branch.skip_batches:
             words.append(f"{branch.skip_batches} batch(es) are skipped")
         if branch.cooldown:
-            words.append(f"the rate decays to zero by step {config.trainer.max_steps}")
+            words.append(f"the rate decays linearly until step {config.trainer.max_steps}")
         said = "; ".join(filter(None, words)) or "nothing changes"
         log.info("Branching from %s after step %d: %s.", parent, step, said)
