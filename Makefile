@@ -20,7 +20,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 TORCH_FROM_ITS_INDEX := $(TORCH)+$(TORCH_BUILD) --index-url https://download.pytorch.org/whl/$(TORCH_BUILD)
 OR_SAY_HOW := || { echo "With no network, install Baton yourself and add VENV=none: see docs/gpus.md."; exit 1; }
 
-.PHONY: install train test test-slurm test-gpu lint bench
+.PHONY: install train test test-slow test-slurm test-gpu lint bench
 
 train: $(INSTALLED)
 	$(RUN) run.py experiment=quickstart
@@ -28,7 +28,10 @@ train: $(INSTALLED)
 install: $(INSTALLED)
 
 test: $(INSTALLED)
-	$(RUN) -m pytest -n 2 --dist worksteal
+	$(RUN) -m pytest -n 2 --dist worksteal -m 'not (slow or gpu or slurm)'
+
+test-slow: $(INSTALLED)
+	$(RUN) -m pytest -n 2 --dist worksteal -m '(slow or gpu) and not slurm'
 
 # Needs root, and Debian's slurm-wlm, munge and iproute2. Each worker starts a cluster of its own.
 test-slurm: $(INSTALLED)

@@ -34,6 +34,7 @@ def test_each_help_shows_an_example(baton, command):
     assert result.code == 0 and re.search(rf"^ *baton {command} \S", result.out, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_walkthrough_at_a_tiny_size(stoppable, workdir, monkeypatch):
     tiny = [
         "model=tiny",
@@ -65,6 +66,7 @@ def test_the_walkthrough_at_a_tiny_size(stoppable, workdir, monkeypatch):
     assert Path("my-model/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_the_three_studies_at_a_tiny_size(baton, workdir):
     """Each number of steps is divided by 50."""
     page = (ROOT / "docs/studies.md").read_text()

@@ -23,6 +23,7 @@ def run_example(baton, name, *more):
     return runs
 
 
+@pytest.mark.slow
 def test_a_changed_mlp_over_seeds(baton, workdir):
     runs = run_example(baton, "changed_mlp.py")
     assert len({tuple(losses(run)) for run in runs}) == 6
@@ -39,6 +40,7 @@ def test_another_optimizer(baton, workdir):
     assert column(run, "lr")[0] == "0.001"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_gradient_norms(baton, workdir, devices):
     (run,) = run_example(baton, "gradient_norms.py", f"trainer.devices={devices}")

@@ -5,10 +5,13 @@ import sys
 import sysconfig
 import venv
 
+import pytest
+
 from baton import __version__
 from tests.support import ROOT, run_process
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_resumes_and_samples(workdir):
     for name in ("src", "configs"):
         shutil.copytree(

@@ -5,6 +5,8 @@ import pytest
 from baton.runs.attempts import History
 from benchmarks import chaos, own_code
 
+pytestmark = pytest.mark.slow
+
 
 class ForgetfulNet(own_code.Net):
     """Its count is in no checkpoint."""

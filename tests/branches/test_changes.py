@@ -33,6 +33,7 @@ def write_lines(name, letter, count=60):
     return name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["optimizer=adamw", "optimizer=muon", "recipe=fast"])
 def test_a_cooldown_is_the_run_that_was_planned_to_end_there(parent, reference, branch, optimizer):
     made = branch(parent(CONSTANT, optimizer), 9, "branch.cooldown=0.33")
@@ -40,6 +41,7 @@ def test_a_cooldown_is_the_run_that_was_planned_to_end_there(parent, reference, 
     assert_same_run(made, reference(*planned, optimizer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [(), (STEP_LR,)], ids=["cosine", "own"])
 def test_a_cooldown_begins_at_the_rate_that_was_reached(parent, branch, schedule):
     run = parent(*schedule)
@@ -60,6 +62,7 @@ def test_a_recipes_rates_follow_a_new_batch(parent, branch):
     assert rates(made)[10:] == pytest.approx([rates(made)[9] * after / before] * 6)
 
 
+@pytest.mark.slow
 def test_the_optimizers_settings_change_and_its_moments_stay(parent, reference, branch):
     values = {"lr": 0.02, "weight_decay": 0.5, "betas": "[0.5,0.6]", "eps": 0.001}
     made = branch(parent(CONSTANT), 10, *(f"optimizer.{k}={v}" for k, v in values.items()))
@@ -68,6 +71,7 @@ def test_the_optimizers_settings_change_and_its_moments_stay(parent, reference, 
     assert_same_run(made, reference(CONSTANT, by_hand))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "changes", "after"),
     [
@@ -101,6 +105,7 @@ def test_skipped_batches_are_the_parents_next_ones(parent, branch, count):
     assert column(made, "tokens") == column(run, "tokens")[:11]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "size"), [(6, 1), (7, 1), (5, 30), (6, 30), (8, 5)])
 def test_another_batch_size_goes_on_with_the_next_sequence_and_counts_its_epochs(
     parent, branch, step, size
@@ -114,6 +119,7 @@ def test_another_batch_size_goes_on_with_the_next_sequence_and_counts_its_epochs
     assert int(column(made, "tokens")[-1]) == 32 * (12 * step + len(ours))
 
 
+@pytest.mark.slow
 def test_a_users_module_counts_the_tokens_of_both_batch_sizes(baton, stoppable, branch):
     argv = ["experiment=debug", f"+model={{_target_:{M}.Whole}}", "trainer.max_steps=4"]
     assert baton(*argv, "run_dir=parent").code == 0
@@ -142,6 +148,7 @@ def test_the_old_corpus_is_needed_only_for_a_replay(base, baton, branch):
     assert refused.code == 2 and "old.jsonl. If they have moved: add" in refused.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", [(), ("datamodule.mask_documents=true",)])
 def test_masks_go_on_or_off_over_the_same_sequences(parent, branch, before):
     run = parent(*before)
@@ -187,6 +194,7 @@ def mixed(workdir, baton):
     return train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "phases"),
     [
@@ -201,6 +209,7 @@ def test_new_weights_are_a_phase_that_begins_after_the_step(mixed, branch, step,
     assert column(made, "tokens/code") == column(planned, "tokens/code")
 
 
+@pytest.mark.slow
 def test_a_weight_applies_though_another_source_is_removed(mixed, branch):
     weight = "datamodule.mixture.code.weight=50"
     made = branch(run := mixed(), 10, weight, "~datamodule.mixture.probe")
@@ -208,6 +217,7 @@ def test_a_weight_applies_though_another_source_is_removed(mixed, branch):
     assert int(column(made, "tokens/code")[-1]) > int(column(run, "tokens/code")[-1])
 
 
+@pytest.mark.slow
 def test_a_mixture_skips_batches_and_keeps_its_counts(mixed, branch):
     made = branch(run := mixed(), 10, "branch.skip_batches=2", "trainer.max_steps=14")
     assert column(made, "batch_digest")[10:] == column(run, "batch_digest")[12:]
@@ -224,6 +234,7 @@ def test_a_source_can_join_a_mixture(mixed, branch):
     assert web[0] == web[1][: len(web[0])] != [] and column(made, "val/loss/new")[-1]
 
 
+@pytest.mark.slow
 def test_a_corpus_keeps_its_place_when_it_becomes_a_source(base, parent, branch):
     sources = {"old": base[2].partition("=")[2], "new": write_lines("new.jsonl", "z")}
     added = [f"+datamodule.mixture.{k}={{source:files,path:{v}}}" for k, v in sources.items()]
@@ -239,6 +250,7 @@ def test_a_run_on_text_can_go_on_with_conversations(parent, baton, branch, workd
     assert_same_run(branch(made, 13, to="again"), made)
 
 
+@pytest.mark.slow
 def test_the_hubs_revision_is_the_parents_though_the_dataset_has_changed(
     base, baton, branch, workdir, monkeypatch
 ):
@@ -254,6 +266,7 @@ def test_the_hubs_revision_is_the_parents_though_the_dataset_has_changed(
     assert column(made, "batch_digest") == column("parent", "batch_digest")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [Z_LOSS, "model.dropout=0", "trainer.precision=bf16-mixed", "trainer.gradient_clip_val=0.001"],
@@ -275,6 +288,7 @@ def test_a_changed_plateau_scheduler_goes_on_from_the_rate_that_was_reached(pare
     assert rates(made)[8:12] == pytest.approx([reached * 0.9**n for n in (0, 0, 1, 2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("argv", "words"),
     [

@@ -37,6 +37,7 @@ def contents(run):
     return {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in run.rglob("*") if p.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "replayed"), [(3, "1 to 3"), (8, None), (10, "9 to 10")])
 def test_with_no_overrides_it_repeats_its_parent(parent, branch, step, replayed):
     before = contents(run := parent())
@@ -61,6 +62,7 @@ def test_a_checkpoint_is_shared_by_hard_link_or_else_copied(parent, branch, monk
     assert_same_run("far", run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["null", "mine"])
 @pytest.mark.parametrize("step", [12, 14])
 def test_a_checkpoint_callback_leaves_the_parents_files_alone(base, baton, branch, folder, step):
@@ -83,6 +85,7 @@ def test_without_its_averaging_callback_a_run_goes_on_from_the_trained_weights(
     assert losses("stopped") == losses(reference())
 
 
+@pytest.mark.slow
 def test_a_fine_tune_is_replayed_from_the_very_weights_that_it_began_with(
     base, parent, baton, branch
 ):
@@ -120,6 +123,7 @@ def test_a_damaged_checkpoint_is_passed_over(parent, branch):
     assert "Replaying steps 9 to 13" in branch.said
 
 
+@pytest.mark.slow
 def test_the_same_command_resumes_it_after_stops_and_the_parents_deletion(
     base, stoppable, branch, workdir
 ):
@@ -148,6 +152,7 @@ def test_a_stop_at_the_branch_point_skips_batches_once(parent, branch, stoppable
     assert_same_run("stopped", whole)
 
 
+@pytest.mark.slow
 def test_a_running_parent_can_be_branched(base, branch, reference, workdir):
     with started(*RUN_PY, *base, gates(11), "run_dir=parent") as process:
         wait_for((workdir / "parent/.fault_backward_11_gate_0").exists)
@@ -157,6 +162,7 @@ def test_a_running_parent_can_be_branched(base, branch, reference, workdir):
     assert_same_run(made, reference())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 6, 7, 14])
 def test_a_branch_of_a_branch_repeats_it_when_both_ancestors_are_gone(parent, branch, step):
     changes = ["branch.skip_batches=2", "datamodule.batch_size=6", "branch.cooldown=2"]
@@ -166,12 +172,14 @@ def test_a_branch_of_a_branch_repeats_it_when_both_ancestors_are_gone(parent, br
     assert "warning" not in branch.said.lower()
 
 
+@pytest.mark.slow
 def test_changes_before_a_parents_own_branch_point_apply_to_the_settings_of_then(parent, branch):
     first = branch(run := parent(), 10, "datamodule.batch_size=6", to="first")
     direct = branch(run, 8, "optimizer.lr=0.01", to="direct")
     assert_same_run(branch(first, 8, "optimizer.lr=0.01"), direct)
 
 
+@pytest.mark.slow
 def test_an_extended_parent_is_replayed_with_the_rates_that_it_had(base, baton, branch):
     assert baton(*base, "trainer.max_steps=7", "run_dir=parent").code == 0
     assert baton("resume", "parent", "trainer.max_steps=12", "checkpoint.keep_last=1").code == 0
@@ -180,6 +188,7 @@ def test_an_extended_parent_is_replayed_with_the_rates_that_it_had(base, baton, 
         assert "warning" not in branch.said.lower()
 
 
+@pytest.mark.slow
 def test_a_branch_keeps_its_length_when_its_parent_is_extended(parent, stoppable, branch):
     whole = branch(run := parent(), 12, "optimizer.lr=0.01")
     command = ["branch", run, "branch.step=12", "optimizer.lr=0.01", fault("backward@13@SIGTERM")]
@@ -189,6 +198,7 @@ def test_a_branch_keeps_its_length_when_its_parent_is_extended(parent, stoppable
     assert_same_run("parent__branch.step-12__optimizer.lr-0.01", whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [8, 10])
 def test_ending_at_the_step_gives_back_its_weights(base, baton, parent, branch, step):
     keeping = ["checkpoint.keep_every_n_steps=2", "run_dir=all"]
@@ -201,6 +211,7 @@ def test_ending_at_the_step_gives_back_its_weights(base, baton, parent, branch, 
     assert (status["state"], status["step"]) == ("finished", step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "own",
     [
@@ -217,6 +228,7 @@ def test_a_users_own_code_is_repeated_too(baton, branch, own):
     assert_same_run(branch("parent", 7), "parent")
 
 
+@pytest.mark.slow
 def test_sharded_ranks_replay_and_go_on_in_one_attempt(parent, branch):
     run = parent("trainer.devices=2")
     assert_same_run(made := branch(run, 10), run)
@@ -262,6 +274,7 @@ def test_a_sweep_names_each_branch_and_shows_where_it_came_from(parent, baton, w
     assert len(tables) == 1 and b"branch.cooldown" in stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "argv",
     [

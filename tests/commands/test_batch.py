@@ -123,6 +123,7 @@ def assert_traced(shown, seen, may_be_unknown=False):
     return sequences
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize(
     ("suffixes", "overrides"),
@@ -164,6 +165,7 @@ def test_a_text_that_is_held_out_is_told_from_its_copy(train, shown):
     assert_traced(shown, train(*files(), steps=8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".parquet", ".txt"])
 def test_the_hubs_files_are_named(train, shown, small_blocks, stand_in, suffix):
     write_each(suffix)
@@ -421,6 +423,7 @@ def test_a_closed_pipe_ends_it_quietly(reference):
     assert (result.returncode, result.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_beside_a_running_job_of_two_ranks(baton, shown, base, reference, workdir):
     with started(*RUN_PY, *base, "trainer.devices=2", "run_dir=run", gates(3, 7)) as job:
         batches = {}

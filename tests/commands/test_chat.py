@@ -75,6 +75,7 @@ def test_a_reply_is_that_of_transformers_and_is_shown_alone(baton, theirs):
     assert (copy.bos_id, copy.chat_template) == (BOS, module.tokenizer.chat_template)
 
 
+@pytest.mark.slow
 def test_smollm2_instruct_replies_as_in_transformers(baton):
     files = smollm2("HuggingFaceTB/SmolLM2-135M-Instruct").source
     folder, question = files.weights()[0].parent, "What is the capital of France?"

@@ -91,6 +91,7 @@ def test_an_untouched_smollm2_instruct_is_the_same_model(ok):
     assert_copy("same", files.weights()[0].parent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_resumed_fine_tune_of_a_fine_tune_needs_neither_base(ok, train, family):
     save_instruct(BASE, family)

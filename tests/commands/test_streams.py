@@ -31,6 +31,7 @@ def test_a_reader_that_has_gone_is_no_error_to_report(workdir):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_a_run_finishes_in_ascii_with_nowhere_to_print(baton, workdir):
     (workdir / "données").mkdir()
     data = ["datamodule=files", f"datamodule.path='{write_corpus(workdir / 'données')}'"]

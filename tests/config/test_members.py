@@ -22,6 +22,7 @@ def members(baton, workdir, monkeypatch):
     return of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

@@ -85,6 +85,7 @@ def test_an_earlier_releases_cache_is_used_and_left_alone(tmp_path, cache_dir, m
     assert before and all(path.read_bytes() == content for path, content in before.items())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode,
     reason="needs a mount namespace",

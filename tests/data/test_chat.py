@@ -183,6 +183,7 @@ def save_records(path, records):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "parquet", "arrow", "csv"])
 def test_every_form_in_every_format_gives_the_same_batches(tmp_path, suffix):
     pairs = [(q | {"content": q["content"] + "\n\ny"}, a) for q, a in make_chats(40, turns=1)]

@@ -33,6 +33,7 @@ def any_size(request, monkeypatch):
         monkeypatch.setattr(parts, "SPAN_BYTES", 1 << 19)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("small_ones", ["jsonl", "bin", "jsonl.gz"])
 def test_small_files_last_the_whole_epoch(tmp_path, any_size, small_ones):
     save(tmp_path / f"big.{small_ones.removesuffix('.gz')}", topic_texts(0, 40))
@@ -42,6 +43,7 @@ def test_small_files_last_the_whole_epoch(tmp_path, any_size, small_ones):
     assert shares == pytest.approx([0.2] * 10, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout", ["one.jsonl", "one.txt", "one.parquet", "each.jsonl", "many.csv"]
 )

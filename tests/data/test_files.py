@@ -66,6 +66,7 @@ def test_dialects(tmp_path, name, content):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

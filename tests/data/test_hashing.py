@@ -29,6 +29,7 @@ def old_file(path, seed=0):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("files", "piece_bytes"), [(1, 500), (12, 1 << 30)])
 def test_stopped_attempts_read_nothing_twice_and_feed_the_watchdog(
     stoppable, workdir, monkeypatch, files, piece_bytes

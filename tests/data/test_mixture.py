@@ -79,6 +79,7 @@ def test_a_source_gives_what_it_would_alone_and_an_epoch_waits_for_the_slowest(c
     assert sum(batch.ends_epoch for batch in batches) == batches[-1].epoch == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [1, 19, 20, 21, 45])
 def test_any_position_resumes_on_any_ranks_with_no_cache(config, tmp_path, step):
     reference = take(config, step + 25)

@@ -36,6 +36,7 @@ def write_corpus(tmp_path, layout):
     return folder
 
 
+@pytest.mark.slow
 @quick
 @given(layouts, st.integers(0, 2**62), st.integers(2, 6))
 def test_ranks_and_the_cache_do_not_change_a_batch(any_order, tmp_path, layout, seed, world):
@@ -53,6 +54,7 @@ def test_ranks_and_the_cache_do_not_change_a_batch(any_order, tmp_path, layout, 
         assert [len(s.tokens) / s.weight for s in shares] == pytest.approx([6 / world] * world)
 
 
+@pytest.mark.slow
 @quick
 @given(layouts, st.integers(0, 150), st.integers(8, 60))
 def test_a_position_resumes_exactly_even_with_no_cache(any_order, tmp_path, layout, step, length):
@@ -65,6 +67,7 @@ def test_a_position_resumes_exactly_even_with_no_cache(any_order, tmp_path, layo
     ]
 
 
+@pytest.mark.slow
 @quick
 @given(layouts, st.integers(0, 100))
 def test_an_epoch_and_validation_share_out_the_text(any_order, tmp_path, layout, seed):

@@ -46,6 +46,7 @@ def alone(model, batches):
     return total / count
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_whatever_becomes_of_the_template(stoppable, chat, workdir):
     whole = stoppable(*chat, "run_dir=whole")
     assert whole.code == 0 and "is padding" in whole.err, whole.err
@@ -81,6 +82,7 @@ def test_eval_scores_the_replies_as_validation_does(baton, chat, workdir):
     assert "instructions, add --chat" in baton("eval", "run", "--data", other).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [[], ["+model._target_=tests.data.chats.Bigram"]])
 def test_ranks_and_micro_batches_change_nothing(baton, chat, model):
     """Plain SGD, since Adam would hide a gradient of the wrong size."""

@@ -52,6 +52,7 @@ def reseal(folder):
     checkpoint.write_manifest(checkpoint.measure(files))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("harm", "step"),
     [
@@ -112,6 +113,7 @@ class Trap:
         return os.mkdir, ("sprung",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model/.metadata", "state.ckpt"])
 def test_a_checkpoint_runs_none_of_its_authors_code(stoppable, argv, name):
     (SHELF / "step_9" / name).write_bytes(pickle.dumps(Trap(), protocol=2))
@@ -132,6 +134,7 @@ def test_which_checkpoints_are_kept(baton, base, reference, workdir):
     assert_same_run(RUN, reference())
 
 
+@pytest.mark.slow
 def test_the_best_is_kept_and_the_clock_saves_too(baton, base, workdir):
     worsening = ["optimizer.lr=2", "scheduler.warmup_steps=400", "trainer.val_check_interval=1"]
     keep = ["checkpoint.keep_last=1", "checkpoint.keep_best=true"]
@@ -145,6 +148,7 @@ def test_the_best_is_kept_and_the_clock_saves_too(baton, base, workdir):
     assert saved("clock") == [14, 15, 16] and "warned only" in said
 
 
+@pytest.mark.slow
 def test_a_non_finite_step_is_skipped_and_several_end_the_run(baton, base, workdir):
     every = ["checkpoint.every_n_steps=1", "checkpoint.keep_last=16"]
     result = baton(*base, "run_dir=run", *every, fault("gradients@3@nan"))
@@ -161,6 +165,7 @@ def test_weights_that_overflow_are_never_saved(baton, base, workdir):
     assert result.code == 1 and "diverged" in result.err and saved(RUN) == []
 
 
+@pytest.mark.slow
 def test_a_failed_write_keeps_the_last_good_checkpoint(argv, stoppable, reference):
     """A limit on file size stands in for a full disk: both fail a write midway."""
     done = run_process("bash", "-c", 'ulimit -f 100 && exec "$@"', "-", *RUN_PY, *argv)
@@ -171,6 +176,7 @@ def test_a_failed_write_keeps_the_last_good_checkpoint(argv, stoppable, referenc
     assert_same_run(RUN, reference())
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_keeps_the_last_good_checkpoint(argv):
     bound_by_permissions = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
     SHELF.chmod(0o555)
@@ -195,6 +201,7 @@ def test_a_disk_that_is_too_small_is_mentioned_at_the_start(baton, base, workdir
     assert said.index("GB free") < said.index("step 1/")
 
 
+@pytest.mark.slow
 def test_a_live_run_refuses_a_second_launch_and_a_dead_one_does_not(
     baton, base, reference, workdir
 ):

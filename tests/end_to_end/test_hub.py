@@ -37,6 +37,7 @@ def hub(workdir, monkeypatch):
         yield hub
 
 
+@pytest.mark.slow
 def test_an_outage_and_a_signal_during_the_wait_each_give_a_checkpoint(baton, stoppable, hub):
     assert baton(*SMALL, "run_dir=whole").code == 0
     assert stoppable(*SMALL, "run_dir=run", "trainer.max_time=0.0001").code == 75
@@ -58,6 +59,7 @@ def test_an_outage_and_a_signal_during_the_wait_each_give_a_checkpoint(baton, st
     assert_same_run(RUN, "whole")
 
 
+@pytest.mark.slow
 def test_a_403_is_an_outage_from_the_cdn_and_a_matter_of_the_token_from_the_hub(stoppable, hub):
     hub.redirects = True
     assert stoppable(*SMALL, "run_dir=run", "trainer.max_time=0.0001").code == 75
@@ -90,6 +92,7 @@ def test_after_prepare_training_asks_the_hub_nothing(baton, hub):
     assert baton(*SMALL).code == 0 and not hub.requests
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_at_the_first_start_says_what_to_do(hub):
     hub.shutdown()
     hub.server_close()

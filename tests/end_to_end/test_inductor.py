@@ -13,6 +13,8 @@ from baton.runs.attempts import History
 from tests.gpu.machine import unavailable
 from tests.support import RUN_PY, assert_same_run, fault, losses, run_process, started, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def is_compiling(process):
     with suppress(psutil.NoSuchProcess):

@@ -29,6 +29,7 @@ def mixed(workdir):
     return mixed_run(workdir)
 
 
+@pytest.mark.slow
 def test_it_is_logged_by_source_and_resumes_exactly(stoppable, mixed):
     whole = stoppable(*mixed, "run_dir=whole")
     assert whole.code == 0 and "probe: validation only" in whole.err, whole.err
@@ -54,6 +55,7 @@ def test_it_is_logged_by_source_and_resumes_exactly(stoppable, mixed):
     assert "sources: " in stoppable("eval", "run", "--source", "wbe").err
 
 
+@pytest.mark.slow
 def test_two_ranks_with_masks_give_one_ranks_curves(baton, mixed):
     argv = [*mixed, "model.dropout=0", "datamodule.mask_documents=true"]
     for ranks in (1, 2):
@@ -92,6 +94,7 @@ def test_plan_says_how_often_each_source_is_repeated(baton, mixed):
     assert "repeated" not in lines["web"] and "validation only" in lines["probe"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"),
     [

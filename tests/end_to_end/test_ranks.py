@@ -56,6 +56,7 @@ def assert_close_run(run, reference):
         assert mine == pytest.approx(theirs, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_fsdp_agrees_on_signals_to_any_rank_and_survives_a_kill(base, reference, workdir):
     faults = fault(
         "backward@2@slow@1",
@@ -76,6 +77,7 @@ def test_fsdp_agrees_on_signals_to_any_rank_and_survives_a_kill(base, reference,
     assert len(list(RUN.glob("checkpoints/step_16/optimizer/*.distcp"))) == 2
 
 
+@pytest.mark.slow
 def test_ddp_under_torchrun_whose_ranks_die_with_it(base, reference, workdir):
     ddp = ["trainer.strategy=ddp", "optimizer=muon"]
     faults = fault("backward@3@gate", "backward@10@gate")
@@ -91,6 +93,7 @@ def test_ddp_under_torchrun_whose_ranks_die_with_it(base, reference, workdir):
     assert_same_run(RUN, reference(TWO, *ddp))
 
 
+@pytest.mark.slow
 def test_four_ranks_then_three_then_one(stoppable, base, reference, workdir):
     argv = [*base, *PORTABLE, "run_dir=run", fault("backward@4@SIGTERM@0", "backward@9@SIGTERM")]
     assert stoppable(*argv, "trainer.devices=4").code == 143
@@ -100,6 +103,7 @@ def test_four_ranks_then_three_then_one(stoppable, base, reference, workdir):
     assert_close_run(RUN, reference(*PORTABLE))
 
 
+@pytest.mark.slow
 def test_hsdp_on_two_nodes_and_then_one(baton, base, reference, workdir):
     """Two torchrun agents on this machine stand in for two nodes."""
 
@@ -142,6 +146,7 @@ def test_the_second_ctrl_c_exits_at_once_and_no_rank_remains(base, workdir):
         wait_for(lambda: gone(ranks), seconds=10)
 
 
+@pytest.mark.slow
 def test_the_watchdog_ends_a_hung_rank_and_shows_where(base, workdir):
     hang = [fault("backward@3@hang@1"), "trainer.watchdog_minutes=0.05"]
     assert run_process(*RUN_PY, *base, TWO, "run_dir=run", *hang).returncode == 1
@@ -150,6 +155,7 @@ def test_the_watchdog_ends_a_hung_rank_and_shows_where(base, workdir):
     assert History(RUN).read()[-1].cause == "watchdog"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["basic", "submitit_local"])
 def test_a_sweep_with_two_devices(base, reference, workdir, launcher):
     sweep = ["-m", f"hydra/launcher={launcher}", *base, TWO, "run_dir=seed${seed}"]

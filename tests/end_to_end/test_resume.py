@@ -33,6 +33,7 @@ def epoch_end(run):
     return column(run, "epoch").count("0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [(), ("recipe=fast",)])
 def test_stops_at_every_kind_of_step(stoppable, base, reference, workdir, recipe):
     boundary = epoch_end(reference(*recipe))
@@ -108,6 +109,7 @@ def test_a_moved_run_resumes_from_its_stored_config(stoppable, base, reference, 
     assert not RUN.exists()
 
 
+@pytest.mark.slow
 def test_other_settings_are_refused_by_name_and_a_longer_run_extends(baton, base, workdir):
     assert baton(*base, "run_dir=run").code == 0
     before = rows(RUN)
@@ -135,6 +137,7 @@ def test_max_epochs_ends_the_run_and_can_be_raised(baton, base, reference, workd
     assert losses(RUN) == losses(reference())
 
 
+@pytest.mark.slow
 def test_an_edited_corpus_or_tokenizer_is_refused(stoppable, trained_run, workdir):
     shutil.copytree(trained_run / "checkpoints/latest/tokenizer", "tokenizer")
     corpus = write_corpus(workdir)
@@ -158,6 +161,7 @@ def test_an_edited_corpus_or_tokenizer_is_refused(stoppable, trained_run, workdi
     assert stoppable("resume", "run").code == 0
 
 
+@pytest.mark.slow
 def test_init_from_gives_the_first_weights_and_then_gives_way(stoppable, base, reference, workdir):
     shutil.copytree(reference(), "source", symlinks=True)
     argv = [*base, "init_from=source", "model=gpt_1m"]
@@ -173,6 +177,7 @@ def test_init_from_gives_the_first_weights_and_then_gives_way(stoppable, base, r
     assert_same_run(RUN, "whole")
 
 
+@pytest.mark.slow
 def test_a_callbacks_state_survives_a_stop(stoppable, base, workdir):
     argv = [*base, "callbacks=early_stopping", "callbacks.early_stopping.patience=2"]
     argv += ["+callbacks.early_stopping.min_delta=99", "trainer.val_check_interval=3"]
@@ -208,6 +213,7 @@ def test_a_signal_cuts_a_validation_short_where_no_hook_has_begun_it(
     assert_same_run(RUN, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["odd", "unpicklable"])
 def test_a_state_that_could_not_be_loaded_is_named_first_and_never_dropped(
     stoppable, base, workdir, kind
@@ -226,6 +232,7 @@ def test_a_state_that_could_not_be_loaded_is_named_first_and_never_dropped(
             assert stoppable(*argv).code == 0
 
 
+@pytest.mark.slow
 def test_wandb_keeps_one_run_id(stoppable, base, workdir):
     argv = [*base, "run_dir=run", "logger=wandb", "logger.wandb.offline=true"]
     codes = [

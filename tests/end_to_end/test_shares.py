@@ -58,6 +58,7 @@ def verified(command):
     return [rank[command]["verified"] for rank in recorded(".", "results")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_each_rank_verifies_a_quarter(strategy):
     quarter = size(f"{strategy}/checkpoints/step_2") / 4

@@ -26,6 +26,7 @@ from tests.support import (
 RUN = Path("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [(), ("trainer.devices=2",)])
 def test_a_dropped_ssh_session_saves(base, workdir, layout):
     master, terminal = pty.openpty()
@@ -48,6 +49,7 @@ def test_under_nohup_a_hangup_changes_nothing(base, stoppable, reference, workdi
     assert_same_run(RUN, reference())
 
 
+@pytest.mark.slow
 def test_the_watchdog_spares_a_suspended_process_and_ends_a_frozen_one(workdir):
     program = """
 import ctypes, os, signal, time

@@ -93,6 +93,7 @@ def test_a_users_class_that_keeps_documents_apart_trains(baton, workdir, keys):
     assert result.code == 0 and "warning" not in result.err, result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "words"),
     [

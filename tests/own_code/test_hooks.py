@@ -109,6 +109,7 @@ def test_the_average_is_what_is_validated_and_exported(stoppable, base, referenc
     assert "averaged weights" in stoppable("export", "run", "out").err
 
 
+@pytest.mark.slow
 def test_a_changed_callback_is_said_and_recorded_or_names_another_run(stoppable, workdir):
     argv = [
         "experiment=debug",

@@ -40,6 +40,7 @@ def option(group, name, **node):
     Path("conf", group, f"{name}.yaml").write_text(yaml.safe_dump(node))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SWAPS)
 def test_it_resumes_exactly_samples_and_is_scored(stoppable, workdir, name):
     argv = [*SHORT, *SWAPS[name]]
@@ -64,6 +65,7 @@ def test_it_resumes_exactly_samples_and_is_scored(stoppable, workdir, name):
     assert counted in stoppable("plan", *argv).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SWAPS)
 def test_two_ranks_start_alike_and_resume_exactly(stoppable, workdir, name):
     argv, two = [*SHORT, *SWAPS[name]], ["trainer.devices=2"]
@@ -91,6 +93,7 @@ UNEQUAL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNEQUAL)
 def test_two_ranks_with_unequal_shares_learn_what_one_does(baton, workdir, name):
     for ranks in (1, 2):
@@ -128,6 +131,7 @@ def test_an_experiment_of_the_users_sets_a_classes_arguments(baton, workdir):
     assert mine.given["model"]["width"] == 10 and saved("logs/mine/default") == [1]
 
 
+@pytest.mark.slow
 def test_classes_and_their_arguments_name_the_run(baton, workdir):
     sweep = [f"model.mlp=null,{M}.SameMLP,{M}.TanhMLP", "seed=0,1"]
     assert baton("-m", "experiment=debug", "trainer.max_steps=2", *sweep).code == 0
@@ -169,6 +173,7 @@ def test_sampling_and_scoring_use_the_network_that_trained(baton, workdir):
     assert found["loss"] == pytest.approx(module(tokens[:, :-1], tokens[:, 1:]).item() / 17)
 
 
+@pytest.mark.slow
 def test_init_from_needs_the_sources_classes_and_may_add_some(baton, trained_run, workdir):
     start = [*SHORT, "optimizer.lr=0"]
     assert baton(*start, f"init_from={trained_run}", BUSY, "run_dir=added").code == 0
@@ -201,6 +206,7 @@ def test_the_validation_loss_stays_the_plain_cross_entropy(baton, workdir):
     assert losses("own")[0] > losses("plain")[0] + 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["tokens", "dict"])
 def test_a_datamodule_may_give_its_tokens_in_each_usual_form(baton, workdir, form):
     assert baton(*SHORT, DATA, f"+datamodule.form={form}", "run_dir=run").code == 0
@@ -209,6 +215,7 @@ def test_a_datamodule_may_give_its_tokens_in_each_usual_form(baton, workdir, for
     assert column("run", "tokens")[-1] == str(8 * 4 * 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [
@@ -256,6 +263,7 @@ def test_a_batch_of_another_form_is_refused(baton, workdir):
     assert result.code == 2 and "integer tokens" in result.err
 
 
+@pytest.mark.slow
 def test_a_swapped_part_and_loss_are_compiled_once(stoppable, workdir, monkeypatch):
     from torch._dynamo.utils import counters
 

@@ -19,6 +19,7 @@ from tests.support import assert_same_run, losses, rewound
 FAMILIES = {"gpt2": {}, "mixtral": {"num_local_experts": 4, "router_aux_loss_coef": 0.5}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_trains_sharded_resumes_and_exports_as_its_own_family(stoppable, workdir, family):
     save_tiny(Path("published"), family, **FAMILIES[family])
@@ -48,6 +49,7 @@ def test_it_trains_sharded_resumes_and_exports_as_its_own_family(stoppable, work
     assert ours == pytest.approx(exports, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_init_from_loads_trained_weights_and_so_does_a_run_of_them(baton, workdir, family):
     published, tokens = (
@@ -86,6 +88,7 @@ def test_the_balancing_loss_is_trained_on_and_not_validated(workdir):
     assert model.model.model.layers[0].mlp.gate.weight.grad.abs().sum() > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "overrides", "named"),
     [

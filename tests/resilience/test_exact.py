@@ -28,6 +28,7 @@ def assert_same_curves(run, reference):
     assert sorted(events(run)) == sorted(events(reference))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -48,6 +49,7 @@ def test_on_one_device(workdir, capsys, name):
     assert_same_curves("run", "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "devices"), [("accumulating", 3), ("manual", 2), ("hooks", 2), ("fsdp", 2)]
 )
@@ -67,6 +69,7 @@ def test_the_number_of_workers_changes_nothing(workdir):
     assert outcome(fit("workers", "two")) == outcome(fit("persistent", "one"))
 
 
+@pytest.mark.slow
 def test_a_term_to_every_process_spares_the_workers_and_a_kill_loses_only_steps(workdir):
     expected = outcome(fit("workers", "whole", max_epochs=40))
     for number, epochs in ((signal.SIGTERM, 2), (signal.SIGKILL, 6)):
@@ -142,6 +145,7 @@ def test_validation_data_that_training_leaves_alone_is_not_warned_of(workdir, ca
     assert "No checkpoint holds" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_it_says_when_a_loader_has_not_come_back_the_same(workdir, capsys, monkeypatch):
     with pytest.raises(SystemExit):
         fit("stateful", "run", [3])

@@ -114,6 +114,7 @@ def test_they_list_all_that_lightning_has():
     assert all(row[-1] for row in (*CALLBACKS.values(), *ARGUMENTS.values()) if "refused" in row)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_a_callback_in_a_script(workdir, monkeypatch, name):
     monkeypatch.setattr(Regressor, "backbone", property(lambda it: it.net[0]), raising=False)
@@ -139,6 +140,7 @@ def test_a_callback_in_a_script(workdir, monkeypatch, name):
     assert hasattr(resumed, "written") == (name == "BasePredictionWriter")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(IN_A_CONFIG))
 def test_a_callback_in_a_config(stoppable, base, reference, workdir, name):
     node = f"+callbacks.it={{_target_:lightning.pytorch.callbacks.{name}{IN_A_CONFIG[name]}}}"
@@ -154,6 +156,7 @@ def test_a_callback_in_a_config(stoppable, base, reference, workdir, name):
         assert losses("run") == losses(reference("trainer.max_steps=6"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_an_argument_in_a_script(workdir, name):
     assert ARGUMENTS[name][0] == "works"
@@ -165,6 +168,7 @@ def test_an_argument_in_a_script(workdir, name):
     assert outcome(resumed) == outcome(fit("by epoch", "whole", **given))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_an_argument_in_a_config(baton, workdir, name):
     status, short = ARGUMENTS[name][1], ["experiment=debug", "trainer.max_steps=2"]

@@ -36,6 +36,7 @@ def test_log_dir_holds_runs_and_submissions_and_commands_find_them(
     assert len(list(disk.glob("submissions/*"))) == 2 and not Path("logs").exists()
 
 
+@pytest.mark.slow
 def test_hydras_run_dir_is_run_dir(baton, workdir):
     assert baton("plan", *SHORT, "hydra.run.dir=out/first").code == 0
     assert not Path("out").exists()
@@ -46,6 +47,7 @@ def test_hydras_run_dir_is_run_dir(baton, workdir):
     assert saved("out/mine") == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [

@@ -95,6 +95,7 @@ def test_the_manifest_shows_a_short_or_missing_file_and_bad_counters(run, harm):
     assert newest_whole(SHELF, BY_MANIFEST)[0] == Checkpoint(SHELF / "step_10")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("argv", "submits"),
     [

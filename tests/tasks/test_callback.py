@@ -53,6 +53,7 @@ def test_it_does_not_name_the_run_and_resumes_from_anywhere(stoppable, workdir, 
     assert result.code == 0 and [*logged("debug/default")] == [20], result.err
 
 
+@pytest.mark.slow
 def test_each_score_is_logged_once_across_stops(stoppable, base, reference, folder, workdir):
     """In the passes at a step with a validation, in such a validation, and at the last step."""
     whole = reference(*scoring(folder))
@@ -96,6 +97,7 @@ def test_a_task_that_fails_in_mid_run_costs_only_its_scores(baton, base, referen
     assert_same_run("run", reference())
 
 
+@pytest.mark.slow
 def test_sharded_ranks_share_the_work_through_a_signal_and_the_watchdog(
     baton, base, reference, folder, flags, workdir
 ):
@@ -114,6 +116,7 @@ def test_sharded_ranks_share_the_work_through_a_signal_and_the_watchdog(
     assert_logged_as_evaluated(logged("run")[6], evaluated(baton, "run", *flags))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "layout"), [("Net", ["trainer.devices=2"]), ("Whole", [])])
 def test_a_users_own_network(baton, folder, flags, workdir, monkeypatch, name, layout):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
@@ -146,6 +149,7 @@ def test_a_module_that_gives_no_logits_is_refused_at_once(baton, folder, workdir
     assert result.code == 2 and "logits" in result.err and not Path("logs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [[], ["prepare"], ["-m", "hydra/launcher=submitit_local"]])
 @pytest.mark.parametrize(
     ("override", "cause"),
@@ -174,6 +178,7 @@ def test_a_dataset_with_an_empty_split_is_cached_whole(tmp_path, monkeypatch):
             assert datasets.load_dataset("acme/quiz").num_rows == {"test": len(ROWS), "train": 0}
 
 
+@pytest.mark.slow
 def test_prepared_tasks_of_lm_evals_own_need_no_hub(baton, base, workdir, monkeypatch):
     """The rows are made up, in the layout of the real datasets."""
     swag = {"ctx_a": "A man", "ctx_b": "he", "activity_label": "Run", "endings": ["a", "bc", "d"]}

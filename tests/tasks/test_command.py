@@ -44,6 +44,7 @@ def test_a_checkpoint_scores_as_its_export_does(baton, trained_run, folder, tmp_
     assert {"tasks/both/acc", "tasks/choice/acc_stderr", "tasks/writing/length"} <= found.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_published_model_with_a_bos_scores_as_in_lm_eval(baton, folder, tmp_path, family):
     save_tiny(tmp_path, family)
@@ -54,6 +55,7 @@ def test_a_published_model_with_a_bos_scores_as_in_lm_eval(baton, folder, tmp_pa
     assert found["tasks/writing/length"] > 0
 
 
+@pytest.mark.slow
 def test_a_fine_tune_has_the_context_of_its_export(baton, folder, tmp_path):
     save_tiny(tmp_path / "base")
     argv = ["experiment=debug", f"init_from={tmp_path / 'base'}", "datamodule.seq_len=8"]
@@ -156,6 +158,7 @@ def test_without_the_extra(baton, trained_run, workdir, monkeypatch):
     assert not (workdir / "logs").exists()
 
 
+@pytest.mark.slow
 def test_nothing_else_imports_lm_eval():
     modules = "baton.commands.evaluate, baton.launch.sweep, baton.launch.prepare"
     code = f"import sys, {modules}; assert 'torch' not in sys.modules\n"

@@ -145,6 +145,7 @@ def test_opening_imports_no_torch(tmp_path, trained_run):
     subprocess.run([sys.executable, "-c", script, tmp_path, trained_run], check=True)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_smollm2_gives_the_logits_of_transformers():
     pretrained = smollm2()

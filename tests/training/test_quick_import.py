@@ -36,6 +36,7 @@ assert Half()._plot(torch.tensor(0.5))[1].lines[0].get_ydata() == 0.5
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", [A_METRIC, AN_OWN_METRIC], ids=["stock", "own"])
 def test_a_run_imports_no_metrics_and_a_user_still_can(workdir, use):
     done = run_process(sys.executable, "-c", AFTER_A_RUN + use)

@@ -44,6 +44,7 @@ def with_gradients(model, seed):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_it_has_the_last_word_on_the_optimizer_and_none_on_the_data(workdir, experiment):
     argv = [f"experiment={experiment}", "init_from=null", "datamodule.path=x", "datamodule=files"]
@@ -61,6 +62,7 @@ def test_it_names_the_run_in_place_of_its_keys(workdir):
     assert name("seed=1", FAST, "optimizer.lr=0.003") == "recipe-fast__optimizer.lr-0.003__seed-1"
 
 
+@pytest.mark.slow
 def test_a_users_own_recipes_and_experiments(baton, reference, workdir):
     def write(path, text):
         (file := workdir / f"conf/{path}.yaml").parent.mkdir(parents=True, exist_ok=True)
@@ -85,6 +87,7 @@ def test_a_users_own_recipes_and_experiments(baton, reference, workdir):
     assert hidden.code == 2 and "hides yours" in hidden.err
 
 
+@pytest.mark.slow
 def test_a_sweep_with_and_without_it_is_named_and_compared(baton, workdir):
     result = baton("-m", "experiment=debug", "recipe=none,fast", "trainer.max_steps=8", "seed=1")
     assert result.code == 0, result.err
@@ -113,6 +116,7 @@ def test_a_tied_embedding_gets_the_heads_rate(workdir):
     assert rates_by_name("model.tie_embeddings=true")["embedding"] == rates_by_name()["head"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sequences", "rise"), [(1, 2), (10**6, 1)])
 def test_rates_rise_with_the_root_of_a_small_batch_and_then_level_off(workdir, sequences, rise):
     small, large = (rates_by_name(f"datamodule.batch_size={n * sequences}") for n in (1, 4))
@@ -186,6 +190,7 @@ def test_a_finetune_keeps_its_shape_and_gets_small_rates(baton, base, reference,
     assert ours == pytest.approx(anew * composed(FAST).optimizer.finetune_factor)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "own",
     [

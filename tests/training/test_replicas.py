@@ -21,6 +21,7 @@ class Freezer(Callback):
         del module.model.blocks[1].unused
 
 
+@pytest.mark.slow
 def test_they_learn_what_one_rank_does_and_resume_exactly(stoppable, base, reference):
     shared = (*PORTABLE, "trainer.max_steps=5", f"+callbacks.mine._target_={__name__}.Freezer")
     argv = [*base, *shared, "trainer.devices=3", "trainer.strategy=ddp"]

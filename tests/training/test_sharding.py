@@ -34,6 +34,7 @@ def sixty_four_ranks():
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "shards"), [("fsdp", 64), ("hsdp", 8)])
 def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shards, monkeypatch):
     monkeypatch.setattr("baton.models.init._start", lambda *_: None)
@@ -68,6 +69,7 @@ def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shard
     assert 0 < peak["Total"] - 16 * count / shards < 0.75 * whole_model_in_bf16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("room", "regathered"), [(0, 3), (2.5, 1), (3, 0)])
 def test_a_sample_keeps_the_blocks_that_it_has_room_for(sixty_four_ranks, room, regathered):
     config = ModelConfig(64, 4, 2, 2, mlp_dim=128, vocab_size=64)
@@ -142,6 +144,7 @@ def test_a_swapped_part_is_sharded_before_the_next_is_built(sixty_four_ranks):
     assert CountingMLP.held == [layers * 3 * 64 * 128 // 64 for layers in range(3)]
 
 
+@pytest.mark.slow
 def test_compiled_blocks_and_loss_never_recompile_and_resume_exactly(
     stoppable, base, reference, workdir, monkeypatch
 ):
@@ -184,6 +187,7 @@ def test_compiled_blocks_keep_what_the_plan_expects(monkeypatch):
     assert sum(kept.values()) == pytest.approx(planned(2) - planned(1), rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
 def test_training_on_a_cpu_keeps_freed_memory_for_the_next_step(workdir):
     """In a new process, since the setting lasts for as long as the process does."""
@@ -204,6 +208,7 @@ print(before, returned_to_the_kernel())
     assert run_process(sys.executable, "-c", script).stdout.split()[-2:] == ["True", "False"]
 
 
+@pytest.mark.slow
 def test_bf16_keeps_fp32_weights_and_follows_fp32(baton, base, reference, workdir):
     assert baton(*base, "run_dir=run", "model.dropout=0", "trainer.precision=bf16-mixed").code == 0
     expected = losses(reference("model.dropout=0"))
