@@ -65,6 +65,7 @@ def test_each_rank_verifies_a_quarter(strategy):
     assert verified(f"{strategy} to 4") == pytest.approx([quarter] * 4, rel=0.1)
 
 
+@pytest.mark.slow
 def test_so_it_does_of_the_weights_that_a_run_starts_from():
     quarter = size("hsdp/checkpoints/step_4/model") / 4
     assert verified("tuned to 1") == pytest.approx([quarter] * 4, rel=0.25)
