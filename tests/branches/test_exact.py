@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -310,3 +311,12 @@ def test_no_branch_is_offered_that_would_be_refused(base, parent, baton, branch)
     assert baton(*base, fault("validated@10@should_stop"), "run_dir=early").code == 0
     assert "baton branch early branch.step=9 " in baton("resume", "early", "optimizer.lr=1").err
     assert "A callback stopped" in baton("branch", "early", "branch.step=10").err
+
+
+@pytest.mark.slow
+def test_a_submission_says_which_steps_it_prepares_for(parent, baton):
+    submit = ["-m", "hydra/launcher=submitit_local", "branch.step=5", "branch.cooldown=0.4"]
+    result = baton("branch", parent(), *submit)
+    assert result.code == 0, result.err
+    said = result.out + result.err
+    assert re.findall(r"For the branch's steps up to (\d+):\nPrepared", said) == ["5", "7"]
