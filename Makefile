@@ -20,7 +20,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 TORCH_FROM_ITS_INDEX := $(TORCH)+$(TORCH_BUILD) --index-url https://download.pytorch.org/whl/$(TORCH_BUILD)
 OR_SAY_HOW := || { echo "With no network, install Baton yourself and add VENV=none: see docs/gpus.md."; exit 1; }
 
-.PHONY: install train test test-slow test-slurm test-gpu lint bench
+.PHONY: install train test test-slow test-slurm test-gpu test-kernels gpu-report lint bench
 
 train: $(INSTALLED)
 	$(RUN) run.py experiment=quickstart
@@ -39,6 +39,14 @@ test-slurm: $(INSTALLED)
 
 test-gpu: $(INSTALLED)
 	$(RUN) -m pytest -n 2 --dist worksteal tests/gpu
+
+# Real kernels for a T4, an A100, an L40, an H100 and a B200. It needs no GPU.
+test-kernels: $(INSTALLED)
+	BATON_TEST_CARDS='7.5 8.0 8.9 9.0 10.0' $(RUN) -m pytest -n 2 --dist worksteal tests/gpu/test_kernels.py
+
+# It installs nothing: without the environment of `make install`, it uses $(PYTHON) and its torch.
+gpu-report:
+	$(if $(wildcard $(INSTALLED)),$(RUN),$(PYTHON)) -m benchmarks.gpu_report $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)ruff check .

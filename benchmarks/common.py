@@ -34,7 +34,20 @@ def spread(values: Sequence[float], style: str = ".3g") -> str:
     return f"{statistics.median(values):{style}} ({min(values):{style}}-{max(values):{style}})"
 
 
+def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    rows = (header, ["---"] * len(header), *lines)
+    return "".join("| " + " | ".join(map(str, cells)) + " |\n" for cells in rows)
+
+
 def print_table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
-    for cells in (header, ["---"] * len(header), *lines):
-        print("| " + " | ".join(map(str, cells)) + " |")
-    print(flush=True)
+    print(table(header, lines), flush=True)
+
+
+def use_pretend_gpus(count: int) -> None:
+    """For every process that is started with `ENVIRONMENT` from here on."""
+    pretend = ROOT / "tests/gpu/pretend"
+    ENVIRONMENT.pop("CUDA_VISIBLE_DEVICES", None)
+    ENVIRONMENT["PYTHONPATH"] = os.pathsep.join([str(pretend), ENVIRONMENT["PYTHONPATH"]])
+    for variables in (ENVIRONMENT, os.environ):  # this process may ask nvidia-smi too
+        variables["PRETEND_GPUS"] = str(count)
+        variables["PATH"] = os.pathsep.join([str(pretend / "bin"), variables["PATH"]])

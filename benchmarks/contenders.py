@@ -4,8 +4,10 @@ import json
 import resource
 import sys
 import time
+from pathlib import Path
 
 import torch
+import torch._functorch.config
 from lightning.pytorch import Callback
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -42,6 +44,30 @@ class Turnstile(Callback):
             self.left = await_turn()
             self.began = now()
         self.left -= 1
+
+
+class HoldAfterCompiling(Callback):
+    """Stands still once the network is compiled, and before it has taken memory by running.
+
+    It makes the file `marker`, and goes on when that is deleted. So several contenders can compile
+    at once, and then have the GPU in turn.
+    """
+
+    def __init__(self, marker: str) -> None:
+        self.marker: Path | None = Path(marker)
+        torch._functorch.config.force_non_lazy_backward_lowering = True
+
+    def on_train_start(self, *args) -> None:
+        torch._dynamo.callback_handler.register_end_callback(self.hold)
+
+    def hold(self, *args) -> None:
+        marker, self.marker = self.marker, None
+        if marker:
+            marker.touch()
+            while marker.exists():
+                time.sleep(0.05)
+
+    on_train_batch_end = hold  # for a run that compiles nothing
 
 
 def transformers_llama(shape: dict, seq_len: int):
@@ -94,19 +120,31 @@ def litgpt_llama(shape: dict, seq_len: int):
 PEERS = {"transformers": transformers_llama, "litgpt": litgpt_llama}
 
 
-def bare_loop(peer: str, compiled: bool, shape: dict, batch_size: int, seq_len: int) -> None:
+def bare_loop(
+    peer: str,
+    compiled: bool,
+    shape: dict,
+    batch_size: int,
+    seq_len: int,
+    passes: int = 1,
+    marker: str | None = None,
+) -> None:
     """Forward, backward, clipping and fused AdamW, with no data loading and no logging."""
     model, loss_of = PEERS[peer](shape, seq_len)
     loss_of = torch.compile(loss_of) if compiled else loss_of
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), fused=True)
     tokens = torch.randint(shape["vocab_size"], (batch_size, seq_len + 1), device=DEVICE)
     inputs, targets = tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+    if marker:
+        HoldAfterCompiling(marker).on_train_start()
+    bf16 = DEVICE == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     while steps := await_turn():
         began = now()
         for _ in range(steps):
-            with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
-                loss = loss_of(inputs, targets)
-            loss.backward()
+            for _ in range(passes):
+                with torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
+                    loss = loss_of(inputs, targets)
+                loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()

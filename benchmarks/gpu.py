@@ -3,9 +3,11 @@
 python -m benchmarks.gpu [speed] [save] [requeue] [CASE ...] [KEY=VALUE ...]
 
 It needs no network. A case such as `1b` limits `speed` to those named, and overrides go to all.
+`benchmarks.gpu_report` puts the main figures on one page, within a time limit.
 """
 
 import json
+import math
 import os
 import re
 import shutil
@@ -14,10 +16,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+import yaml
+
+from baton.config.schema import ModelConfig
+from baton.hardware.driver import first_card, nvidia_smi
+from baton.hardware.gpus import GPUS
+from baton.models import cost
 from benchmarks.common import BATON, ENVIRONMENT, print_table, rows, spread, train
 from benchmarks.overheads import STOPWATCH
 
@@ -27,64 +37,169 @@ BRIEF = ["datamodule.val_tokens=65536", "trainer.sample_tokens=0", "trainer.log_
 SMALL = ["experiment=fineweb_124m", *OFFLINE, *BRIEF]
 # An eighth of the batch, as each GPU of a node has.
 LARGE = ["experiment=fineweb_1b", *OFFLINE, *BRIEF, "datamodule.batch_size=64"]
+PEER = "transformers"  # a case whose name ends so is that library's Llama, compiled, in a bare loop
 CASES = {
     "124m": SMALL,
+    "124m-flex": [*SMALL, "trainer.attention=flex"],
     "124m-not-deterministic": [*SMALL, "trainer.deterministic=false"],
     "124m-muon": [*SMALL, "optimizer=muon"],
+    f"124m-{PEER}": [*SMALL, "datamodule.micro_batch_size=32"],
     "1b": LARGE,
+    "1b-flex": [*LARGE, "trainer.attention=flex"],
     "1b-not-deterministic": [*LARGE, "trainer.deterministic=false"],
+    f"1b-{PEER}": [*LARGE, "datamodule.micro_batch_size=8"],
 }
 WARM_UP, TIMED = 3, 7
 
 
+class Failed(Exception):
+    """A process ended too soon, or took too long."""
+
+
+class Process:
+    """One whose output goes to files in `folder`, and that can be waited for with a deadline."""
+
+    def __init__(self, folder: Path, command: list[str], given: str = "", **variables: str) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.out, self.errors = folder / "stdout", folder / "stderr"
+        with self.out.open("w") as out, self.errors.open("w") as errors:
+            streams = {"stdin": subprocess.PIPE, "stdout": out, "stderr": errors, "text": True}
+            self.process = psutil.Popen(command, env=ENVIRONMENT | variables, **streams)
+        print(given, file=self.process.stdin, end="", flush=True)
+
+    def wait_until(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
+        while True:
+            has_ended = self.process.poll() is not None
+            if condition():
+                return
+            if has_ended or time.monotonic() > deadline:
+                ending = (
+                    f"exited with {self.process.returncode}" if has_ended else "ran out of time"
+                )
+                said = self.errors.read_text(errors="replace").splitlines()[-15:]
+                raise Failed("\n".join([f"It {ending}.", *said]))
+            time.sleep(0.02)
+
+    def close(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            for member in (*self.process.children(recursive=True), self.process):
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+        self.process.wait()
+
+
 @contextmanager
-def running(run: Path, steps: int, *overrides: str, **variables: str) -> Iterator[subprocess.Popen]:
+def running(run: Path, steps: int, *overrides: str, **variables: str) -> Iterator[psutil.Popen]:
     """A run that has just logged that many more steps. Afterwards it is killed."""
     wanted, command = len(rows(run)) + steps, [*BATON, *overrides, f"run_dir={run}"]
-    with (
-        tempfile.TemporaryFile("w+") as said,
-        subprocess.Popen(command, env=ENVIRONMENT | variables, stderr=said) as process,
-    ):
-        try:
-            while len(rows(run)) < wanted:
-                if process.poll() is not None:
-                    said.seek(0)
-                    raise SystemExit(said.read())
-                time.sleep(0.02)
-            yield process
-        finally:
-            process.kill()
+    with closing(Process(run.with_suffix(".output"), command, **variables)) as started:
+        started.wait_until(lambda: len(rows(run)) >= wanted)
+        yield started.process
 
 
-def gigabytes_in_use() -> float:
+@dataclass
+class Speed:
+    HEADER = ("Run", "A pass", "Tokens/s", "MFU", "Planned GB", "Tensors, GB", "In use, GB")
+
+    name: str
+    a_pass: str
+    rates: list[float]
+    mfus: list[float]  # none on an unknown card
+    planned_gb: float | None
+    tensors_gb: float
+    in_use_gb: float | None = None
+
+    def cells(self) -> list[str]:
+        mfu = spread(self.mfus, ".1%") if self.mfus else "n/a"
+        sizes = self.planned_gb, self.tensors_gb, self.in_use_gb
+        memory = [f"{size:.2f}" if size else "n/a" for size in sizes]
+        return [self.name, self.a_pass, spread(self.rates, ",.0f"), mfu, *memory]
+
+
+class Contender(Process):
+    """A case that compiles as soon as it is made, and then waits for `take_turn`."""
+
+    def __init__(self, name: str, folder: Path, overrides: list[str], **variables: str) -> None:
+        self.name, self.run, self.marker = name, folder / "run", folder / "compiled"
+        self.argv = [*CASES[name], f"trainer.val_check_interval={WARM_UP - 1}", *overrides]
+        if name.endswith(PEER):
+            self.config = yaml.safe_load(_output_of("--cfg", "job", *self.argv))
+            data = self.config["datamodule"]
+            size = min(data["micro_batch_size"], data["batch_size"])
+            self.pass_shape, passes = (size, data["seq_len"]), data["batch_size"] // size
+            work = [PEER, True, self.config["model"], *self.pass_shape, passes, str(self.marker)]
+            command = [sys.executable, "-m", "benchmarks.contenders", json.dumps(work)]
+            self.tokens = passes * math.prod(self.pass_shape)
+        else:
+            hold = f"_target_:benchmarks.contenders.HoldAfterCompiling,marker:'{self.marker}'"
+            command = [*BATON, *self.argv, f"+callbacks.hold={{{hold}}}", f"run_dir='{self.run}'"]
+        super().__init__(folder, command, "1\n" * (WARM_UP + TIMED), **variables)
+
+    def wait_until_compiled(self, deadline: float = math.inf) -> None:
+        self.wait_until(self.marker.exists, deadline)
+
+    def take_turn(self, deadline: float = math.inf) -> Speed:
+        """Time it, and end it."""
+        self.marker.unlink()
+        speed = self._time_peer(deadline) if self.name.endswith(PEER) else self._time(deadline)
+        with_it = _gigabytes_in_use()
+        self.close()
+        speed.in_use_gb = with_it - _gigabytes_in_use()  # others may be waiting on the same GPU
+        return speed
+
+    def _time(self, deadline: float) -> Speed:
+        """From the run's own log, after a validation, so that its memory counts too."""
+        self.wait_until(lambda: len(rows(self.run)) >= WARM_UP + TIMED, deadline)
+        timed = rows(self.run)[WARM_UP:][:TIMED]
+        plan = _output_of("plan", *self.argv, "--gpu", known_card() or "h100")
+        a_pass = re.search(r"(\d+) at a time", self.errors.read_text())[1]
+        return Speed(
+            self.name,
+            f"{a_pass} x {re.search(r'Micro-batch .* x (.+) tokens', plan)[1]}",
+            [float(row["tokens_per_s"]) for row in timed],
+            [float(row["mfu"]) for row in timed if row["mfu"]],
+            float(re.search(r"Memory a device +([\d.]+)", plan)[1]) if known_card() else None,
+            float(timed[-1]["memory_gb"]),
+        )
+
+    def _time_peer(self, deadline: float) -> Speed:
+        self.wait_until(lambda: self.out.read_text().count("}\n") == WARM_UP + TIMED, deadline)
+        timed = [*map(json.loads, re.findall("{.*}", self.out.read_text()))][WARM_UP:]
+        rates = [self.tokens / step["seconds"] for step in timed]
+        flops = cost.flops_per_token(ModelConfig(**self.config["model"]), self.pass_shape[1])
+        mfus = [rate * flops / GPUS[known_card()].flops for rate in rates] if known_card() else []
+        a_pass = " x ".join(map(str, self.pass_shape))
+        return Speed(self.name, a_pass, rates, mfus, None, timed[-1]["memory"] / 1e9)
+
+
+def known_card() -> str | None:
+    """This machine's GPU, as `baton plan --gpu` names it."""
+    name = getattr(first_card(), "name", "")
+    return next((key for key, gpu in GPUS.items() if re.fullmatch(gpu.pattern, name)), None)
+
+
+def _output_of(*argv: str) -> str:
+    done = subprocess.run([*BATON, *argv], env=ENVIRONMENT, capture_output=True, text=True)
+    if done.returncode:
+        raise Failed(done.stderr)
+    return done.stdout
+
+
+def _gigabytes_in_use() -> float:
     """On the first GPU: also CUDA's own, and what torch's allocator keeps at hand."""
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    query = ["nvidia-smi", f"--id={first}", "--query-gpu=memory.used", "--format=csv,noheader"]
-    return float(subprocess.check_output(query, text=True).split()[0]) * 2**20 / 1e9
+    lines = nvidia_smi(f"--id={first}", "--query-gpu=memory.used", "--format=csv,noheader")
+    found = re.match(r"\d+", "".join(lines))
+    return int(found[0]) * 2**20 / 1e9 if found else 0.0
 
 
 def speed(folder: Path, overrides: list[str]) -> None:
-    """The run's own log, after a validation, so that its memory counts too."""
     lines = []
     for name in [name for name in CASES if name in sys.argv] or CASES:
-        argv = [*CASES[name], f"trainer.val_check_interval={WARM_UP - 1}", *overrides]
-        plan = subprocess.check_output([*BATON, "plan", *argv], text=True)
-        with running(folder / name, WARM_UP + TIMED, *argv):
-            in_use = gigabytes_in_use()
-        timed = rows(folder / name)[WARM_UP:][:TIMED]
-        lines.append(
-            [
-                name,
-                re.search(r"Micro-batch +(.+) tokens", plan)[1],
-                spread([float(row["tokens_per_s"]) for row in timed], ",.0f"),
-                spread([float(row["mfu"]) for row in timed], ".1%") if timed[0]["mfu"] else "n/a",
-                re.search(r"Memory a device +([\d.]+)", plan)[1],
-                f"{float(timed[-1]['memory_gb']):.2f}",
-                f"{in_use:.2f}",
-            ]
-        )
-    header = ["Run", "A pass", "Tokens/s", "MFU", "Planned GB", "Tensors, GB", "In use, GB"]
-    print_table(header, lines)
+        with closing(Contender(name, folder / name, overrides)) as contender:
+            contender.wait_until_compiled()
+            lines.append(contender.take_turn().cells())
+    print_table(Speed.HEADER, lines)
 
 
 def save(folder: Path, overrides: list[str]) -> None:

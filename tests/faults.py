@@ -23,9 +23,9 @@ class OddState(Callback):
 class Fault(Callback):
     """Each action is `hook@step@what[@rank or node]`, and `step` counts from 1.
 
-    `what` is a signal's name, `raise`, `exhaust` (memory), `hang`, `freeze` (the interpreter),
-    `fork`, `slow`, `nan`, `should_stop`, or `gate`: wait for a signal, or for a file named
-    `open_<step>` in the run. A `*` after it repeats the action in every attempt.
+    `what` is a signal's name, `raise`, `cublas` (its error), `exhaust` (memory), `hang`, `freeze`
+    (the interpreter), `fork`, `slow`, `nan`, `should_stop`, or `gate`: wait for a signal, or for a
+    file named `open_<step>` in the run. A `*` after it repeats the action in every attempt.
     """
 
     def __init__(self, actions):
@@ -44,6 +44,8 @@ class Fault(Callback):
             what = what.rstrip("*")
             if what == "raise":
                 raise ValueError(f"planted at step {step}")
+            if what == "cublas":
+                raise RuntimeError(f"CUDA error: CUBLAS_STATUS_EXECUTION_FAILED at {id(self):#x}")
             if what == "exhaust":
                 raise MemoryError
             if what in ("hang", "slow"):

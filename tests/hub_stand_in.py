@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -37,6 +37,11 @@ class Request:
     sent: int = 0
     at_cdn: bool = False
     has_token: bool = False
+    status: int = 0
+
+
+def is_download(request: Request) -> bool:
+    return request.method == "GET" and request.file not in (None, "README.md")
 
 
 def parquet_bytes(
@@ -46,6 +51,10 @@ def parquet_bytes(
     table = pa.table({"id": range(len(texts)), field: pa.array(texts, pa.string())})
     pq.write_table(table, sink, row_group_size=group_rows, **options)
     return sink.getvalue()
+
+
+def articles(count: int) -> str:
+    return "".join(f"\n = Title {n} = \n\n Text {n} . {'word ' * (n % 40)}\n" for n in range(count))
 
 
 def wikitext_files(config: str, **splits: str) -> dict[str, bytes]:
@@ -67,7 +76,8 @@ class _Server(ThreadingHTTPServer):
 class HubStandIn(_Server):
     """`fault` may answer a request with an HTTP status or `DROP`, or block to hold it up.
 
-    With `redirects`, it grants each download and then sends it to a CDN on another port.
+    With `redirects`, it grants each download and then sends it to a CDN on another port. As the
+    real one is reported to, it signs a request's `Range` into the address, which serves no other.
     """
 
     def __init__(self) -> None:
@@ -100,10 +110,10 @@ class HubStandIn(_Server):
     def fail(self, *faults: int) -> None:
         """Answer the next downloads with these faults, one each."""
         left = list(faults)
-        self.fault = lambda request: left.pop(0) if left and request.file else None
+        self.fault = lambda request: left.pop(0) if left and is_download(request) else None
 
     def downloads(self) -> list[Request]:
-        return [r for r in self.requests if r.method == "GET" and r.file not in (None, "README.md")]
+        return [*filter(is_download, self.requests)]
 
     def environment(self, folder: Path) -> dict[str, str]:
         """For a new process. Tokenizers from the real Hub are then out of reach: use a folder."""
@@ -162,8 +172,13 @@ class _Handler(BaseHTTPRequestHandler):
         etag = hashlib.sha1(f"{commit}/{name}".encode()).hexdigest()
         headers = {"ETag": f'"{etag}"', "X-Repo-Commit": commit, "Accept-Ranges": "bytes"}
         if hub.redirects and not at_cdn and name != "README.md":
-            headers["Location"] = f"http://127.0.0.1:{hub.cdn.server_port}{self.path}"
+            signature = urlencode({"signed_range": self.headers.get("Range", "")})
+            address = f"127.0.0.1:{hub.cdn.server_port}{urlsplit(self.path).path}"
+            headers["Location"] = f"http://{address}?{signature}"
             return self.answer(302, headers=headers | {"X-Linked-Size": str(len(data))})
+        signed = parse_qs(urlsplit(self.path).query).get("signed_range")
+        if signed and signed != [self.headers.get("Range")]:
+            return self.answer(403)
         if not span:
             return self.answer(200, data, headers)
         start, end = int(span[1]), min(int(span[2] or len(data)), len(data) - 1)
@@ -185,6 +200,7 @@ class _Handler(BaseHTTPRequestHandler):
         ]
 
     def answer(self, status: int, body: bytes = b"", headers: dict[str, str] | None = None) -> None:
+        self.record.status = status
         with suppress(ConnectionError):
             self.send_response(status)
             for name, value in ({"Content-Length": str(len(body))} | (headers or {})).items():

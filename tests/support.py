@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.compat.proto.event_pb2 import Event
 
 from baton.inference.pretrained import open_pretrained
+from baton.resilience import ports
 from baton.runs.attempts import History
 
 ROOT = Path(__file__).parents[1]
@@ -125,6 +126,11 @@ def started(*command, cwd=None, **extra):
                 member.kill()
         process.stderr.close()
         process.wait()
+
+
+def free_port():
+    with ports.reserve() as holder:
+        return holder.getsockname()[1]
 
 
 def wait_for(condition, seconds=120, pause=0.05):

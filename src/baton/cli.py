@@ -15,7 +15,7 @@
     baton generate MODEL            sample text
     baton eval MODEL...             measure loss and perplexity, or lm-eval's tasks
     baton export MODEL OUT_DIR      write a Hugging Face model folder
-    baton retry STATUS              in an sbatch script: requeue after a crash
+    baton retry STATUS              in an sbatch script: requeue if no task has
 
 `baton COMMAND --help` says more, and `python run.py` is the same as `baton`.
 """

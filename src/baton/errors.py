@@ -25,6 +25,14 @@ class RanksNotMet(BatonError):
     """Another start may go better."""
 
 
+class NodeFault(BatonError):
+    """This node cannot train, though the run and the installation are sound."""
+
+
+class ChainEnded(BatonError):
+    """The job will not be requeued again."""
+
+
 class Interrupted(SystemExit):
     """The ranks agreed to end this attempt, and have saved. `cause` is as the run records it."""
 

@@ -14,7 +14,7 @@ from hashlib import sha1
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urljoin, urlsplit
 
 import tenacity
 from fsspec.spec import AbstractBufferedFile
@@ -32,6 +32,7 @@ FIRST_BACKOFF_SECONDS = 0.5
 LARGEST_REQUEST = 8 << 20
 # The Hub allows an anonymous address 3,000 requests for files in five minutes.
 MOST_REQUESTS, IN_SECONDS = 2500, 300.0
+_MOST_REDIRECTS = 5
 _turns: dict[str, deque[float]] = defaultdict(deque)
 _turns_lock = threading.Lock()
 _unanswered: set[Path] = set()  # snapshots that could not be completed, so that none waits twice
@@ -159,36 +160,61 @@ class Downloader:
         self.before_request: Callable[[], None] = lambda: None
         self._patience = retry_minutes * 60
         self._stop = stop
-        self._granted: dict[str, str] = {}  # Where the Hub sent each file's download.
+        self._addresses: dict[str, str] = {}  # where the Hub sends each file's download
+        self._resolving: dict[str, threading.Lock] = {}
 
     def read(self, url: str, start: int, end: int) -> bytes:
+        def request() -> bytes:
+            if known := self._addresses.get(url):
+                try:
+                    return self._get_range(known, start, end)
+                except Exception as error:
+                    if not (_is_from_cdn(error) and 400 <= (http_status(error) or 0) < 500):
+                        raise
+                    # The CDN's address is signed, and may have expired.
+            return self._get_range(self._resolve(url, stale=known), start, end)
+
+        self.before_request()
+        return self._retrying(request, url)
+
+    def _resolve(self, url: str, stale: str | None) -> str:
+        """Where a file's bytes are. Threads that want the same file share one question."""
+        with self._resolving.setdefault(url, threading.Lock()):
+            if self._addresses.get(url) == stale:
+                self._wait_for_a_turn(url)
+                self._addresses[url] = self._stop.call(partial(_address_of, url), 300)
+            return self._addresses[url]
+
+    def _get_range(self, address: str, start: int, end: int) -> bytes:
         from huggingface_hub import get_session
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        def request() -> bytes:
-            wanted = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-            get = partial(get_session().get, follow_redirects=True, timeout=30)
-            # The CDN's address is signed, and gets no token. When it expires the Hub gives another.
-            granted = self._granted.get(url)
-            if not granted or (response := get(granted, headers=wanted)).is_client_error:
-                self._granted.pop(url, None)
-                response = get(url, headers=build_hf_headers() | wanted)
-            response.raise_for_status()
-            if response.url.netloc.decode() != urlsplit(url).netloc:
-                self._granted[url] = str(response.url)
-            content = (
-                response.content if response.status_code == 206 else response.content[start:end]
-            )
-            if len(content) != end - start:
-                raise ConnectionError("the answer was cut short")
-            return content
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        if _is_the_hubs(address):  # a CDN gets no token, and has no limit on requests
+            headers = build_hf_headers() | headers
+            self._wait_for_a_turn(address)
+        get = partial(
+            get_session().get, address, headers=headers, follow_redirects=True, timeout=30
+        )
+        response = self._stop.call(get, 300)
+        response.raise_for_status()
+        content = response.content if response.status_code == 206 else response.content[start:end]
+        if len(content) != end - start:
+            raise ConnectionError("the answer was cut short")
+        return content
 
-        self.before_request()
-        if url not in self._granted:
-            self._stop.sleep(_wait_for_a_turn(urlsplit(url).netloc))
-        return self.retrying(request, url, timeout=300)
+    def _wait_for_a_turn(self, url: str) -> None:
+        with _turns_lock:
+            turns, now = _turns[urlsplit(url).netloc], time.monotonic()
+            is_full = len(turns) >= MOST_REQUESTS
+            turn = max(now, turns.popleft() + IN_SECONDS) if is_full else now
+            turns.append(turn)
+        self._stop.sleep(turn - now)
 
     def retrying(self, request: Callable[[], T], what: str, timeout: float) -> T:
+        return self._retrying(lambda: self._stop.call(request, timeout), what)
+
+    def _retrying(self, request: Callable[[], T], what: str) -> T:
         def has_started(error: BaseException | None) -> bool:
             return self.started or http_status(error) is not None
 
@@ -218,7 +244,7 @@ class Downloader:
             reraise=True,
         )
         try:
-            return retry(lambda: self._stop.call(request, timeout))
+            return retry(request)
         except (Stopped, BatonError):
             raise
         except Exception as error:
@@ -342,22 +368,35 @@ def _replace_locks(module: str, name: str) -> None:
     setattr(import_module(module), name, in_turn)
 
 
-def _wait_for_a_turn(host: str) -> float:
-    """Books one, and returns the seconds until it comes."""
-    with _turns_lock:
-        turns, now = _turns[host], time.monotonic()
-        turns.append(max(now, turns.popleft() + IN_SECONDS) if len(turns) >= MOST_REQUESTS else now)
-        return turns[-1] - now
+def _address_of(url: str) -> str:
+    """Asked with no `Range`, which the Hub would sign into an address that serves no other."""
+    from huggingface_hub import get_session
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    for _ in range(_MOST_REDIRECTS):  # the Hub also redirects to itself, as for a renamed dataset
+        session, headers = get_session(), build_hf_headers()
+        response = session.head(url, headers=headers, follow_redirects=False, timeout=30)
+        if not response.has_redirect_location:
+            response.raise_for_status()
+            break
+        url = urljoin(url, response.headers["Location"])
+        if not _is_the_hubs(url):
+            break
+    return url
+
+
+def _is_the_hubs(url: str) -> bool:
+    from huggingface_hub import constants
+
+    return urlsplit(url).netloc == urlsplit(constants.ENDPOINT).netloc
 
 
 def _is_from_cdn(error: BaseException | None) -> bool:
     """The Hub redirects a download only once it has granted it, so the token is not at fault."""
-    from huggingface_hub import constants
-
     response: Any = getattr(error, "response", None)
     if not http_status(error) or "X-Error-Code" in response.headers:  # the Hub, behind a mirror
         return False
-    return urlsplit(str(response.url)).netloc != urlsplit(constants.ENDPOINT).netloc
+    return not _is_the_hubs(str(response.url))
 
 
 def _error(state: tenacity.RetryCallState) -> BaseException | None:

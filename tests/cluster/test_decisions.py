@@ -1,6 +1,8 @@
 """The rules that need no cluster to check. `tests/slurm` checks them on one."""
 
 import os
+import shlex
+import sys
 from collections import Counter
 
 import pytest
@@ -11,10 +13,11 @@ from baton.hardware.driver import Card, fitting_cuda
 from baton.hardware.gpus import peak_flops
 from baton.hardware.layout import launched_layout
 from baton.launch import partitions, resources
+from baton.launch.batch_script import task_python
 from baton.resilience import bad_nodes, slurm
 from baton.resilience.layout import Layout
 from baton.resilience.requeue import check_budget, record_unborn
-from baton.runs.attempts import Attempt, History, goodput
+from baton.runs.attempts import Attempt, Failure, History, goodput
 
 LIMITS = RequeueConfig(max_timeouts=4, max_crashes=2, max_stalls=2)
 WARNED = {"cause": "SIGUSR1", "saved_step": 1}
@@ -30,6 +33,7 @@ STALLED = {"cause": "SIGUSR1"}
         ([{"cause": "killed", "got_sigterm": True}] * 9, None),
         ([{"cause": "killed"}, {"cause": "watchdog"}], None),
         ([{"cause": "killed"}, {"cause": "lost rank"}, {"cause": "watchdog"}], "max_crashes"),
+        ([{"cause": "error"}, {"cause": "node fault"}, {"cause": "error"}], "max_crashes"),
         ([{"cause": "killed", "saved_step": 1}] * 9, None),
         ([{"cause": "killed", "saved_step": 1}, *[{"cause": "killed"}] * 2], "max_crashes"),
         ([{"cause": "time limit", "preempted": True, "got_sigterm": True}] * 2, "max_stalls"),
@@ -49,18 +53,51 @@ def test_the_budget(tmp_path, attempts, refusal):
         assert check_budget(history, "7", LIMITS) is None
 
 
+CRASH = "srun: error: n2: task 1: Killed\nsrun: Terminating StepId=7.0\n"
+
+
 @pytest.mark.parametrize(
-    ("since", "blamed"),
+    ("output", "nodes", "cause", "failed_on", "blamed"),
     [
-        ("", "n2"),
-        ("Requeueing job 7 (killed).\n", ""),
-        ("slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 10:00 DUE TO PREEMPTION ***\n", ""),
+        (CRASH, "n[1-2]", "killed", [], "n2"),
+        (f"{CRASH}Requeueing job 7 (killed).\n", "n[1-2]", "killed", [], ""),
+        (f"{CRASH}*** JOB 7 ON n1 CANCELLED DUE TO PREEMPTION ***\n", "n[1-2]", "killed", [], ""),
+        (CRASH, "n[1-2]", "watchdog", ["n2"], ""),
+        (CRASH, "n[1-2]", "error", ["n1", "n1"], "n1"),
+        (CRASH, "n[1-2]", "error", ["n1", "n2"], ""),
+        ("", "n1", "watchdog", [], "n1"),
+        (CRASH.replace("Killed", "Out Of Memory"), "n[1-2]", "killed", [], None),
+        ("srun: error: n1: tasks 0-3: Out Of Memory\n", "n1", "killed", [], None),
     ],
 )
-def test_an_earlier_attempts_crash_blames_no_node_again(tmp_path, since, blamed):
-    crash = "srun: error: n2: task 1: Killed\nsrun: Terminating StepId=7.0\n"
-    (output := tmp_path / "out").write_text(crash + since)
-    assert bad_nodes.culprit(slurm.Job("7", {"StdErr": str(output)}), Attempt(2, 0)) == blamed
+def test_who_is_blamed(tmp_path, monkeypatch, output, nodes, cause, failed_on, blamed):
+    """The job is shown as from SLURM 25.11, with a blank StdErr."""
+    (path := tmp_path / "the job's.out").write_text(output)
+    monkeypatch.setattr(slurm, "run", lambda *_: f"JobId=7\n   StdErr=\n   StdOut={path}\n")
+    failures = [Failure(cause, "", node=node) for node in failed_on]
+    found = bad_nodes.diagnose(slurm.show("7"), Attempt(2, 0, cause=cause, nodes=nodes), failures)
+    assert found.get("crashed_on") == blamed
+    assert ("mem_gb" in found.get("message", "")) == (blamed is None)
+
+
+@pytest.mark.parametrize(
+    ("attempts", "kept_off"),  # a node's name is a fault there, + a new checkpoint, and - none
+    [
+        ("a", "a"),
+        ("a--", "a"),
+        ("a+", ""),
+        ("ab", "ba"),
+        ("a+a+++", "a"),
+        ("a+a++++", ""),
+        ("aaa" + "+" * 15, "a"),
+    ],
+)
+def test_a_node_stays_out_longer_after_each_fault(attempts, kept_off):
+    history = [
+        Attempt(number, 0, saved_step=int(word == "+"), crashed_on=word.strip("+-"))
+        for number, word in enumerate(attempts, 1)
+    ]
+    assert bad_nodes.suspects(history) == list(kept_off)
 
 
 @pytest.mark.parametrize("other_comes", ["first", "between reading and writing"])
@@ -103,6 +140,32 @@ def test_an_srun_task_finds_its_place(monkeypatch):
         launched_layout(TrainerConfig(num_nodes=2))
     os.environ["SLURM_PTY_PORT"] = "1"
     assert launched_layout(TrainerConfig()) is None
+
+
+@pytest.mark.parametrize(
+    ("tasks", "more", "devices"),
+    [("8", {}, 4), ("2", {}, 4), ("2", {"LOCAL_WORLD_SIZE": "2"}, 2)],
+    ids=["enroot", "a launcher in each task", "torchrun"],
+)
+def test_slurm_fills_in_what_a_sites_variables_leave_out(monkeypatch, tasks, more, devices):
+    step = {"ID": "0", "NUM_TASKS": tasks, "NUM_NODES": "2", "TASKS_PER_NODE": "4(x2)"}
+    variables = {f"SLURM_STEP_{name}": value for name, value in step.items()}
+    variables |= {"SLURM_STEP_NODELIST": "n[1-2]", "SLURM_NODEID": "1", "SLURM_LOCALID": "1"}
+    variables |= {"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8"}
+    monkeypatch.setattr(os, "environ", variables | more)
+    assert launched_layout(TrainerConfig()) == Layout(8 // devices, devices, rank=5, local_rank=1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "python"),
+    [
+        ({}, [sys.executable]),
+        ({"srun_args": ["--container-image=a.sqsh"]}, ["python3"]),
+        ({"python": "apptainer exec 'a b.sif' python"}, ["apptainer", "exec", "a b.sif", "python"]),
+    ],
+)
+def test_the_tasks_python(settings, python):
+    assert shlex.split(task_python(settings))[-len(python) :] == python
 
 
 @pytest.mark.parametrize(
@@ -159,7 +222,8 @@ def test_requests_on_sites_unlike_the_sandbox(monkeypatch, memory, settings, add
         ("GH200 480GB", 989),
         ("GH200 144G HBM3e", 989),
         ("B200", 2250),
-        ("L40", None),
+        ("L40", 181),
+        ("L20", None),
         ("H100 80GB HBM3 MIG 1g.10gb", None),
     ],
 )
@@ -175,6 +239,7 @@ def test_a_gpu_is_known_by_its_whole_name(name, teraflops):
         ("580.65.06", 7.0, "2.13.0", "12.6"),  # a V100
         ("570.86.10", 10.0, "2.13.0", "12.9"),
         ("570.86.10", 10.0, "2.11.0", "12.8"),
+        ("570.86.10", 10.0, "2.14.1", None),  # which has no build for CUDA 12.8 or 12.9
         ("470.57.02", 8.0, "2.13.0", None),
     ],
 )

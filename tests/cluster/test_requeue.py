@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from baton.errors import BatonError
+from baton.errors import BatonError, ChainEnded
 from baton.resilience import requeue, slurm
-from baton.runs.attempts import Attempt, History
+from baton.runs.attempts import Attempt, Failure, History
 
 SHOWN = """JobId=7 JobName=a JobState=CANCELLED
    JobState={state} Reason={reason} Dependency=(null)
@@ -81,7 +81,9 @@ def decide(folder, cause, **limits):
         ("killed", {}, True, True, "killed"),
         ("killed", CANCELLED, False, False, "killed"),
         ("killed", {"run": "23:59:59"}, True, True, "time limit"),
-        ("error", TIMED_OUT, False, False, "error"),
+        ("error", {}, True, True, "error"),
+        ("error", CANCELLED, False, False, "error"),
+        ("node fault", {}, True, True, "node fault"),
         ("finished", TIMED_OUT, False, False, "finished"),
     ],
 )
@@ -97,6 +99,65 @@ def test_a_preemption_is_free_and_a_warning_is_not(controller, tmp_path):
     assert "are spent" in History(tmp_path / "warned").read()[0].gave_up
     controller.job |= GRACE
     assert decide(tmp_path / "preempted", "SIGTERM", max_timeouts=0)[0]
+
+
+CUBLAS = Failure("error", "RuntimeError: cuBLAS at 0x7f01, 3 MiB free", 9, traceback="Traceback: x")
+BAD_INPUT = Failure("error", "No files matched.", 0, is_bad_input=True)
+NO_CUDA = Failure("node fault", "Error 802", 8)
+
+
+@pytest.mark.parametrize(
+    ("failures", "steps_done", "ending"),
+    [
+        ([CUBLAS], 0, None),
+        ([CUBLAS, CUBLAS._replace(step=10)], 5, None),
+        ([CUBLAS, CUBLAS._replace(message="RuntimeError: Triton Error")], 5, None),
+        (
+            [CUBLAS, CUBLAS._replace(message="RuntimeError: cuBLAS at 0xa2, 41 MiB free")],
+            5,
+            "twice",
+        ),
+        ([CUBLAS, NO_CUDA, CUBLAS], 5, "twice, at step 9"),
+        ([CUBLAS._replace(step=step) for step in range(4)], 5, "max_crashes"),
+        ([NO_CUDA, NO_CUDA], 5, None),  # as on two broken nodes
+        ([BAD_INPUT], 0, "input is wrong"),
+        ([BAD_INPUT], 5, None),  # as when one node has lost a mount
+        ([BAD_INPUT, BAD_INPUT], 5, "twice"),
+    ],
+)
+def test_repetition_ends_a_chain(controller, tmp_path, failures, steps_done, ending):
+    history = History(tmp_path)
+    history.write(Attempt(1, 0, cause="error", job_id="an earlier job", step=steps_done))
+    history.write_failure(1, 0, CUBLAS)
+    for number, failure in enumerate(failures, 2):
+        history.write(Attempt(number, 0, job_id="7"))
+        history.write_failure(number, number % 2, failure)
+    if not ending:
+        assert requeue.decide(history, history.read()[-1], requeue.Limits())
+        return
+    with pytest.raises(ChainEnded, match=ending):
+        requeue.decide(history, history.read()[-1], requeue.Limits())
+    assert "requeue" not in controller.requests and ending in history.read()[-1].gave_up
+
+
+def test_a_failure_as_release_2_stored_it_is_read(tmp_path):
+    (history := History(tmp_path)).write(Attempt(1, 0))
+    (history.folder / "1.rank1.failure").write_text('["error", "ValueError: x"]')
+    assert [(a.cause, a.message) for a in history.read()] == [("error", "ValueError: x")]
+
+
+def test_asking_again_after_a_requeue_changes_nothing(controller, tmp_path):
+    _, attempt = decide(tmp_path, "SIGUSR1")
+    assert requeue.decide(history := History(tmp_path), attempt, requeue.Limits())
+    assert controller.requests.count("requeue") == 1 and not history.read()[0].preempted
+
+
+def test_a_task_leaves_the_waiting_to_its_script(controller, tmp_path, monkeypatch):
+    monkeypatch.setenv(slurm.SCRIPT_REQUEUES, "1")
+    controller.failures = [BatonError("Protocol authentication error")]
+    with pytest.raises(BatonError, match="authentication"):
+        decide(tmp_path, "SIGUSR1")
+    assert controller.clock == 0
 
 
 def test_it_waits_out_an_hour_without_the_controller(controller, tmp_path):

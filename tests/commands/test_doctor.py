@@ -13,7 +13,7 @@ import pytest
 from baton.doctor import Check, folders
 from baton.doctor.examination import report
 from baton.doctor.folders import Folder, check_folder
-from baton.doctor.verdicts import Outcome, exact_resume
+from baton.doctor.verdicts import Outcome, exact_resume, faster_attention
 from baton.resilience.layout import Layout
 from baton.resilience.ranks import Ranks
 from baton.runs.attempts import Attempt
@@ -86,6 +86,23 @@ def test_the_same_losses_do_not_hide_other_weights(reference):
     whole, other = (Outcome.of(Run(run), "") for run in (reference(), reference("seed=1")))
     stopped = replace(whole, shards=other.shards, attempts=[Attempt(1, 0, cause="SIGUSR1")] * 2)
     assert "in its last weights" in exact_resume(whole, stopped, on_slurm=False).detail
+
+
+@pytest.mark.parametrize(
+    ("flex", "finding", "is_noise"),
+    [
+        ([119, 120, 121], "=flex is the faster exact path, by 20.0%", False),
+        ([80, 80, 99], "=sdpa", True),
+    ],
+)
+def test_the_faster_attention_is_named(flex, finding, is_noise):
+    def timed(rates):
+        return Outcome([], [{"tokens_per_s": rate} for rate in [1, 1, *rates]], {}, None)
+
+    check = faster_attention({"sdpa": timed([98, 100, 101]), "flex": timed(flex)})
+    assert finding in check.detail and ("noise" in check.detail) == is_noise
+    failed = faster_attention({"sdpa": timed(flex), "flex": Outcome([], [], {}, "No gcc.")})
+    assert not failed.ok and "flex: No gcc." in failed.detail
 
 
 def test_a_cache_that_cannot_be_made_fails_at_once(baton, workdir):

@@ -23,6 +23,18 @@ def test_each_preset_fits_its_h100s(baton, size, nodes):
     assert said["Fits"].startswith("yes")
 
 
+def test_a_card_without_bf16_is_planned_in_fp32(baton):
+    argv = ["experiment=fineweb_124m", "datamodule.micro_batch_size=4"]
+    old, new = (plan(baton, *argv, "--gpu", gpu) for gpu in ("v100", "l40"))
+    assert "has no bf16" in old["Precision"] and new["Precision"].startswith("bf16")
+    activations = [float(said["activations"].split()[0]) for said in (old, new)]
+    assert activations[0] == pytest.approx(2 * activations[1], abs=0.02)
+    hours = [float(said["Hours"].split()[0]) for said in (old, new)]
+    assert hours[0] / hours[1] == pytest.approx(181 / 15.7, rel=0.01)
+    refused = baton("plan", "model.vocab_size=300", "trainer.precision=bf16", "--gpu", "t4")
+    assert refused.code == 2 and "no bf16" in refused.err
+
+
 def test_host_memory_has_room_for_a_nodes_copies_of_the_checkpoint(baton):
     def gigabytes(*argv):
         said = plan(baton, "experiment=fineweb_1b", "trainer.devices=8", *argv)

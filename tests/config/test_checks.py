@@ -93,6 +93,13 @@ def test_printing_the_config_of_a_submission(baton, workdir):
     assert result.code == 0 and "timeout_min: 60" in result.out
 
 
+def test_flex_attention_is_refused_where_it_would_not_be_the_gpts_own(baton, workdir):
+    result = baton(
+        "experiment=debug", "trainer.attention=flex", "model.attention=torch.nn.Identity"
+    )
+    assert result.code == 2 and "trainer.attention=flex" in result.err
+
+
 def test_a_decaying_schedule_needs_max_steps(baton, workdir):
     result = baton("experiment=debug", "trainer.max_steps=null", "trainer.max_epochs=1")
     assert result.code == 2 and "scheduler=constant" in result.err

@@ -187,6 +187,31 @@ def test_the_hub_is_asked_once_for_a_file_until_the_cdns_address_expires(stand_i
     assert [r.has_token for r in stand_in.requests] == [not r.at_cdn for r in stand_in.requests]
 
 
+def test_a_hundred_reads_at_once_resolve_once_and_meet_no_403(stand_in):
+    commit = stand_in.publish("acme/text", {"file": (content := os.urandom(100))})
+    stand_in.redirects = True
+    stand_in.fault = lambda request: None if request.at_cdn else time.sleep(0.1)
+    url, downloader = hub.file_url("acme/text", commit, "file"), hub.Downloader(0, Stop())
+    with ThreadPoolExecutor(8) as pool:
+        assert b"".join(pool.map(lambda n: downloader.read(url, n, n + 1), range(100))) == content
+    answers = Counter((request.at_cdn, request.status) for request in stand_in.requests)
+    assert answers == {(False, 302): 1, (True, 206): 100}
+
+
+def test_resolving_again_keeps_to_the_hubs_rate(stand_in, monkeypatch):
+    monkeypatch.setattr(hub, "MOST_REQUESTS", 2)
+    monkeypatch.setattr(hub, "IN_SECONDS", 0.4)
+    commit = stand_in.publish("acme/text", {"file": b"0123456789"})
+    stand_in.redirects = True
+    url, downloader = hub.file_url("acme/text", commit, "file"), hub.Downloader(0, Stop())
+    downloader.read(url, 0, 1)
+    start = time.monotonic()
+    for offset in range(4):
+        stand_in.fail(403)
+        downloader.read(url, offset, offset + 1)
+    assert time.monotonic() - start > 0.6
+
+
 def test_requests_to_the_hub_itself_keep_to_its_rate(stand_in, monkeypatch):
     monkeypatch.setattr(hub, "MOST_REQUESTS", 3)
     monkeypatch.setattr(hub, "IN_SECONDS", 0.4)

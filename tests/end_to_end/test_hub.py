@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from baton.runs.attempts import History
-from tests.hub_stand_in import HubStandIn, wikitext_files
+from tests.hub_stand_in import HubStandIn, articles, wikitext_files
 from tests.support import RUN_PY, assert_same_run, rows, run_process, saved, started, wait_for
 
 RUN = Path("run")
@@ -19,10 +19,6 @@ SMALL = [
     "datamodule.seq_len=64",
 ]
 SMALL += ["trainer.max_steps=6", "trainer.sample_tokens=0"]
-
-
-def articles(count):
-    return "".join(f"\n = Title {n} = \n\n Text {n} . {'word ' * (n % 40)}\n" for n in range(count))
 
 
 @pytest.fixture

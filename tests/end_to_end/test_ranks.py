@@ -6,7 +6,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from baton.launch.spawn import free_port
 from baton.resilience.layout import Layout
 from baton.runs.attempts import History
 from tests.support import (
@@ -15,6 +14,7 @@ from tests.support import (
     assert_same_run,
     column,
     fault,
+    free_port,
     losses,
     rewound,
     run_process,

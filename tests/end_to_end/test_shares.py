@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from baton.launch.spawn import free_port
 from tests.gpu.watchers import recorded
 from tests.shares import COUNTED, assert_each_byte_was_copied_by_its_writer
-from tests.support import TORCHRUN, run_process, started, weights
+from tests.support import TORCHRUN, free_port, run_process, started, weights
 
 STRATEGIES = ("fsdp", "hsdp", "ddp")
 SHORT = ["experiment=debug", "datamodule.batch_size=4", "datamodule.val_tokens=256"]

@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from baton.launch.spawn import free_port
 from baton.resilience.layout import Layout
-from tests.support import RUN_PY, SEARCH_PATH, run_process, started
+from tests.support import RUN_PY, SEARCH_PATH, free_port, run_process, started
 
 PRETEND = Path(__file__).with_name("pretend")
 # A short run, with heads that flash attention takes, grouped queries and accumulation.

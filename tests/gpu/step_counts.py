@@ -43,7 +43,8 @@ class StepCounts(Callback):
             self.counts, self.place = Counter(), "outside graphs"
             self.counts["Collectives on gloo"] -= _agreements(trainer)
             self.weights = {_address(local(weight)) for weight in module.parameters()}
-            self.copies = set()
+            self.copies, self.has_updated = set(), False
+            self.head_size = module.model.head_weight.numel()
             listeners.append(self.count)
             gc.callbacks.append(self.count_collection)
         elif trainer.progress.step == COUNTED_STEP + 1:
@@ -57,6 +58,7 @@ class StepCounts(Callback):
     def count(self, kind, name, read, written):
         if kind == "wait":
             self.counts["Host waits"] += 1
+            self.counts["Host waits before the update"] += not self.has_updated
         elif kind == "graph begins":
             self.counts["Graph launches"] += 1
             self.place = "in graphs"
@@ -67,6 +69,10 @@ class StepCounts(Callback):
         elif not name.startswith("empty"):
             self.counts[f"Operations {self.place}"] += 1
             self.counts["Matrix products"] += name in PRODUCTS
+            self.has_updated |= name == "_fused_adamw_"
+            if name == "mm" and self.place == "outside graphs":
+                sizes = [tensor.numel() for tensor in _tensors(written)]
+                self.counts["Temporary products of the head's size"] += sizes == [self.head_size]
         self.follow_weights(name, _tensors(read), _tensors(written))
 
     def follow_weights(self, name, read, written):

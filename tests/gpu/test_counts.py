@@ -14,9 +14,9 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def counts(tmp_path_factory):
     @cache
-    def of(layout):
+    def of(layout, *overrides):
         with chdir(folder := tmp_path_factory.mktemp(layout)):
-            pretend_gpus().baton(*RUN, *LAYOUTS[layout], "run_dir=run")
+            pretend_gpus().baton(*RUN, *LAYOUTS[layout], *overrides, "run_dir=run")
         return counts_of(folder / "run")
 
     return of
@@ -41,4 +41,25 @@ def test_one_device_launches_one_graph_each_way_for_all_blocks(counts):
     passes, chunks, blocks = 2, 4, 4
     assert counts("one")["Graph launches"] == passes * (2 + chunks)
     assert counts("one")["Matrix products"] == passes * (12 * blocks + 3 * chunks)
-    assert counts("one")["Operations outside graphs"] <= 270
+    # Clipping is one `foreach` call, which counts once for each of the 38 weights.
+    assert counts("one")["Operations outside graphs"] <= 275 + 38
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_host_waits_only_once_the_update_is_queued(counts, layout):
+    assert (counts(layout)["Host waits before the update"], counts(layout)["Host waits"]) == (0, 1)
+
+
+def test_the_loss_adds_each_chunk_straight_into_the_heads_gradient(counts):
+    assert counts("one")["Temporary products of the head's size"] == 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gathers", "reductions"),
+    [((), 5, 5), (("trainer.keep_unsharded=false",), 16, 10)],
+)
+def test_fsdp_gathers_and_reduces_once_a_step(counts, overrides, gathers, reductions):
+    """Four blocks and the root, in two passes."""
+    found = counts("fsdp", *overrides)
+    assert found["Collectives on NCCL: allgather_base"] == gathers
+    assert found["Collectives on NCCL: reduce_scatter_base"] == reductions

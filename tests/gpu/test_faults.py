@@ -63,19 +63,19 @@ def test_tasks_that_each_see_only_their_own_gpu(pretend, base):
 
 
 @pytest.mark.parametrize(
-    ("kind", "words", "advice", "cause"),
+    ("kind", "words", "advice"),
     [
-        ("unhandled cuda error", "Cuda failure 2 'out of memory'", "micro_batch_size", "error"),
-        ("internal error", "Bootstrap : no socket interface found", "NCCL_DEBUG", "lost rank"),
+        ("unhandled cuda error", "Cuda failure 2 'out of memory'", "micro_batch_size"),
+        ("internal error", "Bootstrap : no socket interface found", "NCCL_DEBUG"),
     ],
 )
-def test_nccl_fails_in_its_own_words(pretend, base, workdir, kind, words, advice, cause):
+def test_nccl_fails_in_its_own_words(pretend, base, workdir, kind, words, advice):
     error = {"PRETEND_NCCL_ERROR": NCCL_ERROR.format(kind, words)}
     said = pretend.baton(*base, *ONE_STEP, "trainer.devices=2", code=1, **error).stderr
     assert words in said and advice in said
     assert "lost contact" not in said and "Traceback" not in said
     (attempt,) = History(workdir / "run").read()
-    assert attempt.cause == cause and words in attempt.message
+    assert attempt.cause == "error" and words in attempt.message
 
 
 def test_the_doctor_blames_the_driver(pretend):

@@ -41,7 +41,9 @@ def test_a_users_classes_resume_exactly_and_sample(gpus, request, name, sharded)
 
 def test_a_swapped_part_and_loss_add_no_wait_for_the_device(gpus):
     gpus.baton(*SHORT, BUSY, Z_LOSS, BUDGET, "run_dir=run")
-    assert recorded("run", "budget") == [{"waits": ["_measure"], "products": ["c10::BFloat16"]}]
+    assert recorded("run", "budget") == [
+        {"waits": ["read, after the update"], "products": ["c10::BFloat16"]}
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,20 @@
 """The real command through its GPU branches: bf16, compiled, NCCL, saves and exact resume."""
 
 import json
+import re
 import shutil
 from functools import partial
 
 import pytest
 import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from tests.gpu.machine import SHORT
 from tests.gpu.watchers import BUDGET, GRAPHS, SURROUNDINGS, recorded
 from tests.models.tiny import save_tiny
 from tests.shares import COUNTED, assert_each_byte_was_copied_by_its_writer
-from tests.support import ROOT, RUN_PY, assert_same_run, column, fault, losses, weights
+from tests.support import ROOT, RUN_PY, assert_same_run, column, fault, losses, rewound, weights
 
 pytestmark = pytest.mark.gpu
 
@@ -19,7 +22,7 @@ COMPILED = "trainer.compile=null"  # the default, which `experiment=debug` turns
 NO_DROPOUT = "model.dropout=0"
 RECOMPUTED_MUON = "recipe=fast trainer.activation_checkpointing=true"
 # Reading the loss and the gradient norm is the one wait.
-WITHIN_BUDGET = {"waits": ["_measure"], "products": ["c10::BFloat16"]}
+WITHIN_BUDGET = {"waits": ["read, after the update"], "products": ["c10::BFloat16"]}
 
 
 def assert_follows(run, on_cpu, tolerance):
@@ -54,6 +57,44 @@ def test_one_gpu(gpus, base, reference, recipe, resume):
         assert_follows("whole", reference(*SHORT, NO_DROPOUT), 0.05)
     resume(train)
     assert_same_run("run", "whole")
+
+
+@pytest.mark.parametrize("recipe", ["optimizer=adamw", "recipe=fast"])
+def test_the_device_skips_a_step_that_is_not_finite(gpus, several, base, recipe):
+    """Also the first, before the optimizer has any state."""
+    argv = [*base, *SHORT, recipe, f"trainer.devices={several}", "datamodule.micro_batch_size=null"]
+    argv += ["checkpoint.every_n_steps=1", "checkpoint.keep_last=9", "trainer.max_steps=4"]
+    gpus.baton(*argv, "run_dir=run", fault("gradients@1@nan@0", "gradients@3@nan@1"), BUDGET)
+    assert recorded("run", "budget") == [WITHIN_BUDGET] * several
+    assert column("run", "skipped") == ["1", "0", "1", "0"]
+    states = {step: stored_tensors(f"run/checkpoints/step_{step}") for step in (2, 3, 4)}
+    torch.testing.assert_close(states[3], states[2], rtol=0, atol=0)
+    assert all(tensor.isfinite().all() for tensor in states[4].values())
+    assert not any(torch.equal(tensor, states[3][name]) for name, tensor in states[4].items())
+
+
+def stored_tensors(checkpoint):
+    """The weights, and the optimizer's moments and counts."""
+    tensors = {}
+    for folder in ("model", "optimizer"):
+        dcp_to_torch_save(f"{checkpoint}/{folder}", "whole.pt")
+        leaves = tree_leaves_with_path(torch.load("whole.pt"))
+        tensors |= {(folder, keystr(k)): v for k, v in leaves if isinstance(v, torch.Tensor)}
+    return tensors
+
+
+def test_causal_flex_attention_resumes_exactly_and_is_part_of_the_layout(gpus, base, reference):
+    argv = [*SHORT, NO_DROPOUT, "datamodule.seq_len=160", "datamodule.batch_size=4"]
+    train = partial(gpus.baton, *base, *argv, COMPILED, "trainer.attention=flex")
+    assert "compiled, flex attention" in train("run_dir=whole", BUDGET, GRAPHS).stderr
+    assert recorded("whole", "budget") == [WITHIN_BUDGET]
+    assert recorded("whole", "graphs") == [[2] * 6]
+    assert_follows("whole", reference(*argv), 0.05)
+    from_a_background_save(train)
+    assert_same_run("run", "whole")
+    rewound("whole", "moved", step=4)
+    said = train("run_dir=moved", "trainer.attention=sdpa").stderr
+    assert "flex attention, so rounding will differ" in said
 
 
 def test_kernels_that_are_compiled_anew_give_the_same_bits(gpus, baton):
@@ -158,6 +199,7 @@ def test_the_doctor_passes_with_no_network_and_leaves_nothing(gpus, workdir):
     places = {"BATON_CACHE": "cache", "HF_HOME": "hub", "TMPDIR": str(workdir / "tmp")}
     argv = ["doctor", "--json", "experiment=hf_wikitext", *small]
     checks = json.loads(gpus.baton(*argv, HF_HUB_OFFLINE="1", **places).stdout)
-    assert all(check["ok"] for check in checks) and len(checks) == 12
-    assert "driver" in checks[0]["detail"] and "tokens/s" in checks[-1]["detail"]
+    assert all(check["ok"] for check in checks) and len(checks) == 13
+    assert "driver" in checks[0]["detail"] and "tokens/s" in checks[-2]["detail"]
+    assert re.match("trainer.attention=(flex|sdpa) is the faster", checks[-1]["detail"])
     assert list(workdir.rglob("*")) == [workdir / "tmp"]

@@ -5,11 +5,14 @@ import os
 import traceback
 import warnings
 import weakref
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import torch
 from lightning.pytorch import Callback
 from torch import profiler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import baton
 
@@ -31,7 +34,7 @@ class Meter:
     """Who waits for the device, and the dtypes of the matrix products."""
 
     def start(self):
-        self.waits = []
+        self.waits, self.has_updated = [], False
         self.profile = profiler.profile(
             activities=[profiler.ProfilerActivity.CPU], record_shapes=True
         )
@@ -40,10 +43,20 @@ class Meter:
         self.caught.__enter__()
         warnings.showwarning = self._note_wait
         torch.cuda.set_sync_debug_mode("warn")
+        self.patches = ExitStack()
+        self.patches.enter_context(register_optimizer_step_post_hook(self._note_update))
+        synchronize = torch.cuda.Event.synchronize
+
+        def noted(event):  # the debug mode passes over a wait for an event
+            self._note_wait("called a synchronizing method")
+            synchronize(event)
+
+        self.patches.enter_context(mock.patch.object(torch.cuda.Event, "synchronize", noted))
 
     def stop(self):
         torch.cuda.set_sync_debug_mode("default")
         self.caught.__exit__()
+        self.patches.close()
         self.profile.stop()
         self.profile.export_chrome_trace(str(trace := Path(f"trace_{os.getpid()}.json")))
         events = json.loads(trace.read_text())["traceEvents"]
@@ -54,7 +67,11 @@ class Meter:
         if "called a synchronizing" in str(message):
             package = Path(baton.__file__).parent
             ours = [f for f in traceback.extract_stack() if package in Path(f.filename).parents]
-            self.waits.append(ours[-1].name if ours else "elsewhere")
+            who = ours[-1].name if ours else "elsewhere"
+            self.waits.append(f"{who}, after the update" if self.has_updated else who)
+
+    def _note_update(self, *args):
+        self.has_updated = True
 
 
 class Budget(Callback):

@@ -35,6 +35,15 @@ def test_greedy_equals_transformers_batched_and_alone(tmp_path, variant):
         assert tokens(model, PROMPTS, **options) == expected
 
 
+def test_cudnn_is_kept_out_of_sampling_alone(model):
+    allowed = []
+    model.blocks[0].register_forward_hook(
+        lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+    )
+    tokens(model, ["ab"], temperature=0, max_tokens=2)
+    assert allowed and not any(allowed) and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 @pytest.mark.parametrize("context", [1, 5, 16])
 def test_cached_equals_uncached_past_the_context(model, context):
     cached = tokens(model, PROMPTS, context, temperature=0, max_tokens=30)

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -60,6 +61,28 @@ def test_a_refusal_names_the_latest_holder(tmp_path, monkeypatch):
         refusal.value
     )
     assert not lock.is_held(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("holder", "is_taken_over"),
+    [
+        ("(SLURM job 7)", True),
+        ("(SLURM job 7, restart 1)", True),
+        ("(SLURM job 7, restart 2)", False),  # another step of this very start
+        ("(SLURM job 70)", False),
+        ("", False),
+    ],
+)
+def test_a_job_takes_over_only_its_own_earlier_lock(tmp_path, monkeypatch, holder, is_taken_over):
+    monkeypatch.setattr(lock, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "2")
+    with (tmp_path / ".lock").open("w") as kept:  # as NFSv3 keeps a crashed node's
+        fcntl.flock(kept, fcntl.LOCK_EX)
+        print(f"process 1 on n1 {holder}", file=kept, flush=True)
+        refusal = nullcontext() if is_taken_over else pytest.raises(InputError, match="on n1")
+        with refusal, lock.acquire(tmp_path):
+            assert lock.is_held(tmp_path) and "job 7, restart 2" in lock.in_use(tmp_path)
 
 
 def test_a_plain_flock_excludes_and_is_excluded(tmp_path):

@@ -60,9 +60,8 @@ def test_a_requeue_outlasts_a_minute_without_the_controller(own_cluster, base, r
     for name in jobs:
         (workdir / name / "open_5").touch()
     wait_for(lambda: 6 in saved("warned") and not lock.is_held(workdir / "crashed"))
-    # The warned process lives on, and holds its run, while it asks for the requeue.
-    states = {summary["job_id"]: summary["state"] for summary in cluster.status(".")}
-    assert states == {jobs["warned"]: "running", jobs["crashed"]: "unknown"}
+    wait_for(lambda: not lock.is_held(workdir / "warned"))  # it has left the waiting to its script
+    assert [summary["state"] for summary in cluster.status(".")] == ["unknown"] * 2
     time.sleep(60)
     cluster.revive()
     for (name, job), cause in zip(jobs.items(), ("SIGUSR1", "killed"), strict=True):
@@ -114,9 +113,9 @@ def test_a_node_that_a_job_needs_is_not_left_out(cluster, base, workdir):
     harm = [fault("backward@2@SIGKILL*@n2"), "requeue.max_crashes=2"]
     job = cluster.ask("sbatch", "--parsable", "-o", "out", *argv, *harm)
     assert (cluster.final_state(job), cluster.restarts(job)) == ("FAILED", 2)
-    assert "keep crashing on n2, but the job needs that node" in (workdir / "out").read_text()
+    assert "failed on n2, but the job needs that node" in (workdir / "out").read_text()
     (summary,) = cluster.status("logs/run")
-    assert summary["left_out"] == [] and "crashed 3 time(s)" in summary["gave_up"]
+    assert summary["left_out"] == [] and "failed 3 time(s)" in summary["gave_up"]
 
 
 def test_a_job_that_fails_before_its_attempt_begins_says_why(cluster, base, reference, workdir):
@@ -135,7 +134,7 @@ def test_a_job_that_fails_before_its_attempt_begins_says_why(cluster, base, refe
         "edited": cluster.ask("sbatch", "--parsable", "-o", "out", *edited),
     }
     why = {"rotten": "is whole", "apart": "could not meet", "edited": f"see {workdir}/out"}
-    for (name, job), restarts in zip(jobs.items(), (0, 1, 1), strict=True):
+    for (name, job), restarts in zip(jobs.items(), (1, 1, 2), strict=True):
         assert (cluster.final_state(job), cluster.restarts(job)) == ("FAILED", restarts)
         (summary,) = cluster.status(name)
         assert summary["state"] == "failed" and why[name] in summary["cause"]
@@ -152,5 +151,6 @@ def test_a_finished_run_does_not_bring_back_the_job_that_its_successor_failed(
         f'srun "$@" run_dir=logs/second "{harm}" || baton retry $?\n'
     )
     job = cluster.ask("sbatch", "--parsable", "job.sh", *RUN_PY, *base)
-    assert (cluster.final_state(job), cluster.restarts(job)) == ("FAILED", 1)
-    assert (causes("logs/first"), causes("logs/second")) == (["finished"], ["SIGUSR1", "error"])
+    assert (cluster.final_state(job), cluster.restarts(job)) == ("FAILED", 2)
+    assert causes("logs/first") == ["finished"]
+    assert causes("logs/second") == ["SIGUSR1", "error", "error"]

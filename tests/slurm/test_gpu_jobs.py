@@ -49,6 +49,7 @@ def request_for(gpu_cluster, baton, monkeypatch):
         ("", "1 gpu:1 2 6G"),
         ("trainer.devices=2 trainer.num_nodes=2", "4 gpu:2 2 11G"),
         ("L.gpus_per_node=2", "2 gpu:2 2 11G"),
+        ("L.gpus_per_node=h100:2", "2 gpu:h100:2 2 11G"),
         ("L.gres=gpu:h100:2", "2 gpu:h100:2 2 11G"),
         ("L.gres=gpu:h100", "1 gpu:h100 2 6G"),
         ("L.gres=lscratch:100", "1 gpu:1,lscratch:100 2 6G"),
@@ -142,6 +143,24 @@ def test_two_nodes_of_gpus_are_requeued_with_nothing_exported(gpu_cluster, base,
     devices = [found["devices"] for found in recorded(run, "surroundings")]
     assert devices == [["cuda:0"], ["cuda:1"]] * 2
     assert_same_run(run, "whole")
+
+
+def test_a_node_whose_cuda_does_not_start_is_avoided(gpu_cluster, base, workdir):
+    """CUDA is broken on the node that the job comes back to after a warning."""
+    cluster = gpu_cluster
+    exported = {k: v for k, v in pretend_gpus().variables.items() if k != "CUDA_VISIBLE_DEVICES"}
+    exported["PATH"] = f"{cluster.folder}/bin:{exported['PATH']}"
+    (workdir / "setup.sh").write_text(
+        shlex.join(["export", *(f"{k}={v}" for k, v in exported.items())])
+        + '\n[ "$SLURM_RESTART_COUNT" = 1 ] && echo $SLURMD_NODENAME >broken'
+        + '\ngrep -qsx $SLURMD_NODENAME broken && export PRETEND_CUDA_ERROR="Error 802"\n'
+    )
+    argv = [*base, *SHORT, "run_dir=run", "hydra.launcher.setup=['. ./setup.sh']"]
+    (job,) = cluster.submit(*argv, fault("backward@3@SIGUSR1"))
+    assert cluster.final_state(job) == "COMPLETED"
+    _, broken, last = attempts = History(workdir / "run").read()
+    assert [attempt.cause for attempt in attempts] == ["SIGUSR1", "node fault", "finished"]
+    assert "Error 802" in broken.message and broken.left_out == [broken.nodes] != [last.nodes]
 
 
 def test_the_doctor_as_a_job(gpu_cluster, workdir):

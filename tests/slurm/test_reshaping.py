@@ -30,23 +30,21 @@ def test_each_attempt_takes_the_nodes_that_are_free(cluster, base, reference, wo
     assert_same_batches(run, reference("model.dropout=0"))
 
 
-def test_a_node_that_keeps_crashing_is_left_out(cluster, base, reference, workdir):
+def test_a_node_that_crashed_is_left_out_and_may_return(cluster, base, reference, workdir):
     harm = fault("backward@6@SIGKILL*@n2", "backward@9@SIGUSR1")
     (job,) = cluster.submit(*base, *ONE_OR_TWO, "run_dir=run", harm)
     assert cluster.final_state(job) == "COMPLETED"
     taken = [(attempt.nodes, attempt.crashed_on) for attempt in History(workdir / "run").read()]
-    assert taken == [("n[1-2]", "n2")] * 2 + [("n1", "")] * 2
-    assert "left out after repeated crashes: n2" in cluster.ask(*RUN_PY, "status", "run")
+    assert taken == [("n[1-2]", "n2"), ("n1", ""), ("n[1-2]", "")]
+    assert "left out" not in cluster.ask(*RUN_PY, "status", "run")
     assert_same_batches("run", reference("model.dropout=0"))
 
 
 def test_the_advice_to_a_job_whose_other_nodes_went_down_works(own_cluster, base, workdir):
-    cluster, harm = (
-        own_cluster,
-        fault("backward@3@SIGKILL", "backward@6@SIGKILL", "backward@9@gate"),
-    )
+    cluster, harm = own_cluster, fault("backward@3@SIGKILL", "backward@9@gate")
     (job,) = cluster.submit(*base, "run_dir=run", harm)
     cluster.reach_gate(job, workdir / "run", 9)
+    assert "left out after a failure: n1" in cluster.ask(*RUN_PY, "status", "run")
     cluster.crash("n2")
 
     def advice():

@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -100,12 +101,18 @@ def test_a_natural_time_limit_with_and_without_a_warning(cluster, base, referenc
         assert_same_run(run, reference())
 
 
-def test_a_failing_job_is_failed_and_its_submitter_says_so(cluster, base, workdir):
-    done = cluster.baton(*base, "run_dir=run", "trainer.num_nodes=2", fault("backward@3@raise*@1"))
+def test_an_error_that_repeats_fails_the_job_and_its_submitter_says_so(cluster, base, workdir):
+    argv = [*base, "run_dir=run", "trainer.num_nodes=2", fault("backward@3@cublas*@1")]
+    done = cluster.baton(*argv)
     job = done.stdout.split()[2].rstrip(":")
-    assert done.returncode == 1 and "planted at step 3" in done.stdout
+    assert done.returncode == 1 and "CUBLAS_STATUS" in done.stdout
+    assert "the same error came twice, at step 3" in done.stdout
     assert "will run on CPU" in done.stderr
-    assert (cluster.final_state(job), cluster.restarts(job)) == ("FAILED", 0)
+    assert (cluster.final_state(job), cluster.restarts(job)) == ("FAILED", 1)
+    last_words = Path(cluster.field(job, "STDOUT")).read_text().rpartition("Terminating Step")[2]
+    assert (
+        last_words.index("Traceback") < last_words.index("in _act") < last_words.index("gives up")
+    )
     assert "Traceback" in (workdir / "run" / "train.log").read_text()
 
 
@@ -149,7 +156,7 @@ def test_a_sweep_is_resubmitted(cluster, base, reference, workdir):
         for name in names:
             (runs[seed] / name).touch()
     faults = fault("backward@3@gate", "backward@4@gate", "backward@6@raise")
-    jobs = cluster.submit(*sweep, "seed=1,2,3,0", faults)
+    jobs = cluster.submit(*sweep, "seed=1,2,3,0", faults, "requeue.max_crashes=0")
     finished, failed, cancelled, running = jobs
     assert [job.split("_")[1] for job in jobs] == ["0", "1", "2", "3"]
 

@@ -94,12 +94,62 @@ def test_a_sample_keeps_the_blocks_that_it_has_room_for(sixty_four_ranks, room, 
 def test_the_8b_models_sample_takes_only_the_room_that_a_step_leaves(gigabytes, holds_all):
     shape = yaml.safe_load((ROOT / "configs/model/llama_8b.yaml").read_text())
     config = Config(model=ModelConfig(**shape, vocab_size=128_256))
-    config.trainer.activation_checkpointing = True
+    config.trainer.activation_checkpointing, config.trainer.keep_unsharded = True, False
     hardware = cost.Hardware("cuda", gigabytes * 10**9, True, 8, 8)
     whole = 2 * cost.parameters(config.model)
     assert (cost.sample_bytes(config, hardware) == whole) == holds_all
     assert "more for a sample" in cost.memory(config, hardware, 1)
     assert cost.fits(config, hardware, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shares", "gathered", "unreduced"), [((0, 0), 0, 0), ((0.6, 0), 3, 0), ((1, 0.3), 5, 2)]
+)
+def test_a_step_keeps_unsharded_the_share_that_it_is_given(
+    sixty_four_ranks, shares, gathered, unreduced
+):
+    """Of the root and four blocks."""
+    config = ModelConfig(64, 4, 2, 2, mlp_dim=128, vocab_size=64)
+    mesh = sharding.make_mesh("cpu", 64, 64)
+    model = sharding.Placement(torch.device("cpu"), mesh).new_gpt(config, seed=0)
+    accumulation = sharding.Accumulation.of(model, cost.Unsharded(*shares))
+    tokens = torch.zeros(1, 4).long()
+
+    def sharded_modules():
+        weights = [model.embedding, *(block.mlp.out.weight for block in model.blocks)]
+        return [weight for weight in weights if isinstance(weight, DTensor)]
+
+    sharded = sharded_modules()
+    for is_last, still_whole, not_reduced in ((False, gathered, unreduced), (True, 0, 0)):
+        with accumulation.forward_pass(model, is_last):
+            loss = model(tokens, tokens)
+        loss.backward()
+        assert len(sharded_modules()) == 5 - still_whole
+        assert sum(weight.grad is None for weight in sharded) == not_reduced
+    with torch.no_grad():
+        model(tokens)
+    assert len(sharded_modules()) == 3  # as before the step: all but the root and the last block
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "wanted", "size", "kept"),
+    [
+        ("gpt_1b", 8, None, 8, (1, 1)),
+        ("gpt_1b", 8, False, 16, (0, 0)),
+        ("gpt_1b", 64, None, 16, (0, 0)),  # one pass
+        ("llama_8b", 32, None, 2, (1, 0.44)),
+    ],
+)
+def test_a_micro_batch_makes_room_for_what_fsdp_would_send_again(model, ranks, wanted, size, kept):
+    shape = yaml.safe_load((ROOT / f"configs/model/{model}.yaml").read_text())
+    config = Config(model=ModelConfig(**shape, vocab_size=50_257))
+    config.datamodule.seq_len, config.datamodule.batch_size = 4096, 1024
+    config.trainer.keep_unsharded = wanted
+    hardware = cost.Hardware("cuda", 79 * 2**30, True, ranks, ranks)
+    assert cost.micro_batch_size(config, hardware) == size
+    assert cost.unsharded(config, hardware, size) == cost.Unsharded(*kept)
+    assert cost.fits(config, hardware, size)
 
 
 def test_replicas_on_any_mesh_write_each_piece_once(monkeypatch):

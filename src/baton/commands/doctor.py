@@ -24,13 +24,14 @@ from baton.launch.resolve import launcher_settings
 class Flags:
     overrides: Overrides
     json: Annotated[bool, Option("--json", help="print a list of check, ok and detail")] = False
+    quick: Annotated[bool, Option("--quick", help="leave out the runs that only time")] = False
 
 
 def run(args: Flags) -> None:
     argv = args.overrides
 
     def examine_and_report(config: Config) -> None:
-        checks = examine(config, launcher_settings())
+        checks = examine(config, launcher_settings(), timed=not args.quick)
         print(json.dumps([*map(asdict, checks)], indent=1) if args.json else report(checks, argv))
         if not all(check.ok for check in checks):
             raise Reported(1)

@@ -82,6 +82,10 @@ def plan(config: Config, args: Flags) -> None:
     name = args.gpu or ("cpu" if trainer.accelerator == "cpu" else "h100")
     gpu = GPUS.get(name)
     device = ("cuda", gpu.memory) if gpu else ("cpu", host_memory(layout))
+    if gpu and not gpu.has_bf16:
+        if trainer.precision == "bf16-mixed":
+            raise InputError(f"A {name} has no bf16: leave trainer.precision at auto.")
+        trainer.precision = "32-true"
     hardware = cost.Hardware.of(trainer, *device, layout.world_size, layout.devices)
     micro_batch_size = cost.micro_batch_size(config, hardware)
     memory = cost.memory(config, hardware, micro_batch_size)
@@ -91,6 +95,7 @@ def plan(config: Config, args: Flags) -> None:
         "Tokens a step": f"{data.batch_size * data.seq_len:,}",
         "Tokens": f"{tokens:,}" if tokens else "depend on the corpus: no trainer.max_steps",
         "Devices": f"{layout.world_size} x {name}, on {layout.nodes} node(s)",
+        "Precision": _precision(hardware, name),
         "Sequences a device": _shares(data.batch_size, layout.world_size),
         "Micro-batch": f"{micro_batch_size} x {data.seq_len} tokens",
         "Memory a device": _gigabytes(sum(memory.values())),
@@ -137,6 +142,14 @@ def _sources(config: Config) -> dict[str, str]:
         described[name] = mixture.describe(data, config.trainer.max_steps, name, size)
     stop.set()
     return described
+
+
+def _precision(hardware: cost.Hardware, device: str) -> str:
+    if hardware.bf16:
+        return "bf16, with fp32 weights"
+    if device in GPUS and not GPUS[device].has_bf16:
+        return f"fp32: a {device} has no bf16, and Baton does not train in fp16"
+    return "fp32"
 
 
 def _shares(batch_size: int, ranks: int) -> str:

@@ -1,11 +1,12 @@
-"""In an sbatch script: requeue the job if its run crashed and has retries left.
+"""In an sbatch script: requeue the job if its run should go on, and no task has done so.
 
-A rank that was killed cannot requeue itself, so the script does it:
+A task cannot if it failed or was killed, or if its container cannot reach SLURM:
 
     trap : TERM
     srun baton experiment=hf_wikitext || baton retry $?
 """
 
+import os
 from dataclasses import asdict, dataclass
 from typing import Annotated
 
@@ -14,9 +15,9 @@ from typer import Argument
 from baton.errors import InputError, Reported
 from baton.resilience import requeue, signals, slurm
 from baton.runs import places
-from baton.runs.attempts import CRASHES, ERROR, Attempt, History
+from baton.runs.attempts import ERROR, Failure
 from baton.runs.directory import Run
-from baton.runs.status import expected_job
+from baton.runs.status import expected_job, job_of
 from baton.runs.stored_config import stored_config
 
 
@@ -32,9 +33,12 @@ def run(args: Flags) -> None:
     if not (job_id := slurm.batch_job_id()):
         raise InputError("`baton retry` belongs in an sbatch script, after srun.")
     signals.ignore()  # the requeue itself sends TERM, and a node may yet have to be left out
+    os.environ.pop(slurm.SCRIPT_REQUEUES, None)  # this is the script, which must wait for SLURM
     for candidate in places.runs_in(args.dir):
         if expected_job(candidate) == job_id:
             _retry(candidate, job_id, args.status)
+        elif args.status == 0 and job_of(candidate) == job_id:
+            requeue.end_chain(candidate.history, job_id)
     raise Reported(args.status)
 
 
@@ -42,10 +46,13 @@ def _retry(run: Run, job_id: str, status: int) -> None:
     history = run.history
     attempt = requeue.current_attempt(history, job_id)
     if not attempt and _could_have_begun(job := slurm.show(job_id)):
-        refused = f"The job's command was refused: see {job.fields.get('StdErr') or 'its log'}"
-        outcome = {"cause": ERROR, "message": refused} if status == InputError.exit_code else {}
-        attempt = requeue.record_unborn(history, job_id, job.seconds_run, **outcome)
-    if attempt and not attempt.gave_up and _left_undecided(history, attempt):
+        if status == InputError.exit_code:
+            refused = f"The job's command was refused: see {job.error_file or 'its log'}"
+            failure = Failure(ERROR, refused, is_bad_input=True)
+            attempt = requeue.record_failed_start(history, job_id, job.seconds_run, failure)
+        else:
+            attempt = requeue.record_unborn(history, job_id, job.seconds_run)
+    if attempt:
         stored, recorded = stored_config(run), [a.limits for a in history.read() if a.limits]
         limits = asdict(stored.requeue) if stored else recorded[-1] if recorded else {}
         requeue.decide(history, attempt, requeue.Limits(**limits))
@@ -54,8 +61,3 @@ def _retry(run: Run, job_id: str, status: int) -> None:
 def _could_have_begun(job: slurm.Job) -> bool:
     """Not if it was cancelled or preempted first, which is no crash."""
     return job.running or job.out_of_time
-
-
-def _left_undecided(history: History, attempt: Attempt) -> bool:
-    failed_of_a_signal = attempt.cause.startswith("SIG") and history.has_failure(attempt.number)
-    return attempt.cause in CRASHES or failed_of_a_signal

@@ -34,6 +34,11 @@ def check(config: Config) -> None:
     _check_model(config.model)
     _check_trainer(config.trainer)
     _check_optimizer(config.optimizer)
+    if config.trainer.attention == "flex" and not config.model.has_stock_attention:
+        raise InputError(
+            "trainer.attention=flex chooses the kernel of the GPT's own attention, which this "
+            "model replaces. Leave it out, and call the kernel that you want in your class."
+        )
     if config.datamodule.mixture and config.trainer.more.get("limit_val_batches"):
         raise InputError(
             "trainer.limit_val_batches would leave out a mixture's later sources. "

@@ -97,6 +97,10 @@ class ModelConfig:
         return not (self.node or self.parts)
 
     @property
+    def has_stock_attention(self) -> bool:
+        return not (self.node or self.block or self.attention)
+
+    @property
     def is_transformers(self) -> bool:
         return (self.node or {}).get("_target_") == TRANSFORMERS
 
@@ -300,7 +304,13 @@ class TrainerConfig:
     )
     compile: bool | None = operational(None, "Compile blocks and loss; null does so on GPUs.")
     activation_checkpointing: bool = operational(False, "Recompute blocks to save memory.")
+    keep_unsharded: bool | None = operational(
+        None, "FSDP gathers and reduces once a step, not each micro-batch; null as far as fits."
+    )
     deterministic: bool = operational(True, "Use only deterministic kernels.")
+    attention: str = operational(
+        "sdpa", "The GPT's attention kernel for training on a GPU.", choices=("sdpa", "flex")
+    )
     log_every_n_steps: int = operational(1, "Steps between rows of metrics.", at_least=1)
     val_check_interval: int = operational(
         100, "Steps between validations; the last step has one too.", at_least=1
@@ -351,7 +361,7 @@ class RequeueConfig:
     )
     max_crashes: int = operational(
         3,
-        "Retries after a killed rank, a failed node or the watchdog, since the last checkpoint.",
+        "Retries after a failure of any kind, since the last checkpoint.",
         at_least=0,
     )
     max_stalls: int = operational(
@@ -396,3 +406,8 @@ class Config:
     callbacks: dict[str, Any] = operational(
         {}, "Lightning callbacks, likewise. `changes_result: true` in one makes it name the run."
     )
+
+    @property
+    def uses_flex_attention(self) -> bool:
+        """On a GPU, where its kernel is compiled even with `trainer.compile=false`."""
+        return bool(self.datamodule.masked_by) or self.trainer.attention == "flex"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 GPUS, RANKS, RESUME = "torch and GPUs", "ranks", "exact resume"
+ATTENTION = "attention"
 
 
 @dataclass

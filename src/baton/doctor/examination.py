@@ -1,4 +1,4 @@
-"""The doctor's examination: three short runs in scratch folders, and the report of them."""
+"""The doctor's examination: a few short runs in scratch folders, and the report of them."""
 
 import json
 import logging
@@ -41,7 +41,7 @@ _SPEEDS = ("speed, deterministic", "speed, not deterministic")
 _CULPRITS = {NO_GPU: GPUS, "GPU(s) a node": GPUS, NOT_MET: RANKS, NCCL_FAILED: RANKS}
 
 
-def examine(config: Config, settings: resources.Settings) -> list[Check]:
+def examine(config: Config, settings: resources.Settings, *, timed: bool = True) -> list[Check]:
     on_slurm = "additional_parameters" in settings
     layout = _layout(config.trainer, settings, on_slurm)
     check_batch(config, layout.world_size)
@@ -58,7 +58,8 @@ def examine(config: Config, settings: resources.Settings) -> list[Check]:
             return unusable
         scratch, cache = (Path(folder.path) for folder in folders)
         short = shortened(config, layout, wants_gpu and (on_slurm or visible_gpus() > 0), cache)
-        return _run_checks(Trials(short, settings if on_slurm else None, scratch), folders)
+        trials = Trials(short, settings if on_slurm else None, scratch)
+        return _run_checks(trials, folders, timed)
 
 
 def _layout(trainer: TrainerConfig, settings: resources.Settings, on_slurm: bool) -> Layout:
@@ -100,7 +101,8 @@ def _scratch_folders(
     return folders, unusable
 
 
-def _run_checks(trials: Trials, folders: list[Folder]) -> list[Check]:
+def _run_checks(trials: Trials, folders: list[Folder], timed: bool) -> list[Check]:
+    speeds = _SPEEDS if timed else ()
     probed = trials.scratch / "probe.json"
     probe = {
         "_target_": "baton.doctor.probe.Probe",
@@ -109,30 +111,43 @@ def _run_checks(trials: Trials, folders: list[Folder]) -> list[Check]:
         "wants_gpu": trials.config.trainer.accelerator != "cpu",
         "minutes": trials.config.trainer.rendezvous_minutes,
     }
-    log.info("Short run 1 of 3: checking the machine, and training without a stop.")
+    log.info("Short run 1: checking the machine, and training without a stop.")
     whole = trials.run("whole", probe=probe)
     if not probed.exists():
-        return _without_a_run(whole.failure or "", folders)
+        return _without_a_run(whole.failure or "", folders, speeds)
     checks = [Check(**check) for check in json.loads(probed.read_bytes())]
     if whole.failure:
         failed = Check(RESUME, False, f"The short run failed. {whole.failure}")
-        return [*checks, failed, *map(_unchecked, _SPEEDS)]
-    log.info("Short run 2 of 3: stopping at step %d, and resuming.", verdicts.STOP_STEP)
+        return [*checks, failed, *map(_unchecked, speeds)]
+    log.info("Short run 2: stopping at step %d, and resuming.", verdicts.STOP_STEP)
     interrupt = {"_target_": "baton.doctor.probe.Interrupt", "step": verdicts.STOP_STEP}
     stopped = trials.run("stopped", interrupt=interrupt)
-    log.info("Short run 3 of 3: with trainer.deterministic=false.")
-    fast = trials.run("fast", deterministic=False)
     checks.append(verdicts.exact_resume(whole, stopped, on_slurm=trials.settings is not None))
-    return [*checks, *map(verdicts.speed, _SPEEDS, (whole, fast))]
+    return checks + _time(trials, whole) if timed else checks
 
 
-def _without_a_run(failure: str, folders: list[Folder]) -> list[Check]:
+def _time(trials: Trials, whole: verdicts.Outcome) -> list[Check]:
+    log.info("Short run 3: with trainer.deterministic=false.")
+    fast = trials.run("fast", {"deterministic": False})
+    checks = [*map(verdicts.speed, _SPEEDS, (whole, fast))]
+    config = trials.config
+    # Document masks always take flex attention.
+    if whole.was_on_gpu and config.model.has_stock_attention and not config.datamodule.masked_by:
+        chosen = config.trainer.attention
+        other = "flex" if chosen == "sdpa" else "sdpa"
+        log.info("Short run 4: with trainer.attention=%s.", other)
+        outcomes = {chosen: whole, other: trials.run(other, {"attention": other})}
+        checks.append(verdicts.faster_attention(outcomes))
+    return checks
+
+
+def _without_a_run(failure: str, folders: list[Folder], speeds: Sequence[str]) -> list[Check]:
     """Give the failure to the check that it belongs to, and look at the folders from here."""
     culprit = next((name for words, name in _CULPRITS.items() if words in failure), None)
     seen_here = [check for folder in folders for check in check_folder(folder, Ranks(Layout()))]
     for check in seen_here:
         check.detail = f"From this machine alone. {check.detail}"
-    checks = [*map(_unchecked, (GPUS, RANKS)), *seen_here, *map(_unchecked, (RESUME, *_SPEEDS))]
+    checks = [*map(_unchecked, (GPUS, RANKS)), *seen_here, *map(_unchecked, (RESUME, *speeds))]
     if culprit is None:
         advice = "A run with these overrides would fail too: mend that, and run the doctor again."
         return [Check("short run", False, f"{failure.removesuffix('.')}. {advice}"), *checks]

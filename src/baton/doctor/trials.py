@@ -82,10 +82,11 @@ class Trials:
     settings: Settings | None  # of the SLURM launcher, or None to run here
     scratch: Path
 
-    def run(self, name: str, *, deterministic: bool = True, **callbacks: Any) -> Outcome:
+    def run(self, name: str, trainer: dict[str, Any] | None = None, **callbacks: Any) -> Outcome:
+        """`trainer` holds the keys that differ from the user's."""
         config = copy.deepcopy(self.config)
         config.run_dir, config.callbacks = str(self.scratch / name), callbacks
-        config.trainer.deterministic = deterministic
+        config.trainer = replace(config.trainer, **{"deterministic": True} | (trainer or {}))
         if "interrupt" in callbacks:  # a background save too, in the run that is not timed
             config.checkpoint.every_n_steps = STOP_STEP - 1
         run = Run.of(config)

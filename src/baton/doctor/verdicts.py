@@ -6,7 +6,7 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from baton.doctor import RESUME, Check
+from baton.doctor import ATTENTION, RESUME, Check
 from baton.runs.attempts import FINISHED, Attempt
 from baton.runs.checkpoints import MANIFEST
 from baton.runs.directory import Run
@@ -37,6 +37,15 @@ class Outcome:
             rows = list(csv.DictReader(stream))
         files = json.loads((run.checkpoints / "latest" / MANIFEST).read_bytes())["files"]
         return cls(attempts, rows, {k: v for k, v in files.items() if k.endswith(".distcp")}, None)
+
+    @property
+    def was_on_gpu(self) -> bool:
+        return " x cpu" not in self.attempts[-1].hardware
+
+    @property
+    def rates(self) -> list[float]:
+        """Each timed step's tokens a second."""
+        return [float(row["tokens_per_s"]) for row in self.rows[_WARM_UP_STEPS:]]
 
 
 def exact_resume(whole: Outcome, stopped: Outcome, on_slurm: bool) -> Check:
@@ -89,8 +98,12 @@ def speed(name: str, outcome: Outcome) -> Check:
     def median(column: str) -> float:
         return statistics.median(float(row[column]) for row in rows)
 
-    mfu = f"MFU {median('mfu'):.1%}" if rows[0]["mfu"] else "no MFU (it needs bf16 on a known GPU)"
-    rates = [float(row["tokens_per_s"]) for row in rows]
+    mfu = (
+        f"MFU {median('mfu'):.1%}"
+        if rows[0]["mfu"]
+        else "no MFU (it needs a known GPU, at its default precision)"
+    )
+    rates = outcome.rates
     spread = f"{min(rates):,.0f} to {max(rates):,.0f} in {len(rates)} steps"
     return Check(
         name,
@@ -99,3 +112,20 @@ def speed(name: str, outcome: Outcome) -> Check:
         f"{rows[-1]['memory_gb']} GB on rank 0: "
         f"{int(outcome.rows[0]['tokens']):,} tokens a step on {outcome.attempts[-1].hardware}.",
     )
+
+
+def faster_attention(outcomes: dict[str, Outcome]) -> Check:
+    """`outcomes` has a deterministic run for each value of `trainer.attention`."""
+    for name, outcome in outcomes.items():
+        if outcome.failure:
+            return Check(ATTENTION, False, f"With trainer.attention={name}: {outcome.failure}")
+    medians = {name: statistics.median(outcome.rates) for name, outcome in outcomes.items()}
+    slower, faster = sorted(medians, key=medians.__getitem__)
+    detail = (
+        f"trainer.attention={faster} is the faster exact path, by "
+        f"{medians[faster] / medians[slower] - 1:.1%}: {medians[faster]:,.0f} tokens/s, against "
+        f"{medians[slower]:,.0f} with {slower}."
+    )
+    if min(outcomes[faster].rates) <= max(outcomes[slower].rates):
+        detail += " Their steps' rates overlap, so that may be noise."
+    return Check(ATTENTION, True, detail)

@@ -6,7 +6,7 @@ import socket
 from typing import TYPE_CHECKING
 
 from baton.config.schema import TrainerConfig
-from baton.errors import InputError
+from baton.errors import InputError, NodeFault
 from baton.hardware import driver
 from baton.hardware.allocator import expand_segments
 from baton.hardware.layout import visible_gpus
@@ -61,6 +61,8 @@ def _gpus_are_usable(ranks: Ranks, trainer: TrainerConfig) -> bool:
         problem = driver.why_no_gpu()
         # A job that was given GPUs must not spend them on the CPU.
         given_gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+        if problem and given_gpus and driver.build_fits():
+            raise NodeFault(problem)
         if problem and (trainer.accelerator == "cuda" or given_gpus):
             raise InputError(problem)
         return problem

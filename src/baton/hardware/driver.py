@@ -8,6 +8,8 @@ from dataclasses import dataclass
 # How each of this module's explanations begins.
 NO_GPU = "torch cannot use a GPU"
 _LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
+# The releases of torch that have a build for Blackwell with CUDA 12, by their own lists.
+_FOR_BLACKWELL = {"2.11": "12.8", "2.13": "12.9"}
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,28 @@ def why_no_gpu() -> str | None:
         return f"{facts} They fit, but {said} Check CUDA_VISIBLE_DEVICES and the job's GPUs."
     fitting = fitting_cuda(card, _release())
     if fitting is None:
-        return f"{facts} No build of torch fits both: ask the administrators for a newer driver."
+        advice = "ask the administrators for a newer driver"
+        if card.capability >= 10:
+            advice += f", or install torch {max(_FOR_BLACKWELL)}"
+        return f"{facts} No build of this torch fits both: {advice}."
     tag = "cu" + fitting.replace(".", "")
     return (
         f"{facts} The build for CUDA {fitting} fits that GPU and driver: pip install "
         f"torch=={_release()}+{tag} --index-url https://download.pytorch.org/whl/{tag}"
     )
+
+
+def build_fits() -> bool:
+    """Whether torch's build is not to blame for `why_no_gpu`. A card may have left the bus."""
+    import torch
+
+    if not torch.version.cuda:
+        return False
+    with warnings.catch_warnings(action="ignore"):
+        if torch.cuda.is_available():  # so it has no kernels for this GPU
+            return False
+    card = first_card()
+    return card is None or _driver_runs(card, torch.version.cuda)
 
 
 def fitting_cuda(card: Card, release: str) -> str | None:
@@ -75,7 +93,7 @@ def fitting_cuda(card: Card, release: str) -> str | None:
     if _driver_runs(card, "12.6") and 5 <= card.capability < 10:
         return "12.6"
     if card.capability >= 10:  # Blackwell, whose first driver is 570
-        return "12.8" if release.startswith("2.11.") else "12.9"
+        return _FOR_BLACKWELL.get(release.rpartition(".")[0])
     return None
 
 

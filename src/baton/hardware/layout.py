@@ -47,7 +47,7 @@ def host_memory(layout: Layout) -> int:
 def share_cores(layout: Layout) -> None:
     """Keep the ranks of a node from each taking all of its cores. Call before torch is imported."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    if slurm.in_step() and "LOCAL_RANK" not in os.environ:
+    if slurm.in_step() and int(os.environ.get("SLURM_STEP_NUM_TASKS", 0)) == layout.world_size:
         threads = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
     elif layout.devices > 1:
         threads = max(1, cores // layout.devices)

@@ -15,6 +15,7 @@ import psutil
 from baton.config.schema import TrainerConfig
 from baton.errors import RanksNotMet
 from baton.hardware import driver
+from baton.resilience import ports
 from baton.resilience.failures import one_line
 from baton.resilience.layout import Layout
 from baton.resilience.ranks import Ranks
@@ -30,10 +31,10 @@ def join(layout: Layout, trainer: TrainerConfig) -> Ranks:
     if layout.world_size == 1:
         return Ranks(layout)
     import torch.distributed as dist
-    from torch.distributed.distributed_c10d import _set_pg_timeout
     from torch.distributed.rendezvous import rendezvous
 
     os.environ.update(layout.environment())
+    ports.agree_on_port(layout, 60 * trainer.rendezvous_minutes)
     first_node, timeout = os.environ["MASTER_ADDR"], trainer.collective_timeout
     can_use_gpu = trainer.accelerator != "cpu" and driver.why_no_gpu() is None
     try:
@@ -53,8 +54,9 @@ def join(layout: Layout, trainer: TrainerConfig) -> Ranks:
         )
         ranks = Ranks(layout, timeout=patience).for_another_thread()
         store.set_timeout(timeout)  # from here on there is a watchdog
-        for group in (None, ranks.group):
-            _set_pg_timeout(timeout, group)
+        for group in (dist.group.WORLD, ranks.group):
+            assert group
+            group.set_timeout(timeout)
         return replace(ranks, timeout=timeout)
     except RuntimeError as error:
         raise RanksNotMet(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,17 @@ from torch import Tensor, nn
 from baton.errors import BatonError
 from baton.models.gpt import GPT
 from baton.models.network import device_of, logits_and_extra_loss, stock_gpt
+
+
+@contextmanager
+def for_varying_lengths() -> Iterator[None]:
+    """Keep cuDNN out of attention. An H100 prefers it, and it builds a plan for each new length."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 class KVCache:
@@ -149,7 +161,8 @@ def continue_texts(
         next_logits = _without_cache(model, context, bos_id)
     going = list(range(len(texts)))
     for _ in range(max_tokens):
-        logits = next_logits(texts, going)
+        with for_varying_lengths():
+            logits = next_logits(texts, going)
         if not math.isfinite(logits.amax()):
             raise BatonError("The model's output is not finite: its weights have diverged.")
         chosen = choose(logits).tolist()

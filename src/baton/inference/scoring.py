@@ -13,6 +13,7 @@ from baton.data.chat_template import ChatTemplate
 from baton.data.conversations import Malformed
 from baton.data.documents import Document
 from baton.errors import BatonError, InputError
+from baton.inference.sampling import for_varying_lengths
 from baton.models.loss import IGNORE
 
 # Tokens in a forward pass, unless one window is longer.
@@ -85,6 +86,7 @@ def batches(all_windows: Iterable[Window], most_tokens: int) -> Iterator[list[Wi
 
 
 @torch.inference_mode()
+@for_varying_lengths()
 def score(
     summed_loss: SummedLoss,
     encode: Callable[[str], Iterable[int]],

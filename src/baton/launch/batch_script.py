@@ -15,14 +15,21 @@ from baton.runs.directory import Run
 
 # Where the submitter has put the tokenizer and the tokens. They must outlive --export=NONE.
 _CACHE_VARIABLES = ("BATON_CACHE", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE")
-# The tasks' command. It names what they cannot do without, whatever `srun_args` exports.
-TASK_PYTHON = (
-    '/usr/bin/env ENVIRONMENT=BATCH PYTHONPATH="$PYTHONPATH" PYTHONSAFEPATH=1 '
-    f'{time_limit.WATCHED}="$baton_watcher" {slurm.MIN_NODES}="${slurm.MIN_NODES}" '
-    # Through a shell, since env would take a path with `=` in it for one more variable.
-    + shlex.join(["/bin/sh", "-c", 'exec "$0" "$@"', sys.executable])
-)
 AFTER_SRUN = ["baton_finish $?"]
+
+
+def task_python(settings: Settings) -> str:
+    """The tasks' command. It names what they cannot do without, whatever `srun_args` exports."""
+    # Pyxis has --container-image, and SLURM itself --container.
+    in_container = any(word.startswith("--container") for word in settings.get("srun_args", []))
+    python = settings.get("python") or ("python3" if in_container else shlex.quote(sys.executable))
+    return (
+        '/usr/bin/env ENVIRONMENT=BATCH PYTHONPATH="$PYTHONPATH" PYTHONSAFEPATH=1 '
+        f'{time_limit.WATCHED}="$baton_watcher" {slurm.MIN_NODES}="${slurm.MIN_NODES}" '
+        f"{slurm.SCRIPT_REQUEUES}=1 "
+        # Through a shell, since env would take a path with `=` in it for one more variable.
+        + shlex.join(["/bin/sh", "-c", 'exec "$0" "$@"', *shlex.split(python)])
+    )
 
 
 def cache_variables() -> list[str]:
@@ -41,11 +48,10 @@ def before_srun(configs: Sequence[Config], settings: Settings, code: Path) -> li
         f"export {slurm.MIN_NODES}={settings.get('min_nodes') or ''}",
         f"baton_runs=({shlex.join(runs)})",
         f"baton_limits=({shlex.join(limits)})",
-        # A crashed rank cannot requeue itself. Nor may the TERM of a requeue cut this short.
+        # `retry` has the last word on a requeue, and the TERM of one must not cut it short.
         "baton_finish() {",
         "    set +e; trap : TERM",
-        f'    [ "$1" = 0 ] || {frozen} {shlex.quote(sys.executable)} -m baton retry "$1" '
-        + own % "baton_runs",
+        f'    {frozen} {shlex.quote(sys.executable)} -m baton retry "$1" ' + own % "baton_runs",
         '    exit "$1"',
         "}",
         "trap 'baton_finish $?' TERM",

@@ -22,6 +22,7 @@ _NOT_FOR_SUBMITIT = (
     "max_download_gb",
     "min_nodes",
     "prepare_jobs",
+    "python",
 )
 _GENERIC = (
     "name",
@@ -61,8 +62,7 @@ def slurm_parameters(config: Config, settings: Settings, added: resources.Option
     """`added` is what `resources.complete` adds to the options that the user has stated."""
     layout = job_layout(config.trainer, settings)
     parameters, stated = _stock(settings, layout), resources.stated_options(settings)
-    if parameters.get("gpus_per_node") == 0:
-        del parameters["gpus_per_node"]
+    gpus = parameters.pop("gpus_per_node", None) or None  # submitit's own key takes only a number
     srun_arguments, reshaped = _srun_arguments(stated | added), {}
     if (least := reshaping.smallest_layout(config, settings).nodes) < layout.nodes:
         reshaped = reshaping.sbatch_options(layout, least, stated | added)
@@ -75,6 +75,7 @@ def slurm_parameters(config: Config, settings: Settings, added: resources.Option
         log.info("Any number of nodes sees the same batches, but rounds in its own way.")
     requeue = None if stated.get("no-requeue") else True
     more = {"signal": f"USR1@{warning_seconds(settings)}", "requeue": requeue}
+    more["gpus-per-node"] = gpus
     more |= added | settings["additional_parameters"] | reshaped
     # Spelt as submitit spells its own, which they then replace.
     parameters["additional_parameters"] = {

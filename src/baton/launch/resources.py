@@ -95,7 +95,7 @@ def job_layout(trainer: TrainerConfig, settings: Settings) -> Layout:
         {
             "trainer.devices": None if automatic else trainer.devices,
             "hydra.launcher.tasks_per_node": settings.get("tasks_per_node"),
-            "hydra.launcher.gpus_per_node": settings.get("gpus_per_node"),
+            "hydra.launcher.gpus_per_node": _typed(settings.get("gpus_per_node")).total(),
             "hydra.launcher.gres": gpus_in(settings.get("gres") or "").total(),
             f"{more}.ntasks-per-node": _count(options.get("ntasks-per-node")),
             f"{more}.ntasks (a node)": _each_node(options, "ntasks", nodes).total(),

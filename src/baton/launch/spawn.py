@@ -3,12 +3,11 @@
 import logging
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 
-from baton.resilience import signals
+from baton.resilience import ports, signals
 from baton.resilience.layout import Layout
 
 log = logging.getLogger(__name__)
@@ -17,17 +16,12 @@ log = logging.getLogger(__name__)
 _STRAGGLER_SECONDS = 10
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
 def spawn(module: str, argument: str, devices: int) -> int:
     """Run `python -m module` once for each rank, reading `argument`. Returns the exit code."""
+    reserved = ports.reserve()
     shared = os.environ | {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
+        "MASTER_PORT": str(reserved.getsockname()[1]),
         "PYTHONPATH": os.pathsep.join(sys.path),
         signals.LAUNCHER_PID: str(os.getpid()),
     }
@@ -45,6 +39,7 @@ def spawn(module: str, argument: str, devices: int) -> int:
                 process.stdin.write(argument.encode())
         return _supervise(ranks)
     finally:
+        reserved.close()
         for process in ranks:
             process.kill()
             process.wait()

@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import shutil
+import socket
 import sys
 import time
 from collections import Counter, defaultdict
@@ -24,10 +25,9 @@ from baton.hardware.layout import launched_layout, requested_layout
 from baton.launch import batch_script, jobs, reshaping, resources, snapshot
 from baton.launch.preflight import check_classes, for_estimates
 from baton.launch.rank import run_local_task, run_rank
-from baton.launch.spawn import free_port
 from baton.launch.tasks import check_tasks
 from baton.models import cost
-from baton.resilience import slurm
+from baton.resilience import ports, slurm
 from baton.resilience.layout import Layout
 from baton.runs import lineage, lock, places
 from baton.runs.branch_start import start_branch
@@ -50,6 +50,7 @@ _LONGEST_PAUSE = 30
 class Member:
     config: Config
     settings: resources.Settings  # `hydra.launcher`
+    reserved_port: socket.socket | None = None  # where its ranks meet, under `submitit_local`
 
     @property
     def run(self) -> Run:
@@ -200,7 +201,8 @@ def _submit_array(members: Sequence[Member], cluster: str, code: Path) -> list[A
 
     settings, trainer = members[0].settings, members[0].config.trainer
     folder = settings["submitit_folder"]
-    executor = submitit.AutoExecutor(folder, cluster=cluster, slurm_python=batch_script.TASK_PYTHON)
+    python = batch_script.task_python(settings)
+    executor = submitit.AutoExecutor(folder, cluster=cluster, slurm_python=python)
     if cluster == "slurm":
         for member in members:
             member.config.requeue.max_timeouts = settings["max_num_timeout"]
@@ -219,7 +221,11 @@ def _submit_array(members: Sequence[Member], cluster: str, code: Path) -> list[A
             with redirect_stderr(io.StringIO()):  # submitit prints a refusal, and raises it too
                 submitted = executor.map_array(run_rank, configs)
         else:
-            submitted = executor.map_array(run_local_task, configs, [free_port() for _ in configs])
+            numbers = []
+            for member in members:
+                member.reserved_port = ports.reserve()
+                numbers.append(member.reserved_port.getsockname()[1])
+            submitted = executor.map_array(run_local_task, configs, numbers)
     except submitit.core.utils.FailedJobError as error:
         raise jobs.refusal(str(error).strip(), settings) from None
     for member, job, text in zip(members, submitted, configs, strict=True):

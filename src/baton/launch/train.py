@@ -12,7 +12,7 @@ from baton.hardware.layout import launched_layout, requested_layout, share_cores
 from baton.launch import streams
 from baton.launch.preflight import check_classes
 from baton.launch.spawn import spawn
-from baton.resilience import signals, time_limit
+from baton.resilience import failures, signals, time_limit
 from baton.resilience.attempt import record_failed_start
 from baton.resilience.layout import Layout
 from baton.resilience.requeue import Limits
@@ -44,7 +44,7 @@ def _recording_failures(run: Run) -> Iterator[None]:
         if not (isinstance(error, Reported | SourceOutage) or signals.received()):
             kind = "" if isinstance(error, BatonError) else f"{type(error).__name__}: "
             cause = NO_MEETING if isinstance(error, RanksNotMet) else ERROR
-            record_failed_start(run, cause, f"{kind}{error}")
+            record_failed_start(run, failures.describe(cause, f"{kind}{error}", error, step=None))
         raise
 
 

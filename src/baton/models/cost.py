@@ -1,5 +1,6 @@
 """What a model costs in parameters, arithmetic and memory, worked out from its config alone."""
 
+import math
 from dataclasses import dataclass, replace
 
 from baton.config.schema import Config, ModelConfig, TrainerConfig
@@ -10,8 +11,10 @@ CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
 _USABLE_SHARE = 0.8
 # Past this many tokens a forward pass gets no faster, only larger.
 ENOUGH_TOKENS = {"cpu": 2**12, "cuda": 2**16}
+# Under FSDP a pass may shrink to this many, to make room for what it would otherwise send again.
+_FEWEST_TOKENS = 2**13
 # The kinds of memory that are free between two steps.
-_FREED = ("activations", "loss")
+_FREED = ("activations", "loss", "kept unsharded")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,14 @@ class Hardware:
         is_auto = trainer.precision == "auto" and device_type == "cuda"
         bf16 = is_auto or trainer.precision == "bf16-mixed"
         return cls(device_type, memory, bf16, ranks, trainer.shards(ranks, a_node))
+
+
+@dataclass(frozen=True)
+class Unsharded:
+    """The shares of the weights and of the gradients that FSDP keeps whole through a step."""
+
+    weights: float = 0.0
+    gradients: float = 0.0
 
 
 def block_matrices(model: ModelConfig) -> int:
@@ -77,9 +88,43 @@ def checkpoint_bytes(config: Config) -> int:
 def memory(config: Config, hardware: Hardware, micro_batch_size: int) -> dict[str, int]:
     """One rank's peak in bytes, by kind."""
     kinds = _step_memory(config, hardware, micro_batch_size)
-    if (more := sample_bytes(config, hardware) - sum(kinds[kind] for kind in _FREED)) > 0:
+    kept = unsharded(config, hardware, micro_batch_size)
+    if kept.weights:
+        each = kept.weights * (2 if hardware.bf16 else 4) + kept.gradients * 4
+        kinds["kept unsharded"] = int(each * parameters(config.model))
+    if (more := sample_bytes(config, hardware) - sum(kinds.get(kind, 0) for kind in _FREED)) > 0:
         kinds["more for a sample"] = more
     return kinds
+
+
+def unsharded(config: Config, hardware: Hardware, micro_batch_size: int | None) -> Unsharded:
+    """What there is room for beside a micro-batch, in whole percent.
+
+    Weights come first: for each byte kept they save two on the network, and gradients save one.
+    Like the micro-batch, this rests on the device's total memory, so each resume picks the same.
+    """
+    data, wanted = config.datamodule, config.trainer.keep_unsharded
+    if hardware.shards == 1 or wanted is False or not micro_batch_size:
+        return Unsharded()
+    if not data.node and micro_batch_size * hardware.world_size >= data.batch_size:
+        return Unsharded()  # a step is one micro-batch
+    if wanted:
+        room = math.inf
+    elif data.node:  # whose batches take an unknown amount of memory
+        room = 0
+    else:
+        used = sum(_step_memory(config, hardware, micro_batch_size).values())
+        room = _USABLE_SHARE * hardware.memory - used
+    count, width = parameters(config.model), 2 if hardware.bf16 else 4
+    weights = _whole_percent(room / (width * count))
+    gradients = _whole_percent((room - width * count) / (4 * count))
+    # In a user's network a weight may first be used in the last micro-batch. Its gradient is then
+    # bf16 while the kept ones are fp32, and FSDP refuses to reduce the two together.
+    return Unsharded(weights, gradients if config.model.is_stock else 0.0)
+
+
+def _whole_percent(share: float) -> float:
+    return math.floor(100 * min(1, max(0, share))) / 100
 
 
 def sample_bytes(config: Config, hardware: Hardware) -> int:
@@ -165,6 +210,7 @@ def fits(config: Config, hardware: Hardware, micro_batch_size: int) -> bool:
 def micro_batch_size(config: Config, hardware: Hardware) -> int:
     """The stated size, or the largest that fits and splits a rank's share of the batch evenly.
 
+    Under FSDP a smaller one is taken if the memory that it frees spares the network some traffic.
     It rests on the device's total memory and not on what is free, so each resume picks the same.
     """
     data = config.datamodule
@@ -176,5 +222,16 @@ def micro_batch_size(config: Config, hardware: Hardware) -> int:
     # Equal shares take equal passes, which compile once. An unequal share may well be a prime.
     if data.batch_size % hardware.world_size == 0:
         sizes = {size for size in sizes if rows % size == 0}
-    sizes = {size for size in sizes if size <= enough}
-    return max((size for size in sizes if fits(config, hardware, size)), default=1)
+    fitting = [size for size in sizes if size <= enough and fits(config, hardware, size)]
+    largest = max(fitting, default=1)
+    if largest == rows or hardware.shards == 1:
+        return largest
+    efficient = [size for size in fitting if size * data.seq_len >= _FEWEST_TOKENS] or [largest]
+    return min(efficient, key=lambda size: (_traffic(config, hardware, rows, size), -size))
+
+
+def _traffic(config: Config, hardware: Hardware, rows: int, size: int) -> float:
+    """The bytes that FSDP gathers and reduces for each parameter, in a step of several passes."""
+    kept, width = unsharded(config, hardware, size), 2 if hardware.bf16 else 4
+    each_pass = 2 * width * (1 - kept.weights) + 4 * (1 - kept.gradients)
+    return -(-rows // size) * each_pass + width * kept.weights + 4 * kept.gradients

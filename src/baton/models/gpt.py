@@ -16,7 +16,7 @@ from baton.config.schema import ModelConfig
 from baton.models.init import drawing, linear, part, weight
 from baton.models.linear import is_one_token, project, side_by_side
 from baton.models.loss import Loss, head_loss
-from baton.models.mask import DocumentMask
+from baton.models.mask import CausalMask, DocumentMask
 from baton.models.norm import RMSNorm
 
 # Matrix kernels are fastest on multiples of this. The extra rows are never scored or sampled.
@@ -26,7 +26,7 @@ Rotation = tuple[Tensor, Tensor]
 
 
 class Cache(Protocol):
-    """What attends in a layer's place: sampling's earlier keys and values, or a `DocumentMask`."""
+    """What attends in a layer's place: sampling's earlier keys and values, or a mask."""
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attend with `q` over all that it may see, of `k` and `v` and of any earlier ones."""
@@ -114,6 +114,8 @@ def make_block(config: ModelConfig, layer: int, seed: int) -> nn.Module:
 
 
 class GPT(nn.Module):
+    trains_with_flex = False  # `trainer.attention=flex`, on a GPU
+
     def __init__(
         self, config: ModelConfig, seed: int = 0, blocks: Iterable[nn.Module] | None = None
     ) -> None:
@@ -171,7 +173,11 @@ class GPT(nn.Module):
 
         With `positions` (B, T), each 0 begins a document, which sees nothing before it.
         """
-        mask = None if positions is None else DocumentMask(positions)
+        mask: Cache | None = None
+        if positions is not None:
+            mask = DocumentMask(positions)
+        elif self.trains_with_flex and torch.is_grad_enabled():  # SDPA's forward pass is exact
+            mask = CausalMask(tokens.shape[1], tokens.device)
         hidden = self.hidden(tokens, positions, mask)
         if targets is None:
             return self.logits(hidden)

@@ -36,14 +36,20 @@ def chunk_loss(logits: Tensor, targets: Tensor, vocab_size: int, differentiate: 
 def fusable_chunk_loss(
     logits: Tensor, targets: Tensor, vocab_size: int, differentiate: bool
 ) -> Tensor:
-    """The same for a compiler, which makes one kernel of it. Uncompiled, it would allocate much."""
+    """The same for a compiler. Uncompiled, it would allocate much.
+
+    On a GPU, Inductor finds the maximum and the sum in one pass over the logits, and writes the
+    gradient in a second. It recognises that pattern as spelt here, and not in `logsumexp`.
+    """
     columns = torch.arange(logits.shape[1], device=logits.device)
     scores = logits.float().masked_fill(columns >= vocab_size, -torch.inf)
     is_target = columns == targets[:, None]
-    log_totals = scores.logsumexp(dim=1)
-    losses = log_totals - torch.where(is_target, scores, 0).sum(dim=1)
+    largest = scores.amax(dim=1, keepdim=True)
+    shifted = scores - largest
+    log_totals = shifted.exp().sum(dim=1, keepdim=True).log() + largest
+    losses = log_totals[:, 0] - torch.where(is_target, scores, 0).sum(dim=1)
     if differentiate:
-        logits.copy_((scores - log_totals[:, None]).exp() - is_target.float())
+        logits.copy_((scores - log_totals).exp() - is_target.float())
     return torch.where(targets == IGNORE, 0, losses).sum()
 
 
@@ -117,10 +123,7 @@ class _HeadLoss(torch.autograd.Function):
             loss += score.of_chunk(logits, targets[rows], vocab_size, differentiate)
             if differentiate:
                 torch.mm(logits, weight, out=hidden_grad[rows])
-                if logits.dtype == weight_grad.dtype:
-                    weight_grad.addmm_(logits.T, kept[rows])
-                else:
-                    weight_grad += logits.T @ kept[rows]
+                _add_product(weight_grad, logits.T, kept[rows])
         if scored is not None:
             hidden_grad.mul_(scored)
         return loss
@@ -130,6 +133,17 @@ class _HeadLoss(torch.autograd.Function):
         hidden_grad, weight_grad = ctx.gradients
         del ctx.gradients  # they are scaled in place, so a second backward pass must fail
         return hidden_grad.mul_(scale), weight_grad.mul_(scale), None, None, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, where `total` is fp32 and the factors may be bf16."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif left.is_cuda and torch.cuda.get_device_capability(left.device) >= (8, 0):
+        # cuBLAS adds straight into fp32, so no product of the head's size is written out.
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
 
 
 def _chunk_rows(rows: Tensor, vocab_size: int) -> int:

@@ -1,10 +1,11 @@
-"""Causal attention that stays inside each document of a packed row.
+"""Masks for flex attention: causal, or causal inside each document of a packed row.
 
 Shapes as in `gpt.py`, and N tiles of 128 tokens.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -34,8 +35,28 @@ class DocumentMask:
         """Each is (B, H, T, E), and `k` and `v` may have fewer heads."""
         if isinstance(self.mask, Tensor):
             return F.scaled_dot_product_attention(q, k, v, self.mask, enable_gqa=True)
-        flex = _flex if torch.compiler.is_dynamo_compiling() else _always_compiled()
-        return flex(q, k, v, self.mask)
+        return _compiled_flex(q, k, v, self.mask)
+
+
+class CausalMask:
+    """Plain causal attention through flex attention, whose backward pass needs no atomics."""
+
+    def __init__(self, length: int, device: torch.device) -> None:
+        self.mask = _causal_block_mask(length, device)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return _compiled_flex(q, k, v, self.mask)
+
+
+@lru_cache(maxsize=8)
+def _causal_block_mask(length: int, device: torch.device) -> BlockMask:
+    mask = block_mask(torch.zeros(1, length, device=device))  # one document, for every row
+    mask.mask_mod = _is_causal
+    return mask
+
+
+def _is_causal(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    return key <= query
 
 
 def block_mask(starts: Tensor) -> BlockMask:
@@ -69,6 +90,11 @@ def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
     return ones.sum(-1, dtype=torch.int32), ones.argsort(dim=-1, descending=True, stable=True).int()
 
 
+def _compiled_flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask) -> Tensor:
+    flex = _flex if torch.compiler.is_dynamo_compiling() else _always_compiled()
+    return flex(q, k, v, mask)
+
+
 def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask) -> Tensor:
     scale, width = q.shape[-1] ** -0.5, v.shape[-1]
     q, k, v = (
@@ -76,10 +102,31 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask) -> Tensor:
         for x in (q.to(v.dtype), k.to(v.dtype), v)
     )
     # Named, or rows shorter than a tile would get the kernel that is meant for decoding.
+    options: Any = {"BACKEND": "TRITON", **_tile_sizes(q.device, q.element_size(), q.shape[-1])}
     mixed = flex_attention(
-        q, k, v, block_mask=mask, scale=scale, enable_gqa=True, kernel_options={"BACKEND": "TRITON"}
+        q, k, v, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options
     )
     return mixed[..., :width]
+
+
+def _tile_sizes(device: torch.device, element_bytes: int, head_width: int) -> dict[str, int]:
+    """Kernel options for heads so wide that torch's own tiles would overflow the shared memory."""
+    head_bytes = element_bytes * 2 ** (head_width - 1).bit_length()  # Triton pads to a power of 2
+    if head_bytes <= (512 if _has_large_shared_memory(device) else 256):
+        return {}
+    forward, backward = max(16, 2**14 // head_bytes), 64 // element_bytes
+    return {
+        **dict.fromkeys(["fwd_BLOCK_M", "fwd_BLOCK_N"], forward),
+        **dict.fromkeys(["bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2"], backward),
+        "num_stages": 1,
+        "num_warps": 4,
+    }
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_large_shared_memory(device: torch.device) -> bool:
+    """An H100 or B200 has 227 KiB for a block of threads. An A100 has 163, an L40 99, a T4 64."""
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 @cache

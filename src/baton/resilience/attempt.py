@@ -1,7 +1,7 @@
 """One attempt at a run, on one rank: from taking the lock to deciding on a requeue. No torch."""
 
 import logging
-import shutil
+import os
 import signal
 import threading
 import time
@@ -12,14 +12,14 @@ from functools import partial
 
 import psutil
 
-from baton.errors import BatonError, Interrupted
+from baton.errors import BatonError, ChainEnded, Interrupted, NodeFault
 from baton.resilience import failures, requeue, signals, slurm
 from baton.resilience.other_job import refuse_if_taken
 from baton.resilience.ranks import Ranks
 from baton.resilience.watchdog import Watchdog
 from baton.runs import attempts, checkpoint_store, metrics
 from baton.runs import log as run_log
-from baton.runs.attempts import Attempt, History
+from baton.runs.attempts import Attempt, Failure, History
 from baton.runs.checkpoints import Checkpoint, Progress
 from baton.runs.directory import Run, as_typed
 from baton.runs.status import expected_job
@@ -31,7 +31,7 @@ _HEARTBEAT_SECONDS = 10
 _began = psutil.Process().create_time()
 
 
-def record_failed_start(run: Run, cause: str, message: str, *, is_claimed: bool = False) -> None:
+def record_failed_start(run: Run, failure: Failure, *, is_claimed: bool = False) -> None:
     """Nobody watches a batch job, so its run is told even of a failure before the attempt began.
 
     Any rank may, since srun kills the others. A run that is another job's is left alone.
@@ -40,9 +40,8 @@ def record_failed_start(run: Run, cause: str, message: str, *, is_claimed: bool 
     with suppress(OSError):
         is_ours = job_id and (is_claimed or expected_job(run) == job_id)
         if job_id and is_ours and not requeue.current_attempt(history, job_id):
-            seconds = time.time() - _began
-            requeue.record_unborn(history, job_id, seconds, cause=cause, message=message)
-            if cause == attempts.ERROR:
+            attempt = requeue.record_failed_start(history, job_id, time.time() - _began, failure)
+            if requeue.final_failure(history, attempt):
                 requeue.end_chain(history, job_id)
 
 
@@ -83,17 +82,14 @@ class RunAttempt:
         global _began
         with self._cleanup:
             self.watchdog.feed(starting=True)
-            if error is None:
-                self._end(attempts.FINISHED)
-            elif isinstance(error, Interrupted):
-                self._stop(error)
-            elif isinstance(error, BatonError):
-                self._fail(error)
-            else:
-                self._crash(error)
-            is_final = error is None or (self.record and self.record.cause == attempts.ERROR)
-            if is_final and self._job_id and self.ranks.is_first:
-                requeue.end_chain(self.history, self._job_id, self._reopened_chain)
+            try:
+                self._conclude(error)
+            except ChainEnded:
+                raise
+            except Exception:  # which the caller may not show, having only the first in mind
+                log.exception("Closing the attempt failed:")
+                self.exit_code, self.ranks_agree = self.exit_code or 1, False
+                raise
         _began = time.time()
 
     def claim(self, check: Callable[[], object]) -> None:
@@ -139,8 +135,11 @@ class RunAttempt:
                 # SLURM requeues a job by itself when a node fails, so the bounds apply here too.
                 requeue.check_budget(self.history, self._job_id, self.limits)
                 self.run.record_place()
-                if not shutil.which("scontrol"):
-                    log.warning("There is no scontrol here, so this job cannot requeue itself.")
+                if not (slurm.can_be_asked() or os.environ.get(slurm.SCRIPT_REQUEUES)):
+                    log.warning(
+                        "There is no scontrol or slurm.conf here, so the job comes back only if "
+                        "its batch script ends in `baton retry`."
+                    )
                 self._reopened_chain = requeue.reopen_chain(self._job_id)
             self.history.write(record)
             threading.Thread(target=self._keep_fresh, args=[record], daemon=True).start()
@@ -179,10 +178,22 @@ class RunAttempt:
                 with suppress(OSError):
                     self.history.write(record)
 
+    def _conclude(self, error: BaseException | None) -> None:
+        if error is None:
+            self._end(attempts.FINISHED)
+        elif isinstance(error, Interrupted):
+            self._stop(error)
+        elif isinstance(error, BatonError):
+            self._fail(error)
+        else:
+            self._crash(error)
+        if not (self._job_id and self.ranks.is_first):
+            return
+        if error is None or (self.record and requeue.final_failure(self.history, self.record)):
+            requeue.end_chain(self.history, self._job_id, self._reopened_chain)
+
     def _end(self, cause: str, message: str = "") -> None:
         self._ended.set()
-        if not self.record and cause == attempts.ERROR:
-            record_failed_start(self.run, cause, message, is_claimed=self._is_claimed)
         if self.record and self.ranks.is_first:
             self.record.cause, self.record.message, self.record.ended = cause, message, time.time()
             with suppress(OSError):
@@ -196,18 +207,38 @@ class RunAttempt:
             path = self.run.checkpoints / f"step_{step}"
             saved = f" Emergency checkpoint: {as_typed(path)}" if path.exists() else ""
             log.info("Stopped by %s at step %d.%s", stop.cause, step, saved)
-            can_requeue = self._job_id and shutil.which("scontrol")
-            if not (can_requeue and self.requeue(self.history, self.record)):
-                log.info("To continue, %s", self.how_to_continue)
+            self._come_back(self.record)
 
         self.exit_code = int(stop.code or 0)
         if self._job_id:
             self.watchdog.stop()  # SLURM may take any time to answer, and the job's limit bounds it
         try:
             self.ranks.on_rank_zero(on_rank_zero)
-        except BatonError as error:  # such as a job whose requeues are spent
+        except ChainEnded as error:
             self._say(error)
             raise
+
+    def _come_back(self, record: Attempt) -> None:
+        """Requeue the job, or say how to continue. What fails here is left to `baton retry`."""
+        if not self._job_id:
+            log.info("To continue, %s", self.how_to_continue)
+            return
+        try:
+            if slurm.can_be_asked():
+                if not self.requeue(self.history, record):
+                    log.info("To continue, %s", self.how_to_continue)
+                return
+        except ChainEnded:
+            raise
+        except BatonError as error:
+            log.error("%s", error)
+        except Exception:
+            log.exception("Requeueing failed:")
+        log.info(
+            "This task could not requeue the job, which is now up to `baton retry` in the batch "
+            "script. If the job does not come back, %s",
+            self.how_to_continue,
+        )
 
     def _say(self, error: BatonError) -> None:
         self.exit_code = error.exit_code
@@ -215,9 +246,9 @@ class RunAttempt:
 
     def _fail(self, error: BatonError) -> None:
         self._say(error)
-        self._end(attempts.ERROR, str(error))
-        if not self.ranks.is_first:  # if it is this rank's alone, rank 0 will see only a lost peer
-            self._record_failure(attempts.ERROR, str(error))
+        cause = attempts.NODE_FAULT if isinstance(error, NodeFault) else attempts.ERROR
+        self._record_failure(cause, str(error), error)
+        self._end(cause, str(error))
 
     def _crash(self, error: BaseException) -> None:
         self.exit_code, self.ranks_agree, unseen = 1, False, {"file_only": True}
@@ -238,21 +269,24 @@ class RunAttempt:
         is_shown = self._explain and not known
         log.error("The run failed:", exc_info=error, extra={"file_only": not is_shown})
         message = known or f"{type(error).__name__}: {error}"
-        cause = attempts.LOST_RANK if failures.is_hardware_fault(error) else attempts.ERROR
-        self._record_failure(cause, message)
-        self._end(cause, message)
+        self._record_failure(attempts.ERROR, message, error)
+        self._end(attempts.ERROR, message)
 
     def _stop_unsaved(self, cause: str, error: BaseException) -> None:
         """The signal also killed a helper, such as a compiler. There is no new step to save."""
         if self.ranks.layout.world_size == 1:
             self._stop(Interrupted(cause))
         else:  # the ranks can no longer agree, so `baton retry` requeues
-            self._record_failure(cause, f"Then {type(error).__name__}: {error}")
+            self._record_failure(cause, f"Then {type(error).__name__}: {error}", error)
             self._end(cause)
             self.exit_code = 128 + signal.Signals[cause]
 
-    def _record_failure(self, cause: str, message: str) -> None:
-        if self.record:
-            with suppress(OSError):
-                rank = self.ranks.layout.rank
-                self.history.write_failure(self.record.number, rank, cause, message)
+    def _record_failure(self, cause: str, message: str, error: BaseException | None = None) -> None:
+        """Each rank records its own, since rank 0 may see no more than a lost peer."""
+        if not self.record:
+            failure = failures.describe(cause, message, error, step=None)
+            record_failed_start(self.run, failure, is_claimed=self._is_claimed)
+            return
+        failure = failures.describe(cause, message, error, self.progress.step)
+        with suppress(OSError):
+            self.history.write_failure(self.record.number, self.ranks.layout.rank, failure)

@@ -5,9 +5,10 @@ import signal
 
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from torch.distributed.constants import default_pg_timeout
 
 from baton.errors import InputError
-from baton.resilience import requeue, signals, slurm
+from baton.resilience import ports, requeue, signals, slurm
 from baton.resilience.layout import layout_from_launcher
 from baton.runs.attempts import Attempt, History
 
@@ -60,6 +61,8 @@ class RequeueEnvironment(SLURMEnvironment):
 
     @property
     def main_port(self) -> int:
+        if self.layout:
+            ports.agree_on_port(self.layout, default_pg_timeout.total_seconds())
         return int(os.environ.get("MASTER_PORT") or self._unlaunched.main_port)
 
     def world_size(self) -> int:

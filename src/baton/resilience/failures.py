@@ -1,12 +1,27 @@
-"""Telling apart the failures that a retry may cure."""
+"""Describing a failure. No message decides whether it is retried: see `requeue.py`."""
+
+import traceback
+
+from baton.errors import BatonError, InputError
+from baton.resilience import slurm
+from baton.runs.attempts import Failure
+
+
+def describe(cause: str, message: str, error: BaseException | None, step: int | None) -> Failure:
+    # `Ranks.on_each` raises one rank's error on all of them, and notes where it began.
+    node = getattr(error, "node", slurm.node_name())
+    is_explained = error is None or isinstance(error, BatonError)
+    stack = "" if is_explained else "".join(traceback.format_exception(error))
+    return Failure(cause, message, step, node, stack, isinstance(error, InputError))
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether a collective failed because another rank is gone, which a retry may cure."""
+    """Whether a connection to another rank broke. Then that rank has the real cause."""
     if is_nccl_error(error):
         return "remote process exited" in str(error)
-    from_torch = type(error).__name__.startswith("Dist") or "gloo" in str(error).lower()
-    return isinstance(error, RuntimeError) and from_torch
+    lost_the_store = type(error).__name__ in ("DistNetworkError", "DistStoreError")
+    # gloo raises plain RuntimeErrors, which begin with the source file that threw them.
+    return lost_the_store or (isinstance(error, RuntimeError) and "gloo/transport/" in str(error))
 
 
 def is_nccl_error(error: BaseException) -> bool:
@@ -22,9 +37,3 @@ def one_line(error: BaseException) -> str:
 def is_out_of_memory(error: BaseException) -> bool:
     phrases = ("out of memory", "can't allocate memory", "Failed to CUDA calloc")
     return isinstance(error, MemoryError) or any(words in str(error) for words in phrases)
-
-
-def is_hardware_fault(error: BaseException) -> bool:
-    """Of a GPU or of its network. A retry may land on another node."""
-    of_a_gpu = type(error).__name__ == "AcceleratorError" or is_nccl_error(error)
-    return of_a_gpu and not is_out_of_memory(error)

@@ -33,11 +33,18 @@ class Layout:
 def layout_from_launcher() -> Layout | None:
     """This rank's place, if srun, torchrun or Baton's own launcher started it."""
     env = os.environ
-    if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= env.keys():
-        world_size = int(env["WORLD_SIZE"])
-        devices = int(env.get("LOCAL_WORLD_SIZE", world_size))
-        return Layout(world_size // devices, devices, int(env["RANK"]), int(env["LOCAL_RANK"]))
-    return _srun_layout() if slurm.in_step() else None
+    if not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= env.keys():
+        return _srun_layout() if slurm.in_step() else None
+    world_size = int(env["WORLD_SIZE"])
+    if "LOCAL_WORLD_SIZE" in env:
+        devices = int(env["LOCAL_WORLD_SIZE"])
+    elif not slurm.in_step():
+        devices = world_size
+    elif world_size == int(env["SLURM_STEP_NUM_TASKS"]):
+        return _srun_layout()  # a site's hook, such as enroot's, has copied SLURM's variables
+    else:  # each task has started several ranks
+        devices = world_size // int(env["SLURM_STEP_NUM_NODES"])
+    return Layout(world_size // devices, devices, int(env["RANK"]), int(env["LOCAL_RANK"]))
 
 
 def _srun_layout() -> Layout:
@@ -48,9 +55,6 @@ def _srun_layout() -> Layout:
         raise InputError(f"The job's tasks are spread unevenly ({spread}): set --ntasks-per-node.")
     first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
     env.setdefault("MASTER_ADDR", first_host)
-    # Below the ports that the kernel hands out, and apart from other jobs on the node.
-    port = 15000 + (int(env["SLURM_JOB_ID"]) * 13 + int(env["SLURM_STEP_ID"])) % 15000
-    env.setdefault("MASTER_PORT", str(port))
     # By node and local id, since SLURM may deal out its own numbers in rotation.
     devices, local_rank = tasks // nodes, int(env["SLURM_LOCALID"])
     return Layout(nodes, devices, int(env["SLURM_NODEID"]) * devices + local_rank, local_rank)

@@ -1,7 +1,6 @@
 """A run whose job waits in the queue holds no lock, and yet is taken."""
 
 import logging
-import shutil
 
 from baton.errors import BatonError, InputError
 from baton.resilience import slurm
@@ -13,7 +12,7 @@ log = logging.getLogger(__name__)
 
 def refuse_if_taken(run: Run) -> None:
     job = expected_job(run)
-    if not job or job == slurm.job_id() or not shutil.which("squeue"):
+    if not job or job == slurm.job_id() or not slurm.can_be_asked():
         return
     try:
         is_taken = slurm.is_under_way(job)

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from baton.errors import BatonError
+from baton.resilience import slurm
 from baton.resilience.layout import Layout
 from baton.runs.checkers import Checkers
 
@@ -57,6 +58,7 @@ class Ranks:
         try:
             outcome = work()
         except (BatonError, OSError) as error:
+            error.node = slurm.node_name()  # type: ignore[union-attr]
             outcome = error
         outcomes: list[Any] = [None] * self.layout.world_size
         dist.all_gather_object(outcomes, outcome, self.group)

@@ -1,14 +1,25 @@
 """Whether a batch job comes back after an attempt, and the bounds that keep it out of a loop."""
 
 import logging
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from baton.errors import BatonError
+from baton.errors import BatonError, ChainEnded
 from baton.resilience import bad_nodes, slurm
-from baton.runs.attempts import CRASHES, KILLED, MAX_TIME, OUTAGE, TIME_LIMIT, Attempt, History
+from baton.runs.attempts import (
+    ERROR,
+    FAILURES,
+    KILLED,
+    MAX_TIME,
+    OUTAGE,
+    TIME_LIMIT,
+    Attempt,
+    Failure,
+    History,
+)
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +31,7 @@ _QUIET_SECONDS = 15
 @dataclass(frozen=True)
 class Limits:
     max_timeouts: int = 1000  # requeues for lack of time
-    max_crashes: int = 3  # since the last checkpoint
+    max_crashes: int = 3  # failures of any kind, since the last checkpoint
     max_stalls: int = 3  # attempts in a row with no new checkpoint
     warning_seconds: float | None = None  # how early the job is warned
 
@@ -31,11 +42,11 @@ def check_budget(history: History, job_id: str, limits: Limits) -> None:
     charged = [attempt for attempt in attempts if not attempt.was_ended_by_slurm]
     progressed = max((a.number for a in attempts if a.saved_step > a.start_step), default=0)
     timeouts = [attempt for attempt in charged if attempt.cause in TIMEOUTS]
-    crashes = sum(a.cause in CRASHES and a.number >= progressed for a in charged)
+    crashes = sum(a.cause in FAILURES and a.number >= progressed for a in charged)
     stalls = sum(attempt.number > progressed for attempt in timeouts)
     if crashes > limits.max_crashes:
         reason = (
-            f"it crashed {crashes} time(s) since its last checkpoint, and "
+            f"it failed {crashes} time(s) since its last checkpoint, and "
             f"requeue.max_crashes={limits.max_crashes}."
         )
     elif len(timeouts) > limits.max_timeouts:
@@ -47,55 +58,104 @@ def check_budget(history: History, job_id: str, limits: Limits) -> None:
         reason = f"{stalls} attempt(s) in a row made no new checkpoint (requeue.max_stalls)."
     else:
         return
-    raise BatonError(f"Job {job_id} gives up: {reason}")
+    raise ChainEnded(f"Job {job_id} gives up: {reason}")
+
+
+def final_failure(history: History, attempt: Attempt) -> tuple[str, Failure] | None:
+    """Why a retry could not cure this attempt's error, and the error. None if it might."""
+    if attempt.cause != ERROR:  # a crash says nothing of its cause, so only the budget bounds it
+        return None
+    attempts, failures = history.read(), history.failures(attempt.number)
+    is_new = not any(each.steps_done for each in attempts)
+    earlier = {
+        _identity(failure)
+        for each in attempts
+        if each.job_id == attempt.job_id and each.number < attempt.number
+        for failure in history.failures(each.number)
+    }
+    for failure in failures:
+        if failure.is_bad_input and is_new:
+            return "its input is wrong, and the run has not begun.", failure
+        if _identity(failure) in earlier:
+            when = "while starting" if failure.step is None else f"at step {failure.step}"
+            return f"the same error came twice, {when}.", failure
+    return None
+
+
+def _identity(failure: Failure) -> tuple[int | None, str]:
+    """Without the numbers, such as addresses and free bytes, that differ when an error repeats."""
+    return failure.step, re.sub(r"0x[0-9a-f]+|\d+", "", failure.message)
 
 
 def decide(history: History, attempt: Attempt, limits: Limits) -> bool:
     """Requeue the job if this attempt's end calls for it. True if it comes back.
 
-    Rank 0 asks after a stop, `baton retry` after a crash, and `time_limit` at the last second.
+    Rank 0 asks after a stop, and `time_limit` at the last second. `baton retry` asks after every
+    end, in case neither could. Asking twice does no harm.
     """
     assert attempt.job_id
     job = slurm.show(attempt.job_id)
-    verdict: dict[str, object] = {}
-    if job.out_of_time and attempt.cause in ("SIGTERM", KILLED):  # no warning was answered in time
-        verdict = {"cause": TIME_LIMIT, "message": _at_the_limit(attempt)}
-    elif job.running and not job.preempted and attempt.cause in CRASHES:
-        # torchrun sends TERM when another rank crashes.
-        verdict = {"got_sigterm": False, "crashed_on": bad_nodes.culprit(job, attempt)}
-    # Otherwise, if it is not running, SLURM has decided, and a requeue would undo a `scancel`.
-    decided = not (job.running or job.out_of_time)
-    if job.preempted or decided:
-        verdict["preempted"] = True
-    history.amend(attempt, **verdict)
-    if decided or not (job.preempted or attempt.cause in (*TIMEOUTS, *CRASHES)):
+    # If it is not running, SLURM has decided, and a requeue would undo a `scancel`.
+    is_decided = job.was_requeued or not (job.running or job.out_of_time)
+    if is_decided and attempt.asked_for_requeue:
+        return job.waits
+    history.amend(attempt, **_verdict(history, attempt, job, is_decided))
+    if is_decided or not (job.preempted or attempt.cause in (*TIMEOUTS, *FAILURES)):
         return job.waits
     try:
         if not job.preempted:
-            check_budget(history, attempt.job_id, limits)
-        left_out = bad_nodes.to_leave_out(history, job)
-        reason = "preempted" if job.preempted else attempt.cause
-        log.info("Requeueing job %s (%s).", attempt.job_id, reason)
+            _check_chain(history, attempt, limits)
+        log.info("Requeueing job %s (%s).", job.id, "preempted" if job.preempted else attempt.cause)
+        history.amend(attempt, asked_for_requeue=True, gave_up="")
         slurm.requeue(job)
     except BatonError as error:
         history.amend(attempt, gave_up=str(error))
-        end_chain(history, attempt.job_id)
+        if isinstance(error, ChainEnded):
+            end_chain(history, job.id)
         raise
-    if left_out:
-        bad_nodes.leave_out(left_out, job, history, attempt)
+    bad_nodes.update_exclusions(history, job, attempt)
     return True
+
+
+def _verdict(
+    history: History, attempt: Attempt, job: slurm.Job, is_decided: bool
+) -> dict[str, object]:
+    """What SLURM's view of the job adds to the attempt's record."""
+    verdict: dict[str, object] = {"preempted": True} if job.preempted or is_decided else {}
+    if job.out_of_time and attempt.cause in ("SIGTERM", KILLED):  # no warning was answered in time
+        verdict |= {"cause": TIME_LIMIT, "message": _at_the_limit(attempt)}
+    elif job.running and not job.preempted and attempt.cause in FAILURES:
+        verdict["got_sigterm"] = False  # torchrun sends TERM when another rank fails
+        verdict |= bad_nodes.diagnose(job, attempt, history.failures(attempt.number))
+    return verdict
+
+
+def _check_chain(history: History, attempt: Attempt, limits: Limits) -> None:
+    assert attempt.job_id
+    try:
+        if final := final_failure(history, attempt):
+            raise ChainEnded(f"Job {attempt.job_id} gives up: {final[0]}")
+        check_budget(history, attempt.job_id, limits)
+    except ChainEnded:
+        # The rank may have kept the traceback for `train.log`, or written it to a log of its own.
+        for failure in [final[1]] if final else history.failures(attempt.number)[:1]:
+            if failure.traceback:
+                log.info("%s", failure.traceback.rstrip())
+        raise
 
 
 def end_chain(history: History, job_id: str, was_reopened: bool = False) -> None:
     """From 24.05, SLURM queues a job once more at its exit if it was ever given a GraceTime."""
-    if was_reopened or any(a.job_id == job_id and a.preempted for a in history.read()):
+    was_preempted = any(a.job_id == job_id and a.preempted for a in history.read())
+    if (was_reopened or was_preempted) and slurm.can_be_asked():
         with suppress(BatonError):  # at worst the job comes back, and finds nothing to do
             slurm.run("scontrol", "update", f"JobId={job_id}", "Requeue=0")
 
 
 def reopen_chain(job_id: str) -> bool:
-    """Undo `end_chain` for a later run in the same job. One that came back was allowed to."""
-    if slurm.restart_count():
+    """Undo `end_chain` for a later run in the same job."""
+    # A job that has restarted was requeueable, so it is safe to turn requeueing back on.
+    if slurm.restart_count() and slurm.can_be_asked():
         with suppress(BatonError):
             if slurm.show(job_id, patient=False).fields["Requeue"] == "0":
                 slurm.run("scontrol", "update", f"JobId={job_id}", "Requeue=1")
@@ -128,6 +188,13 @@ def record_unborn(history: History, job_id: str, seconds: float, **outcome: Any)
         attempt.start_step = attempt.step = attempt.saved_step = last.saved_step
         attempt.max_steps, attempt.val_loss = last.max_steps, last.val_loss
     history.write(attempt)
+    return attempt
+
+
+def record_failed_start(history: History, job_id: str, seconds: float, failure: Failure) -> Attempt:
+    """The same for a start that is known to have failed."""
+    attempt = record_unborn(history, job_id, seconds, cause=failure.cause, message=failure.message)
+    history.write_failure(attempt.number, 0, failure)
     return attempt
 
 

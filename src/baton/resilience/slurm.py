@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from baton.errors import BatonError, InputError
@@ -25,6 +26,10 @@ T = TypeVar("T")
 
 # Set by the launcher for a job that takes as many nodes as are free.
 MIN_NODES = "BATON_MIN_NODES"
+# Set for the tasks of a batch script that ends in `baton retry`.
+SCRIPT_REQUEUES = "BATON_SCRIPT_REQUEUES"
+# A user's or a site's preferences, which would change or filter what the commands print.
+_PREFERENCES = re.compile("(SQUEUE|SINFO|SACCT|SCONTROL|SCANCEL)_|SLURM_(TIME_FORMAT|BITSTR_LEN)")
 # SLURM numbers its own steps (batch, interactive) from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _NO_ANSWER = re.compile(
@@ -54,12 +59,22 @@ def batch_job_id() -> str | None:
     # Under --export=NONE, srun keeps that variable from its tasks.
     if job and in_step() and not os.environ.get("SLURM_EXPORT_ENV", "ALL").startswith("ALL"):
         with suppress(BatonError):
-            return job if shutil.which("scontrol") and int(show(job).fields["BatchFlag"]) else None
+            return job if can_be_asked() and int(show(job).fields["BatchFlag"]) else None
     return None
 
 
 def restart_count() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME", "")
+
+
+def can_be_asked() -> bool:
+    """Not in a container without scontrol, or without the config that scontrol waits for."""
+    config = os.environ.get("SLURM_CONF")
+    return bool(shutil.which("scontrol")) and (not config or Path(config).exists())
 
 
 def whereabouts(job: str | None) -> dict[str, Any]:
@@ -91,10 +106,13 @@ def require() -> None:
 
 
 def run(*command: str, timeout: float = 60) -> str:
+    env = {name: value for name, value in os.environ.items() if not _PREFERENCES.match(name)}
     # A warning reaches every process of a job, and would kill the command. It inherits this mask.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGUSR1, signal.SIGUSR2))
     try:
-        done = subprocess.run(command, capture_output=True, errors="replace", timeout=timeout)
+        done = subprocess.run(
+            command, env=env, capture_output=True, errors="replace", timeout=timeout
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BatonError(f"Could not run {command[0]}: {error}") from None
     finally:
@@ -122,11 +140,19 @@ class Job:
         return self.fields["JobState"] in alive and int(self.fields["Restarts"]) == restart_count()
 
     @property
+    def was_requeued(self) -> bool:
+        """Since the start that this process belongs to."""
+        return int(self.fields["Restarts"]) > restart_count()
+
+    @property
     def waits(self) -> bool:
         """Whether it is back in the queue, or on its way there."""
-        return (
-            int(self.fields["Restarts"]) > restart_count() and self.fields["EndTime"] == "Unknown"
-        )
+        return self.was_requeued and self.fields["EndTime"] == "Unknown"
+
+    @property
+    def error_file(self) -> str:
+        """From SLURM 25.11, StdErr is blank for a job that has one file for both streams."""
+        return self.fields.get("StdErr") or self.fields.get("StdOut", "")
 
     @property
     def preempted(self) -> bool:
@@ -152,7 +178,7 @@ def show(job: str, *, patient: bool = True) -> Job:
     fields: dict[str, str] = {}
     # The job's name, on the first line, and the later comment and command may hold any text.
     for line in shown.splitlines()[1:]:
-        whole = re.fullmatch(r"\s*(StdErr|Comment|Command|WorkDir|\w+Comment)=(.*)", line)
+        whole = re.fullmatch(r"\s*(StdErr|StdOut|Comment|Command|WorkDir|\w+Comment)=(.*)", line)
         for name, value in [whole.groups()] if whole else re.findall(r"(\S+?)=(\S*)", line):
             fields.setdefault(name, "" if value == "(null)" else value)
     return Job(job, fields)
@@ -171,6 +197,9 @@ def requeue(job: Job) -> None:
 
 def _insist(request: Callable[[], T]) -> T:
     """Outlast a controller that is down, for as long as the job lives: giving up would end it."""
+    if os.environ.get(SCRIPT_REQUEUES):
+        # A task in a container may never reach it. The script can, and is the one to wait.
+        return request()
     answered, warned = time.monotonic(), False
     while True:
         try:

@@ -5,7 +5,6 @@ A rank that hangs, or is still starting, answers no warning. SLURM would end the
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -35,7 +34,7 @@ def as_argument(limits: requeue.Limits) -> str:
 @contextmanager
 def watching(run_dir: Path, limits: requeue.Limits) -> Iterator[None]:
     """On rank 0, or in the process that starts the ranks."""
-    if os.environ.get(WATCHED) or not (slurm.batch_job_id() and shutil.which("scontrol")):
+    if os.environ.get(WATCHED) or not (slurm.batch_job_id() and slurm.can_be_asked()):
         yield
         return
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

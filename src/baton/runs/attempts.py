@@ -7,19 +7,32 @@ import re
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton.runs.atomic import write_text
 
 # An attempt's cause is one of these, or the name of the signal that stopped it.
 FINISHED, MAX_TIME, OUTAGE, ERROR = "finished", "max_time", "outage", "error"
 KILLED, LOST_RANK, WATCHDOG = "killed", "lost rank", "watchdog"
-TIME_LIMIT, NO_MEETING = "time limit", "no meeting"
-CRASHES = (KILLED, LOST_RANK, WATCHDOG, NO_MEETING)
+TIME_LIMIT, NO_MEETING, NODE_FAULT = "time limit", "no meeting", "node fault"
+CRASHES = (KILLED, LOST_RANK, WATCHDOG, NO_MEETING, NODE_FAULT)
+FAILURES = (ERROR, *CRASHES)
 UNKNOWN = "unknown"  # its record is damaged
+
+
+class Failure(NamedTuple):
+    """One rank's account of why it failed."""
+
+    cause: str
+    message: str
+    step: int | None = None  # None before the run was opened
+    node: str = ""  # where the error began
+    traceback: str = ""
+    is_bad_input: bool = False
 
 
 @dataclass
@@ -38,8 +51,10 @@ class Attempt:
     job_id: str | None = None
     restart_count: int = 0
     nodes: str = ""  # as SLURM lists them
-    crashed_on: str = ""  # the node whose task ended first, if that is known
+    crashed_on: str = ""  # the node on which its failure began, if that is known
     left_out: list[str] = field(default_factory=list)  # nodes that the job stays off from here on
+    let_back: list[str] = field(default_factory=list)  # nodes that it may use again
+    asked_for_requeue: bool = False
     gave_up: str = ""  # why the job was not requeued, though the cause called for it
     world_size: int = 1
     hardware: str = ""  # such as "2 x cpu (fsdp) | 32-true"
@@ -88,10 +103,8 @@ class History:
                 attempt = Attempt(**_load(path) | {"number": number})
             except (OSError, ValueError, TypeError):  # which must not keep the run from resuming
                 attempt = _in_place_of(path, number, attempts[-1] if attempts else Attempt(0, 0))
-            for failure in failures.get(number, ()):
-                with suppress(OSError, ValueError, TypeError):
-                    attempt.cause, attempt.message = _load(failure)
-                    break
+            if failure := next(_readable(failures.get(number, [])), None):
+                attempt.cause, attempt.message = failure.cause, failure.message
             if str(number) in amended and attempt.cause != FINISHED:
                 with suppress(TypeError):
                     attempt = replace(attempt, **self._amendments(number))
@@ -121,9 +134,9 @@ class History:
                 self.folder / f"{attempt.number}.json", json.dumps(asdict(attempt), indent=1)
             )
 
-    def write_failure(self, number: int, rank: int, cause: str, message: str) -> None:
+    def write_failure(self, number: int, rank: int, failure: Failure) -> None:
         """Any rank may say why it fails. That outranks rank 0, which sees only a lost peer."""
-        write_text(self.folder / f"{number}.rank{rank}.failure", json.dumps([cause, message]))
+        write_text(self.folder / f"{number}.rank{rank}.failure", json.dumps(failure))
 
     def amend(self, attempt: Attempt, **fields: Any) -> None:
         """Add what SLURM says of an attempt. It has a file apart, since rank 0 may still write."""
@@ -138,8 +151,8 @@ class History:
             return dict(json.loads((self.folder / f"{number}.amended").read_bytes()))
         return {}
 
-    def has_failure(self, number: int) -> bool:
-        return number in self._files()[1]
+    def failures(self, number: int) -> list[Failure]:
+        return list(_readable(self._files()[1].get(number, [])))
 
     def furthest_step(self, before: int, logged_step: int) -> int:
         """How far the earlier attempts got. A killed one's record lags behind its metrics."""
@@ -163,6 +176,12 @@ def _load(path: str) -> Any:
         return json.loads(file.read())
 
 
+def _readable(paths: list[str]) -> Iterator[Failure]:
+    for path in paths:
+        with suppress(OSError, ValueError, TypeError):
+            yield Failure(*_load(path))
+
+
 def _in_place_of(path: str, number: int, before: Attempt) -> Attempt:
     """For a damaged record: an attempt of no length, which leaves the run as it was."""
     written = before.ended
@@ -172,6 +191,14 @@ def _in_place_of(path: str, number: int, before: Attempt) -> Attempt:
     attempt.start_step = attempt.step = attempt.saved_step = before.saved_step
     attempt.job_id, attempt.max_steps = before.job_id, before.max_steps
     return attempt
+
+
+def nodes_left_out(attempts: list[Attempt]) -> list[str]:
+    """The nodes that Baton is keeping one job off, from that job's attempts."""
+    nodes: list[str] = []
+    for attempt in attempts:
+        nodes = [node for node in nodes + attempt.left_out if node not in attempt.let_back]
+    return nodes
 
 
 def goodput(attempts: list[Attempt], running: bool) -> float | None:

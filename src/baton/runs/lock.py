@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,8 +22,11 @@ _PATIENCE_SECONDS = 1.0
 @contextmanager
 def acquire(run_dir: Path) -> Iterator[None]:
     """Hold the run. A forked child, which may outlive this process, does not share the hold."""
-    path, job = run_dir / ".lock", os.environ.get("SLURM_JOB_ID")
-    holder = f"process {os.getpid()} on {socket.gethostname()}"
+    path = run_dir / ".lock"
+    if is_held(run_dir) and _is_from_an_earlier_start(path.read_text()):
+        # NFSv3 keeps the lock of a node that crashed. A new file has no such lock.
+        log.info("Taking over %s from this job's earlier attempt, whose lock remains.", run_dir)
+        path.unlink()
     # Opened first, so that a folder which cannot be written is not taken for one without locks.
     with path.open("a") as file, ExitStack() as held:
         try:
@@ -40,9 +44,29 @@ def acquire(run_dir: Path) -> Iterator[None]:
                 run_dir,
             )
         file.truncate(0)
-        file.write(f"{holder} (SLURM job {job})" if job else holder)
+        file.write(_holder())
         file.flush()
         yield
+
+
+def _holder() -> str:
+    process = f"process {os.getpid()} on {socket.gethostname()}"
+    job, restarts = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_RESTART_COUNT")
+    if not job:
+        return process
+    return (
+        f"{process} (SLURM job {job}, restart {restarts})"
+        if restarts
+        else f"{process} (SLURM job {job})"
+    )
+
+
+def _is_from_an_earlier_start(holder: str) -> bool:
+    """Of this very job. SLURM starts a job again only once it has ended the earlier start."""
+    named = re.search(r"\(SLURM job (\d+)(?:, restart (\d+))?\)", holder)
+    if not named or named[1] != os.environ.get("SLURM_JOB_ID"):
+        return False
+    return int(named[2] or 0) < int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
 def is_held(run_dir: Path) -> bool:
@@ -57,4 +81,7 @@ def is_held(run_dir: Path) -> bool:
 
 def in_use(run_dir: Path) -> str:
     holder = (run_dir / ".lock").read_text() or "another process"
-    return f"{run_dir} is in use by {holder}. Stop that one first, or give another run_dir=."
+    return (
+        f"{run_dir} is in use by {holder}. Stop that one first, or give another run_dir=. If its "
+        f"machine has crashed, the filesystem has kept its lock: delete {run_dir / '.lock'}."
+    )

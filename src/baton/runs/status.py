@@ -43,7 +43,7 @@ def _awaits_its_job(run: Run, history: list[attempts.Attempt]) -> bool:
 
 
 def _may_come_back(last: attempts.Attempt) -> bool:
-    return last.cause not in (attempts.FINISHED, attempts.ERROR) and not last.gave_up
+    return last.cause != attempts.FINISHED and not last.gave_up
 
 
 def summarise(
@@ -68,7 +68,7 @@ def summarise(
     elif last.cause == attempts.FINISHED:
         state = "finished"
     else:
-        failed = last.cause in (attempts.ERROR, *attempts.CRASHES) and not last.was_ended_by_slurm
+        failed = last.cause in attempts.FAILURES and not last.was_ended_by_slurm
         state, cause = "failed" if failed or last.gave_up else "stopped", last.message or last.cause
     step = last.step if state == "running" else last.saved_step
     if last.cause == attempts.UNKNOWN:
@@ -85,7 +85,7 @@ def summarise(
         "gave_up": last.gave_up if state == "failed" and last.gave_up else None,
         "job_id": job_id,
         "branch": run.origin(),
-        "left_out": [node for a in history if a.job_id == job_id for node in a.left_out],
+        "left_out": attempts.nodes_left_out([a for a in history if a.job_id == job_id]),
         "step": step,
         "max_steps": last.max_steps,
         "train_loss": timed[0].train_loss if timed else None,

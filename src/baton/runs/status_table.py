@@ -26,7 +26,7 @@ def show_runs(summaries: list[Summary]) -> None:
         if summary["gave_up"]:
             print(f"  not requeued: {summary['gave_up']}")
         if summary["left_out"]:
-            print(f"  nodes left out after repeated crashes: {', '.join(summary['left_out'])}")
+            print(f"  nodes left out after a failure: {', '.join(summary['left_out'])}")
             if summary["state"] == "queued" and "NodeNotAvail" in (summary["cause"] or ""):
                 print(f"  to allow all: scontrol update JobId={summary['job_id']} ExcNodeList=")
 

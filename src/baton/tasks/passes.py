@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from baton.data.tokenizer import Tokenizer
-from baton.inference.sampling import continue_texts, pick
+from baton.inference.sampling import continue_texts, for_varying_lengths, pick
 from baton.inference.scoring import BATCH_TOKENS, MOST_LOGITS
 from baton.models.network import device_of, logits_and_extra_loss, stock_gpt
 from baton.seeds import derive_seed
@@ -74,6 +74,7 @@ class Passes:
         """A pass for the sake of other ranks, which need this one's shards."""
         self.answer([Span([self.tokenizer.eos_id] * 2, [self.tokenizer.eos_id])])
 
+    @for_varying_lengths()
     def _score(self, spans: list[Span]) -> list[tuple[float, bool]]:
         rows: dict[tuple[int, ...], int] = {}  # choices of one token share their inputs
         places = []

@@ -83,10 +83,11 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
     if isinstance(module, GPTModule):
         width = 2 if hardware.bf16 else 4
         module.gathered_for_a_sample = cost.sample_bytes(config, hardware) // width
+        module.unsharded = cost.unsharded(config, hardware, config.datamodule.micro_batch_size)
     elif isinstance(data, TextDataModule):
         data.scores_every_batch = True
         callbacks.append(WeighShares())
-    if config.trainer.compile or (config.datamodule.masked_by and device.type == "cuda"):
+    if config.trainer.compile or (config.uses_flex_attention and device.type == "cuda"):
         callbacks.append(KernelCache(config))
     if startup.earlier:
         callbacks.insert(0, BranchPoint(startup))

@@ -82,7 +82,7 @@ class KernelCache(Callback):
             (asdict(self._config.model), self._config.loss),
             (data.seq_len, data.micro_batch_size, trainer.world_size > 1),
             (settings.precision, settings.activation_checkpointing, settings.deterministic),
-            *[("masked", settings.compile)] * bool(data.masked_by),
+            (settings.compile, bool(data.masked_by), settings.attention),
         )
         return cache_root(data) / "compile" / f"{name}.zip"
 

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG)
 _COMPILE_ERRORS = ("InductorError", "BackendCompilerFailed", "TritonMissing", "GPUTooOldForTriton")
+_NO_COMPILER = re.compile(r"(C|C\+\+) compiler|Python\.h|gcc|g\+\+")
 
 
 def after_finish(config: Config, attempt: Attempt, sample: str) -> None:
@@ -115,8 +116,9 @@ def known_cause(error: Exception) -> str | None:
     if is_out_of_memory(error):
         return (
             f"{nccl}Out of memory. Lower datamodule.micro_batch_size, set "
-            "trainer.activation_checkpointing=true, or raise trainer.devices; none of them changes "
-            "the result. `baton plan` estimates what fits."
+            "trainer.activation_checkpointing=true, raise trainer.devices, or under FSDP set "
+            "trainer.keep_unsharded=false; the batches stay the same. `baton plan` estimates "
+            "what fits."
         )
     if nccl:
         return f"{nccl}With NCCL_DEBUG=INFO it says more; NCCL_SOCKET_IFNAME chooses its interface."
@@ -133,10 +135,15 @@ def known_cause(error: Exception) -> str | None:
         )
     if type(error).__name__ in _COMPILE_ERRORS:
         words = textwrap.shorten(str(error).partition("Set TORCHDYNAMO_VERBOSE")[0], 400)
+        advice = "The traceback is in train.log. You can"
+        if _NO_COMPILER.search(str(error)):
+            advice = (
+                "It needs gcc (g++ for a CPU) and Python's headers on the node that trains. "
+                "Provide them, or"
+            )
         return (
-            f"torch.compile failed: {words.removesuffix('.')}. It needs gcc (g++ for a CPU) and "
-            "Python's headers on the node that trains. Provide them, or set trainer.compile=false "
-            "(which document masks on a GPU do not follow)."
+            f"torch.compile failed: {words.removesuffix('.')}. {advice} set trainer.compile=false "
+            "(flex attention, which document masks use on a GPU, is compiled even then)."
         )
     return None
 

@@ -1,7 +1,6 @@
 """The LightningModule. One Lightning batch is one optimizer step, micro-batches and all."""
 
 import copy
-import math
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -9,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from baton.config.schema import Config
@@ -23,15 +20,15 @@ from baton.errors import InputError
 from baton.inference.prediction import predict
 from baton.inference.pretrained import Pretrained, open_pretrained
 from baton.inference.request import Completion
-from baton.models import network
+from baton.models import cost, network
 from baton.models.gpt import GPT
 from baton.models.loss import IGNORE, Loss
 from baton.models.settings import ModelSettings
 from baton.resilience import signals
 from baton.runs.checkpoints import PROGRESS
-from baton.runs.tensors import local
 from baton.training import classes, sharding
 from baton.training.batches import inputs_and_targets, mean_targets, micro_batches, positions_of
+from baton.training.gradients import StepMeasures, clip, skip_unless_finite
 from baton.training.optimizers import build_optimizer, build_scheduler, with_scaled_rates
 from baton.training.replicas import averaging_gradients
 
@@ -59,10 +56,12 @@ class GPTModule(LightningModule):
         self.source: Pretrained | None = None  # what `init_from` named
         self.stored: Path | None = None  # the config of a model of `transformers`
         self.gathered_for_a_sample = 0  # how many sharded weights there is room for
+        self.unsharded = cost.Unsharded()  # what FSDP keeps between a step's micro-batches
         self.tokens = self.skipped_in_a_row = 0
         self.last_step: dict[str, Any] = {}  # its metrics
         self._is_built, self._shards = model is not None, 1
         self._is_replicated, self._is_last_pass = False, True
+        self._accumulation = sharding.Accumulation()
         self._compile_pending, self._has_checked_ids = False, False
         if model is None and config.model.is_stock:
             with torch.device("meta"):
@@ -103,6 +102,7 @@ class GPTModule(LightningModule):
         else:
             is_new = not (self.resuming or source)
             self.model = placement.new_gpt(config.model, config.seed, initialised=is_new)
+        self._accumulation = sharding.Accumulation.of(self.model, self.unsharded)
         if source and not source.loads_when_built:
             source.load_into(self.model, sharding.local_rows)
 
@@ -155,10 +155,8 @@ class GPTModule(LightningModule):
             is_last, is_idle = number == len(passes), (number - 1) * (size or 0) >= len(inputs)
             loss = replace(self._loss, masked=is_idle or not is_all_scored)
             self._is_last_pass = is_last
-            if isinstance(self.model, FSDPModule):
-                # Shards are reduced every time, to stay small; replicas need agree only once.
-                self.model.set_requires_all_reduce(is_last)
-            share = network.summed_loss(self.model, tokens, wanted, loss, positions) / scored
+            with self._accumulation.forward_pass(self.model, is_last):
+                share = network.summed_loss(self.model, tokens, wanted, loss, positions) / scored
             if not is_last:
                 with torch.autocast(self.device.type, enabled=False):
                     self.trainer.strategy.backward(share / accumulated, None)
@@ -197,16 +195,27 @@ class GPTModule(LightningModule):
             return optimizer_closure()
 
         with ExitStack() as stack:
-            is_first_masked = self.config.datamodule.masked_by and not self.last_step
-            if self._compile_pending or is_first_masked:
+            compiles_flex = self.config.uses_flex_attention and not self.last_step
+            if self._compile_pending or compiles_flex:
                 stack.enter_context(signals.sparing_children())
             optimizer.step(closure=closure)
         if not passes:
             raise InputError("optimizer: its `step` must call the closure that it is given.")
+        loss, grad_norm, is_finite = self._measures.read()  # only now that the update is queued
+        del self._measures
+        vars(optimizer.optimizer).pop("found_inf", None)
+        if not is_finite:
+            optimizer.zero_grad()
         self._compile_pending = False
         self.tokens += self._tokens_in_step
-        self.skipped_in_a_row = self.skipped_in_a_row + 1 if self.last_step["skipped"] else 0
+        self.skipped_in_a_row = 0 if is_finite else self.skipped_in_a_row + 1
+        self.last_step |= {
+            "train/loss": loss,
+            "grad_norm": grad_norm,
+            "skipped": int(not is_finite),
+        }
         self.last_step |= {"tokens": self.tokens, "lr": lr}
+        self.trainer.callback_metrics["train/loss"] = torch.tensor(loss)
 
     def configure_gradient_clipping(
         self,
@@ -214,35 +223,13 @@ class GPTModule(LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        """Also drops gradients that are not finite, so that the step changes nothing."""
+        """Also has the optimizer skip a step whose loss or gradient is not finite."""
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        loss, grad_norm = self._measure(gradients)
-        skipped = not (math.isfinite(loss) and math.isfinite(grad_norm))
-        limit = gradient_clip_val or self.config.trainer.gradient_clip_val
-        if skipped:
-            optimizer.zero_grad()
-        elif limit and gradient_clip_algorithm == "value":
-            for gradient in gradients:
-                local(gradient).clamp_(-limit, limit)
-        elif limit and grad_norm > limit:
-            torch._foreach_mul_([*map(local, gradients)], limit / grad_norm)
-        self.last_step |= {"train/loss": loss, "grad_norm": grad_norm, "skipped": int(skipped)}
-        self.trainer.callback_metrics["train/loss"] = torch.tensor(loss)
-
-    def _measure(self, gradients: list[Tensor]) -> tuple[float, float]:
-        """The global loss and gradient norm: the one time in a step that the host waits."""
-        world_size, shards = self.trainer.world_size, self._shards
-        # Every rank holds the whole of a gradient that is not sharded.
-        own = [
-            local(each) if isinstance(each, DTensor) or shards == 1 else each / shards**0.5
-            for each in gradients
-        ]
-        squares = torch.nn.utils.get_total_norm(own, foreach=True).square().to(self.device)
-        sums = torch.stack([self._local_loss / world_size, squares * shards / world_size])
-        if world_size > 1:
-            dist.all_reduce(sums)
-        loss, squared_norm = sums.tolist()
-        return loss, math.sqrt(squared_norm)
+        measures = StepMeasures(self._local_loss, gradients, self.trainer.world_size, self._shards)
+        if limit := gradient_clip_val or self.config.trainer.gradient_clip_val:
+            clip(gradients, measures.norm, limit, by_value=gradient_clip_algorithm == "value")
+        skip_unless_finite(optimizer, measures)
+        self._measures = measures
 
     def _count(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """The targets of a user's batch, as a mean over the ranks."""

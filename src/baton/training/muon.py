@@ -77,7 +77,8 @@ def _next_momentum(group: dict[str, Any]) -> float:
 class Muon(torch.optim.AdamW):
     """Muon for the groups that have a `momentum`, and AdamW for the rest.
 
-    They are one optimizer because Lightning would count the steps of two twice.
+    They are one optimizer because Lightning would count the steps of two twice. Like fused AdamW,
+    it changes nothing in a step for which the attribute `found_inf` is a tensor that holds 1.
     """
 
     __setstate__ = torch.optim.Optimizer.__setstate__  # AdamW's would want a `step` in each state
@@ -106,12 +107,16 @@ class Muon(torch.optim.AdamW):
         rows, columns = first.shape
         # Most processors emulate bf16, many times slower than fp32.
         dtype = torch.bfloat16 if first.is_cuda else torch.float32
+        found_inf = getattr(self, "found_inf", None)
+        is_skipped = (local(first).new_zeros(()) if found_inf is None else found_inf).bool()
         directions = []
         for parameter in parameters:
             assert parameter.grad is not None
             if "momentum" not in self.state[parameter]:
                 self.state[parameter]["momentum"] = torch.zeros_like(parameter)
             gradient, average = local(parameter.grad), local(self.state[parameter]["momentum"])
+            # In a skipped step the average moves towards itself, and so stays as it is.
+            torch.where(is_skipped, average, gradient, out=gradient)
             average.lerp_(gradient, 1 - momentum)
             directions.append(gradient.lerp_(average, momentum).to(dtype))  # Nesterov
             parameter.grad = None  # so that AdamW passes it by
@@ -122,5 +127,7 @@ class Muon(torch.optim.AdamW):
         else:
             updates = _updates(torch.stack(directions), group)
         rate = group["lr"] * max(1, rows / columns) ** 0.5
+        decay = torch.where(is_skipped, 1.0, 1 - group["lr"] * group["weight_decay"])
+        updates.masked_fill_(is_skipped, 0)
         for parameter, update in zip(parameters, updates, strict=True):
-            local(parameter).mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+            local(parameter).mul_(decay).sub_(update, alpha=rate)

@@ -53,12 +53,20 @@ class Reporter(Callback):
 
     @property
     def hardware(self) -> str:
+        """The run's layout in words. An attempt with other words rounds differently."""
         settings, ranks = self._config.trainer, self._trainer.world_size
         replicated = isinstance(self._trainer.strategy, DDPStrategy)
         name = "ddp" if replicated else settings.strategy.replace("auto", "fsdp")
         strategy = f" ({name})" if ranks > 1 else ""
-        compiled = ", compiled" if settings.compile else ""
-        return f"{ranks} x {self._device_name()}{strategy} | {settings.precision}{compiled}"
+        details = [settings.precision]
+        if settings.compile:
+            details.append("compiled")
+        if settings.attention == "flex" and self._device.type == "cuda":
+            details.append("flex attention")
+        module = self._trainer.lightning_module
+        if isinstance(module, GPTModule) and module.unsharded.gradients:
+            details.append(f"{module.unsharded.gradients:.0%} of gradients reduced once a step")
+        return f"{ranks} x {self._device_name()}{strategy} | {', '.join(details)}"
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._trainer: Trainer = trainer
@@ -186,11 +194,8 @@ class Reporter(Callback):
         self._tokens_before, rate = tokens, self._tokens / self._seconds
         row["tokens_per_s"] = round(rate, 1)
         is_known = self._config.model.is_stock and not data.node
-        if (
-            is_known
-            and trainer.precision == "bf16-mixed"
-            and (peak := peak_flops(self._device_name()))
-        ):
+        peak = peak_flops(self._device_name(), bf16=trainer.precision == "bf16-mixed")
+        if is_known and peak:
             flops = rate * cost.flops_per_token(self._config.model, data.seq_len)
             row["mfu"] = round(flops / peak / trainer.world_size, 4)
         return row

@@ -1,10 +1,12 @@
 """FSDP2, compilation and recomputation, applied to a network from outside."""
 
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,12 +14,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._functorch import config as functorch_config
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from baton.config.schema import ModelConfig, TrainerConfig
+from baton.models.cost import Unsharded
 from baton.models.gpt import GPT, make_block
 from baton.models.init import drawing, initial_rows, part
 from baton.models.linear import has_hooks
@@ -37,6 +39,7 @@ class Placement:
     recomputed: bool = False
     is_stock: bool = True  # a user's code may break the graph, or use a weight on one rank alone
     one_graph: bool = False  # for all the blocks together
+    flex_attention: bool = False
 
     @classmethod
     def of(
@@ -59,7 +62,8 @@ class Placement:
         # once, which a run that recomputes may have no room for.
         compiled, is_alone = bool(settings.compile), ranks == 1 and device.type == "cuda"
         one_graph = compiled and is_alone and is_stock and not recomputed
-        return cls(device, mesh, bf16, compiled, recomputed, is_stock, one_graph)
+        flex = settings.attention == "flex" and device.type == "cuda"
+        return cls(device, mesh, bf16, compiled, recomputed, is_stock, one_graph, flex)
 
     def new_gpt(self, config: ModelConfig, seed: int, *, initialised: bool = True) -> GPT:
         """Shard first and allocate second, so that no rank ever holds the whole model."""
@@ -71,7 +75,7 @@ class Placement:
             blocks.append(self.block(block, is_last=layer == config.n_layers - 1))
         with torch.device("meta"):
             model = GPT(replace(config, norm=None), seed, blocks)
-        model.config = config
+        model.config, model.trains_with_flex = config, self.flex_attention
         with torch.device("cpu"), drawing(config, seed, ""):
             model.norm = part("norm", RMSNorm, config, config.n_layers)
         self._shard(model)
@@ -158,7 +162,53 @@ def make_mesh(device_type: str, world_size: int, shards: int) -> DeviceMesh:
 def set_timeout(mesh: DeviceMesh, timeout: timedelta) -> None:
     """A mesh's groups do not inherit one, and NCCL's ten minutes may end inside a compilation."""
     for group in mesh.get_all_groups():
-        _set_pg_timeout(timeout, group)
+        group.set_timeout(timeout)
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    """Which of FSDP's modules, by name, do not communicate again for each micro-batch of a step."""
+
+    gathered: tuple[str, ...] = ()  # their weights are gathered for the first micro-batch alone
+    unreduced: tuple[str, ...] = ()  # their gradients are reduced after the last one alone
+
+    @classmethod
+    def of(cls, network: nn.Module, shares: Unsharded) -> "Accumulation":
+        """The root and then the last blocks, as far as their weights stay within each share."""
+        sizes = {
+            name: sum(parameter.numel() for parameter in nn.Module.parameters(module))
+            for name, module in network.named_modules()
+            if isinstance(module, FSDPModule)
+        }
+        if not sizes:
+            return cls()
+        total, blocks = sizes[""], [name for name in reversed(sizes) if name]
+        sizes[""] -= sum(sizes[name] for name in blocks)
+        names = ["", *blocks]
+        ends = list(accumulate(sizes[name] for name in names))
+        gathered = names[: bisect(ends, shares.weights * total)]
+        unreduced = names[: bisect(ends, shares.gradients * total)]
+        return cls(tuple(gathered), tuple(unreduced))
+
+    @contextmanager
+    def forward_pass(self, network: nn.Module, is_last: bool) -> Iterator[None]:
+        """Around a micro-batch's forward pass. It also sets what the backward pass will do."""
+        if isinstance(network, FSDPModule):
+            network.set_requires_all_reduce(is_last)  # replicas need to agree only once
+        gathered: list[Any] = [network.get_submodule(name) for name in self.gathered]
+        unreduced: list[Any] = [network.get_submodule(name) for name in self.unreduced]
+        for module in unreduced:
+            module.set_requires_gradient_sync(is_last, recurse=False)
+        for module in gathered:
+            module.set_reshard_after_backward(is_last, recurse=False)
+        freed_after_forward = gathered[2:]  # the root and the last block never are
+        for module in freed_after_forward:
+            module.set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for module in freed_after_forward:
+                module.set_reshard_after_forward(True, recurse=False)
 
 
 def reshard(network: nn.Module) -> None:

@@ -35,6 +35,10 @@ class SlurmSettings(_Shared, SlurmQueueConf):  # type: ignore[misc]
     min_nodes: int | None = None
     # The jobs that `baton prepare -m` spreads its work over. Null goes by the corpus's size.
     prepare_jobs: int | None = None
+    # A count, or a type and a count such as `h100:2`.
+    gpus_per_node: int | str | None = None
+    # The tasks' Python, perhaps behind a wrapper. Null is the submitter's, or a container's own.
+    python: str | None = None
     srun_args: list[str] = field(default_factory=list)
 
 

@@ -8,6 +8,8 @@
     PRETEND_CUDA        the CUDA version that torch claims to be built for
     PRETEND_CUDA_ERROR  the words with which CUDA fails to start
     PRETEND_NCCL_ERROR  the words with which every NCCL collective fails, or `hang`
+    PRETEND_KERNELS     a folder: build each compiled graph's real kernels, and describe them there
+    TRITON_INTERPRET    1: run those kernels, through Triton's interpreter
 """
 
 import ctypes

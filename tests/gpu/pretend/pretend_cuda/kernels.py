@@ -16,6 +16,7 @@ CPU_AUTOCAST = torch._C.DispatchKeySet(Key.AutocastCPU)
 TAKES_HOST_SCALAR = {"fill_", "masked_fill_", "index_fill_", "_index_put_impl_", "where"}
 TAKES_HOST_INDICES = {"index", "_index_put_impl_"}
 WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount"}
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 NOT_DETERMINISTIC = {"cumsum", "histc", "put_", "nll_loss2d_forward", "grid_sampler_2d_backward"}
 # These touch no data, so the CPU's kernels serve as they are.
 VIEWS = (
@@ -78,7 +79,7 @@ class Call:
             counts = self.op(args[0].double(), *args[1:], **kwargs)
             return self.to_device(counts.to(args[0].dtype))
         with self.device_generator() if self.signature.is_random else contextlib.nullcontext():
-            result = self.op(*args, **kwargs)
+            result = self.compute(args, kwargs)
         for name, mine, alias in self.aliases:  # the kernel may have resized an `out=`
             moved = (mine.shape, mine.data_ptr()) != (alias.shape, alias.data_ptr())
             if name in self.signature.written and moved:
@@ -87,6 +88,22 @@ class Call:
         written = [alias for name, _, alias in self.aliases if name in self.signature.written]
         runtime.report("operation", self.signature.name, read, written or result)
         return walk(result, self.to_device)
+
+    def compute(self, args, kwargs):
+        """A product of bf16 is summed in fp32, as on a GPU. Most CPUs are far faster so, too."""
+        name, out = self.signature.name, kwargs.get("out")
+        factors = [value for value in args if isinstance(value, Tensor)]
+        if name not in PRODUCTS or factors[-1].dtype != torch.bfloat16:
+            return self.op(*args, **kwargs)
+        dtype = args[-1] if isinstance(args[-1], torch.dtype) else torch.bfloat16  # `out_dtype`
+        if dtype != torch.bfloat16 and runtime.get_device_properties().major < 8:
+            raise RuntimeError("gemm from bf16 to fp32 needs compute capability 8.0 or higher")
+        is_mixed = factors[-2].dtype != torch.bfloat16 or (out is not None and out.dtype != dtype)
+        if is_mixed or factors[0].dtype not in (dtype, torch.bfloat16):
+            raise RuntimeError(f"{self.op}: its tensors must have the same dtype")
+        scales = {key: value for key, value in kwargs.items() if key != "out"}
+        product = getattr(torch, name)(*(factor.float() for factor in factors), **scales)
+        return product.to(dtype) if out is None else out.resize_(product.shape).copy_(product)
 
     def convert(self, name, value):
         return walk(value, functools.partial(self.to_host, name))

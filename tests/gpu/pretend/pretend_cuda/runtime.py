@@ -14,6 +14,9 @@ GPUS = visible_gpus()
 # What PyPI's build has, and needs.
 CUDA, LEAST_DRIVER = os.environ.get("PRETEND_CUDA", "13.0"), 580
 ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
+# The shared memory that one block of threads may use, by compute capability. From the table
+# "Technical Specifications per Compute Capability" of NVIDIA's CUDA C++ Programming Guide.
+SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 DRIVER_FITS = int(os.environ.get("PRETEND_DRIVER", "580").split(".")[0]) >= LEAST_DRIVER
 
 copies_in_flight = []  # (target, values) of copies to the host that nobody has waited for
@@ -26,10 +29,10 @@ def report(kind, name="", read=(), written=()):
         listener(kind, name, read, written)
 
 
-def wait():
+def wait(warns=True):
     """The host waits for the device. `set_sync_debug_mode` reports it, as on a real GPU."""
     report("wait")
-    if _warns_of_waits:
+    if warns and _warns_of_waits:
         warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
     while copies_in_flight:
         target, values = copies_in_flight.pop(0)
@@ -89,6 +92,13 @@ def get_device_properties(device=None):
         multi_processor_count=132,
         memory_clock_rate=2_619_000,
         memory_bus_width=5120,
+        shared_memory_per_block_optin=1024 * SHARED_KIB[10 * major + minor],
+        regs_per_multiprocessor=65536,
+        max_threads_per_multi_processor=2048,
+        max_threads_per_block=1024,
+        warp_size=32,
+        L2_cache_size=50 * 2**20,
+        gcnArchName="",
     )
 
 
@@ -97,7 +107,7 @@ class Event(torch.Event):  # C++ reads these objects' fields, so they must be it
         return super().__new__(cls, "cuda")
 
     def synchronize(self):
-        wait()
+        wait(warns=False)  # nor does a real event
 
 
 class Stream(torch.Stream):

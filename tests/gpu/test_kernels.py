@@ -1,0 +1,129 @@
+"""The graphs that real commands trace, built by the real Inductor, Triton and ptxas."""
+
+import json
+import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from tests.gpu.machine import unavailable
+from tests.hub_stand_in import HubStandIn, articles, wikitext_files
+from tests.models.packed import MASKED, short_documents
+from tests.support import RUN_PY, column, losses, weights
+
+pytestmark = pytest.mark.gpu
+
+# Compute capabilities: a T4 and an H100. `make test-kernels` adds an A100, an L40 and a B200.
+CARDS = os.environ.get("BATON_TEST_CARDS", "7.5 9.0").split()
+ONE_STEP = ["model.n_layers=1", "trainer.max_steps=1", "trainer.sample_tokens=0"]
+ONE_STEP += ["trainer.compile=null", "datamodule.val_tokens=1024"]
+# The heads of the 1B and 8B models, with grouped queries.
+WIDE_HEADS = ["experiment=debug", "model.dim=256", "model.n_heads=2", "model.n_kv_heads=1"]
+# As many tokens as make Inductor split and fuse reductions as it does in a real run.
+TOKENS = ["datamodule.seq_len=1024", "datamodule.batch_size=4"]
+
+
+@pytest.fixture(autouse=True)
+def triton():
+    if not find_spec("triton"):
+        unavailable("building GPU kernels needs triton, which is not installed")
+
+
+@pytest.fixture
+def build(pretend):
+    """Run a command on a card, and return the kernels that were built for it."""
+
+    def run(card, *argv, **variables):
+        variables |= {"PRETEND_CAPABILITY": card, "PRETEND_KERNELS": "kernels"}
+        pretend.run("env", *RUN_PY, *ONE_STEP, *argv, "run_dir=run", **variables)
+        kernels = [*map(json.loads, Path("kernels/kernels.jsonl").read_text().splitlines())]
+        assert {kernel["architecture"] for kernel in kernels} == {int(card.replace(".", ""))}
+        return kernels
+
+    return run
+
+
+def faults(kernels):
+    """By kind, the names of the kernels that would not load, or would not repeat bit for bit."""
+    tests = {
+        "too much shared memory": lambda k: k["shared_bytes"] > k["shared_limit"],
+        "atomics": lambda k: k["has_atomics"],
+        # A timing would choose the order of its sums.
+        "autotuned sums": lambda k: k["kind"] != "pointwise" and k["candidates"] > 1,
+    }
+    found = {fault: [k["name"] for k in kernels if test(k)] for fault, test in tests.items()}
+    return {fault: names for fault, names in found.items() if names}
+
+
+def graphs(direction, containing):
+    sources = (path.read_text() for path in Path("kernels").glob(f"*.{direction}.py"))
+    return [source for source in sources if containing in source]
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_the_main_job(build, workdir, card):
+    """`hf_wikitext` at its own widths, from the Hub's stand-in, with bytes for tokens."""
+    argv = ["experiment=hf_wikitext", "datamodule.tokenizer=bytes", "model.vocab_size=50257"]
+    with HubStandIn() as hub:
+        files = wikitext_files("wikitext-103-raw-v1", train=articles(300), validation=articles(30))
+        hub.publish("Salesforce/wikitext", files)
+        kernels = build(card, *argv, *TOKENS, **hub.environment(workdir))
+    assert not faults(kernels)
+    assert graphs("forward", "silu") and graphs("backward", "silu")
+    (loss,) = graphs("forward", "(4096, 50304)")
+    assert len(re.findall(r"tl\.load\(\w+ \+ \(\w+ \+ 50304\*", loss)) == 2, "passes over logits"
+    assert not re.search(r"empty_strided_cuda\(.*50304", loss)
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize(
+    "overrides",
+    [f"{MASKED} recipe=fast", "trainer.attention=flex model.dropout=0.1"],
+    ids=["document masks", "causal"],
+)
+def test_flex_attention(build, card, overrides):
+    kernels = build(card, *WIDE_HEADS, *TOKENS, *overrides.split())
+    assert not faults(kernels)
+    assert graphs("forward", "triton_tem_fused") and graphs("backward", "flex_attention_backward")
+    # Under masks, validation has a kernel of its own.
+    assert sum(kernel["kind"] == "template" for kernel in kernels) == 2 + (MASKED in overrides)
+
+
+class Scattering(nn.Module):
+    """An MLP whose sum a GPU makes with atomics."""
+
+    def forward(self, x):
+        columns = torch.arange(x.shape[-1], device=x.device) // 2
+        return torch.zeros_like(x).index_add(-1, columns, x)
+
+
+def test_each_kind_of_fault_is_found(build):
+    """With heads of 256, even the smallest tiles of the backward pass are too large for a T4."""
+    argv = ["experiment=debug", "model.head_dim=256", "trainer.attention=flex"]
+    argv += [f"model.mlp={__name__}.Scattering", "trainer.deterministic=false"]
+    found = faults(build("7.5", *argv, "datamodule.seq_len=128", "model.vocab_size=4096"))
+    assert found.keys() == {"too much shared memory", "atomics", "autotuned sums"}
+    assert "index_add" in found["atomics"][0]
+    assert "flex_attention_backward" in found["too much shared memory"][0]
+
+
+@pytest.mark.parametrize("overrides", ["trainer.attention=flex", MASKED])
+def test_the_kernels_give_the_cpus_values(pretend, baton, workdir, overrides):
+    """In fp32, since the interpreter truncates to bf16 where a GPU rounds. A row has two tiles."""
+    argv = ["experiment=debug", *ONE_STEP, "model.n_heads=2", "model.n_kv_heads=1", overrides]
+    argv += ["datamodule=files", short_documents(workdir), "trainer.precision=32"]
+    argv += ["datamodule.seq_len=160", "datamodule.batch_size=1", "datamodule.val_tokens=160"]
+    # With this optimizer, the weights show every gradient.
+    argv += ["model.qk_norm=true", "+optimizer={_target_:torch.optim.SGD,lr:1}"]
+    assert (result := baton(*argv, "trainer.compile=false", "run_dir=on_cpu")).code == 0, result.err
+    pretend.run(
+        "env", *RUN_PY, *argv, "run_dir=run", TRITON_INTERPRET="1", PRETEND_KERNELS="kernels"
+    )
+    assert graphs("backward", "flex_attention_backward") and graphs("forward", "prepare_softmax")
+    assert losses("run") == pytest.approx(losses("on_cpu"), abs=1e-5)
+    assert float(*column("run", "val/loss")) == pytest.approx(float(*column("on_cpu", "val/loss")))
+    torch.testing.assert_close(weights("run"), weights("on_cpu"), rtol=0, atol=1e-6)
