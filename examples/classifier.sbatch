@@ -7,6 +7,6 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# The Trainer requeues the job after a warning or a preemption; `retry` does so after a crash.
+# The Trainer requeues the job after a warning or a preemption; `retry` does so after a failure.
 trap : TERM  # a requeue sends it, and `retry` may have more to do
 srun --kill-on-bad-exit=1 python examples/classifier.py "$1" || baton retry $? "$1"

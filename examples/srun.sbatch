@@ -8,7 +8,7 @@
 #SBATCH --open-mode=append
 
 # --export=ALL passes on this script's variables, and --gpu-bind=none lets the GPUs see each other.
-# Baton requeues the job after a warning or a preemption; `retry` does so after a crash.
+# Baton requeues the job after a warning or a preemption; `retry` does so after a failure.
 trap : TERM  # a requeue sends it, and `retry` may have more to do
 srun --kill-on-bad-exit=1 --export=ALL --gpu-bind=none \
     baton requeue.warning_seconds=120 "$@" || baton retry $?

@@ -1,6 +1,5 @@
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -109,7 +108,8 @@ def test_an_error_that_repeats_fails_the_job_and_its_submitter_says_so(cluster, 
     assert "the same error came twice, at step 3" in done.stdout
     assert "will run on CPU" in done.stderr
     assert (cluster.final_state(job), cluster.restarts(job)) == ("FAILED", 1)
-    last_words = Path(cluster.field(job, "STDOUT")).read_text().rpartition("Terminating Step")[2]
+    (output,) = workdir.glob(f"logs/submissions/*/{job}/{job}_0_log.out")
+    last_words = output.read_text().rpartition("Terminating Step")[2]
     assert (
         last_words.index("Traceback") < last_words.index("in _act") < last_words.index("gives up")
     )

@@ -35,10 +35,11 @@ def run(args: Flags) -> None:
     signals.ignore()  # the requeue itself sends TERM, and a node may yet have to be left out
     os.environ.pop(slurm.SCRIPT_REQUEUES, None)  # this is the script, which must wait for SLURM
     for candidate in places.runs_in(args.dir):
-        if expected_job(candidate) == job_id:
+        if args.status == 0:
+            if job_of(candidate) == job_id:
+                requeue.end_chain(candidate.history, job_id)
+        elif expected_job(candidate) == job_id:
             _retry(candidate, job_id, args.status)
-        elif args.status == 0 and job_of(candidate) == job_id:
-            requeue.end_chain(candidate.history, job_id)
     raise Reported(args.status)
 
 

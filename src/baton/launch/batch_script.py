@@ -18,17 +18,20 @@ _CACHE_VARIABLES = ("BATON_CACHE", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE")
 AFTER_SRUN = ["baton_finish $?"]
 
 
+def python_command(settings: Settings) -> str:
+    """In a container it is the image's own. Pyxis and SLURM both name theirs `--container…`."""
+    in_container = any(word.startswith("--container") for word in settings.get("srun_args", []))
+    return settings.get("python") or ("python3" if in_container else shlex.quote(sys.executable))
+
+
 def task_python(settings: Settings) -> str:
     """The tasks' command. It names what they cannot do without, whatever `srun_args` exports."""
-    # Pyxis has --container-image, and SLURM itself --container.
-    in_container = any(word.startswith("--container") for word in settings.get("srun_args", []))
-    python = settings.get("python") or ("python3" if in_container else shlex.quote(sys.executable))
     return (
         '/usr/bin/env ENVIRONMENT=BATCH PYTHONPATH="$PYTHONPATH" PYTHONSAFEPATH=1 '
         f'{time_limit.WATCHED}="$baton_watcher" {slurm.MIN_NODES}="${slurm.MIN_NODES}" '
         f"{slurm.SCRIPT_REQUEUES}=1 "
         # Through a shell, since env would take a path with `=` in it for one more variable.
-        + shlex.join(["/bin/sh", "-c", 'exec "$0" "$@"', *shlex.split(python)])
+        + shlex.join(["/bin/sh", "-c", 'exec "$0" "$@"', *shlex.split(python_command(settings))])
     )
 
 

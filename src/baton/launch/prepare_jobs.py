@@ -159,7 +159,10 @@ def _submit(shares: list[Share], config: Config, settings: resources.Settings) -
     parameters["slurm_signal_delay_s"] = jobs.warning_seconds(settings)
     parameters["slurm_setup"] = [*batch_script.cache_variables(), *(settings["setup"] or [])]
     executor = submitit.AutoExecutor(
-        settings["submitit_folder"], "slurm", slurm_max_num_timeout=settings["max_num_timeout"]
+        settings["submitit_folder"],
+        "slurm",
+        slurm_max_num_timeout=settings["max_num_timeout"],
+        slurm_python=batch_script.python_command(settings),
     )
     executor.update_parameters(**parameters)
     slurm.forget_enclosing_job()
