@@ -13,7 +13,7 @@ from torch import nn
 from tests.gpu.machine import unavailable
 from tests.hub_stand_in import HubStandIn, articles, wikitext_files
 from tests.models.packed import MASKED, short_documents
-from tests.support import RUN_PY, column, losses, weights
+from tests.support import RUN_PY, column, fault, losses, saved, weights
 
 pytestmark = pytest.mark.gpu
 
@@ -91,6 +91,15 @@ def test_flex_attention(build, card, overrides):
     assert graphs("forward", "triton_tem_fused") and graphs("backward", "flex_attention_backward")
     # Under masks, validation has a kernel of its own.
     assert sum(kernel["kind"] == "template" for kernel in kernels) == 2 + (MASKED in overrides)
+
+
+def test_slurms_warning_is_still_heard_once_triton_has_compiled(pretend, base):
+    """Its LLVM installs a handler of its own, which swallows USR1."""
+    argv = [*base, "model.n_layers=1", "trainer.compile=null", "trainer.max_steps=3", "run_dir=run"]
+    pretend.run(
+        "env", *RUN_PY, *argv, fault("backward@2@SIGUSR1"), code=138, PRETEND_KERNELS="kernels"
+    )
+    assert saved("run") == [2]
 
 
 class Scattering(nn.Module):

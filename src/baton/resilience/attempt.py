@@ -74,6 +74,7 @@ class RunAttempt:
             watchdog_minutes, run.log_file, partial(self._record_failure, attempts.WATCHDOG)
         )
         self._cleanup.callback(self.watchdog.stop)
+        self._cleanup.enter_context(signals.guarding())
 
     def __enter__(self) -> "RunAttempt":
         return self

@@ -13,8 +13,16 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, s
 # Set for the ranks that `spawn` starts: the process id of their launcher.
 LAUNCHER_PID = "BATON_LAUNCHER_PID"
 
+_GUARD_SECONDS = 0.1
+# The handlers as the kernel knows them. Unlike `signal.signal`, these work in any thread.
+_get_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
+    ("PyOS_setsig", ctypes.pythonapi)
+)
+
 _received = 0
 _interrupts = 0
+_pythons_c_handler: int | None = None
 
 
 def received() -> int:
@@ -23,8 +31,10 @@ def received() -> int:
 
 
 def listen() -> None:
+    global _pythons_c_handler
     for number in _heeded():
         signal.signal(number, _note)
+    _pythons_c_handler = _get_c_handler(signal.SIGTERM)
     # `spawn` blocks them until here, so that none is lost while Python starts.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     if LAUNCHER_PID in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
@@ -46,6 +56,28 @@ def listening() -> Iterator[None]:
         _received = _interrupts = 0
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def guarding() -> Iterator[None]:
+    """Take back the signals that a native library takes over without Python's knowledge.
+
+    Triton's LLVM does so when it first compiles a kernel, and would swallow SLURM's USR1.
+    """
+    ended = threading.Event()
+
+    def guard() -> None:
+        while _pythons_c_handler and not ended.wait(_GUARD_SECONDS):
+            for number in STOP_SIGNALS:
+                is_replaced = _get_c_handler(number) != _pythons_c_handler
+                if is_replaced and signal.getsignal(number) is _note:
+                    _set_c_handler(number, _pythons_c_handler)
+
+    threading.Thread(target=guard, name="signal guard", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def listen_for(number: int) -> None:

@@ -6,6 +6,7 @@
 
 import functools
 import os
+from importlib.util import find_spec
 
 import torch
 
@@ -35,11 +36,28 @@ def without_triton(graph, inputs):
 
         return make_boxed_func(launch)
 
-    # Inductor would time each product on the device, to decide whether to pad it.
-    unpadded = torch._inductor.config.patch(shape_padding=False)
-    with torch._functorch.config.patch(enable_autograd_cache=False), unpadded:
+    # Inductor would time each product to decide on padding it, and its workers would lack the GPU.
+    settings = torch._inductor.config.patch(shape_padding=False, compile_threads=1)
+    with torch._functorch.config.patch(enable_autograd_cache=False), settings:
         return compile_fx(graph, inputs, inner_compile=inner_compile)
 
 
+class TritonDriver:
+    """All that Triton asks of CUDA before it loads a kernel."""
+
+    def get_current_target(self):
+        from triton.backends.compiler import GPUTarget
+
+        card = torch.cuda.get_device_properties()
+        return GPUTarget("cuda", 10 * card.major + card.minor, card.warp_size)
+
+    def get_current_device(self):
+        return torch.cuda.current_device()
+
+
 def install():
+    if find_spec("triton"):
+        import triton
+
+        triton.runtime.driver.set_active(TritonDriver())
     torch.compile = functools.partial(torch.compile, backend=without_triton)

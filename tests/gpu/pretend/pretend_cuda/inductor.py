@@ -11,28 +11,15 @@ import re
 from pathlib import Path
 
 import torch
-import triton
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import compile_fx
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from triton.backends.compiler import GPUTarget
 
 from pretend_cuda import runtime
 
 # PTX's read-modify-write instructions. `redux`, which reduces inside a warp, is not one.
 ATOMIC = re.compile(r"\s(atom|red)\.")
-
-
-class Driver:
-    """All that Triton asks of CUDA before it loads a kernel."""
-
-    def get_current_target(self):
-        card = runtime.get_device_properties()
-        return GPUTarget("cuda", 10 * card.major + card.minor, card.warp_size)
-
-    def get_current_device(self):
-        return runtime.current_device()
 
 
 def compile_graph(graph, inputs, **options):
@@ -73,7 +60,6 @@ def _install():
     for name in ("get_device_properties", "current_device", "device_count"):
         setattr(CudaInterface, name, staticmethod(getattr(torch.cuda, name)))
     torch._C._cuda_getCurrentRawStream = lambda index: 0
-    triton.runtime.driver.set_active(Driver())
     triton_helpers.set_driver_to_gpu = lambda: None
     CachingAutotuner._make_launchers = _record
     CachingAutotuner._dynamic_scale_rblock = lambda kernel: None  # it reads a loaded kernel

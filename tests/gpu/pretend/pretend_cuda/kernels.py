@@ -42,6 +42,10 @@ def walk(value, change):
     return change(value)
 
 
+def widened(value):
+    return value.float() if isinstance(value, Tensor) else value
+
+
 class Signature:
     def __init__(self, op):
         self.name, arguments = op.overloadpacket.__name__, op._schema.arguments
@@ -93,6 +97,10 @@ class Call:
         """A product of bf16 is summed in fp32, as on a GPU. Most CPUs are far faster so, too."""
         name, out = self.signature.name, kwargs.get("out")
         factors = [value for value in args if isinstance(value, Tensor)]
+        if "flash_attention" in name and factors[0].dtype == torch.bfloat16:
+            results = self.op(*map(widened, args), **{k: widened(v) for k, v in kwargs.items()})
+            is_forward = not name.endswith("backward")  # whose second result is fp32 anyway
+            return results[0].bfloat16(), *(x if is_forward else x.bfloat16() for x in results[1:])
         if name not in PRODUCTS or factors[-1].dtype != torch.bfloat16:
             return self.op(*args, **kwargs)
         dtype = args[-1] if isinstance(args[-1], torch.dtype) else torch.bfloat16  # `out_dtype`
@@ -102,7 +110,11 @@ class Call:
         if is_mixed or factors[0].dtype not in (dtype, torch.bfloat16):
             raise RuntimeError(f"{self.op}: its tensors must have the same dtype")
         scales = {key: value for key, value in kwargs.items() if key != "out"}
-        product = getattr(torch, name)(*(factor.float() for factor in factors), **scales)
+        torch.autograd._enable_record_function(False)  # or a profile would show a product in fp32
+        try:
+            product = getattr(torch, name)(*(factor.float() for factor in factors), **scales)
+        finally:
+            torch.autograd._enable_record_function(True)
         return product.to(dtype) if out is None else out.resize_(product.shape).copy_(product)
 
     def convert(self, name, value):
