@@ -121,7 +121,7 @@ class Contender(Process):
 
     def __init__(self, name: str, folder: Path, overrides: list[str], **variables: str) -> None:
         self.name, self.run, self.marker = name, folder / "run", folder / "compiled"
-        self.argv = [*CASES[name], f"trainer.val_check_interval={WARM_UP - 1}", *overrides]
+        self.argv = [*CASES[name], f"trainer.val_check_interval={WARM_UP + TIMED + 1}", *overrides]
         if name.endswith(PEER):
             self.config = yaml.safe_load(_output_of("--cfg", "job", *self.argv))
             data = self.config["datamodule"]
@@ -148,8 +148,8 @@ class Contender(Process):
         return speed
 
     def _time(self, deadline: float) -> Speed:
-        """From the run's own log, after a validation, so that its memory counts too."""
-        self.wait_until(lambda: len(rows(self.run)) >= WARM_UP + TIMED, deadline)
+        """From the run's own log, which goes on past a validation so that its memory counts too."""
+        self.wait_until(lambda: len(rows(self.run)) >= WARM_UP + TIMED + 2, deadline)
         timed = rows(self.run)[WARM_UP:][:TIMED]
         plan = _output_of("plan", *self.argv, "--gpu", known_card() or "h100")
         a_pass = re.search(r"(\d+) at a time", self.errors.read_text())[1]
@@ -159,7 +159,7 @@ class Contender(Process):
             [float(row["tokens_per_s"]) for row in timed],
             [float(row["mfu"]) for row in timed if row["mfu"]],
             float(re.search(r"Memory a device +([\d.]+)", plan)[1]) if known_card() else None,
-            float(timed[-1]["memory_gb"]),
+            float(rows(self.run)[WARM_UP + TIMED + 1]["memory_gb"]),
         )
 
     def _time_peer(self, deadline: float) -> Speed:
@@ -179,7 +179,9 @@ def known_card() -> str | None:
 
 
 def _output_of(*argv: str) -> str:
-    done = subprocess.run([*BATON, *argv], env=ENVIRONMENT, capture_output=True, text=True)
+    done = subprocess.run(
+        [*BATON, *argv], env=ENVIRONMENT, capture_output=True, text=True, timeout=60
+    )
     if done.returncode:
         raise Failed(done.stderr)
     return done.stdout

@@ -32,8 +32,8 @@ from benchmarks.gpu import PEER, SMALL, TIMED, Contender, Failed, Process, Speed
 AIMS = {"124m": 0.45, "1b": 0.55}  # MFU on an H100
 KINDS = ("", "-flex", "-not-deterministic", f"-{PEER}")
 ATTENTIONS = ("sdpa", "flex")
-# The share of the whole time after which a part counts as hung.
-COMPILING, TURN = 0.45, 0.15
+# The share of the whole time after which a part counts as hung. A turn compiles the loss too.
+COMPILING, TURN = 0.45, 0.25
 # Two passes a step, in little memory, since the doctor runs while others compile.
 DOCTORS_BATCH = ["datamodule.batch_size=16", "datamodule.micro_batch_size=8"]
 TINY = ["model.n_layers=1", "model.dim=32", "model.n_heads=2", "model.n_kv_heads=2"]

@@ -1,6 +1,7 @@
 """The report, rehearsed on the pretend device."""
 
 import re
+import subprocess
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from benchmarks import gpu_report
 from benchmarks.gpu import Process, Speed
 from tests.gpu.machine import pretend_gpus
-from tests.support import ROOT, run_process
+from tests.support import ROOT, environment
 
 
 @pytest.mark.gpu
@@ -16,7 +17,9 @@ def test_a_rehearsal_fills_the_page(tmp_path):
     pretend_gpus()
     page = tmp_path / "report.md"
     command = [sys.executable, "-m", "benchmarks.gpu_report", "--rehearse", "--out", page]
-    done = run_process(*command, cwd=ROOT, TORCHINDUCTOR_CACHE_DIR=None)
+    command += ["--minutes", "20"]  # other tests share the cores
+    env = environment(TORCHINDUCTOR_CACHE_DIR=None)
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     text = page.read_text()
     assert "no figure here is a measurement" in text and "Not measured" not in text

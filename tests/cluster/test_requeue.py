@@ -140,6 +140,15 @@ def test_repetition_ends_a_chain(controller, tmp_path, failures, steps_done, end
     assert "requeue" not in controller.requests and ending in history.read()[-1].gave_up
 
 
+@pytest.mark.parametrize("later_start", [0, 9000])
+def test_a_failed_start_repeats_only_from_the_same_checkpoint(tmp_path, later_start):
+    history = History(tmp_path)
+    for number, start in enumerate((0, later_start), 1):
+        history.write(Attempt(number, 0, job_id="7", start_step=start, step=start))
+        history.write_failure(number, 0, Failure("error", "OSError: Stale file handle"))
+    assert bool(requeue.final_failure(history, history.read()[-1])) == (later_start == 0)
+
+
 def test_a_failure_as_release_2_stored_it_is_read(tmp_path):
     (history := History(tmp_path)).write(Attempt(1, 0))
     (history.folder / "1.rank1.failure").write_text('["error", "ValueError: x"]')

@@ -53,6 +53,17 @@ def test_more_ranks_than_gpus(pretend, base):
     assert "needs 2 GPU(s) a node, and torch sees 1" in said
 
 
+def test_a_node_that_has_lost_a_gpu_is_blamed_by_every_rank(pretend, base, workdir):
+    def place(rank):
+        node = {"SLURM_GPUS_ON_NODE": "2", "SLURMD_NODENAME": f"n{rank // 2}"}
+        return node | {"CUDA_VISIBLE_DEVICES": "0" if rank > 1 else None}
+
+    said = pretend.ranks(2, 2, *base, *ONE_STEP, code=1, each=place).stderr
+    assert "torch sees 1 of the 2 that SLURM gave" in said
+    failures = History(workdir / "run").failures(1)
+    assert [(failure.cause, failure.node) for failure in failures] == [("node fault", "n1")] * 4
+
+
 def test_tasks_that_each_see_only_their_own_gpu(pretend, base):
     """As under `--gpus-per-task` or `--gpu-bind`, here with the GPUs dealt out backwards."""
     argv = [*base, *ONE_STEP, SURROUNDINGS]

@@ -5,11 +5,13 @@ import socket
 import subprocess
 import sys
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 from baton.errors import InputError
 from baton.runs import lock
+from baton.runs.attempts import Attempt, History
 
 # The child lives until its standard input closes.
 FORKING_HOLDER = """
@@ -64,16 +66,24 @@ def test_a_refusal_names_the_latest_holder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("holder", "is_taken_over"),
+    ("holder", "is_alive", "is_taken_over"),
     [
-        ("(SLURM job 7)", True),
-        ("(SLURM job 7, restart 1)", True),
-        ("(SLURM job 7, restart 2)", False),  # another step of this very start
-        ("(SLURM job 70)", False),
-        ("", False),
+        ("(SLURM job 7)", False, True),
+        ("(SLURM job 7, restart 1)", False, True),
+        ("(SLURM job 7, restart 1)", True, False),  # on a node that SLURM has given up
+        ("(SLURM job 7, restart 2)", False, False),  # another step of this very start
+        ("(SLURM job 70)", False, False),
+        ("", False, False),
     ],
 )
-def test_a_job_takes_over_only_its_own_earlier_lock(tmp_path, monkeypatch, holder, is_taken_over):
+def test_a_job_takes_over_only_its_own_earlier_lock(
+    tmp_path, monkeypatch, holder, is_alive, is_taken_over
+):
+    def heartbeat(seconds):
+        History(tmp_path).write(Attempt(1, 0, ended=seconds * is_alive))
+
+    heartbeat(0)
+    monkeypatch.setattr(lock, "time", SimpleNamespace(sleep=heartbeat))
     monkeypatch.setattr(lock, "_PATIENCE_SECONDS", 0)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_RESTART_COUNT", "2")

@@ -17,7 +17,7 @@ from baton.resilience import requeue, signals, slurm
 from baton.runs import places
 from baton.runs.attempts import ERROR, Failure
 from baton.runs.directory import Run
-from baton.runs.status import expected_job, job_of
+from baton.runs.status import expected_job, is_done, job_of
 from baton.runs.stored_config import stored_config
 
 
@@ -36,7 +36,7 @@ def run(args: Flags) -> None:
     os.environ.pop(slurm.SCRIPT_REQUEUES, None)  # this is the script, which must wait for SLURM
     for candidate in places.runs_in(args.dir):
         if args.status == 0:
-            if job_of(candidate) == job_id:
+            if job_of(candidate) == job_id and is_done(candidate, candidate.history.read()):
                 requeue.end_chain(candidate.history, job_id)
         elif expected_job(candidate) == job_id:
             _retry(candidate, job_id, args.status)

@@ -60,6 +60,7 @@ def shortened(config: Config, layout: Layout, on_gpu: bool, cache: Path) -> Conf
             config.trainer,
             devices=layout.devices,
             num_nodes=layout.nodes,
+            deterministic=True,
             max_steps=STEPS,
             max_epochs=None,
             max_time=None,
@@ -86,7 +87,7 @@ class Trials:
         """`trainer` holds the keys that differ from the user's."""
         config = copy.deepcopy(self.config)
         config.run_dir, config.callbacks = str(self.scratch / name), callbacks
-        config.trainer = replace(config.trainer, **{"deterministic": True} | (trainer or {}))
+        config.trainer = replace(config.trainer, **trainer or {})
         if "interrupt" in callbacks:  # a background save too, in the run that is not timed
             config.checkpoint.every_n_steps = STOP_STEP - 1
         run = Run.of(config)

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+from functools import partial
 from typing import TYPE_CHECKING
 
 from baton.config.schema import TrainerConfig
@@ -10,6 +11,7 @@ from baton.errors import InputError, NodeFault
 from baton.hardware import driver
 from baton.hardware.allocator import expand_segments
 from baton.hardware.layout import visible_gpus
+from baton.resilience.layout import Layout
 from baton.resilience.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -26,13 +28,10 @@ def pick_device(ranks: Ranks, trainer: TrainerConfig) -> "torch.device":
         return torch.device("cpu")
     seen = ranks.on_each(_gpu_ids)
     taken: list[str] = []
-    for gpus in seen:
+    for rank, gpus in enumerate(seen):
         # The first that is free: the local rank's, unless SLURM shows each task only some.
         if not (free := [gpu for gpu in gpus if gpu not in taken]):
-            raise InputError(
-                f"trainer.devices needs {ranks.layout.devices} GPU(s) a node, and torch sees "
-                f"{len(gpus)}. Ask for more GPUs or fewer ranks, or set trainer.accelerator=cpu."
-            )
+            ranks.on_each(partial(_refuse_too_few_gpus, ranks.layout, rank, len(gpus)))
         taken.append(free[0])
     if ranks.layout.world_size > 1:
         _configure_nccl(ranks, trainer, seen, taken)
@@ -60,7 +59,7 @@ def _gpus_are_usable(ranks: Ranks, trainer: TrainerConfig) -> bool:
     def check() -> str | None:
         problem = driver.why_no_gpu()
         # A job that was given GPUs must not spend them on the CPU.
-        given_gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+        given_gpus = _gpus_from_slurm()
         if problem and given_gpus and driver.build_fits():
             raise NodeFault(problem)
         if problem and (trainer.accelerator == "cuda" or given_gpus):
@@ -71,6 +70,22 @@ def _gpus_are_usable(ranks: Ranks, trainer: TrainerConfig) -> bool:
     if problem and ranks.is_first and visible_gpus():
         log.warning("%s\nTraining on the CPU. trainer.accelerator=cpu does so quietly.", problem)
     return problem is None
+
+
+def _refuse_too_few_gpus(layout: Layout, short_rank: int, seen: int) -> None:
+    """Only the rank that has no GPU raises, so that its node is the one to be blamed."""
+    if layout.rank != short_rank:
+        return
+    problem = f"trainer.devices needs {layout.devices} GPU(s) a node, and torch sees {seen}"
+    if (given := _gpus_from_slurm()) >= layout.devices:
+        raise NodeFault(f"{problem} of the {given} that SLURM gave this node.")
+    raise InputError(
+        f"{problem}. Ask for more GPUs or fewer ranks, or set trainer.accelerator=cpu."
+    )
+
+
+def _gpus_from_slurm() -> int:
+    return int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
 
 
 def _gpu_ids() -> list[str]:

@@ -26,7 +26,6 @@ from baton.runs.status import expected_job
 
 log = logging.getLogger(__name__)
 
-_HEARTBEAT_SECONDS = 10
 # When the work began: the process's start, or for a sweep's later members the last one's end.
 _began = psutil.Process().create_time()
 
@@ -173,7 +172,7 @@ class RunAttempt:
         while not self._ended.wait(0.2):
             # A job that is being preempted may be killed before its step ends.
             terminated = signals.received() == signal.SIGTERM and not record.got_sigterm
-            if terminated or time.time() - record.ended > _HEARTBEAT_SECONDS:
+            if terminated or time.time() - record.ended > attempts.HEARTBEAT_SECONDS:
                 record.got_sigterm |= terminated
                 record.ended = time.time()
                 with suppress(OSError):

@@ -68,7 +68,7 @@ def final_failure(history: History, attempt: Attempt) -> tuple[str, Failure] | N
     attempts, failures = history.read(), history.failures(attempt.number)
     is_new = not any(each.steps_done for each in attempts)
     earlier = {
-        _identity(failure)
+        _identity(failure, each)
         for each in attempts
         if each.job_id == attempt.job_id and each.number < attempt.number
         for failure in history.failures(each.number)
@@ -76,15 +76,16 @@ def final_failure(history: History, attempt: Attempt) -> tuple[str, Failure] | N
     for failure in failures:
         if failure.is_bad_input and is_new:
             return "its input is wrong, and the run has not begun.", failure
-        if _identity(failure) in earlier:
+        if _identity(failure, attempt) in earlier:
             when = "while starting" if failure.step is None else f"at step {failure.step}"
             return f"the same error came twice, {when}.", failure
     return None
 
 
-def _identity(failure: Failure) -> tuple[int | None, str]:
+def _identity(failure: Failure, attempt: Attempt) -> tuple[int, str]:
     """Without the numbers, such as addresses and free bytes, that differ when an error repeats."""
-    return failure.step, re.sub(r"0x[0-9a-f]+|\d+", "", failure.message)
+    step = attempt.start_step if failure.step is None else failure.step
+    return step, re.sub(r"0x[0-9a-f]+|\d+", "", failure.message)
 
 
 def decide(history: History, attempt: Attempt, limits: Limits) -> bool:

@@ -22,6 +22,7 @@ TIME_LIMIT, NO_MEETING, NODE_FAULT = "time limit", "no meeting", "node fault"
 CRASHES = (KILLED, LOST_RANK, WATCHDOG, NO_MEETING, NODE_FAULT)
 FAILURES = (ERROR, *CRASHES)
 UNKNOWN = "unknown"  # its record is damaged
+HEARTBEAT_SECONDS = 10  # how often a live attempt writes its record
 
 
 class Failure(NamedTuple):

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from baton.errors import InputError
+from baton.runs import attempts
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ _PATIENCE_SECONDS = 1.0
 def acquire(run_dir: Path) -> Iterator[None]:
     """Hold the run. A forked child, which may outlive this process, does not share the hold."""
     path = run_dir / ".lock"
-    if is_held(run_dir) and _is_from_an_earlier_start(path.read_text()):
+    if is_held(run_dir) and _is_from_an_earlier_start(path.read_text()) and _is_silent(run_dir):
         # NFSv3 keeps the lock of a node that crashed. A new file has no such lock.
         log.info("Taking over %s from this job's earlier attempt, whose lock remains.", run_dir)
         path.unlink()
@@ -62,11 +64,19 @@ def _holder() -> str:
 
 
 def _is_from_an_earlier_start(holder: str) -> bool:
-    """Of this very job. SLURM starts a job again only once it has ended the earlier start."""
+    """Whether it names this very job, before its latest requeue."""
     named = re.search(r"\(SLURM job (\d+)(?:, restart (\d+))?\)", holder)
     if not named or named[1] != os.environ.get("SLURM_JOB_ID"):
         return False
     return int(named[2] or 0) < int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def _is_silent(run_dir: Path) -> bool:
+    """SLURM also requeues the job of a node that it cannot reach, whose ranks may still write."""
+    history = attempts.History(run_dir)
+    before = [attempt.ended for attempt in history.read()]
+    time.sleep(1.5 * attempts.HEARTBEAT_SECONDS)
+    return before == [attempt.ended for attempt in history.read()]
 
 
 def is_held(run_dir: Path) -> bool:

@@ -175,11 +175,9 @@ class Accumulation:
     @classmethod
     def of(cls, network: nn.Module, shares: Unsharded) -> "Accumulation":
         """The root and then the last blocks, as far as their weights stay within each share."""
-        sizes = {
-            name: sum(parameter.numel() for parameter in nn.Module.parameters(module))
-            for name, module in network.named_modules()
-            if isinstance(module, FSDPModule)
-        }
+        modules = dict(network.named_modules())
+        sharded = [name for name in modules if isinstance(modules[name], FSDPModule)]
+        sizes = {name: sum(p.numel() for p in modules[name].parameters()) for name in sharded}
         if not sizes:
             return cls()
         total, blocks = sizes[""], [name for name in reversed(sizes) if name]
