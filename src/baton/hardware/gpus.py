@@ -1,7 +1,7 @@
 """Peak rates and memory of the GPUs that Baton knows. Any other gets no MFU.
 
 The rates are dense bf16: half of what NVIDIA quotes "with sparsity". A card without bf16 trains in
-fp32, and has that rate here. They are NVIDIA's datasheet figures as tabulated in
+fp32, and has its fp32 rate here. All are NVIDIA's datasheet figures, as tabulated in
 `lightning.fabric.utilities.throughput` (T4, V100, A100, H100, L4, L40), at
 github.com/astroC86/gpu-datasheet (A40, H200) and github.com/winston-zhang-orz/gpu-specs (L40S),
 and in `nanochat/common.py` of github.com/karpathy/nanochat (H100 NVL, H200 NVL, B200). A GH200

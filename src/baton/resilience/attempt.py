@@ -86,7 +86,7 @@ class RunAttempt:
                 self._conclude(error)
             except ChainEnded:
                 raise
-            except Exception:  # which the caller may not show, having only the first in mind
+            except Exception:  # logged here, because `run_attempt` suppresses every exception
                 log.exception("Closing the attempt failed:")
                 self.exit_code, self.ranks_agree = self.exit_code or 1, False
                 raise

@@ -54,13 +54,8 @@ def acquire(run_dir: Path) -> Iterator[None]:
 def _holder() -> str:
     process = f"process {os.getpid()} on {socket.gethostname()}"
     job, restarts = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_RESTART_COUNT")
-    if not job:
-        return process
-    return (
-        f"{process} (SLURM job {job}, restart {restarts})"
-        if restarts
-        else f"{process} (SLURM job {job})"
-    )
+    restart = f", restart {restarts}" if restarts else ""
+    return f"{process} (SLURM job {job}{restart})" if job else process
 
 
 def _is_from_an_earlier_start(holder: str) -> bool:

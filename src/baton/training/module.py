@@ -203,7 +203,7 @@ class GPTModule(LightningModule):
             raise InputError("optimizer: its `step` must call the closure that it is given.")
         loss, grad_norm, is_finite = self._measures.read()  # only now that the update is queued
         del self._measures
-        vars(optimizer.optimizer).pop("found_inf", None)
+        vars(optimizer.optimizer).pop("found_inf", None)  # `skip_unless_finite` set it for one step
         if not is_finite:
             optimizer.zero_grad()
         self._compile_pending = False
