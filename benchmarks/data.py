@@ -23,12 +23,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from baton.config.schema import DataConfig, SourceConfig
-from baton.data.corpus import pin_corpus
+from baton.data.corpus.manifest import pin_corpus
+from baton.data.corpus.splits import find_splits
 from baton.data.datamodule import TextDataModule
-from baton.data.splits import find_splits
-from baton.data.stream import Stream
+from baton.data.sampling.stream import CorpusReader
 from baton.data.tokenizer import load_tokenizer
-from baton.threads import Stop
 from benchmarks.common import spread
 
 RATE_MEGABYTES = 48
@@ -101,7 +100,7 @@ def first_batch(config: DataConfig, position: dict[str, Any] | None = None) -> t
 def positions(config: DataConfig) -> list[dict[str, Any]]:
     """Positions at 1% and 99% of an epoch, found without tokenizing what lies before them."""
     tokenizer = load_tokenizer(config.tokenizer)
-    order = Stream(config, tokenizer, pin_corpus(config, tokenizer), Stop()).order(0)
+    order = CorpusReader(config, tokenizer, pin_corpus(config, tokenizer)).order(0)
     start = order.start | {"carry": "AAAAAA==", "epoch": 0, "epoch_tokens": 1 << 30, "taken": 0}
     places = [start | plan.after | {"window": n} for n, plan in enumerate(order.plans(start), 1)]
     return [places[int((len(places) - 2) * at)] for at in (0.01, 0.99)]
@@ -130,7 +129,7 @@ def some_tokens(config: DataConfig, tokens: float) -> float:
 
 def in_new_processes(function: Callable[..., Any], *calls: tuple[Any, ...]) -> list[Any]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["baton.data.datamodule", "baton.data.parquet"])
+    context.set_forkserver_preload(["baton.data.datamodule", "baton.data.formats.parquet"])
     with ProcessPoolExecutor(len(calls), context) as pool:
         return [future.result() for future in [pool.submit(function, *call) for call in calls]]
 

@@ -96,7 +96,7 @@ def _launch(argv: list[str], output: Path, news: Connection) -> NoReturn:
     import torch
 
     from baton import cli
-    from baton.resilience import signals
+    from baton.engine import signals
 
     os.setsid()
     gc.freeze()  # or a collection would copy every page of the imports

@@ -20,9 +20,9 @@ import yaml
 from baton import api
 from baton.config.schema import ModelConfig
 from baton.data.tokenizer import load_tokenizer
-from baton.models.export import write_model
 from baton.models.gpt import GPT
-from baton.models.settings import ModelSettings
+from baton.models.hf.export import write_model
+from baton.models.hf.settings import ModelSettings
 
 PROMPT = "The history of the city begins with a small settlement on the northern bank of the river"
 

@@ -25,9 +25,9 @@ import psutil
 import yaml
 
 from baton.config.schema import ModelConfig
-from baton.hardware.driver import first_card, nvidia_smi
-from baton.hardware.gpus import GPUS
 from baton.models import cost
+from baton.parallel.driver import first_card, nvidia_smi
+from baton.parallel.gpus import GPUS
 from benchmarks.common import BATON, ENVIRONMENT, print_table, rows, spread, train
 from benchmarks.overheads import STOPWATCH
 

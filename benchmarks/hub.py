@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from baton.config.schema import DataConfig
-from baton.data.corpus import pin_corpus
+from baton.data.corpus.manifest import pin_corpus
 from baton.data.datamodule import TextDataModule
 from baton.data.tokenizer import load_tokenizer
 from benchmarks.common import spread

@@ -16,8 +16,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from baton.config.parse import read_config, to_yaml
-from baton.runs.atomic import write_text
 from baton.runs.attempts import History
+from baton.storage.atomic import write_text
 from benchmarks.common import BATON, ENVIRONMENT, ROOT, print_table, spread, train
 
 SANDBOX = ROOT / "tests" / "slurm" / "sandbox"

@@ -22,8 +22,8 @@ import torch
 import yaml
 
 from baton.config.schema import ModelConfig
-from baton.hardware.gpus import peak_flops
 from baton.models import cost
+from baton.parallel.gpus import peak_flops
 from benchmarks.common import BATON, ENVIRONMENT, GPT_40M, ROOT, print_table, spread
 from benchmarks.contenders import DEVICE, now
 

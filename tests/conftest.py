@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import pytest
 
 from baton.cli import dispatch
+from baton.cluster.slurm import client as slurm
+from baton.engine import signals
 from baton.launch.exits import exit_code
-from baton.resilience import signals, slurm
 from tests.forks import client as forks
 
 # Bit-for-bit comparisons need one thread count, in this process and in those that it starts.

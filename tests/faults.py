@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback
 
-from baton.resilience import signals
+from baton.engine import signals
 
 
 class OddState(Callback):

@@ -15,8 +15,8 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 
+from baton.cluster.slurm import ports
 from baton.inference.pretrained import open_pretrained
-from baton.resilience import ports
 from baton.runs.attempts import History
 
 ROOT = Path(__file__).parents[1]

@@ -1,6 +1,6 @@
 # Scores the model on lm-eval's tasks as it trains: see docs/tasks.md.
 tasks:
-  _target_: baton.training.task_scores.TaskScores
+  _target_: baton.training.callbacks.task_scores.TaskScores
   tasks: [hellaswag, arc_easy]  # names, or paths of YAML files
   every_n_steps: 1000  # and after the last step
   include_path: null  # a folder of your own tasks

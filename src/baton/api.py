@@ -19,16 +19,16 @@ from typing import Any, cast
 import torch
 
 from baton.data.datamodule import TextDataModule
+from baton.engine.checkpoint.hpc_checkpoint import HpcCheckpoint
+from baton.engine.environment import RequeueEnvironment
+from baton.engine.trainer import Trainer
 from baton.errors import InputError
-from baton.hardware.devices import choose_device
 from baton.inference.lightning import inference_trainer
 from baton.inference.pretrained import Pretrained, open_pretrained
 from baton.inference.request import Completion, Request
 from baton.models.gpt import GPT
 from baton.models.network import device_of
-from baton.resilience.environment import RequeueEnvironment
-from baton.resilience.hpc_checkpoint import HpcCheckpoint
-from baton.resilience.trainer import Trainer
+from baton.parallel.devices import choose_device
 from baton.training.module import GPTModule
 
 __all__ = [

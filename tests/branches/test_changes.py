@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 import torch
 
+from baton.branches.data_transition import carry_over
 from baton.config.schema import DataConfig
-from baton.data.blocks import BEGINS
-from baton.data.handover import carry_over
-from baton.data.packing import pack_carry, unpack_carry
+from baton.data.corpus.blocks import BEGINS
+from baton.data.sampling.packing import pack_carry, unpack_carry
 from tests.branches.watchers import SEQUENCES, sequences, texts
 from tests.data.chats import chat_run
+from tests.evals.examples import parquet
 from tests.hub_stand_in import HubStandIn
 from tests.support import assert_same_run, column, mixed_run, saved, weights
-from tests.tasks.examples import parquet
 
 M, CONSTANT = "tests.own_code.mine", "scheduler=constant"
 STEP_LR = "+scheduler={_target_:torch.optim.lr_scheduler.StepLR,step_size:3,gamma:0.5}"

@@ -7,16 +7,17 @@ from collections import Counter
 
 import pytest
 
+from baton.cluster.slurm import bad_nodes
+from baton.cluster.slurm import client as slurm
+from baton.cluster.slurm.requeue import check_budget, record_failed_start
+from baton.cluster.submit import partitions, resources
+from baton.cluster.submit.batch_script import task_python
 from baton.config.schema import RequeueConfig, TrainerConfig
+from baton.engine.layout import RankLayout
 from baton.errors import BatonError, InputError
-from baton.hardware.driver import Card, fitting_cuda
-from baton.hardware.gpus import peak_flops
-from baton.hardware.layout import launched_layout
-from baton.launch import partitions, resources
-from baton.launch.batch_script import task_python
-from baton.resilience import bad_nodes, slurm
-from baton.resilience.layout import Layout
-from baton.resilience.requeue import check_budget, record_unborn
+from baton.parallel.driver import Card, fitting_cuda
+from baton.parallel.gpus import peak_flops
+from baton.parallel.requested import launched_layout
 from baton.runs.attempts import Attempt, Failure, History, goodput
 
 LIMITS = RequeueConfig(max_timeouts=4, max_crashes=2, max_stalls=2)
@@ -107,7 +108,7 @@ def test_ranks_that_fail_together_are_charged_one_attempt(tmp_path, monkeypatch,
     ours.write(Attempt(1, 0, job_id="7", saved_step=4))
 
     def fail(history):
-        record_unborn(history, "7", 1.0, cause="no meeting")
+        record_failed_start(history, "7", 1.0, cause="no meeting")
 
     def overtaken():
         found = theirs.read()
@@ -134,7 +135,7 @@ def test_an_srun_task_finds_its_place(monkeypatch):
     variables = {f"SLURM_STEP_{name}": value for name, value in step.items()}
     variables |= {"SLURM_STEP_NODELIST": "gpu[07-08,11]-a,cpu2", "SLURM_JOB_ID": "5"}
     monkeypatch.setattr(os, "environ", variables | {"SLURM_NODEID": "2", "SLURM_LOCALID": "1"})
-    assert launched_layout(TrainerConfig()) == Layout(nodes=3, devices=4, rank=9, local_rank=1)
+    assert launched_layout(TrainerConfig()) == RankLayout(nodes=3, devices=4, rank=9, local_rank=1)
     assert os.environ["MASTER_ADDR"] == "gpu07-a"
     with pytest.raises(InputError, match="num_nodes=2"):
         launched_layout(TrainerConfig(num_nodes=2))
@@ -153,7 +154,9 @@ def test_slurm_fills_in_what_a_sites_variables_leave_out(monkeypatch, tasks, mor
     variables |= {"SLURM_STEP_NODELIST": "n[1-2]", "SLURM_NODEID": "1", "SLURM_LOCALID": "1"}
     variables |= {"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8"}
     monkeypatch.setattr(os, "environ", variables | more)
-    assert launched_layout(TrainerConfig()) == Layout(8 // devices, devices, rank=5, local_rank=1)
+    assert launched_layout(TrainerConfig()) == RankLayout(
+        8 // devices, devices, rank=5, local_rank=1
+    )
 
 
 @pytest.mark.parametrize(

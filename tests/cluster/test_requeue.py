@@ -4,8 +4,9 @@ import time
 
 import pytest
 
+from baton.cluster.slurm import client as slurm
+from baton.cluster.slurm import requeue
 from baton.errors import BatonError, ChainEnded
-from baton.resilience import requeue, slurm
 from baton.runs.attempts import Attempt, Failure, History
 
 SHOWN = """JobId=7 JobName=a JobState=CANCELLED

@@ -2,8 +2,8 @@
 
 import pytest
 
-from baton.config import composition
-from baton.launch import sweep
+from baton.cluster.submit import sweep
+from baton.config.hydra import composition
 from hydra_plugins.baton_launcher import _launchers
 
 SUBMIT = ("-m", "hydra/launcher=submitit_slurm", "experiment=debug")

@@ -4,19 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from baton import hub
-from baton.data import (
-    blocks,
-    held_out,
-    notes,
-    order,
-    order_1,
-    parquet,
-    parts,
-    readers,
-    text_source,
-    token_source,
-)
+from baton.data import notes
+from baton.data.corpus import blocks, held_out, parts, text_source, token_source
+from baton.data.formats import parquet, readers
+from baton.data.sampling import order
+from baton.runs.migrations import order_1
+from baton.storage import hub
 from tests.hub_stand_in import HubStandIn
 
 

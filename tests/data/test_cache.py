@@ -10,16 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from baton import claims
-from baton.data.cache import SHARDS, Cache
+from baton.data.corpus.cache import SHARDS, DiskCache
 from baton.data.tokenizer import Tokenizer
+from baton.storage import claims
 from tests.data.corpora import digests, files_config, make_texts, write
 from tests.support import RUN_PY, assert_same_run, run_process
 
 
 def fill(root, writer):
     for number in range(300):
-        Cache(root, "shared").put(f"{writer}/{number}", f"{writer} {number} ".encode() * 500)
+        DiskCache(root, "shared").put(f"{writer}/{number}", f"{writer} {number} ".encode() * 500)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -31,7 +31,7 @@ def test_writers_whose_locks_keep_nobody_out_lose_nothing(cache_dir, monkeypatch
         process.start()
     for process in writers:
         process.join()
-    cache = Cache(cache_dir, "shared")
+    cache = DiskCache(cache_dir, "shared")
     for writer in range(4):
         for number in range(300):
             assert cache.get(f"{writer}/{number}") == f"{writer} {number} ".encode() * 500
@@ -39,7 +39,7 @@ def test_writers_whose_locks_keep_nobody_out_lose_nothing(cache_dir, monkeypatch
 
 
 def test_a_killed_writers_file_is_read_but_never_written(cache_dir):
-    cache = Cache(cache_dir, "shared")
+    cache = DiskCache(cache_dir, "shared")
     cache.put("key", b"before")
     [file] = cache.folder.iterdir()
     file.with_suffix(".busy").touch()
@@ -81,7 +81,7 @@ def test_an_earlier_releases_cache_is_used_and_left_alone(tmp_path, cache_dir, m
         assert digests(config) == reference
     for folder in cache_dir.iterdir():
         for number in range(50):
-            Cache(cache_dir, folder.name).put(str(number), b"new")
+            DiskCache(cache_dir, folder.name).put(str(number), b"new")
     assert before and all(path.read_bytes() == content for path, content in before.items())
 
 

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from baton.config.schema import DataConfig, SourceConfig
 from baton.data import notes
-from baton.data.chat_template import DEFAULT_TEMPLATE, TRAINING_DAY, ChatTemplate
+from baton.data.chat.template import DEFAULT_TEMPLATE, TRAINING_DAY, ChatTemplate
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from tests.data.chats import (

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from baton.config.schema import DataConfig
-from baton.data import parts
-from baton.data.corpus import pin_corpus
-from baton.data.documents import documents
-from baton.data.splits import find_splits
-from baton.data.text_source import TextSource
+from baton.data.corpus import parts
+from baton.data.corpus.manifest import pin_corpus
+from baton.data.corpus.splits import find_splits
+from baton.data.corpus.text_source import TextSource
+from baton.data.inspect.documents import documents
 from baton.data.tokenizer import load_tokenizer
 from tests.data.corpora import files_config, opened, take, write
 from tests.data.fairness import (

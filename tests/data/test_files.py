@@ -9,11 +9,11 @@ import pytest
 import tokenizers
 
 from baton.config.schema import DataConfig
-from baton.data import readers
-from baton.data.corpus import pin_corpus
-from baton.data.documents import documents, documents_at
-from baton.data.files import File
-from baton.data.splits import find_splits
+from baton.data.corpus.files import File
+from baton.data.corpus.manifest import pin_corpus
+from baton.data.corpus.splits import find_splits
+from baton.data.formats import readers
+from baton.data.inspect.documents import documents, documents_at
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from tests.data.corpora import digests, file_bytes, files_config, make_texts, opened, take, write

@@ -11,12 +11,13 @@ from types import SimpleNamespace
 import pytest
 import xxhash
 
-from baton.data import hashing
-from baton.data.corpus import pin_corpus
-from baton.data.files import File
+from baton.cancellation import heartbeat
+from baton.data.corpus import hashing
+from baton.data.corpus.files import File
+from baton.data.corpus.manifest import pin_corpus
 from baton.data.tokenizer import load_tokenizer
+from baton.engine.watchdog import Watchdog
 from baton.errors import InputError, Interrupted
-from baton.resilience.watchdog import Watchdog
 from baton.runs.attempts import History
 from baton.training import long_work
 from tests.data.corpora import digests, files_config, make_texts, write
@@ -38,16 +39,16 @@ def test_stopped_attempts_read_nothing_twice_and_feed_the_watchdog(
         old_file(workdir / "text" / f"{number}.txt", number)
     read, fed, hash_content, feed = [], [], File.hash_content, Watchdog.feed
 
-    def stop_at_every_fifth(file, *span, pulse):
+    def stop_at_every_fifth(file, *span):
         fed.clear()
-        digest = hash_content(file, *span, pulse=pulse)
+        digest = hash_content(file, *span)
         read.append((file.name, span, bool(fed)))
         if len(read) % 5 == 0:
             os.kill(os.getpid(), signal.SIGUSR1)
         return digest
 
     monkeypatch.setattr(hashing, "PIECE_BYTES", piece_bytes)
-    monkeypatch.setattr(long_work, "PULSE_SECONDS", 0)
+    monkeypatch.setattr(long_work, "AGREEMENT_SECONDS", 0)
     monkeypatch.setattr(File, "hash_content", stop_at_every_fifth)
     monkeypatch.setattr(Watchdog, "feed", lambda *a, **k: fed.append(feed(*a, **k)))
     argv = ["experiment=debug", "datamodule=files", "datamodule.path=text", "run_dir=run"]
@@ -60,7 +61,7 @@ def test_stopped_attempts_read_nothing_twice_and_feed_the_watchdog(
 
 @pytest.mark.parametrize("stop_signal", [0, signal.SIGTERM])
 def test_a_rank_that_waits_is_kept_alive_and_can_stop_the_one_that_hashes(monkeypatch, stop_signal):
-    monkeypatch.setattr(long_work, "PULSE_SECONDS", 0)
+    monkeypatch.setattr(long_work, "AGREEMENT_SECONDS", 0)
     meeting, said, fed = threading.Barrier(2, timeout=30), {}, Counter()
 
     def rank(number):
@@ -76,7 +77,7 @@ def test_a_rank_that_waits_is_kept_alive_and_can_stop_the_one_that_hashes(monkey
             watchdog=SimpleNamespace(feed=lambda starting: fed.update([number])),
         )
         try:
-            long_work.on_some_ranks(attempt, number == 0, lambda pulse: [pulse() for _ in range(9)])
+            long_work.on_some_ranks(attempt, number == 0, lambda: [heartbeat() for _ in range(9)])
         except Interrupted as stop:
             return stop.cause
 

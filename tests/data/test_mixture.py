@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.config.schema import Config, DataConfig, Phase, SourceConfig, TrainerConfig
-from baton.data import stream
-from baton.data.mixture import schedule
+from baton.data.sampling import stream
+from baton.data.sampling.mixture import schedule
 from baton.errors import InputError
 from baton.launch import prepare
 from tests.data.corpora import digests, file_bytes, files_config, make_texts, opened, take, write

@@ -11,10 +11,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from baton.data import parts
-from baton.data.documents import documents, documents_at
-from baton.data.shuffles import permutation
-from baton.data.text_source import TextSource
+from baton.data.corpus import parts
+from baton.data.corpus.text_source import TextSource
+from baton.data.inspect.documents import documents, documents_at
+from baton.data.sampling.shuffles import permutation
 from baton.errors import InputError
 from tests.data.corpora import digests, files_config, make_texts, opened, take, write
 

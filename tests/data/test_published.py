@@ -14,11 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.config.schema import DataConfig
-from baton.data.corpus import pin_corpus
-from baton.data.documents import documents_at
-from baton.data.readers import Piece
-from baton.data.separator import split_at
-from baton.data.splits import find_splits
+from baton.data.corpus.manifest import pin_corpus
+from baton.data.corpus.splits import find_splits
+from baton.data.formats.readers import Piece
+from baton.data.formats.separator import split_at
+from baton.data.inspect.documents import documents_at
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from tests.data.corpora import digests, file_bytes, files_config, make_texts, opened, take, write

@@ -23,10 +23,10 @@ from tests.data.chats import (
     write_records,
 )
 from tests.data.corpora import make_texts, write
+from tests.evals.examples import parquet
 from tests.hub_stand_in import HubStandIn
 from tests.models.tiny import save_instruct
 from tests.support import ROOT, assert_same_run, column, fault, losses, weights
-from tests.tasks.examples import parquet
 
 
 @pytest.fixture

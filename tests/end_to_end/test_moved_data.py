@@ -21,7 +21,7 @@ def staged(workdir, monkeypatch):
         shutil.rmtree(workdir / "scratch", ignore_errors=True)
         (folder := workdir / "scratch" / str(job)).mkdir(parents=True)
         monkeypatch.setenv("SLURM_JOB_ID", str(job))
-        monkeypatch.setattr("baton.resilience.slurm.batch_job_id", lambda: None)
+        monkeypatch.setattr("baton.cluster.slurm.client.batch_job_id", lambda: None)
         return small_run(write_corpus(folder, documents))
 
     return stage

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from baton.resilience.layout import Layout
+from baton.engine.layout import RankLayout
 from baton.runs.attempts import History
 from tests.support import (
     RUN_PY,
@@ -126,7 +126,7 @@ def test_hsdp_on_two_nodes_and_then_one(baton, base, reference, workdir):
 
 
 def test_a_rank_that_meets_nobody_says_so(base, workdir):
-    alone = Layout(2, 1).environment() | {
+    alone = RankLayout(2, 1).environment() | {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": f"{free_port()}",
     }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.resilience import projects
+from tests.engine import projects
 from tests.support import ROOT, column, losses, rows
 
 FORMAT_1, FORMAT_2 = (ROOT / "tests" / "fixtures" / f"format_{number}" for number in (1, 2))

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from baton.resilience import signals
+from baton.engine import signals
 from tests.support import (
     RUN_PY,
     assert_same_run,
@@ -54,7 +54,7 @@ def test_the_watchdog_spares_a_suspended_process_and_ends_a_frozen_one(workdir):
     program = """
 import ctypes, os, signal, time
 from pathlib import Path
-from baton.resilience import watchdog
+from baton.engine import watchdog
 
 watchdog._REPORT_SECONDS = 0
 dog = watchdog.Watchdog(1 / 60, Path("log"), print)

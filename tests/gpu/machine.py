@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from baton.resilience.layout import Layout
+from baton.engine.layout import RankLayout
 from tests.support import RUN_PY, SEARCH_PATH, free_port, run_process, started
 
 PRETEND = Path(__file__).with_name("pretend")
@@ -50,7 +50,7 @@ class Gpus:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
 
         def variables(rank):
-            place = Layout(nodes, devices, rank, rank % devices).environment()
+            place = RankLayout(nodes, devices, rank, rank % devices).environment()
             return self.variables | meeting | place | each(rank)
 
         with ExitStack() as stack:

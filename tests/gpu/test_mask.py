@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from baton.training.sharding import Placement
+from baton.parallel.parallelize import Placement
 from tests.data.chats import chat_run
 from tests.gpu.machine import SHORT
 from tests.gpu.test_training import (

@@ -53,7 +53,7 @@ def test_a_scripts_own_trainer(gpus, request, name, devices, precision):
     if devices > 1:
         request.getfixturevalue("several")
     settings = {"devices": devices, "precision": precision, "deterministic": True}
-    script = [sys.executable, "-m", "tests.resilience.projects", name]
+    script = [sys.executable, "-m", "tests.engine.projects", name]
     for run, stops, code in (("whole", [], 0), ("run", [5], 138), ("run", [5], 0)):
         said = gpus.run(*script, run, stops, json.dumps(settings), code=code).stderr
         assert "used: True" in said and "may differ" not in said

@@ -8,8 +8,8 @@ from torch import nn, profiler
 
 from baton.config.schema import Config, ModelConfig, TrainerConfig
 from baton.models.gpt import GPT, rotation
+from baton.parallel.parallelize import Placement
 from baton.training.module import GPTModule
-from baton.training.sharding import Placement
 
 pytestmark = pytest.mark.gpu
 

@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 
+from tests.evals.examples import ALL, evaluated, logged, numbers, scoring, write_tasks
 from tests.gpu.machine import SHORT
 from tests.gpu.watchers import GRAPHS, recorded
 from tests.support import assert_same_run
-from tests.tasks.examples import ALL, evaluated, logged, numbers, scoring, write_tasks
 
 pytestmark = pytest.mark.gpu
 

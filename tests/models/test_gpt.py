@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from baton.inference.pretrained import open_pretrained
 from baton.models import loss
-from baton.models.huggingface import parameter_name
+from baton.models.hf.llama import parameter_name
 from tests.models.tiny import VARIANTS, VOCAB, random_tokens, save_tiny
 
 

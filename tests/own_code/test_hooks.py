@@ -10,11 +10,11 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from baton import api
-from baton.launch import snapshot
+from baton.cluster.submit import snapshot
 from baton.runs.attempts import History
 from baton.runs.directory import Run
 from baton.runs.stored_config import stored_config
-from tests.resilience.test_lightning import recorder
+from tests.engine.test_lightning import recorder
 from tests.support import assert_same_run, column, events, fault, losses, weights
 
 MEDDLER = "+callbacks.mine._target_=tests.own_code.mine.Meddler"

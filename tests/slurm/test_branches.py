@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
+from tests.evals.examples import parquet
 from tests.hub_stand_in import HubStandIn
 from tests.support import RUN_PY, assert_same_run, causes, gates
-from tests.tasks.examples import parquet
 
 pytestmark = pytest.mark.slurm
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from baton.resilience.layout import Layout
+from baton.engine.layout import RankLayout
 from tests.support import RUN_PY, assert_same_run, run_process, started
 
 pytestmark = pytest.mark.slurm
@@ -41,7 +41,10 @@ def hosts(workdir):
 
 def test_ranks_meet_although_each_hosts_name_is_loopback(hosts, base, reference):
     def place(rank):
-        return Layout(2, 1, rank).environment() | {"MASTER_ADDR": "first", "MASTER_PORT": "29500"}
+        return RankLayout(2, 1, rank).environment() | {
+            "MASTER_ADDR": "first",
+            "MASTER_PORT": "29500",
+        }
 
     command = [*RUN_PY, *base, "run_dir=run"]
     with started(*hosts[1], *command, **place(1)) as second:

@@ -5,11 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from baton.data.corpus import pin_corpus
-from baton.data.source import front_to_back
-from baton.data.stream import Stream
+from baton.data.corpus.manifest import pin_corpus
+from baton.data.corpus.source import front_to_back
+from baton.data.sampling.stream import CorpusReader
 from baton.data.tokenizer import load_tokenizer
-from baton.threads import Stop
 from tests.data.corpora import file_bytes, files_config, make_texts, write
 from tests.hub_stand_in import HubStandIn
 from tests.support import (
@@ -49,7 +48,7 @@ def test_an_array_shares_the_corpus_and_goes_on_after_a_warning_and_preemption(c
         files_config(workdir / "copy", source="huggingface"),
         load_tokenizer("bytes"),
     )
-    source = Stream(config, tokenizer, pin_corpus(config, tokenizer), Stop()).train
+    source = CorpusReader(config, tokenizer, pin_corpus(config, tokenizer)).train
     argv = ["experiment=debug", "datamodule=huggingface", "datamodule.path=./copy", TWO_JOBS]
     argv += ["hydra.launcher.gpus_per_node=8"]  # as in a site's settings for training
     with ExitStack() as busy, started(*PREPARE, *argv, **cluster.variables) as submitter:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from lightning.pytorch import Callback
 
-from baton.resilience import slurm
+from baton.cluster.slurm import client as slurm
 from baton.runs.attempts import History
 from tests.support import RUN_PY, assert_same_run, causes, fault, gates
 
@@ -26,7 +26,7 @@ IMAGES = {
 ENROOT = "export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS"
 # Listens, and never speaks, on the port that the job's step would take first.
 SQUATTER = """import os, socket, sys
-from baton.resilience import ports
+from baton.cluster.slurm import ports
 taken = socket.create_server(("", ports.candidates()[0]))
 taken.set_inheritable(True)
 os.execv(sys.executable, [sys.executable, *sys.argv[1:]])

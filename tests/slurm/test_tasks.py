@@ -2,10 +2,10 @@
 
 import pytest
 
+from tests.evals.examples import ROWS, logged, parquet, scoring, write_task
+from tests.evals.watchers import sabotage
 from tests.hub_stand_in import HubStandIn
 from tests.support import assert_same_run, causes
-from tests.tasks.examples import ROWS, logged, parquet, scoring, write_task
-from tests.tasks.watchers import sabotage
 
 pytestmark = pytest.mark.slurm
 

@@ -5,7 +5,7 @@ import signal
 
 from lightning.pytorch import Callback
 
-from baton.resilience import signals
+from baton.engine import signals
 from tests.support import column, fault, rows
 
 seen = []

@@ -7,8 +7,8 @@ from baton.config.schema import ModelConfig, OptimizerConfig, SchedulerConfig
 from baton.models import cost
 from baton.models.gpt import GPT
 from baton.models.init import initial_rows
-from baton.training.muon import orthogonalise
-from baton.training.optimizers import build_optimizer, lr_factor
+from baton.training.optim.muon import orthogonalise
+from baton.training.optim.optimizers import build_optimizer, lr_factor
 
 SHAPE = {"dim": 32, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "mlp_dim": 48, "vocab_size": 640}
 

@@ -9,11 +9,11 @@ import transformers
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from baton import hub
 from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
-from baton.models import pretrained_files
-from baton.models.weights import read_weights
+from baton.models.hf import files
+from baton.models.hf.weights import read_weights
+from baton.storage import hub
 from tests.models.tiny import VOCAB, edit_json, random_tokens, save_tiny, smollm2
 
 
@@ -90,25 +90,22 @@ def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, changes, named):
 
 def test_a_tied_model_may_store_its_head_too(tmp_path):
     reference = save_tiny(tmp_path, tie_word_embeddings=True)
-    tensors = {
-        name: tensor.clone()
-        for name, tensor in load_file(tmp_path / pretrained_files.WEIGHTS).items()
-    }
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / files.WEIGHTS).items()}
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-    save_file(tensors, tmp_path / pretrained_files.WEIGHTS)
+    save_file(tensors, tmp_path / files.WEIGHTS)
     assert torch.equal(open_pretrained(tmp_path).load().embedding[:VOCAB], reference.lm_head.weight)
 
 
 def test_damaged_and_pickled_files_are_refused(tmp_path):
     save_tiny(tmp_path)
-    weights = tmp_path / pretrained_files.WEIGHTS
+    weights = tmp_path / files.WEIGHTS
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(InputError, match="damaged"):
         open_pretrained(tmp_path).load()
     weights.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="pickled"):
         open_pretrained(tmp_path)
-    (tmp_path / pretrained_files.CONFIG).write_text("{")
+    (tmp_path / files.CONFIG).write_text("{")
     with pytest.raises(InputError, match=r"Cannot read .*config\.json"):
         open_pretrained(tmp_path)
 

@@ -13,8 +13,8 @@ from baton.config.schema import OptimizerConfig
 from baton.inference.pretrained import open_pretrained
 from baton.launch.compose import run_hydra
 from baton.models.gpt import GPT
-from baton.training.muon import level_neurons, orthogonalise
-from baton.training.optimizers import build_optimizer, with_scaled_rates
+from baton.training.optim.muon import level_neurons, orthogonalise
+from baton.training.optim.optimizers import build_optimizer, with_scaled_rates
 from tests.models.tiny import random_tokens, save_tiny
 from tests.support import ROOT, column, losses
 from tests.training.test_optimizers import make_model

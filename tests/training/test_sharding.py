@@ -15,14 +15,14 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from baton.config.schema import Config, ModelConfig, OptimizerConfig, TrainerConfig
+from baton.engine.checkpoint.shards import own_share
+from baton.engine.layout import RankLayout
+from baton.engine.ranks import Ranks
 from baton.models import cost
 from baton.models.gpt import GPT, SwiGLU, rotation
-from baton.resilience.layout import Layout
-from baton.resilience.ranks import Ranks
-from baton.resilience.shards import own_share
+from baton.parallel import parallelize
 from baton.runs.tensors import local
-from baton.training import sharding
-from baton.training.optimizers import build_optimizer
+from baton.training.optim.optimizers import build_optimizer
 from tests.shares import all_gathers
 from tests.support import ROOT, assert_same_run, fault, losses, run_process
 
@@ -42,10 +42,10 @@ def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shard
     config = ModelConfig(**shape, vocab_size=128_256)
     count = cost.parameters(config)
     assert round(count / 1e9, 2) == 8.03
-    mesh = sharding.make_mesh("cpu", 64, TrainerConfig(strategy=strategy).shards(64, 8))
+    mesh = parallelize.make_mesh("cpu", 64, TrainerConfig(strategy=strategy).shards(64, 8))
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = GPT(config)  # fake tensors, like the meta device's, have no storage
-        placement = sharding.Placement(torch.device("cpu"), mesh, bf16=True)
+        placement = parallelize.Placement(torch.device("cpu"), mesh, bf16=True)
         for block in model.blocks:
             placement.block(block, is_last=block is model.blocks[-1])
         placement._shard(model)
@@ -73,8 +73,8 @@ def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shard
 @pytest.mark.parametrize(("room", "regathered"), [(0, 3), (2.5, 1), (3, 0)])
 def test_a_sample_keeps_the_blocks_that_it_has_room_for(sixty_four_ranks, room, regathered):
     config = ModelConfig(64, 4, 2, 2, mlp_dim=128, vocab_size=64)
-    mesh = sharding.make_mesh("cpu", 64, 64)
-    model = sharding.Placement(torch.device("cpu"), mesh).new_gpt(config, seed=0)
+    mesh = parallelize.make_mesh("cpu", 64, 64)
+    model = parallelize.Placement(torch.device("cpu"), mesh).new_gpt(config, seed=0)
     block = sum(parameter.numel() for parameter in model.blocks[0].parameters())
 
     @torch.no_grad()
@@ -82,8 +82,8 @@ def test_a_sample_keeps_the_blocks_that_it_has_room_for(sixty_four_ranks, room, 
         return all_gathers(lambda: [model(torch.zeros(1, 1).long()) for _ in range(count)])[1]
 
     in_training = passes(2)
-    sharding.reshard(model)
-    with sharding.gathered(model, int(room * block)):
+    parallelize.reshard(model)
+    with parallelize.gathered(model, int(room * block)):
         passes(1)
         assert passes(5) == 5 * regathered
     assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
@@ -111,9 +111,9 @@ def test_a_step_keeps_unsharded_the_share_that_it_is_given(
 ):
     """Of the root and four blocks."""
     config = ModelConfig(64, 4, 2, 2, mlp_dim=128, vocab_size=64)
-    mesh = sharding.make_mesh("cpu", 64, 64)
-    model = sharding.Placement(torch.device("cpu"), mesh).new_gpt(config, seed=0)
-    accumulation = sharding.Accumulation.of(model, cost.Unsharded(*shares))
+    mesh = parallelize.make_mesh("cpu", 64, 64)
+    model = parallelize.Placement(torch.device("cpu"), mesh).new_gpt(config, seed=0)
+    accumulation = parallelize.Accumulation.of(model, cost.Unsharded(*shares))
     tokens = torch.zeros(1, 4).long()
 
     def sharded_modules():
@@ -158,7 +158,7 @@ def test_replicas_on_any_mesh_write_each_piece_once(monkeypatch):
     writers = Counter()
     for rank in range(4):
         dist.init_process_group("fake", rank=rank, world_size=4, store=FakeStore())
-        mesh = sharding.make_mesh("cpu", 4, 2)
+        mesh = parallelize.make_mesh("cpu", 4, 2)
         held = {
             f"{kind} {n}": DTensor.from_local(torch.zeros(n), mesh, placements)
             for kind, placements in layouts.items()
@@ -167,7 +167,7 @@ def test_replicas_on_any_mesh_write_each_piece_once(monkeypatch):
         held |= {"plain": torch.zeros(2), f"only on {rank}": torch.zeros(2)}
         elsewhere = {("model", name) for name in held if not name.startswith("only")}
         monkeypatch.setattr(Ranks, "on_each", lambda _, work, other=elsewhere: [work(), other])
-        share = own_share({"model": held}, Ranks(Layout(1, 4, rank, rank)))["model"]
+        share = own_share({"model": held}, Ranks(RankLayout(1, 4, rank, rank)))["model"]
         dist.destroy_process_group()
         pieces = {"rows": rank // 2, "columns": rank % 2}
         writers.update((name, pieces.get(name.split()[0])) for name in share)
@@ -189,8 +189,8 @@ class CountingMLP(SwiGLU):
 def test_a_swapped_part_is_sharded_before_the_next_is_built(sixty_four_ranks):
     config = ModelConfig(64, 3, 2, 2, mlp_dim=128, vocab_size=64)
     config.mlp = {"_target_": f"{__name__}.CountingMLP"}
-    mesh = sharding.make_mesh("cpu", 64, 64)
-    sharding.Placement(torch.device("cpu"), mesh, is_stock=False).new_gpt(config, seed=0)
+    mesh = parallelize.make_mesh("cpu", 64, 64)
+    parallelize.Placement(torch.device("cpu"), mesh, is_stock=False).new_gpt(config, seed=0)
     assert CountingMLP.held == [layers * 3 * 64 * 128 // 64 for layers in range(3)]
 
 
@@ -218,7 +218,7 @@ def test_compiled_blocks_keep_what_the_plan_expects(monkeypatch):
     config = Config(model=ModelConfig(64, 1, 4, 2, mlp_dim=192, vocab_size=64))
     config.datamodule.seq_len, config.trainer.compile = 256, True
     model, kept = GPT(config.model), {}
-    sharding.Placement.of(config.trainer, torch.device("cpu"), 1, 1, True).transform(
+    parallelize.Placement.of(config.trainer, torch.device("cpu"), 1, 1, True).transform(
         model.blocks[0]
     )
     x, rope = torch.ones(4, 256, 64, requires_grad=True), rotation(model.config, torch.ones(1, 256))

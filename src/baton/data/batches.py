@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.config.schema import DataConfig
-from baton.data.blocks import BEGINS, UNSCORED, Tokens
+from baton.data.corpus.blocks import BEGINS, UNSCORED, Tokens
 from baton.models.loss import IGNORE
 
 AnyBatch = TypeVar("AnyBatch", "Batch", "ValidationBatch")

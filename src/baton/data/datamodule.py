@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule
 
+from baton.cancellation import CancelScope, heartbeat, parallel_map, spawn
 from baton.config.schema import DataConfig
-from baton.data import mixture
 from baton.data.batches import Batch, ValidationBatches, as_tensors, is_scored
-from baton.data.blocks import Tokens
-from baton.data.corpus import Pin, naming, pin_corpus
-from baton.data.mixture import GlobalBatch
-from baton.data.stream import Stream, lookahead_batches, open_streams
+from baton.data.corpus.blocks import Tokens
+from baton.data.corpus.manifest import CorpusManifest, naming, pin_corpus
+from baton.data.sampling import mixture
+from baton.data.sampling.mixture import GlobalBatch
+from baton.data.sampling.stream import CorpusReader, lookahead_batches, open_streams
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
-from baton.threads import Stop, side_by_side
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class TextDataModule(LightningDataModule):
         seed: int = 0,
         *,
         tokenizer: Tokenizer | None = None,
-        pin: Pin | None = None,
+        pin: CorpusManifest | None = None,
         position: dict[str, Any] | None = None,
         rank: int = 0,
         world_size: int = 1,
@@ -57,7 +57,7 @@ class TextDataModule(LightningDataModule):
         self.pin = pin or self._pin_for(position)
         self.position = position  # After the last batch that a Trainer took.
         self.scores_every_batch = False  # For a module that takes each validation batch's mean.
-        self._stop = Stop()
+        self._scope = CancelScope()
         self._ready: queue.Queue[tuple[GlobalBatch, str, int]] = queue.Queue(
             lookahead_batches(config)
         )
@@ -105,7 +105,7 @@ class TextDataModule(LightningDataModule):
 
     def wait(self, timeout: float | None) -> bool:
         """Whether the next batch and the validation set are ready; raises if they never will be."""
-        self._producer = self._producer or self._stop.spawn(self._produce)
+        self._producer = self._producer or self._scope.spawn(self._produce)
         while self._next is None:
             has_ended = self._producer.done()
             try:
@@ -131,15 +131,15 @@ class TextDataModule(LightningDataModule):
         return Batch(tokens, *place, *share, positions, tuple(batch.sources), scored, targets)
 
     def close(self) -> None:
-        self._stop.set()
+        self._scope.cancel()
 
-    def _pin_for(self, position: dict[str, Any] | None) -> Pin:
+    def _pin_for(self, position: dict[str, Any] | None) -> CorpusManifest:
         """A script may have stored a position and no pin. Those of order 1 name no order."""
         order = self.config.order or (position.get("order", 1) if position else None)
         return pin_corpus(replace(self.config, order=order), self.tokenizer)
 
-    def _open(self) -> dict[str, Stream]:
-        return open_streams(self.config, self.tokenizer, self.pin, self._stop)
+    def _open(self) -> dict[str, CorpusReader]:
+        return open_streams(self.config, self.tokenizer, self.pin)
 
     def _produce(self) -> None:
         try:
@@ -149,7 +149,7 @@ class TextDataModule(LightningDataModule):
             batches = mixture.batches(
                 self.config, lambda name, at: streams[name].sequences(self.seed, at), self.position
             )
-            surveys = self._stop.spawn(lambda: self._introduce(streams))
+            surveys = spawn(lambda: self._introduce(streams))
             if not self._validation.done():
                 self._validation.set_result(_validation_sequences(streams))
         except Exception as error:
@@ -166,12 +166,12 @@ class TextDataModule(LightningDataModule):
             ours = slice(*(rank * rows + min(rank, more) for rank in (self.rank, self.rank + 1)))
             batch.tokens, batch.sources = batch.tokens[ours].copy(), batch.sources[ours]
             while True:
-                self._stop.check()
+                heartbeat()
                 with suppress(queue.Full):
                     self._ready.put((batch, digest, targets), timeout=0.2)
                     break
 
-    def _introduce(self, streams: dict[str, Stream]) -> None:
+    def _introduce(self, streams: dict[str, CorpusReader]) -> None:
         for name, stream in streams.items() if self.rank == 0 and self.pin["version"] > 1 else ():
             size = None
             if stream.is_trained_on and (name or self.position is None):
@@ -184,16 +184,16 @@ class TextDataModule(LightningDataModule):
                 )
 
 
-def _validation_sequences(streams: dict[str, Stream]) -> dict[str, Tokens]:
+def _validation_sequences(streams: dict[str, CorpusReader]) -> dict[str, Tokens]:
     def read(name: str) -> tuple[str, Tokens]:
         with naming(name):
             return name, streams[name].validation_sequences()
 
-    return dict(side_by_side(read, streams, 4))
+    return dict(parallel_map(read, streams, 4))
 
 
 class TrainingBatches:
-    """Endless, and a `Stream` to Baton's Trainer. A new iterator goes on from the last one."""
+    """An endless `ResumableStream`: a new iterator goes on from the last one."""
 
     def __init__(self, module: TextDataModule) -> None:
         self.wait, self._next_batch = module.wait, module.next_batch

@@ -14,22 +14,22 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
+from baton.cluster.slurm import client as slurm
+from baton.cluster.submit import jobs, resources
 from baton.config.checks import check_batch
 from baton.config.schema import Config, TrainerConfig
-from baton.data.cache import cache_root, writable
+from baton.data.corpus.cache import cache_root, writable
 from baton.doctor import GPUS, RANKS, RESUME, Check, verdicts
 from baton.doctor.folders import Folder, check_folder
 from baton.doctor.trials import Trials, shortened
+from baton.engine.layout import RankLayout
+from baton.engine.ranks import Ranks
 from baton.errors import BatonError, InputError
-from baton.hardware.driver import NO_GPU
-from baton.hardware.layout import launched_layout, requested_layout, visible_gpus
-from baton.hardware.rendezvous import NCCL_FAILED, NOT_MET
-from baton.launch import jobs, resources
 from baton.launch.preflight import check_classes, for_estimates
 from baton.models import cost
-from baton.resilience import slurm
-from baton.resilience.layout import Layout
-from baton.resilience.ranks import Ranks
+from baton.parallel.driver import NO_GPU
+from baton.parallel.rendezvous import NCCL_FAILED, NOT_MET
+from baton.parallel.requested import launched_layout, requested_layout, visible_gpus
 from baton.runs.directory import Run
 from baton.runs.versions import code_version
 from baton.training.startup import checkpoints_need
@@ -62,7 +62,7 @@ def examine(config: Config, settings: resources.Settings, *, timed: bool = True)
         return _run_checks(trials, folders, timed)
 
 
-def _layout(trainer: TrainerConfig, settings: resources.Settings, on_slurm: bool) -> Layout:
+def _layout(trainer: TrainerConfig, settings: resources.Settings, on_slurm: bool) -> RankLayout:
     if (launched := launched_layout(TrainerConfig())) and launched.world_size > 1:
         raise InputError("`baton doctor` starts its own ranks: run it once, with no launcher.")
     if on_slurm:
@@ -144,7 +144,7 @@ def _time(trials: Trials, whole: verdicts.Outcome) -> list[Check]:
 def _without_a_run(failure: str, folders: list[Folder], speeds: Sequence[str]) -> list[Check]:
     """Give the failure to the check that it belongs to, and look at the folders from here."""
     culprit = next((name for words, name in _CULPRITS.items() if words in failure), None)
-    seen_here = [check for folder in folders for check in check_folder(folder, Ranks(Layout()))]
+    seen_here = [check for folder in folders for check in check_folder(folder, Ranks(RankLayout()))]
     for check in seen_here:
         check.detail = f"From this machine alone. {check.detail}"
     checks = [*map(_unchecked, (GPUS, RANKS)), *seen_here, *map(_unchecked, (RESUME, *speeds))]

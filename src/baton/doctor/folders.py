@@ -13,8 +13,8 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from baton.doctor import Check
-from baton.resilience.ranks import Ranks
-from baton.runs.atomic import point_link, write_text
+from baton.engine.ranks import Ranks
+from baton.storage.atomic import point_link, write_text
 
 _WRITTEN_MIB = 128
 # NFS may show one node's change to another only after this long.

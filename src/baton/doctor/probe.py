@@ -15,15 +15,16 @@ import torch.cuda.nccl
 import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 
+from baton.cluster.slurm import client as slurm
 from baton.doctor import GPUS, RANKS, Check
 from baton.doctor.folders import Folder, check_folder
-from baton.hardware import driver
-from baton.hardware.layout import visible_gpus
-from baton.hardware.rendezvous import NOT_MET
-from baton.resilience import signals, slurm
-from baton.resilience.layout import Layout
-from baton.resilience.ranks import Ranks
-from baton.runs.atomic import write_text
+from baton.engine import signals
+from baton.engine.layout import RankLayout
+from baton.engine.ranks import Ranks
+from baton.parallel import driver
+from baton.parallel.rendezvous import NOT_MET
+from baton.parallel.requested import visible_gpus
+from baton.storage.atomic import write_text
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Probe(Callback):
         self._deadline.start()
 
     def setup(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        layout = Layout(
+        layout = RankLayout(
             trainer.num_nodes, trainer.num_devices, trainer.global_rank, trainer.local_rank
         )
         ranks, device = Ranks(layout).for_another_thread(), trainer.strategy.root_device

@@ -15,15 +15,15 @@ from typing import Any
 
 import psutil
 
+from baton.cluster.slurm import client as slurm
+from baton.cluster.submit import sweep
+from baton.cluster.submit.resources import Settings
 from baton.config.schema import CheckpointConfig, Config, DataConfig, RequeueConfig
 from baton.doctor.verdicts import STEPS, STOP_STEP, Outcome
+from baton.engine.layout import RankLayout
 from baton.errors import BatonError
-from baton.launch import sweep
 from baton.launch.preflight import transformers_folder
-from baton.launch.resources import Settings
 from baton.models.cost import ENOUGH_TOKENS
-from baton.resilience import slurm
-from baton.resilience.layout import Layout
 from baton.runs.directory import Run
 from baton.runs.stored_config import store_config
 
@@ -33,7 +33,7 @@ _MOST_TOKENS = 2**22
 _JOB_VARIABLES = ("ENVIRONMENT", "SLURM_STEP_ID", "SLURM_NTASKS", "SLURM_JOB_NUM_NODES")
 
 
-def shortened(config: Config, layout: Layout, on_gpu: bool, cache: Path) -> Config:
+def shortened(config: Config, layout: RankLayout, on_gpu: bool, cache: Path) -> Config:
     """The same model, optimizer and layout for a few steps, on text that needs no network."""
     data, ranks = config.datamodule, layout.world_size
     tokens = min(ENOUGH_TOKENS["cuda" if on_gpu else "cpu"], _MOST_TOKENS // ranks)
@@ -99,7 +99,9 @@ class Trials:
     def _submit(self, config: Config, settings: Settings) -> str:
         run = Run.of(config)
         ours = {"submitit_folder": str(run.path / "jobs"), "wait": True, "prepare": False}
-        member = sweep.Member(config, settings | ours | {"max_num_timeout": 3, "min_nodes": None})
+        member = sweep.SweepMember(
+            config, settings | ours | {"max_num_timeout": 3, "min_nodes": None}
+        )
         try:
             with redirect_stdout(io.StringIO()):  # which is for the report alone
                 sweep.submit([member], "slurm", str(self.scratch))

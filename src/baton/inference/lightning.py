@@ -8,7 +8,7 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
 
-from baton.resilience.strategies import StaysOnDevice
+from baton.engine.lightning.strategies import StaysOnDevice
 
 
 def quiet_lightning() -> None:

@@ -6,8 +6,8 @@ from baton import __version__
 from baton.data.tokenizer import Tokenizer
 from baton.inference.pretrained import Pretrained
 from baton.inference.request import printable
-from baton.models.pretrained_files import ModelFiles
-from baton.models.settings import ModelSettings
+from baton.models.hf.files import ModelFiles
+from baton.models.hf.settings import ModelSettings
 
 CARD = """\
 ---

@@ -12,9 +12,9 @@ from baton.config.schema import TRANSFORMERS, Config, DataConfig, ModelConfig
 from baton.config.targets import targets_in
 from baton.errors import InputError
 from baton.inference.run_settings import run_settings
-from baton.models.huggingface import read_config
-from baton.models.pretrained_files import CONFIG, ModelFiles
-from baton.models.settings import ModelSettings
+from baton.models.hf.files import CONFIG, ModelFiles
+from baton.models.hf.llama import read_config
+from baton.models.hf.settings import ModelSettings
 from baton.runs.checkers import ALONE, Checkers
 from baton.runs.checkpoints import Checkpoint, find_checkpoint
 from baton.runs.directory import Run
@@ -87,7 +87,7 @@ class Pretrained:
     def load_into(self, model: nn.Module, local_rows: Callable[[Any], Any]) -> None:
         """Fill an allocated model. If it is sharded, this rank reads only its own rows."""
         from baton.inference.stored_weights import read_checkpoint
-        from baton.models.weights import read_weights
+        from baton.models.hf.weights import read_weights
 
         if isinstance(self.source, Checkpoint):
             read_checkpoint(self.source, model)

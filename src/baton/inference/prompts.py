@@ -5,8 +5,8 @@ from bisect import bisect_left
 from datetime import date
 from itertools import takewhile
 
-from baton.data.chat_template import ChatTemplate
-from baton.data.conversations import Malformed, Message
+from baton.data.chat.conversations import Malformed, Message
+from baton.data.chat.template import ChatTemplate
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 from baton.inference.request import Request

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from baton.config.schema import Config
-from baton.models.settings import ModelSettings
+from baton.models.hf.settings import ModelSettings
 
 if TYPE_CHECKING:
     from baton.data.tokenizer import Tokenizer
@@ -15,7 +15,7 @@ def run_settings(config: Config, tokenizer: Tokenizer, base: ModelSettings | Non
     """The base's, with a context that holds a sequence, and stopping where training's texts end."""
     data, ends = config.datamodule, [tokenizer.eos_id]
     if data.has_chat:
-        from baton.data.chat_template import ChatTemplate
+        from baton.data.chat.template import ChatTemplate
 
         if (reply_end := ChatTemplate(tokenizer).stop_id) is not None:
             ends.append(reply_end)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from baton.errors import InputError
 from baton.inference import pretrained
-from baton.models.huggingface import UnsupportedModel
-from baton.models.pretrained_files import ModelFiles
-from baton.models.settings import ModelSettings
+from baton.models.hf.files import ModelFiles
+from baton.models.hf.llama import UnsupportedModel
+from baton.models.hf.settings import ModelSettings
 
 if TYPE_CHECKING:
     import torch

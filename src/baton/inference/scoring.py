@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from baton.data.chat_template import ChatTemplate
-from baton.data.conversations import Malformed
-from baton.data.documents import Document
+from baton.data.chat.conversations import Malformed
+from baton.data.chat.template import ChatTemplate
+from baton.data.inspect.documents import Document
 from baton.errors import BatonError, InputError
 from baton.inference.sampling import for_varying_lengths
 from baton.models.loss import IGNORE
@@ -28,7 +28,7 @@ SummedLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass
-class Window:
+class ScoringWindow:
     inputs: Tensor
     targets: Tensor
     text_bytes: float  # its share of the document
@@ -60,7 +60,7 @@ def excerpts(documents: list[str]) -> list[str]:
 
 def windows(
     tokens: Tensor, labels: Tensor, text_bytes: int, context: int, stride: int
-) -> Iterator[Window]:
+) -> Iterator[ScoringWindow]:
     """A window starts every `stride` tokens, and scores only what no earlier window has."""
     total = len(tokens) - 1
     start = scored = 0
@@ -68,12 +68,14 @@ def windows(
         stop = min(start + context, total)
         targets = labels[start + 1 : stop + 1].clone()
         targets[: scored - start] = IGNORE
-        yield Window(tokens[start:stop], targets, text_bytes * (stop - scored) / total)
+        yield ScoringWindow(tokens[start:stop], targets, text_bytes * (stop - scored) / total)
         start, scored = start + stride, stop
 
 
-def batches(all_windows: Iterable[Window], most_tokens: int) -> Iterator[list[Window]]:
-    batch: list[Window] = []
+def batches(
+    all_windows: Iterable[ScoringWindow], most_tokens: int
+) -> Iterator[list[ScoringWindow]]:
+    batch: list[ScoringWindow] = []
     longest = 0
     for window in all_windows:
         longest = max(longest, len(window.inputs))

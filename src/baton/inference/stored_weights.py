@@ -36,7 +36,7 @@ def read_checkpoint(checkpoint: Checkpoint, model: nn.Module) -> None:
         )
     load_tensors(checkpoint.weights_dir, {k: live[n] for n, k in names.items() if k in stored})
     if extras := [name for name in names if name.endswith("_extra_state")]:
-        from baton.resilience import pickling
+        from baton.engine.checkpoint import pickling
 
         dumped = pickling.load(checkpoint.path / STATE)["state_dict"]
         for name in extras:

@@ -18,11 +18,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from baton.config import composition, hydra_errors
+from baton.config.hydra import composition
+from baton.config.hydra import errors as hydra_errors
 from baton.config.schema import Config
 from baton.errors import BatonError, InputError
 from baton.launch.resolve import resolve
-from baton.runs.places import log_dir
+from baton.runs.log_dirs import log_dir
 
 
 def run_hydra(

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from baton.engine import signals
 from baton.errors import BatonError, Reported
 from baton.launch import streams
-from baton.resilience import signals
 from baton.runs.log import all_to_console
 
 log = logging.getLogger(__name__)

@@ -5,13 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from baton.cancellation import CancelScope
 from baton.config import identity
 from baton.config.parse import read_config
 from baton.config.schema import Config
-from baton.data.corpus import is_same_corpus
+from baton.data.corpus.manifest import is_same_corpus
 from baton.data.tokenizer import load_tokenizer
+from baton.engine import signals
 from baton.errors import InputError
-from baton.resilience import signals
 from baton.runs import stored_config
 from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
@@ -64,7 +65,8 @@ def _has_same_files(run: Run, stored: Config, config: Config) -> bool:
                 began_with = load_tokenizer(str(checkpoint.tokenizer_dir))
                 if load_tokenizer(data.tokenizer).fingerprint != began_with.fingerprint:
                     return False
-            return bool(data.node) or is_same_corpus(data, pin, _exit_at_signal)
+            with CancelScope(_exit_at_signal):
+                return bool(data.node) or is_same_corpus(data, pin)
     return False
 
 

@@ -11,21 +11,21 @@ from pathlib import Path
 import psutil
 from rich.filesize import decimal
 
+from baton.branches.stages import has_stages_ahead, to_prepare
+from baton.cancellation import CancelScope
 from baton.config.schema import Config
-from baton.data import mixture
-from baton.data.cache import cache_root
-from baton.data.corpus import naming, pins_by_source
-from baton.data.order import Place
-from baton.data.stream import Stream, lookahead_batches, open_streams
-from baton.data.text_source import TextSource
+from baton.data.corpus.cache import cache_root
+from baton.data.corpus.manifest import naming, pins_by_source
+from baton.data.corpus.text_source import TextSource
+from baton.data.sampling import mixture
+from baton.data.sampling.order import DataPosition
+from baton.data.sampling.stream import CorpusReader, lookahead_batches, open_streams
 from baton.errors import InputError
 from baton.launch.tasks import fetch_tasks
 from baton.progress import progress
 from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import Checkpoint, newest_whole
 from baton.runs.directory import Run
-from baton.threads import Stop
-from baton.training.stages import has_stages_ahead, to_prepare
 from baton.training.startup import Startup, pin_inputs
 
 # Of a character, in the cache's compressed copy. English text takes about this.
@@ -36,8 +36,8 @@ _COPY_BYTES = 0.6
 class Need:
     """What some runs will read of one source, from where they stand."""
 
-    stream: Stream
-    position: Place | None
+    stream: CorpusReader
+    position: DataPosition | None
     tokens: dict[int, float]  # By seed. Infinite if the run has no last step.
 
     @property
@@ -105,24 +105,20 @@ def pinned_groups(configs: Sequence[Config]) -> Iterator[tuple[Startup, list[Con
 
 @contextmanager
 def needs_of(startup: Startup, configs: Sequence[Config]) -> Iterator[list[Need]]:
-    data, stop, done = startup.config.datamodule, Stop(), startup.progress
+    data, done = startup.config.datamodule, startup.progress
     threads = min(
         16, len(psutil.Process().cpu_affinity()) if psutil.LINUX else psutil.cpu_count() or 1
     )
     position = done.more.get("position")
-    try:
+    with CancelScope():
         needs = []
-        for name, stream in open_streams(
-            data, startup.tokenizer(), startup.pin, stop, threads
-        ).items():
+        for name, stream in open_streams(data, startup.tokenizer(), startup.pin, threads).items():
             tokens: dict[int, float] = defaultdict(float)
             for config in configs:
                 tokens[config.seed] = max(tokens[config.seed], _tokens(config, done.step, name))
             own = position["sources"].get(name) if position and name else position
             needs.append(Need(stream, own, tokens))
         yield needs
-    finally:
-        stop.set()
 
 
 def check_space(needs: Sequence[Need]) -> None:

@@ -5,10 +5,10 @@ import signal
 import sys
 from typing import NoReturn
 
+from baton.engine import signals
+from baton.engine.layout import RankLayout
 from baton.errors import SourceOutage
 from baton.launch.exits import exit_code, run_and_exit
-from baton.resilience import signals
-from baton.resilience.layout import Layout
 
 # submitit's local executor starts the tasks again when one exits with this.
 _LOCAL_REQUEUE = 144
@@ -21,7 +21,7 @@ def run_rank(config_yaml: str) -> NoReturn:
 def run_local_task(config_yaml: str, port: int) -> NoReturn:
     """submitit's local executor sets none of torchrun's variables, and warns with USR2."""
     rank, tasks = (int(os.environ[f"SUBMITIT_LOCAL_{name}"]) for name in ("LOCALID", "NTASKS"))
-    os.environ.update(Layout(1, tasks, rank, rank).environment())
+    os.environ.update(RankLayout(1, tasks, rank, rank).environment())
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     again = dict.fromkeys((128 + signal.SIGUSR2, SourceOutage.exit_code), _LOCAL_REQUEUE)
     run_and_exit(lambda: again.get(code := _train(config_yaml), code))

@@ -9,18 +9,19 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from baton.config import composition, identity, parse
+from baton.branches.resolve import resolve_branch
+from baton.config import identity, parse
 from baton.config.checks import check
+from baton.config.hydra import composition
 from baton.config.schema import PARTS, BranchConfig, Config, ModelConfig
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
-from baton.launch.branch import resolve_branch
 from baton.launch.moved_data import run_on_same_data
 from baton.launch.tasks import anchor_task_paths
 from baton.runs.checkers import BY_MANIFEST
 from baton.runs.directory import Run
-from baton.runs.places import log_dir
+from baton.runs.log_dirs import log_dir
 from baton.runs.stored_config import stored_config
 
 # The keys of `model` that leave the shapes and the meaning of pretrained weights alone.

@@ -7,8 +7,9 @@ import subprocess
 import sys
 import time
 
-from baton.resilience import ports, signals
-from baton.resilience.layout import Layout
+from baton.cluster.slurm import ports
+from baton.engine import signals
+from baton.engine.layout import RankLayout
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def spawn(module: str, argument: str, devices: int) -> int:
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
         for rank in range(devices):
-            env = shared | Layout(1, devices, rank, rank).environment()
+            env = shared | RankLayout(1, devices, rank, rank).environment()
             command = [sys.executable, "-P", "-m", module]
             ranks.append(subprocess.Popen(command, env=env, stdin=subprocess.PIPE))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from baton.config.branching import moved
+from baton.branches.changes import moved
 from baton.config.parse import literal, to_dict
 from baton.config.schema import Config
 from baton.errors import InputError

@@ -5,9 +5,9 @@ from dataclasses import fields
 
 from baton.config.parse import absolute
 from baton.config.schema import Config
-from baton.data.cache import cache_root
+from baton.data.corpus.cache import cache_root
 from baton.errors import InputError
-from baton.tasks.selection import Selection, callback_nodes, is_task_file, select, task_names
+from baton.evals.selection import Selection, callback_nodes, is_task_file, select, task_names
 
 
 def anchor_task_paths(config: Config) -> None:
@@ -33,7 +33,7 @@ def selections(config: Config) -> list[Selection]:
 def check_tasks(configs: Iterable[Config]) -> None:
     """That they exist. It needs no network."""
     for selection in dict.fromkeys(each for config in configs for each in selections(config)):
-        from baton.tasks.loading import find_tasks
+        from baton.evals.loading import find_tasks
 
         find_tasks(selection)
 
@@ -42,7 +42,7 @@ def fetch_tasks(configs: Iterable[Config]) -> None:
     """Put their data in the cache, and try them on it."""
     wanted = ((each, cache_root(c.datamodule)) for c in configs for each in selections(c))
     for selection, cache in dict.fromkeys(wanted):
-        from baton.tasks.harness import Harness
+        from baton.evals.harness import Harness
 
         (harness := Harness(selection, cache)).rehearse()
         print(f"Prepared the data of {len(harness.names)} task(s).")

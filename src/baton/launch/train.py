@@ -4,19 +4,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 
+from baton.cluster.slurm import time_limit
+from baton.cluster.slurm.requeue import Limits
 from baton.config.checks import check_batch
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
+from baton.engine import failures, signals
+from baton.engine.attempt import record_failed_start
+from baton.engine.layout import RankLayout
 from baton.errors import BatonError, InputError, RanksNotMet, Reported, SourceOutage
-from baton.hardware.layout import launched_layout, requested_layout, share_cores
 from baton.launch import streams
 from baton.launch.preflight import check_classes
 from baton.launch.spawn import spawn
-from baton.resilience import failures, signals, time_limit
-from baton.resilience.attempt import record_failed_start
-from baton.resilience.layout import Layout
-from baton.resilience.requeue import Limits
-from baton.runs import places
+from baton.parallel.requested import launched_layout, requested_layout, share_cores
+from baton.runs import log_dirs
 from baton.runs.attempts import ERROR, NO_MEETING
 from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
@@ -48,7 +49,7 @@ def _recording_failures(run: Run) -> Iterator[None]:
         raise
 
 
-def _train(config: Config, launched: Layout | None) -> float | None:
+def _train(config: Config, launched: RankLayout | None) -> float | None:
     layout = launched or requested_layout(config.trainer)
     check_batch(config, layout.world_size)
     run = Run.of(config)
@@ -58,7 +59,7 @@ def _train(config: Config, launched: Layout | None) -> float | None:
     defer_torchmetrics()
     check_classes(config)
     if not layout.rank:
-        places.remember(config.log_dir)
+        log_dirs.remember(config.log_dir)
     is_new = not run.path.exists()
     if launched or layout.world_size == 1:
         from baton.training.fit import run_attempt

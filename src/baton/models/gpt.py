@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from baton.config.schema import ModelConfig
 from baton.models.init import drawing, linear, part, weight
-from baton.models.linear import is_one_token, project, side_by_side
+from baton.models.linear import fused_projections, is_one_token, project
 from baton.models.loss import Loss, head_loss
 from baton.models.mask import CausalMask, DocumentMask
 from baton.models.norm import RMSNorm
@@ -65,7 +65,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rope: Rotation, cache: Cache | None) -> Tensor:
         heads = (*x.shape[:2], -1, self.head_width)  # (B, T, H, E)
-        q, k, v = side_by_side(x, self.q, self.k, self.v)
+        q, k, v = fused_projections(x, self.q, self.k, self.v)
         q = rotate(self.q_norm(q.view(heads)), rope).transpose(1, 2)  # (B, H, T, E)
         k = rotate(self.k_norm(k.view(heads)), rope).transpose(1, 2)
         v = v.contiguous().view(heads).transpose(1, 2)  # as a view, it would keep q and k alive
@@ -88,7 +88,7 @@ class SwiGLU(nn.Module):
         self.out = linear("mlp.out", config.mlp_dim, config.dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = side_by_side(x, self.gate, self.up)
+        gate, up = fused_projections(x, self.gate, self.up)
         output: Tensor = self.out(F.silu(gate) * up)
         return output
 

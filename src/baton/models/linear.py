@@ -35,7 +35,7 @@ class Linear(nn.Linear):
         return project(x, self.weight)
 
 
-def side_by_side(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
+def fused_projections(x: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
     """Each layer's output for `x`. In a graph compiled for a GPU they come from one product.
 
     There the weights are joined as they are cast. Sampling would pay for that copy at each token,

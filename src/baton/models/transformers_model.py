@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from baton.errors import InputError
-from baton.models.pretrained_files import ModelFiles
+from baton.models.hf.files import ModelFiles
 
 
 class CausalModel(nn.Module):

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from baton.runs.atomic import write_text
+from baton.storage.atomic import write_text
 
 # An attempt's cause is one of these, or the name of the signal that stopped it.
 FINISHED, MAX_TIME, OUTAGE, ERROR = "finished", "max_time", "outage", "error"

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.runs.atomic import point_link, sync
 from baton.runs.checkers import ALONE, Checkers
 from baton.runs.checkpoints import Checkpoint, newest_whole, saved_steps
+from baton.storage.atomic import point_link, sync
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from typing import Any, Protocol
 
 from baton.errors import InputError
 from baton.runs import lock
-from baton.runs.atomic import write_text
 from baton.runs.attempts import History
 from baton.runs.checkpoints import saved_steps
+from baton.storage.atomic import write_text
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from baton.runs.atomic import keep_damaged, write_text
+from baton.storage.atomic import keep_damaged, write_text
 
 log = logging.getLogger(__name__)
 

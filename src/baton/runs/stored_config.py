@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from baton.branches.offers import offer_for
 from baton.config import identity
 from baton.config.parse import DamagedConfig, read_config, to_yaml
 from baton.config.schema import Config
 from baton.errors import InputError
-from baton.runs.atomic import keep_damaged, write_text
-from baton.runs.branch_offers import offer_for
 from baton.runs.checkpoints import Checkpoint, saved_steps
 from baton.runs.directory import Run
+from baton.storage.atomic import keep_damaged, write_text
 
 log = logging.getLogger(__name__)
 

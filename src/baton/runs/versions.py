@@ -12,7 +12,7 @@ from pathlib import Path
 import xxhash
 
 import baton
-from baton.runs.atomic import write_text
+from baton.storage.atomic import write_text
 
 _LIBRARIES = ("torch", "lightning", "hydra-core", "submitit", "tokenizers", "datasets")
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), f"{Path(baton.__file__).parent}/", "<")

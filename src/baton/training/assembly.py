@@ -15,36 +15,36 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
+from baton.branches.callbacks import BranchPoint, ReplayCheck
 from baton.config import targets
 from baton.config.checks import max_seconds
 from baton.config.parse import to_yaml
 from baton.config.schema import Config
 from baton.data.datamodule import TextDataModule
 from baton.data.tokenizer import Tokenizer
+from baton.engine.attempt import RunAttempt
+from baton.engine.checkpoint.hpc_checkpoint import HpcCheckpoint
+from baton.engine.environment import RequeueEnvironment
+from baton.engine.layout import RankLayout
+from baton.engine.trainer import Trainer
 from baton.errors import InputError
-from baton.hardware.devices import pick_device
 from baton.inference.lightning import quiet_lightning
 from baton.inference.run_settings import run_settings
 from baton.models import cost
 from baton.models.network import with_late_layers
-from baton.resilience.attempt import RunAttempt
-from baton.resilience.environment import RequeueEnvironment
-from baton.resilience.hpc_checkpoint import HpcCheckpoint
-from baton.resilience.layout import Layout
-from baton.resilience.trainer import Trainer
+from baton.parallel.devices import pick_device
+from baton.parallel.parallelize import local_rows
 from baton.runs.checkpoints import Checkpoint
 from baton.seeds import derive_seed, reseed
 from baton.training import classes, strategies
 from baton.training.batches import WeighShares
-from baton.training.branch_point import BranchPoint, ReplayCheck
+from baton.training.callbacks.kernel_cache import KernelCache
+from baton.training.callbacks.profiling import Trace
+from baton.training.callbacks.report import COLUMNS, Reporter
+from baton.training.callbacks.task_scores import TaskScores
 from baton.training.hardware_defaults import tune
-from baton.training.kernel_cache import KernelCache
 from baton.training.module import GPTModule
-from baton.training.profiling import Trace
-from baton.training.report import COLUMNS, Reporter
-from baton.training.sharding import local_rows
 from baton.training.startup import Startup, warn_if_disk_is_short
-from baton.training.task_scores import TaskScores
 
 
 @dataclass
@@ -150,7 +150,7 @@ def try_trainer_arguments(config: Config) -> None:
 
 
 def _module(
-    config: Config, startup: Startup, tokenizer: Tokenizer, layout: Layout, device: torch.device
+    config: Config, startup: Startup, tokenizer: Tokenizer, layout: RankLayout, device: torch.device
 ) -> LightningModule:
     if not classes.is_lightning_module(config):
         module = GPTModule(
@@ -168,7 +168,7 @@ def _module(
 
 
 def _datamodule(
-    config: Config, startup: Startup, tokenizer: Tokenizer, layout: Layout
+    config: Config, startup: Startup, tokenizer: Tokenizer, layout: RankLayout
 ) -> LightningDataModule:
     if config.datamodule.node:
         return classes.own_datamodule(config.datamodule.node)
@@ -241,7 +241,7 @@ def _more_arguments(config: Config) -> dict[str, Any]:
     return more
 
 
-def _environment(config: Config, layout: Layout) -> Any:
+def _environment(config: Config, layout: RankLayout) -> Any:
     """The rendezvous has set torchrun's variables."""
     if RequeueEnvironment.detect():
         return RequeueEnvironment(**asdict(config.requeue))

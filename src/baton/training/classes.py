@@ -17,19 +17,19 @@ from torch import Tensor, nn
 from baton.config import targets
 from baton.config.parse import SHARED_KEYS, own_nodes
 from baton.config.schema import Config
+from baton.engine.exactness import refuse_callbacks
 from baton.errors import InputError
+from baton.evals.selection import callback_nodes
 from baton.inference.pretrained import Pretrained
-from baton.models.leaks import refuse_leaks
 from baton.models.loss import Loss, fusable_chunk_loss
+from baton.models.mask_check import refuse_leaks
 from baton.models.network import (
     build_network,
     count_parameters,
     logits_and_extra_loss,
     with_late_layers,
 )
-from baton.resilience.exactness import refuse_callbacks
-from baton.tasks.selection import callback_nodes
-from baton.training.optimizers import build_optimizer, build_scheduler
+from baton.training.optim.optimizers import build_optimizer, build_scheduler
 
 log = logging.getLogger(__name__)
 

@@ -1,32 +1,31 @@
 """One rank's attempt at the run that a config describes. No torch until there is work to do."""
 
 import gc
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 
+from baton.branches.stages import first_weights, say_what_follows, start_stage
+from baton.branches.start import start_branch
+from baton.cluster.slurm.requeue import Limits
 from baton.config.schema import Config
-from baton.data.corpus import Pin, open_splits, pins_by_source
+from baton.data.corpus.manifest import CorpusManifest, open_splits, pins_by_source
+from baton.engine.attempt import RunAttempt
+from baton.engine.layout import RankLayout
 from baton.errors import BatonError, Interrupted
-from baton.hardware import rendezvous
-from baton.hardware.layout import share_cores
-from baton.resilience.attempt import RunAttempt
-from baton.resilience.layout import Layout
-from baton.resilience.requeue import Limits
+from baton.parallel import rendezvous
+from baton.parallel.requested import share_cores
 from baton.runs import log as run_log
-from baton.runs.branch_start import start_branch
 from baton.runs.checkers import ALONE
 from baton.runs.checkpoints import Checkpoint
 from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
 from baton.training import messages
 from baton.training.long_work import on_some_ranks
-from baton.training.stages import first_weights, say_what_follows, start_stage
 from baton.training.startup import Startup, changed_callbacks, open_run, verified_source
 
 
-def run_attempt(config: Config, layout: Layout) -> int:
+def run_attempt(config: Config, layout: RankLayout) -> int:
     """Returns the exit code. Whatever went wrong has been logged and recorded."""
     run_log.all_to_console(layout.rank)
     share_cores(layout)
@@ -77,8 +76,8 @@ def _train_stage(config: Config, attempt: RunAttempt, is_first: bool) -> tuple[s
     if source and attempt.record:
         attempt.record.first_weights = str(source.path)
 
-    def start_up(pulse: Callable[[], None]) -> Startup:
-        startup = start_stage(config, attempt.checkpoint, pulse, source)
+    def start_up() -> Startup:
+        startup = start_stage(config, attempt.checkpoint, source)
         if is_first:
             if change := changed_callbacks(config):
                 attempt.note_change(change)
@@ -106,6 +105,6 @@ def _train_stage(config: Config, attempt: RunAttempt, is_first: bool) -> tuple[s
     return training.reporter.sample, bool(startup.last_step)
 
 
-def _hash_sources(config: Config, pin: Pin, pulse: Callable[[], None]) -> bool:
+def _hash_sources(config: Config, pin: CorpusManifest) -> bool:
     pins, sources = pins_by_source(pin), config.datamodule.sources()
-    return all(open_splits(source, pins[name], pulse) for name, source in sources.items())
+    return all(open_splits(source, pins[name]) for name, source in sources.items())

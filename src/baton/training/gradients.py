@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import AdamW, Optimizer
 
 from baton.runs.tensors import local
-from baton.training.muon import Muon
+from baton.training.optim.muon import Muon
 
 
 class StepMeasures:

@@ -9,9 +9,9 @@ import platform
 import torch
 
 from baton.config.schema import Config
-from baton.hardware.layout import host_memory
+from baton.engine.ranks import Ranks
 from baton.models import cost
-from baton.resilience.ranks import Ranks
+from baton.parallel.requested import host_memory
 
 
 def tune(config: Config, ranks: Ranks, device: torch.device) -> tuple[Config, cost.Hardware]:

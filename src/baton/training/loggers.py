@@ -12,9 +12,9 @@ from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch.utils.tensorboard.summary import hparams
 
+from baton.engine.logs import RunTensorBoard
 from baton.errors import Interrupted
-from baton.resilience.logs import RunTensorBoard
-from baton.runs.atomic import write_text
+from baton.storage.atomic import write_text
 
 # The table of hyper-parameters opens with five columns, and prefers those marked as differing.
 _OFTEN_SWEPT = ("optimizer.lr", "optimizer.name", "datamodule.batch_size", "model.dim", "seed")

@@ -5,19 +5,18 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from baton.cancellation import CancelScope
+from baton.engine import signals
+from baton.engine.attempt import RunAttempt
 from baton.errors import BatonError, Interrupted
-from baton.resilience import signals
-from baton.resilience.attempt import RunAttempt
 
 T = TypeVar("T")
 
-PULSE_SECONDS = 1.0
+AGREEMENT_SECONDS = 1.0
 
 
-def on_some_ranks(
-    attempt: RunAttempt, is_worker: bool, work: Callable[[Callable[[], None]], T]
-) -> list[T | None]:
-    """Every rank's result. While `work` keeps calling its argument, all live and hear signals."""
+def on_some_ranks(attempt: RunAttempt, is_worker: bool, work: Callable[[], T]) -> list[T | None]:
+    """Every rank's result. The heartbeats of `work` keep all ranks alive and hearing signals."""
     agreed_at = time.monotonic()
 
     def is_anyone_working(is_working: bool) -> bool:
@@ -27,9 +26,9 @@ def on_some_ranks(
             raise Interrupted(signal.Signals(stop_signal).name)
         return bool(anyone)
 
-    def pulse() -> None:
+    def agree_now_and_then() -> None:
         nonlocal agreed_at
-        if time.monotonic() - agreed_at >= PULSE_SECONDS:
+        if time.monotonic() - agreed_at >= AGREEMENT_SECONDS:
             is_anyone_working(True)
             agreed_at = time.monotonic()
 
@@ -39,7 +38,8 @@ def on_some_ranks(
 
     def take_part() -> T | None:
         try:
-            result = work(pulse) if is_worker else None
+            with CancelScope(agree_now_and_then):
+                result = work() if is_worker else None
         except (BatonError, OSError):  # which all ranks will raise
             wait_for_the_others()
             raise

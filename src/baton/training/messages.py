@@ -11,19 +11,19 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
+from baton.cancellation import Cancelled, CancelScope
 from baton.config import identity
 from baton.config.schema import Config
+from baton.engine import signals
+from baton.engine.failures import is_nccl_error, is_out_of_memory, one_line
+from baton.engine.watchdog import Watchdog
 from baton.errors import InputError
-from baton.hardware.rendezvous import NCCL_FAILED
-from baton.resilience import signals
-from baton.resilience.failures import is_nccl_error, is_out_of_memory, one_line
-from baton.resilience.watchdog import Watchdog
+from baton.parallel.rendezvous import NCCL_FAILED
 from baton.runs import stored_config
 from baton.runs.attempts import Attempt
 from baton.runs.checkpoints import Checkpoint
 from baton.runs.directory import Run, as_typed
-from baton.runs.places import known_log_dirs
-from baton.threads import Stopped
+from baton.runs.log_dirs import known_log_dirs
 from baton.training.startup import changed_callbacks, pin_inputs
 
 log = logging.getLogger(__name__)
@@ -59,17 +59,17 @@ def mention_new_inputs(
 ) -> None:
     """For a run that was finished already: the user may have meant to train on what is new."""
 
-    def pulse() -> None:
+    def on_heartbeat() -> None:
         if watchdog:
             watchdog.feed(starting=True)
         if signals.received():
-            raise Stopped
+            raise Cancelled
 
     if change := changed_callbacks(config):
         log.warning("%s", change)
     try:
-        with suppress(Stopped):
-            pin_inputs(config, checkpoint, pulse=pulse)
+        with suppress(Cancelled), CancelScope(on_heartbeat):
+            pin_inputs(config, checkpoint)
     except InputError as error:
         log.warning("%s", error)
 

@@ -16,21 +16,22 @@ from torch.optim import Optimizer
 from baton.config.schema import Config
 from baton.data.batches import Batch, ValidationBatch
 from baton.data.tokenizer import Tokenizer
+from baton.engine import signals
 from baton.errors import InputError
 from baton.inference.prediction import predict
 from baton.inference.pretrained import Pretrained, open_pretrained
 from baton.inference.request import Completion
 from baton.models import cost, network
 from baton.models.gpt import GPT
+from baton.models.hf.settings import ModelSettings
 from baton.models.loss import IGNORE, Loss
-from baton.models.settings import ModelSettings
-from baton.resilience import signals
+from baton.parallel import parallelize
+from baton.parallel.ddp import averaging_gradients
 from baton.runs.checkpoints import PROGRESS
-from baton.training import classes, sharding
+from baton.training import classes
 from baton.training.batches import inputs_and_targets, mean_targets, micro_batches, positions_of
 from baton.training.gradients import StepMeasures, clip, skip_unless_finite
-from baton.training.optimizers import build_optimizer, build_scheduler, with_scaled_rates
-from baton.training.replicas import averaging_gradients
+from baton.training.optim.optimizers import build_optimizer, build_scheduler, with_scaled_rates
 
 _COMPILED_METHODS = {"forward", "through_blocks"}
 
@@ -61,7 +62,7 @@ class GPTModule(LightningModule):
         self.last_step: dict[str, Any] = {}  # its metrics
         self._is_built, self._shards = model is not None, 1
         self._is_replicated, self._is_last_pass = False, True
-        self._accumulation = sharding.Accumulation()
+        self._accumulation = parallelize.Accumulation()
         self._compile_pending, self._has_checked_ids = False, False
         if model is None and config.model.is_stock:
             with torch.device("meta"):
@@ -93,7 +94,7 @@ class GPTModule(LightningModule):
         settings = replace(config.trainer, precision=str(trainer.precision))
         ranks = trainer.world_size, trainer.num_devices
         device = trainer.strategy.root_device
-        placement = sharding.Placement.of(settings, device, *ranks, config.model.is_stock)
+        placement = parallelize.Placement.of(settings, device, *ranks, config.model.is_stock)
         self._shards, self._compile_pending = settings.shards(*ranks), placement.compiled
         self._is_replicated = trainer.world_size > 1 and placement.mesh is None
         source = None if self.resuming else self.source  # the run's own checkpoint wins
@@ -102,9 +103,9 @@ class GPTModule(LightningModule):
         else:
             is_new = not (self.resuming or source)
             self.model = placement.new_gpt(config.model, config.seed, initialised=is_new)
-        self._accumulation = sharding.Accumulation.of(self.model, self.unsharded)
+        self._accumulation = parallelize.Accumulation.of(self.model, self.unsharded)
         if source and not source.loads_when_built:
-            source.load_into(self.model, sharding.local_rows)
+            source.load_into(self.model, parallelize.local_rows)
 
     def configure_optimizers(self) -> Any:
         config, settings = self.config, with_scaled_rates(self.config)
@@ -259,7 +260,7 @@ class GPTModule(LightningModule):
         with torch.compiler.set_stance("force_eager"):  # too brief to repay compiling
             total = self(inputs, targets, positions_of(batch))
             self._val_sums[source] += torch.stack([total, (targets != IGNORE).sum()])
-        sharding.reshard(self.model)
+        parallelize.reshard(self.model)
 
     def on_validation_epoch_end(self) -> None:
         sums = self.trainer.strategy.reduce(self._val_sums, reduce_op="sum").tolist()
@@ -274,7 +275,7 @@ class GPTModule(LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> list[Completion]:
         with (
-            sharding.gathered(self.model, self.gathered_for_a_sample),
+            parallelize.gathered(self.model, self.gathered_for_a_sample),
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
         ):

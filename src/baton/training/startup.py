@@ -3,20 +3,19 @@
 import glob
 import logging
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from baton.config import identity
 from baton.config.schema import Config
-from baton.data.chat_template import with_template
-from baton.data.corpus import pin_corpus
+from baton.data.chat.template import with_template
+from baton.data.corpus.manifest import pin_corpus
 from baton.data.tokenizer import Tokenizer, is_at_hand, load_tokenizer
 from baton.errors import InputError
 from baton.inference.pretrained import Pretrained, open_pretrained
 from baton.models import cost
-from baton.models.settings import ModelSettings
+from baton.models.hf.settings import ModelSettings
 from baton.runs import stored_config
 from baton.runs.checkers import BY_MANIFEST, Checkers
 from baton.runs.checkpoints import Checkpoint, Progress, find_checkpoint, saved_steps
@@ -74,7 +73,6 @@ def pin_inputs(
     config: Config,
     checkpoint: Checkpoint | None,
     preparing: bool = False,
-    pulse: Callable[[], None] = lambda: None,
     verified: Checkpoint | None = None,
     pin: dict[str, Any] | None = None,
 ) -> Startup:
@@ -106,7 +104,7 @@ def pin_inputs(
         _require_its_files(config)
     previous = pin or (checkpoint.pin() if checkpoint else None)
     data = replace(config.datamodule, order=config.datamodule.order or _order_so_far(config))
-    pin = pin_corpus(data, tokenizer, previous, preparing=preparing, pulse=pulse)
+    pin = pin_corpus(data, tokenizer, previous, preparing=preparing)
     config = replace(config, datamodule=replace(data, order=pin["version"]))
     return Startup(config, checkpoint, pin, source, base)
 

@@ -10,13 +10,13 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from baton.config.schema import TrainerConfig
+from baton.engine.layout import RankLayout
+from baton.engine.lightning.strategies import FullySharded, StaysOnDevice, WritesShards
 from baton.errors import InputError
 from baton.models.network import blocks_of
-from baton.resilience.layout import Layout
-from baton.resilience.strategies import FullySharded, StaysOnDevice, WritesShards
-from baton.training import format_1
+from baton.parallel.parallelize import Placement
+from baton.runs.migrations import format_1
 from baton.training.module import GPTModule
-from baton.training.sharding import Placement
 
 
 class _ReadsFormat1(Strategy):
@@ -42,7 +42,7 @@ class _ManyDevices(_ReadsFormat1, FullySharded):
     pass
 
 
-def build_strategy(layout: Layout, device: torch.device, module: LightningModule) -> Strategy:
+def build_strategy(layout: RankLayout, device: torch.device, module: LightningModule) -> Strategy:
     if layout.world_size == 1:
         return _OneDevice(device)
     if not is_overridden("configure_model", module):
@@ -54,7 +54,7 @@ def build_strategy(layout: Layout, device: torch.device, module: LightningModule
 
 
 def place_own_module(
-    module: LightningModule, settings: TrainerConfig, layout: Layout, device: torch.device
+    module: LightningModule, settings: TrainerConfig, layout: RankLayout, device: torch.device
 ) -> None:
     """A user's LightningModule is replicated, unless it shards itself or `fsdp` is asked for."""
     shards_itself = is_overridden("configure_model", module)

@@ -11,13 +11,14 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra_plugins.hydra_submitit_launcher.submitit_launcher import LocalLauncher, SlurmLauncher
 from omegaconf import read_write
 
-from baton.config.composition import as_written
+from baton.cluster.submit import sweep
+from baton.config.hydra.composition import as_written
 from baton.config.members import compose_members
 from baton.config.schema import Config
+from baton.engine import signals
 from baton.errors import BatonError, InputError
-from baton.launch import streams, sweep
+from baton.launch import streams
 from baton.launch.resolve import launcher_settings, resolve
-from baton.resilience import signals
 from baton.runs.status import Summary
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class _ChecksFolders:
             raise InputError(f"{problem} Choose another log_dir= or hydra.sweep.dir=.") from None
 
 
-def _members(launcher: Any, job_overrides: Overrides) -> list[sweep.Member]:
+def _members(launcher: Any, job_overrides: Overrides) -> list[sweep.SweepMember]:
     members = _compose(launcher, job_overrides)
     if not _share_a_run(members):
         return members
@@ -59,17 +60,19 @@ def _members(launcher: Any, job_overrides: Overrides) -> list[sweep.Member]:
     return apart
 
 
-def _share_a_run(members: list[sweep.Member]) -> bool:
+def _share_a_run(members: list[sweep.SweepMember]) -> bool:
     return len({member.run for member in members}) < len(members)
 
 
-def _compose(launcher: Any, job_overrides: Overrides) -> list[sweep.Member]:
+def _compose(launcher: Any, job_overrides: Overrides) -> list[sweep.SweepMember]:
     members, loader = [], launcher.hydra_context.config_loader
     experiments: dict[str, Config] = {}
     for composed in compose_members(loader, launcher.config, job_overrides):
         # `set_config` would make a copy, which is slow.
         HydraConfig.instance().cfg = composed  # type: ignore[assignment]
-        members.append(sweep.Member(resolve(composed, experiments), launcher_settings(composed)))
+        members.append(
+            sweep.SweepMember(resolve(composed, experiments), launcher_settings(composed))
+        )
     return members
 
 
@@ -88,7 +91,7 @@ class Basic(_ChecksFolders, BasicLauncher):
 
 def _submit(launcher: Any, job_overrides: Overrides, initial_job_idx: int) -> Sequence[JobReturn]:
     if launcher.task_function.prepares and launcher._EXECUTOR == "slurm":
-        from baton.launch import prepare_jobs
+        from baton.cluster.submit import prepare_jobs
 
         members = _compose(launcher, job_overrides)
         prepare_jobs.submit([member.config for member in members], members[0].settings)

@@ -1,0 +1,1 @@
+"""Starting a run from any step of another run."""

@@ -1,0 +1,180 @@
+"""Estimate a run's memory, checkpoint size, hours and SLURM jobs, without building the model.
+
+baton plan experiment=fineweb_1b trainer.devices=8 --gpu h100 --mfu 0.4 --job_hours 4
+"""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Annotated
+
+from typer import Option
+
+from baton.cancellation import CancelScope
+from baton.cli.flags import Overrides
+from baton.cluster.submit.resources import job_layout
+from baton.config.checks import check_batch
+from baton.config.schema import Config
+from baton.data.corpus.manifest import naming, pin_corpus
+from baton.data.sampling import mixture
+from baton.data.sampling.stream import CorpusReader
+from baton.data.tokenizer import load_tokenizer
+from baton.errors import InputError, SourceOutage
+from baton.launch.compose import run_hydra
+from baton.launch.preflight import check_classes, for_estimates
+from baton.launch.resolve import launcher_settings
+from baton.models import cost
+from baton.parallel.gpus import GPUS
+from baton.parallel.requested import host_memory
+from baton.storage.hub import HubUnreachable
+from baton.training.startup import with_vocabulary
+
+log = logging.getLogger(__name__)
+
+# Of each job, this goes to starting up and to the warning before its limit.
+_OVERHEAD_HOURS = 3 / 60
+_WITHOUT_A_BATCH = (
+    "Parameters",
+    "Devices",
+    "  weights",
+    "  gradients",
+    "  optimizer",
+    "Checkpoint",
+)
+_DEVICES = ", ".join([*GPUS, "cpu"])
+
+
+@dataclass
+class Flags:
+    overrides: Overrides
+    gpu: Annotated[str | None, Option(help=f"{_DEVICES} (default: h100; cpu is this machine)")] = (
+        None
+    )
+    mfu: Annotated[float, Option(help="assumed MFU")] = 0.4
+    job_hours: Annotated[
+        float | None, Option("--job_hours", help="a job's limit (default: the launcher's)")
+    ] = None
+
+    def __post_init__(self) -> None:
+        self.gpu = self.gpu and self.gpu.lower()
+        if self.gpu not in (None, *GPUS, "cpu"):
+            raise InputError(f"--gpu is one of {_DEVICES}, not {self.gpu!r}.")
+
+
+def run(args: Flags) -> None:
+    run_hydra(lambda config: plan(config, args), args.overrides, trains=False)
+
+
+def plan(config: Config, args: Flags) -> None:
+    launcher = launcher_settings()
+    layout = job_layout(config.trainer, launcher)
+    job_hours = launcher.get("timeout_min", 60) / 60 if args.job_hours is None else args.job_hours
+    if not 0 < args.mfu <= 1:
+        raise InputError(f"--mfu is a share above 0 and at most 1, not {args.mfu}.")
+    if not job_hours > _OVERHEAD_HOURS:
+        raise InputError(f"--job_hours must be above {_OVERHEAD_HOURS}, the time a job loses.")
+    check_batch(config, layout.world_size)
+    if config.model.vocab_size is None:
+        config = with_vocabulary(config, load_tokenizer(config.datamodule.tokenizer))
+    check_classes(config)
+    config = for_estimates(config)
+    trainer, data = config.trainer, config.datamodule
+    name = args.gpu or ("cpu" if trainer.accelerator == "cpu" else "h100")
+    gpu = GPUS.get(name)
+    device = ("cuda", gpu.memory) if gpu else ("cpu", host_memory(layout))
+    if gpu and not gpu.has_bf16:
+        if trainer.precision == "bf16-mixed":
+            raise InputError(f"A {name} has no bf16: leave trainer.precision at auto.")
+        trainer.precision = "32-true"
+    hardware = cost.Hardware.of(trainer, *device, layout.world_size, layout.devices)
+    micro_batch_size = cost.micro_batch_size(config, hardware)
+    memory = cost.memory(config, hardware, micro_batch_size)
+    tokens = (trainer.max_steps or 0) * data.batch_size * data.seq_len
+    lines = {
+        "Parameters": f"{cost.parameters(config.model):,}",
+        "Tokens a step": f"{data.batch_size * data.seq_len:,}",
+        "Tokens": f"{tokens:,}" if tokens else "depend on the corpus: no trainer.max_steps",
+        "Devices": f"{layout.world_size} x {name}, on {layout.nodes} node(s)",
+        "Precision": _precision(hardware, name),
+        "Sequences a device": _shares(data.batch_size, layout.world_size),
+        "Micro-batch": f"{micro_batch_size} x {data.seq_len} tokens",
+        "Memory a device": _gigabytes(sum(memory.values())),
+        **{f"  {kind}": _gigabytes(size) for kind, size in memory.items()},
+        "Fits": _verdict(cost.fits(config, hardware, micro_batch_size), hardware),
+        "Checkpoint": f"{_gigabytes(cost.checkpoint_bytes(config))} each",
+    }
+    if gpu:
+        host = cost.host_memory(config, hardware.shards, hardware.world_size)
+        lines["Host memory a node"] = _gigabytes(layout.devices * sum(host.values()))
+        lines |= {f"  {kind}": _gigabytes(layout.devices * size) for kind, size in host.items()}
+    if gpu and tokens:
+        flops = tokens * cost.flops_per_token(config.model, data.seq_len)
+        # A step takes as long as its largest share.
+        largest = math.ceil(data.batch_size / layout.world_size) / data.batch_size
+        hours = flops * largest / (gpu.flops * args.mfu) / 3600
+        lines["Hours"] = f"{hours:,.{3 if hours < 1 else 1}f} at {args.mfu:.0%} MFU"
+        jobs = math.ceil(hours / (job_hours - _OVERHEAD_HOURS))
+        lines["SLURM jobs"] = f"{jobs:,} of {job_hours:.3g} h"
+    if data.node:  # the sizes of its batches are its own
+        lines = {label: lines[label] for label in _WITHOUT_A_BATCH}
+    if data.mixture:
+        lines["Sources"] = str(len(data.mixture))
+        lines |= {f"  {name} ": words for name, words in _sources(config).items()}
+    if guesses := _guesses(config):
+        lines["Not known"] = "; ".join(guesses)
+    for label, value in lines.items():
+        print(f"{label:<24}{value}")
+
+
+def _sources(config: Config) -> dict[str, str]:
+    """Their sizes come from a few places in each, which are read into the cache."""
+    data = config.datamodule
+    tokenizer, described = load_tokenizer(data.tokenizer), {}
+    for name, source in data.sources().items():
+        size = None
+        try:
+            with naming(name), CancelScope():
+                pin = pin_corpus(source, tokenizer)
+                stream = CorpusReader(source, tokenizer, pin, name=name)
+                size = stream.survey().tokens if data.trains_on(name) else None
+        except (HubUnreachable, SourceOutage) as error:
+            log.warning("%s", error)
+        described[name] = mixture.describe(data, config.trainer.max_steps, name, size)
+    return described
+
+
+def _precision(hardware: cost.Hardware, device: str) -> str:
+    if hardware.bf16:
+        return "bf16, with fp32 weights"
+    if device in GPUS and not GPUS[device].has_bf16:
+        return f"fp32: a {device} has no bf16, and Baton does not train in fp16"
+    return "fp32"
+
+
+def _shares(batch_size: int, ranks: int) -> str:
+    rows, more = divmod(batch_size, ranks)
+    return f"{rows + 1} on {more} of them, and {rows} on {ranks - more}" if more else f"{rows}"
+
+
+def _guesses(config: Config) -> list[str]:
+    guesses = {
+        "the network's activations and arithmetic, which are taken as a dense transformer's": (
+            not config.model.is_stock
+        ),
+        "the optimizer's state, which is taken as AdamW's": config.optimizer.node,
+        "the datamodule's batches": config.datamodule.node,
+    }
+    return [words for words, applies in guesses.items() if applies]
+
+
+def _verdict(fits: bool, hardware: cost.Hardware) -> str:
+    if fits:
+        return f"yes: the device has {_gigabytes(hardware.memory)}"
+    return (
+        f"no, not safely in {_gigabytes(hardware.memory)}: raise trainer.devices, lower "
+        "datamodule.micro_batch_size, or set trainer.activation_checkpointing=true"
+    )
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / 1e9:.2f} GB"

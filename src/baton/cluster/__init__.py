@@ -1,0 +1,1 @@
+"""Running under a scheduler: `slurm/` inside a job, and `submit/` before it."""

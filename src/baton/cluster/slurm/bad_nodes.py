@@ -1,0 +1,112 @@
+"""Finding the node on which an attempt failed, and keeping the job off it for a while."""
+
+import logging
+import os
+import re
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from baton.cluster.slurm import client as slurm
+from baton.errors import BatonError
+from baton.runs.attempts import NO_MEETING, WATCHDOG, Attempt, Failure, History, nodes_left_out
+
+log = logging.getLogger(__name__)
+
+# After its first fault a node sits out one attempt that makes progress. Each further fault
+# multiplies that by this, so a broken node costs a long run only a few restarts.
+_BACKOFF = 4
+_OUTPUT_TAIL_BYTES = 2**20
+# With --kill-on-bad-exit, srun names the first task that fails, and then ends the others.
+_FIRST_TO_FAIL = re.compile(
+    rb"srun: error: ([\w.-]+): tasks? .*\n(?:(?!srun: ).*\n)*srun: .*Terminating Step"
+)
+_OUT_OF_MEMORY = re.compile(rb"srun: error: \S+: tasks? \S+: Out Of Memory")
+# The output is appended to. One of these, Baton's or SLURM's, follows each earlier attempt's crash.
+_REQUEUE = re.compile(rb"Requeueing job |\*\*\* JOB ")
+
+
+def diagnose(job: slurm.Job, attempt: Attempt, failures: list[Failure]) -> dict[str, str]:
+    """What to add to the record of an attempt that has just failed."""
+    output = _output_of_this_start(job)
+    if _OUT_OF_MEMORY.search(output):  # the job's request is at fault, and no node
+        advice = "Ask for more, as with hydra.launcher.mem_gb."
+        return {"message": f"SLURM killed a task for passing the job's host memory. {advice}"}
+    return {"crashed_on": _suspect(attempt, failures, output)}
+
+
+def _suspect(attempt: Attempt, failures: list[Failure], output: bytes) -> str:
+    if re.fullmatch(r"[\w.-]+", attempt.nodes):  # one node, and not a list
+        return attempt.nodes
+    if attempt.cause in (WATCHDOG, NO_MEETING):  # these end the ranks that wait for the bad one
+        return ""
+    if failures:
+        nodes = {failure.node for failure in failures}
+        return nodes.pop() if len(nodes) == 1 else ""
+    named = _FIRST_TO_FAIL.findall(output)
+    return named[-1].decode() if named else ""
+
+
+def _output_of_this_start(job: slurm.Job) -> bytes:
+    with suppress(OSError), Path(job.error_file).open("rb") as output:
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
+        return _REQUEUE.split(output.read())[-1]
+    return b""
+
+
+def suspects(attempts: list[Attempt]) -> list[str]:
+    """The nodes that a job with these attempts should stay off now, the latest fault's first."""
+    faults = [attempt for attempt in attempts if attempt.crashed_on]
+    counts = Counter(attempt.crashed_on for attempt in faults)
+    last_fault = {attempt.crashed_on: attempt.number for attempt in faults}
+    progressed = [a.number for a in attempts if a.saved_step > a.start_step]
+    return [
+        node
+        for node in sorted(counts, key=last_fault.__getitem__, reverse=True)
+        if sum(number > last_fault[node] for number in progressed) < _BACKOFF ** (counts[node] - 1)
+    ]
+
+
+def update_exclusions(history: History, job: slurm.Job, attempt: Attempt) -> None:
+    """Just after a requeue, since SLURM changes the list only for a job that waits."""
+    attempts = [each for each in history.read() if each.job_id == job.id]
+    before, wanted = nodes_left_out(attempts), suspects(attempts)
+    if not (before or wanted):
+        return
+    try:
+        users = [node for node in slurm.hostnames(job.fields["ExcNodeList"]) if node not in before]
+        ours: list[str] = []
+        for node in wanted:
+            if _can_do_without(node, job, users + ours):
+                ours.append(node)
+            elif node == attempt.crashed_on:
+                log.warning("The attempt failed on %s, but the job needs that node.", node)
+        listed = ",".join(users + ours)
+        slurm.run("scontrol", "update", f"JobId={job.id}", f"ExcNodeList={listed}")
+    except BatonError as error:
+        log.warning("The job's list of excluded nodes stays as it is: %s", error)
+        return
+    left_out = [node for node in ours if node not in before]
+    let_back = [node for node in before if node not in ours]
+    history.amend(attempt, left_out=left_out, let_back=let_back)
+    if left_out:
+        log.warning("The job is kept off %s for now.", ", ".join(left_out))
+    if let_back:
+        log.info("The job may use %s again.", ", ".join(let_back))
+
+
+def _can_do_without(node: str, job: slurm.Job, excluded: list[str]) -> bool:
+    """Whether enough nodes like it are up. Otherwise the job would wait for ever."""
+    if node in slurm.hostnames(job.fields["ReqNodeList"]):
+        return False
+    kind = "%G %f" if job.fields["Features"] else "%G"
+    listing = slurm.run("sinfo", "-hN", "-p", job.fields["Partition"], f"-o%N %t {kind}")
+    rows = [line.split(maxsplit=2) for line in listing.splitlines()]
+    kinds = {kind for name, _, kind in rows if name == node}
+    others = {
+        name
+        for name, state, kind in rows
+        if kind in kinds and not re.match(r"down|dr|fail|inval|.*\*", state)
+    }
+    needed = os.environ.get(slurm.MIN_NODES) or os.environ["SLURM_JOB_NUM_NODES"]
+    return len(others - {node, *excluded}) >= int(needed)

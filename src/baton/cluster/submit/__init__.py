@@ -1,0 +1,1 @@
+"""Submitting jobs: sweeps, resources, elastic jobs and the code snapshot."""

@@ -1,1 +1,0 @@
-"""One module a command. Each imports heavy libraries only once its input is checked."""

@@ -1,0 +1,1 @@
+"""All of Baton's use of Hydra's private API."""

@@ -1,0 +1,1 @@
+"""Conversations: their layouts, chat templates and packing."""

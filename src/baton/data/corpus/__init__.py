@@ -1,0 +1,1 @@
+"""A corpus's files and splits, and its cached blocks of tokens."""

@@ -1,0 +1,1 @@
+"""All of Baton's use of Lightning's private API."""

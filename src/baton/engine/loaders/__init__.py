@@ -1,0 +1,1 @@
+"""Resuming any data loader at the batch where it stopped."""

@@ -1,0 +1,1 @@
+"""Opening what earlier releases stored. No other package knows of those releases."""

@@ -1,0 +1,1 @@
+"""Files that are shared or remote: the Hub, atomic writes and locks."""

@@ -1,0 +1,1 @@
+"""The Lightning callbacks that Baton adds to a run."""

@@ -1,0 +1,92 @@
+"""Compiled kernels: made in a folder of the rank's own, and carried between jobs as one file.
+
+Ranks that compile into one folder on a network filesystem read each other's half-written files.
+"""
+
+import logging
+import os
+import shutil
+import zipfile
+import zlib
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from baton.config.schema import Config
+from baton.data.corpus.cache import cache_root, fingerprint, writable
+from baton.storage.atomic import replacing
+
+log = logging.getLogger(__name__)
+
+# Triton's index holds absolute paths. Inductor's entries carry their kernels, and restore it.
+_LEFT_BEHIND = ("triton", "locks")
+
+
+class KernelCache(Callback):
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._scratch = ExitStack()
+        self._folder: Path | None = None  # until its kernels are stored
+
+    def setup(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        from torch._inductor import config as inductor
+        from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+        from torch._inductor.utils import fresh_cache
+
+        if cache_dir() != default_cache_dir():  # the user has set TORCHINDUCTOR_CACHE_DIR
+            return
+        self._scratch.enter_context(fresh_cache())
+        # Or a stored kernel would write its tuning to this folder, from a job that has none such.
+        self._scratch.enter_context(inductor.patch(autotune_local_cache=False))
+        self._folder, shared = Path(cache_dir()), self._archive_for(trainer)
+        self._archive = writable(shared.parents[1], shared.parent.name) / shared.name
+        try:
+            with zipfile.ZipFile(self._archive if self._archive.exists() else shared) as archive:
+                archive.extractall(self._folder)
+        except (OSError, zipfile.BadZipFile, zlib.error):  # none yet, or a damaged one
+            shutil.rmtree(self._folder)
+            self._folder.mkdir(mode=0o700)
+        self._restored = _files(self._folder)
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        """All is compiled after one step. The first node stores for the others."""
+        folder, self._folder = self._folder, None
+        if not folder or trainer.node_rank or (files := _files(folder)) == self._restored:
+            return
+        try:
+            self._archive.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._archive) as new, zipfile.ZipFile(new, "w") as archive:
+                for name in files:
+                    archive.write(folder / name, name)
+        except OSError as error:
+            log.warning("The next attempt will compile again: %s.", error)
+
+    def teardown(self, *args: Any, **kwargs: Any) -> None:
+        self._scratch.close()
+
+    def on_exception(self, *args: Any) -> None:
+        self._scratch.close()
+
+    def _archive_for(self, trainer: Trainer) -> Path:
+        """Runs that compile the same graphs share one. Inductor still checks each entry."""
+        device, data = trainer.strategy.root_device, self._config.datamodule
+        settings = self._config.trainer
+        name = fingerprint(
+            torch.__version__,
+            torch.cuda.get_device_name(device) if device.type == "cuda" else os.uname().machine,
+            device.index,
+            (asdict(self._config.model), self._config.loss),
+            (data.seq_len, data.micro_batch_size, trainer.world_size > 1),
+            (settings.precision, settings.activation_checkpointing, settings.deterministic),
+            (settings.compile, bool(data.masked_by), settings.attention),
+        )
+        return cache_root(data) / "compile" / f"{name}.zip"
+
+
+def _files(folder: Path) -> list[Path]:
+    names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return sorted(name for name in names if name.parts[0] not in _LEFT_BEHIND)

@@ -1,0 +1,105 @@
+"""`callbacks=tasks`: lm-eval's scores of the model in training, in each due step's row."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+
+from baton.config.schema import Config
+from baton.data.corpus.cache import cache_root
+from baton.data.tokenizer import Tokenizer
+from baton.engine.attempt import RunAttempt
+from baton.engine.trainer import Trainer
+from baton.evals.passes import Passes
+from baton.evals.selection import TaskFailed, select
+from baton.models.network import device_of, logits_and_extra_loss
+from baton.parallel import parallelize
+from baton.training.callbacks.task_team import Team
+from baton.training.long_work import on_some_ranks
+from baton.training.module import GPTModule
+
+log = logging.getLogger(__name__)
+
+
+class TaskScores(Callback):
+    def __init__(
+        self,
+        tasks: list[str] | str,
+        every_n_steps: int = 1000,
+        include_path: str | None = None,
+        num_fewshot: int | None = None,
+        limit: float | None = None,
+    ) -> None:
+        self._selection = select("", tasks, include_path, num_fewshot, limit)
+        self._every_n_steps = every_n_steps
+
+    def load(self, attempt: RunAttempt, config: Config, tokenizer: Tokenizer) -> None:
+        """On every rank, before training. Only rank 0 imports lm-eval and holds the data."""
+        self._data, self._tokenizer = config.datamodule, tokenizer
+
+        def on_rank_zero() -> list[str]:
+            from baton.evals.harness import Harness
+
+            self._harness = Harness(self._selection, cache_root(self._data))
+            self._exported_tokenizer = tokenizer.as_exported()
+            if not attempt.checkpoint:
+                self._harness.rehearse()
+            return self._harness.names
+
+        self._names = on_some_ranks(attempt, attempt.ranks.is_first, on_rank_zero)[0] or []
+
+    def measure_step(self, trainer: Trainer, *, is_last: bool, may_stop: bool) -> None:
+        step, row = trainer.progress.step, trainer.progress.pending_metrics or {}
+        # An earlier attempt may have been stopped after these scores, in the step's validation.
+        is_done = all(any(key.startswith(f"tasks/{n}/") for key in row) for n in self._names)
+        if is_done or (step % self._every_n_steps and not is_last):
+            return
+        module, data, boundary = trainer.lightning_module, self._data, trainer.fit_loop.boundary
+        network = module.model if isinstance(module, GPTModule) else module
+        tokens = (data.micro_batch_size or data.batch_size) * data.seq_len
+        stop_ids = module.settings.stop_ids if isinstance(module, GPTModule) else []
+        passes = Passes(network, self._tokenizer, data.seq_len, stop_ids, tokens)
+        team = Team(passes, boundary, may_stop)
+
+        def work() -> dict[str, float]:
+            from baton.evals.harness import flat_scores
+
+            tools = passes, self._exported_tokenizer, team.answer
+            return flat_scores(self._harness.score(*tools, errors=False))
+
+        with boundary.timing("seconds_validating"), _evaluating(trainer, network):
+            scores = team.lead(work)
+        if isinstance(scores, TaskFailed):  # which is no reason to lose the run
+            if trainer.is_global_zero:
+                log.warning("Step %d has no task scores. %s", step, scores)
+            return
+        trainer.metrics.add({f"tasks/{key}": value for key, value in scores.items()}, wanted=True)
+        shown = "  ".join(f"{key} {value:.4f}" for key, value in scores.items())
+        log.info("step %d/%s  %s", step, max(trainer.max_steps, 0) or "?", shown)
+
+
+@contextmanager
+def _evaluating(trainer: Trainer, network: nn.Module) -> Iterator[None]:
+    # The flags are set directly, since a module's own `train` may merge weights.
+    training = [module for module in network.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with (
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),  # each batch has a shape of its own
+            trainer.precision_plugin.forward_context(),
+        ):
+            # FSDP takes the first module that is called for the root, and after a resume this
+            # may be the first call.
+            tokens = torch.zeros(1, 2, dtype=torch.long, device=device_of(network))
+            logits_and_extra_loss(network, tokens)
+            room = getattr(trainer.lightning_module, "gathered_for_a_sample", 0)
+            with parallelize.gathered(network, room):
+                yield
+    finally:
+        for module in training:
+            module.training = True

@@ -1,0 +1,86 @@
+"""Optimizers and learning-rate schedules."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from baton.config import targets
+from baton.config.schema import Config, OptimizerConfig, SchedulerConfig
+from baton.training.optim.muon import Muon
+from baton.training.optim.parameter_groups import parameter_groups
+
+
+def build_optimizer(network: nn.Module, config: OptimizerConfig, vocab_size: int = 0) -> Optimizer:
+    if config.node:
+        trainable = [p for p in network.parameters() if p.is_floating_point()]
+        # Scalars are never sharded, and one kernel cannot take both kinds of tensor.
+        parameters, scalars = [p for p in trainable if p.ndim], [p for p in trainable if not p.ndim]
+        params = [{"params": parameters}, {"params": scalars}] if scalars else parameters
+        optimizer: Optimizer = targets.build("optimizer", config.node, Optimizer, params=params)
+        return optimizer
+    return (Muon if config.name == "muon" else AdamW)(
+        parameter_groups(network, config, vocab_size),
+        betas=(config.betas[0], config.betas[1]),
+        eps=config.eps,
+        weight_decay=config.weight_decay,
+        fused=True,
+    )
+
+
+def with_scaled_rates(config: Config) -> OptimizerConfig:
+    """The optimizer's settings for this run's batch, and for a fine-tune if it is one."""
+    stated, data = config.optimizer, config.datamodule
+    factor = stated.finetune_factor if config.init_from else 1.0
+    if not data.node:  # the size of a user's batch is not known
+        tokens = data.batch_size * data.seq_len
+        factor *= math.sqrt(tokens / (tokens + stated.critical_batch_tokens))
+    rates = {name: getattr(stated, name) for name in ("lr", "adamw_lr", "embedding_lr", "head_lr")}
+    return replace(stated, **{name: rate and rate * factor for name, rate in rates.items()})
+
+
+def build_scheduler(optimizer: Optimizer, config: SchedulerConfig, max_steps: int | None) -> Any:
+    if config.node:
+        return targets.build("scheduler", config.node, LRScheduler, optimizer=optimizer)
+    return Schedule(optimizer, config, max_steps)
+
+
+class Schedule(LRScheduler):
+    def __init__(self, optimizer: Optimizer, config: SchedulerConfig, steps: int | None) -> None:
+        self._config, self._max_steps = config, steps
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        step = min(self.last_epoch + 1, self._max_steps or self.last_epoch + 1)
+        factor = lr_factor(self._config, step, self._max_steps)
+        # A group that a callback has added begins from its own rate.
+        return [g.setdefault("initial_lr", g["lr"]) * factor for g in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch, "max_steps": self._max_steps}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch = state_dict["last_epoch"]
+        if state_dict["max_steps"] != self._max_steps:  # the run was extended
+            for group, lr in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+                group["lr"] = lr
+        self._last_lr = [group["lr"] for group in self.optimizer.param_groups]
+
+
+def lr_factor(config: SchedulerConfig, step: int, max_steps: int | None) -> float:
+    """The share of the peak rate that step number `step`, counted from 1, uses."""
+    if step <= config.warmup_steps:
+        return step / config.warmup_steps
+    if config.name == "constant" or max_steps is None:
+        return 1.0
+    decay_from: float = config.warmup_steps
+    if config.name == "wsd":
+        decay_from = max(decay_from, max_steps * (1 - config.decay_fraction))
+    # With a floor of zero, the decay ends one step later, so that the last step still learns.
+    decay_to = max_steps + (config.min_lr_ratio == 0)
+    done = max(0, step - decay_from) / (decay_to - decay_from)
+    left = (1 + math.cos(math.pi * done)) / 2 if config.name == "cosine" else 1 - done
+    return config.min_lr_ratio + (1 - config.min_lr_ratio) * left

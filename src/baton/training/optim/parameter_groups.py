@@ -1,0 +1,72 @@
+"""Which of a network's parameters get which rate, and which get Muon."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from baton.config.schema import OptimizerConfig
+from baton.models.gpt import GPT, Attention
+
+ParameterGroup = dict[str, Any]
+
+
+def parameter_groups(
+    network: nn.Module, config: OptimizerConfig, vocab_size: int
+) -> list[ParameterGroup]:
+    """Checkpoints know a group by its place, so the optional ones come last."""
+    parameters = [p for p in network.parameters() if p.is_floating_point()]
+    embeddings, head = _embeddings_and_head(network, vocab_size)
+    matrices = _hidden_matrices(network, vocab_size) - embeddings - {head}
+    for_matrices: ParameterGroup = {"lr": config.lr}
+    if config.name == "muon":
+        warmup = (config.momentum_start, config.momentum_warmup_steps)
+        for_matrices |= {"momentum": config.momentum, "momentum_warmup": warmup}
+        for_matrices["neuron_norm"] = config.neuron_norm
+    lr = config.adamw_lr if config.name == "muon" else config.lr
+
+    usual: list[tuple[set[Any], ParameterGroup]] = [
+        (matrices, for_matrices),
+        ({p for p in parameters if p.ndim > 1} - matrices, {"lr": lr}),
+        ({p for p in parameters if p.ndim == 1}, {"lr": lr, "weight_decay": 0}),
+    ]
+    if scalars := {p for p in parameters if not p.ndim}:  # apart, since they are never sharded
+        usual.append((scalars, {"lr": lr, "weight_decay": 0}))
+    optional: list[tuple[set[Any], ParameterGroup]] = []
+    for width, weights in _queries_and_keys(network).items() if config.split_heads else ():
+        optional.append((weights, for_matrices | {"head_width": width}))
+    if config.embedding_lr is not None:
+        optional.append((embeddings - {head}, {"lr": config.embedding_lr}))
+    if config.head_lr is not None and head is not None:
+        widening = head.shape[-1] / (config.base_width or head.shape[-1])
+        optional.append(({head}, {"lr": config.head_lr / math.sqrt(widening)}))
+
+    taken = {p for members, _ in optional for p in members}
+    groups = [(members - taken, settings) for members, settings in usual] + optional
+    return [{"params": [p for p in parameters if p in each]} | more for each, more in groups]
+
+
+def _embeddings_and_head(network: nn.Module, vocab_size: int) -> tuple[set[Any], Tensor | None]:
+    tables = {p for m in network.modules() if isinstance(m, nn.Embedding) for p in m.parameters()}
+    if isinstance(network, GPT):
+        return {*tables, network.embedding}, network.head_weight
+    for last in [m for m in network.modules() if isinstance(m, nn.Linear)][-1:]:
+        if last.out_features >= vocab_size:
+            return tables, last.weight
+    return tables, None
+
+
+def _hidden_matrices(network: nn.Module, vocab_size: int) -> set[Any]:
+    if isinstance(network, GPT):
+        return {p for p in network.blocks.parameters() if p.ndim == 2}
+    return {p for p in network.parameters() if p.ndim == 2 and vocab_size not in p.shape}
+
+
+def _queries_and_keys(network: nn.Module) -> dict[int, set[Any]]:
+    """By the width of a head. Only in Baton's attention is it known which rows make one."""
+    found: dict[int, set[Any]] = {}
+    for module in (each for each in network.modules() if isinstance(each, Attention)):
+        for name, weight in module.named_parameters():
+            if name in ("q.weight", "k.weight") and len(weight) % module.head_width == 0:
+                found.setdefault(module.head_width, set()).add(weight)
+    return found
