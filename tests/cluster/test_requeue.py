@@ -1,13 +1,16 @@
 """`requeue.decide`, against a stand-in for `scontrol` that gives answers which real SLURM gave."""
 
+import signal
+import sys
 import time
+from contextlib import suppress
 
 import pytest
 
 from baton.cluster.slurm import client as slurm
 from baton.cluster.slurm import requeue
 from baton.errors import BatonError, ChainEnded
-from baton.runs.attempts import Attempt, Failure, History
+from baton.runs.attempts import Attempt, Failure, History, nodes_left_out
 
 SHOWN = """JobId=7 JobName=a JobState=CANCELLED
    JobState={state} Reason={reason} Dependency=(null)
@@ -15,7 +18,8 @@ SHOWN = """JobId=7 JobName=a JobState=CANCELLED
    RunTime={run} TimeLimit=1-00:00:00 TimeMin=N/A
    StartTime=2026-01-01T00:00:00 EndTime={end} Deadline=N/A
    PreemptEligibleTime=2026-01-01T00:00:00 PreemptTime={preempted}
-   ReqNodeList=(null) ExcNodeList=(null)
+   ReqNodeList=(null) ExcNodeList={excluded}
+   Partition=low Features=(null)
    Comment=JobState=FAILED PreemptTime=1
 """
 RUNNING = {
@@ -25,6 +29,7 @@ RUNNING = {
     "run": "23:00:00",
     "end": "2026-01-02T00:00:00",
     "preempted": "None",
+    "excluded": "(null)",
 }
 GRACE = {"preempted": "2026-01-01T23:00:00"}
 CANCELLED = {"state": "COMPLETING"}
@@ -43,8 +48,14 @@ def controller(monkeypatch):
             self.requests.append(command[1])
             if command[1] == "requeue":
                 self.job |= REQUEUED | {"reason": "BeginTime"}
+            if command[-1].startswith("ExcNodeList="):
+                self.job["excluded"] = command[-1].removeprefix("ExcNodeList=") or "(null)"
             if self.failures and (failure := self.failures.pop(0)):
                 raise failure
+            if command[0] == "sinfo":
+                return "n1 idle (null)\nn2 idle (null)\nn3 idle (null)\n"
+            if "hostnames" in command:
+                return command[-1].replace(",", "\n")
             return SHOWN.format(**self.job)
 
         def sleep(self, seconds):
@@ -178,3 +189,39 @@ def test_it_waits_out_an_hour_without_the_controller(controller, tmp_path):
 def test_a_requeue_whose_answer_was_lost_is_not_sent_twice(controller, tmp_path):
     controller.failures = [None, BatonError("Socket timed out on send/recv operation")]
     assert decide(tmp_path, "SIGUSR1")[0] and controller.requests.count("requeue") == 1
+
+
+@pytest.mark.parametrize("killed_after", range(2, 6), ids=lambda count: f"{count} commands")
+def test_exclusions_survive_a_kill_after_the_requeue(
+    controller, tmp_path, monkeypatch, killed_after
+):
+    """Rank 0 is killed as a command returns, and `baton retry` decides again. n3 is the user's."""
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "1")
+    history, excluded = History(tmp_path), "n3"
+    crash = Attempt(1, 0, job_id="7", nodes="n2")
+    progress = Attempt(2, 0, job_id="7", nodes="n1", cause="SIGUSR1", saved_step=9)
+    for attempt, kept_off in ((crash, ["n2"]), (progress, [])):
+        history.write(attempt)
+        controller.job = RUNNING | {"excluded": excluded}
+        controller.failures = [None] * (killed_after - 1) + [SystemExit()]
+        with suppress(SystemExit):
+            requeue.decide(history, attempt, requeue.Limits())
+        controller.failures = []
+        assert requeue.decide(history, history.read()[-1], requeue.Limits())
+        excluded = controller.job["excluded"]
+        assert excluded.split(",") == ["n3", *kept_off]
+        assert nodes_left_out(history.read()) == kept_off
+
+
+def test_a_node_may_return_after_a_requeue_by_slurm_itself(controller, tmp_path):
+    history = History(tmp_path)
+    history.write(Attempt(1, 0, job_id="7", crashed_on="n2", left_out=["n2"]))
+    history.write(Attempt(2, 0, job_id="7", cause="SIGTERM", saved_step=9))
+    controller.job |= REQUEUED | {"excluded": "n2"}
+    assert requeue.decide(history, history.read()[-1], requeue.Limits())
+    assert controller.job["excluded"] == "(null)"
+
+
+def test_a_command_outlives_the_term_that_follows_a_requeue():
+    terminated = f"import os; os.kill(os.getpid(), {signal.SIGTERM.value}); print('done')"
+    assert slurm.run(sys.executable, "-c", terminated) == "done\n"

@@ -68,30 +68,42 @@ def suspects(attempts: list[Attempt]) -> list[str]:
 
 
 def update_exclusions(history: History, job: slurm.Job, attempt: Attempt) -> None:
-    """Just after a requeue, since SLURM changes the list only for a job that waits."""
+    """Bring the job's `ExcNodeList` up to date with `attempt`, which has just ended.
+
+    SLURM changes the list only for a job that waits, so this follows the requeue, when the caller
+    may be killed at any moment. A second call finishes what the first one left undone.
+    """
     attempts = [each for each in history.read() if each.job_id == job.id]
-    before, wanted = nodes_left_out(attempts), suspects(attempts)
-    if not (before or wanted):
+    before = nodes_left_out([each for each in attempts if each.number < attempt.number])
+    added_by_baton = {*before, *attempt.left_out}
+    wanted = suspects(attempts)
+    if not (added_by_baton or wanted):
         return
     try:
-        users = [node for node in slurm.hostnames(job.fields["ExcNodeList"]) if node not in before]
-        ours: list[str] = []
+        listed = slurm.hostnames(job.fields["ExcNodeList"])
+        from_user = [node for node in listed if node not in added_by_baton]
+        kept_off: list[str] = []
         for node in wanted:
-            if _can_do_without(node, job, users + ours):
-                ours.append(node)
+            if _can_do_without(node, job, from_user + kept_off):
+                kept_off.append(node)
             elif node == attempt.crashed_on:
                 log.warning("The attempt failed on %s, but the job needs that node.", node)
-        listed = ",".join(users + ours)
-        slurm.run("scontrol", "update", f"JobId={job.id}", f"ExcNodeList={listed}")
+        # A listed node with no record would pass for the user's, and never return. So a node is
+        # recorded before it joins the list, and its return only after it has left the list.
+        left_out = [node for node in kept_off if node not in before]
+        history.amend(attempt, left_out=sorted({*attempt.left_out, *left_out}))
+        is_changed = {*from_user, *kept_off} != set(listed)
+        if is_changed:
+            nodes = ",".join(from_user + kept_off)
+            slurm.run("scontrol", "update", f"JobId={job.id}", f"ExcNodeList={nodes}")
     except BatonError as error:
         log.warning("The job's list of excluded nodes stays as it is: %s", error)
         return
-    left_out = [node for node in ours if node not in before]
-    let_back = [node for node in before if node not in ours]
+    let_back = [node for node in before if node not in kept_off]
     history.amend(attempt, left_out=left_out, let_back=let_back)
-    if left_out:
+    if is_changed and left_out:
         log.warning("The job is kept off %s for now.", ", ".join(left_out))
-    if let_back:
+    if is_changed and let_back:
         log.info("The job may use %s again.", ", ".join(let_back))
 
 

@@ -41,6 +41,7 @@ _NO_ANSWER = re.compile(
 _REFUSAL_SECONDS = 5
 # How long a command that only shows runs waits for the queue.
 _GLANCE_SECONDS = 0.6
+_JOB_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 
 
 def job_id() -> str | None:
@@ -107,8 +108,9 @@ def require() -> None:
 
 def run(*command: str, timeout: float = 60) -> str:
     env = {name: value for name, value in os.environ.items() if not _PREFERENCES.match(name)}
-    # A warning reaches every process of a job, and would kill the command. It inherits this mask.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGUSR1, signal.SIGUSR2))
+    # SLURM signals every process of a job: with a warning, and with TERM just after a requeue.
+    # The command inherits this mask, so neither can kill it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
     try:
         done = subprocess.run(
             command, env=env, capture_output=True, errors="replace", timeout=timeout

@@ -97,6 +97,14 @@ def decide(history: History, attempt: Attempt, limits: Limits) -> bool:
     """
     assert attempt.job_id
     job = slurm.show(attempt.job_id)
+    comes_back = _requeue_if_due(history, attempt, job, limits)
+    if comes_back:
+        # Whoever requeued the job may have been killed before it got here, so every caller does it.
+        bad_nodes.update_exclusions(history, job, attempt)
+    return comes_back
+
+
+def _requeue_if_due(history: History, attempt: Attempt, job: slurm.Job, limits: Limits) -> bool:
     # If it is not running, SLURM has decided, and a requeue would undo a `scancel`.
     is_decided = job.was_requeued or not (job.running or job.out_of_time)
     if is_decided and attempt.asked_for_requeue:
@@ -115,7 +123,6 @@ def decide(history: History, attempt: Attempt, limits: Limits) -> bool:
         if isinstance(error, ChainEnded):
             end_chain(history, job.id)
         raise
-    bad_nodes.update_exclusions(history, job, attempt)
     return True
 
 
