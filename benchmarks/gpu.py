@@ -26,8 +26,7 @@ import yaml
 
 from baton.config.schema import ModelConfig
 from baton.models import cost
-from baton.parallel.driver import first_card, nvidia_smi
-from baton.parallel.gpus import GPUS
+from baton.parallel.gpus import GPUS, first_card, nvidia_smi
 from benchmarks.common import BATON, ENVIRONMENT, print_table, rows, spread, train
 from benchmarks.overheads import STOPWATCH
 

@@ -23,8 +23,7 @@ from pathlib import Path
 import torch
 
 from baton.doctor import RESUME
-from baton.parallel.driver import first_card
-from baton.parallel.gpus import GPUS
+from baton.parallel.gpus import GPUS, first_card
 from baton.runs.versions import code_version
 from benchmarks.common import BATON, ENVIRONMENT, table, use_pretend_gpus
 from benchmarks.gpu import PEER, SMALL, TIMED, Contender, Failed, Process, Speed, known_card

@@ -15,9 +15,8 @@ from baton.cluster.submit.batch_script import task_python
 from baton.config.schema import RequeueConfig, TrainerConfig
 from baton.engine.layout import RankLayout
 from baton.errors import BatonError, InputError
-from baton.parallel.driver import Card, fitting_cuda
-from baton.parallel.gpus import peak_flops
-from baton.parallel.requested import launched_layout
+from baton.parallel.devices import launched_layout
+from baton.parallel.gpus import Card, fitting_cuda, peak_flops
 from baton.runs.attempts import Attempt, Failure, History, goodput
 
 LIMITS = RequeueConfig(max_timeouts=4, max_crashes=2, max_stalls=2)

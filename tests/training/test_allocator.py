@@ -3,7 +3,7 @@ import resource
 import pytest
 import torch
 
-from baton.parallel.allocator import expand_segments
+from baton.parallel.devices import expand_segments
 
 USUAL = {"gpu": "NVIDIA A100-SXM4-80GB", "kernel": "6.8.0-generic", "limit": resource.RLIM_INFINITY}
 

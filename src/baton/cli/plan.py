@@ -24,8 +24,8 @@ from baton.launch.compose import run_hydra
 from baton.launch.preflight import check_classes, for_estimates
 from baton.launch.resolve import launcher_settings
 from baton.models import cost
+from baton.parallel.devices import host_memory
 from baton.parallel.gpus import GPUS
-from baton.parallel.requested import host_memory
 from baton.storage.hub import HubUnreachable
 from baton.training.startup import with_vocabulary
 

@@ -20,7 +20,7 @@ from rich.filesize import decimal
 from baton.branches.offers import branch_offer, other_offers
 from baton.branches.parent import refuse_a_checkpoint
 from baton.cli.flags import Overrides
-from baton.cluster.slurm.other_job import refuse_if_taken
+from baton.cluster.slurm.client import refuse_if_taken
 from baton.config.parse import absolute, literal
 from baton.config.schema import Config
 from baton.engine.layout import layout_from_launcher

@@ -27,9 +27,9 @@ from baton.engine.ranks import Ranks
 from baton.errors import BatonError, InputError
 from baton.launch.preflight import check_classes, for_estimates
 from baton.models import cost
-from baton.parallel.driver import NO_GPU
+from baton.parallel.devices import launched_layout, requested_layout, visible_gpus
+from baton.parallel.gpus import NO_GPU
 from baton.parallel.rendezvous import NCCL_FAILED, NOT_MET
-from baton.parallel.requested import launched_layout, requested_layout, visible_gpus
 from baton.runs.directory import Run
 from baton.runs.versions import code_version
 from baton.training.startup import checkpoints_need

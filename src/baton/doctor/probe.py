@@ -21,9 +21,9 @@ from baton.doctor.folders import Folder, check_folder
 from baton.engine import signals
 from baton.engine.layout import RankLayout
 from baton.engine.ranks import Ranks
-from baton.parallel import driver
+from baton.parallel import gpus as driver
+from baton.parallel.devices import visible_gpus
 from baton.parallel.rendezvous import NOT_MET
-from baton.parallel.requested import visible_gpus
 from baton.storage.atomic import write_text
 
 log = logging.getLogger(__name__)

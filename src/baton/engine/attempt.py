@@ -14,7 +14,7 @@ import psutil
 
 from baton.cluster.slurm import client as slurm
 from baton.cluster.slurm import requeue
-from baton.cluster.slurm.other_job import refuse_if_taken
+from baton.cluster.slurm.client import refuse_if_taken
 from baton.engine import failures, signals
 from baton.engine.ranks import Ranks
 from baton.engine.watchdog import Watchdog

@@ -16,7 +16,7 @@ from baton.errors import BatonError, InputError, RanksNotMet, Reported, SourceOu
 from baton.launch import streams
 from baton.launch.preflight import check_classes
 from baton.launch.spawn import spawn
-from baton.parallel.requested import launched_layout, requested_layout, share_cores
+from baton.parallel.devices import launched_layout, requested_layout, share_cores
 from baton.runs import log_dirs
 from baton.runs.attempts import ERROR, NO_MEETING
 from baton.runs.directory import Run

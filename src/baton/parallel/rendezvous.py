@@ -18,7 +18,7 @@ from baton.engine.failures import one_line
 from baton.engine.layout import RankLayout
 from baton.engine.ranks import Ranks
 from baton.errors import RanksNotMet
-from baton.parallel import driver
+from baton.parallel import gpus as driver
 
 # How the explanations of a failed meeting and of NCCL's failures begin.
 NOT_MET, NCCL_FAILED = "The ranks could not meet", "NCCL failed"

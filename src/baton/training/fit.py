@@ -14,7 +14,7 @@ from baton.engine.attempt import RunAttempt
 from baton.engine.layout import RankLayout
 from baton.errors import BatonError, Interrupted
 from baton.parallel import rendezvous
-from baton.parallel.requested import share_cores
+from baton.parallel.devices import share_cores
 from baton.runs import log as run_log
 from baton.runs.checkers import ALONE
 from baton.runs.checkpoints import Checkpoint

@@ -11,7 +11,7 @@ import torch
 from baton.config.schema import Config
 from baton.engine.ranks import Ranks
 from baton.models import cost
-from baton.parallel.requested import host_memory
+from baton.parallel.devices import host_memory
 
 
 def tune(config: Config, ranks: Ranks, device: torch.device) -> tuple[Config, cost.Hardware]:

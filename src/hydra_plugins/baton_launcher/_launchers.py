@@ -13,7 +13,7 @@ from omegaconf import read_write
 
 from baton.cluster.submit import sweep
 from baton.config.hydra.composition import as_written
-from baton.config.members import compose_members
+from baton.config.hydra.members import compose_members
 from baton.config.schema import Config
 from baton.engine import signals
 from baton.errors import BatonError, InputError

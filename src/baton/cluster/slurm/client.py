@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from baton.errors import BatonError, InputError
 from baton.runs.attempts import Attempt
 from baton.runs.directory import Run
-from baton.runs.status import Queued, Summary, job_of, summarise
+from baton.runs.status import Queued, Summary, expected_job, job_of, summarise
 
 log = logging.getLogger(__name__)
 
@@ -253,3 +253,19 @@ def is_under_way(job: str) -> bool:
             break
         time.sleep(0.5)
     return job in (states or {})
+
+
+def refuse_if_taken(run: Run) -> None:
+    job = expected_job(run)
+    if not job or job == job_id() or not can_be_asked():
+        return
+    try:
+        is_taken = is_under_way(job)
+    except BatonError:  # a controller that is down must not keep every run from starting
+        log.warning("SLURM does not say whether job %s still waits for this run.", job)
+        return
+    if is_taken:
+        raise InputError(
+            f"{run} is already under way, as SLURM job {job}. To run it here instead, "
+            f"`scancel {job}` first."
+        )

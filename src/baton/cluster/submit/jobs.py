@@ -9,7 +9,7 @@ from baton.cluster.submit.resources import Settings, job_layout
 from baton.config.schema import Config, TrainerConfig
 from baton.engine.layout import RankLayout
 from baton.errors import InputError
-from baton.parallel.requested import visible_gpus
+from baton.parallel.devices import visible_gpus
 
 log = logging.getLogger(__name__)
 

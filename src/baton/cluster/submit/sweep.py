@@ -31,7 +31,7 @@ from baton.launch.preflight import check_classes, for_estimates
 from baton.launch.rank import run_local_task, run_rank
 from baton.launch.tasks import check_tasks
 from baton.models import cost
-from baton.parallel.requested import launched_layout, requested_layout
+from baton.parallel.devices import launched_layout, requested_layout
 from baton.runs import lock, log_dirs
 from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import newest_whole
