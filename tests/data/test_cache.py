@@ -12,7 +12,7 @@ import pytest
 
 from baton.data.corpus.cache import SHARDS, DiskCache
 from baton.data.tokenizer import Tokenizer
-from baton.storage import claims
+from baton.storage import lock
 from tests.data.corpora import digests, files_config, make_texts, write
 from tests.support import RUN_PY, assert_same_run, run_process
 
@@ -51,15 +51,15 @@ def test_a_killed_writers_file_is_read_but_never_written(cache_dir):
 
 
 def test_a_claim_lasts_while_its_holder_lives(tmp_path, monkeypatch):
-    monkeypatch.setattr(claims, "LAPSE_SECONDS", 0.5)
+    monkeypatch.setattr(lock, "LAPSE_SECONDS", 0.5)
 
     def is_free():
         for _ in range(2):  # the first try clears a lapsed one away
-            with claims.claim(tmp_path / "claim") as ours:
+            with lock.claim(tmp_path / "claim") as ours:
                 pass
         return ours
 
-    with claims.claim(tmp_path / "claim") as ours:
+    with lock.claim(tmp_path / "claim") as ours:
         time.sleep(0.8)
         assert ours and not is_free()
     (tmp_path / "claim").touch()

@@ -84,7 +84,7 @@ def test_a_job_takes_over_only_its_own_earlier_lock(
 
     heartbeat(0)
     monkeypatch.setattr(lock, "time", SimpleNamespace(sleep=heartbeat))
-    monkeypatch.setattr(lock, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("baton.storage.lock.PATIENCE_SECONDS", 0)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_RESTART_COUNT", "2")
     with (tmp_path / ".lock").open("w") as kept:  # as NFSv3 keeps a crashed node's

@@ -1,6 +1,5 @@
-"""One live process group holds a run at a time. The kernel frees a dead holder's lock."""
+"""Who may write to a run: one live group of processes at a time."""
 
-import fcntl
 import logging
 import os
 import re
@@ -10,83 +9,76 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from baton.errors import InputError
 from baton.runs import attempts
+from baton.storage import lock
 
 log = logging.getLogger(__name__)
 
-# `is_held` takes the lock for an instant, and a killed process takes a moment to go.
-_PATIENCE_SECONDS = 1.0
+_FILE = ".lock"
 
 
 @contextmanager
 def acquire(run_dir: Path) -> Iterator[None]:
-    """Hold the run. A forked child, which may outlive this process, does not share the hold."""
-    path = run_dir / ".lock"
-    if is_held(run_dir) and _is_from_an_earlier_start(path.read_text()) and _is_silent(run_dir):
-        # NFSv3 keeps the lock of a node that crashed. A new file has no such lock.
+    """Hold the run's lock, or raise an `InputError` that names the process which has it."""
+    path = run_dir / _FILE
+    if is_held(run_dir) and _is_this_job_before_a_requeue(path.read_text()) and _is_silent(run_dir):
+        # NFSv3 keeps the lock of a node that crashed. A new file is free of that lock.
         log.info("Taking over %s from this job's earlier attempt, whose lock remains.", run_dir)
         path.unlink()
-    # Opened first, so that a folder which cannot be written is not taken for one without locks.
-    with path.open("a") as file, ExitStack() as held:
+    with ExitStack() as held:
         try:
-            # A soft lock would outlive a holder that was killed on another node.
-            held.enter_context(FileLock(path, _PATIENCE_SECONDS, fallback_to_soft=False))
-        except Timeout:
+            lock_error = held.enter_context(lock.hold(path, _describe_this_process()))
+        except lock.LockTaken:
             raise InputError(in_use(run_dir)) from None
-        except PermissionError:  # filelock distrusts another user's file in a sticky folder
-            raise
-        except OSError as error:
+        if lock_error:
             log.warning(
                 "This filesystem has no locks (%s), so nothing stops a second launch from "
                 "writing to %s. Start only one at a time.",
-                error.strerror,
+                lock_error.strerror,
                 run_dir,
             )
-        file.truncate(0)
-        file.write(_holder())
-        file.flush()
         yield
 
 
-def _holder() -> str:
+def is_held(run_dir: Path) -> bool:
+    return lock.is_held(run_dir / _FILE)
+
+
+def in_use(run_dir: Path) -> str:
+    """Return the message that refuses a second launch."""
+    path = run_dir / _FILE
+    holder = path.read_text() or "another process"
+    return (
+        f"{run_dir} is in use by {holder}. Stop that one first, or give another run_dir=. If its "
+        f"machine has crashed, the filesystem has kept its lock: delete {path}."
+    )
+
+
+def _describe_this_process() -> str:
     process = f"process {os.getpid()} on {socket.gethostname()}"
-    job, restarts = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_RESTART_COUNT")
-    restart = f", restart {restarts}" if restarts else ""
-    return f"{process} (SLURM job {job}{restart})" if job else process
+    job = os.environ.get("SLURM_JOB_ID")
+    restarts = os.environ.get("SLURM_RESTART_COUNT")
+    if job and restarts:
+        return f"{process} (SLURM job {job}, restart {restarts})"
+    if job:
+        return f"{process} (SLURM job {job})"
+    return process
 
 
-def _is_from_an_earlier_start(holder: str) -> bool:
-    """Whether it names this very job, before its latest requeue."""
-    named = re.search(r"\(SLURM job (\d+)(?:, restart (\d+))?\)", holder)
-    if not named or named[1] != os.environ.get("SLURM_JOB_ID"):
+def _is_this_job_before_a_requeue(holder: str) -> bool:
+    match = re.search(r"\(SLURM job (?P<job>\d+)(, restart (?P<restarts>\d+))?\)", holder)
+    if not match or match["job"] != os.environ.get("SLURM_JOB_ID"):
         return False
-    return int(named[2] or 0) < int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    return int(match["restarts"] or 0) < int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
 def _is_silent(run_dir: Path) -> bool:
-    """SLURM also requeues the job of a node that it cannot reach, whose ranks may still write."""
+    """Wait for one heartbeat, and return whether no attempt has refreshed its record.
+
+    SLURM also requeues the job of a node that it cannot reach, whose ranks may still be writing.
+    """
     history = attempts.History(run_dir)
     before = [attempt.ended for attempt in history.read()]
     time.sleep(1.5 * attempts.HEARTBEAT_SECONDS)
     return before == [attempt.ended for attempt in history.read()]
-
-
-def is_held(run_dir: Path) -> bool:
-    # Not a FileLock: that needs write access, and two that ask at once would see each other.
-    try:
-        with (run_dir / ".lock").open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-def in_use(run_dir: Path) -> str:
-    holder = (run_dir / ".lock").read_text() or "another process"
-    return (
-        f"{run_dir} is in use by {holder}. Stop that one first, or give another run_dir=. If its "
-        f"machine has crashed, the filesystem has kept its lock: delete {run_dir / '.lock'}."
-    )

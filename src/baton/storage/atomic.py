@@ -25,8 +25,8 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a name beside `path`, and rename that file to `path` once it is written."""
-    temporary = _beside(path)
+    """Yield a temporary path beside `path`, and rename that file to `path` once it is written."""
+    temporary = _temporary_beside(path)
     try:
         yield temporary
         sync(temporary)
@@ -41,20 +41,20 @@ def write_text(path: Path, text: str) -> None:
 
 
 def keep_damaged(path: Path) -> str:
-    """Copy a file that is about to be rewritten. Returns the copy's name."""
+    """Copy a damaged file that is about to be rewritten, and return the copy's name."""
     copy = path.with_name(f"{path.name}.damaged_{uuid.uuid4().hex[:6]}")
     shutil.copyfile(path, copy)
     return copy.name
 
 
 def point_link(link: Path, target: Path) -> None:
-    """Make `link` a relative link to `target`, so that their folder can be moved."""
+    """Make `link` a link to `target`. It is relative, so that their folder can be moved."""
     relative = target.relative_to(link.parent)
     if link.is_symlink() and link.readlink() == relative:
         return
     if link.is_dir() and not link.is_symlink():  # a copy that followed links made it a folder
-        link.rename(_beside(link))
-    temporary = _beside(link)
+        link.rename(_temporary_beside(link))
+    temporary = _temporary_beside(link)
     temporary.symlink_to(relative)
     temporary.replace(link)
 
@@ -63,28 +63,26 @@ def point_link(link: Path, target: Path) -> None:
 def whole_folder(target: Path, overwrite: bool, optional: Container[str] = ()) -> Iterator[Path]:
     """Yield a hidden folder beside `target`, and rename it to `target` once it is filled.
 
-    `overwrite` loses no file that is not written anew, but for those named in `optional`.
+    Args:
+        overwrite: Replace an existing `target`, unless it holds a file that the new folder lacks.
+        optional: The names of files that may be lost by overwriting.
     """
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=f".{target.name[:40]}.", dir=target.parent))
     except OSError as error:
         raise InputError(f"Cannot write in {target.parent}: {error.strerror}.") from error
-    new, old = scratch / "new", scratch / "old"
+    new = scratch / "new"
+    old = scratch / "old"
     try:
         new.mkdir()
         yield new
         for path in new.iterdir():
             sync(path)
         if overwrite and target.exists():
-            for path in sorted(target.iterdir()):
-                if not ((new / path.name).exists() or path.name in optional):
-                    raise InputError(
-                        f"{target} holds {path.name}, which is not part of an export and would be "
-                        "lost. Move it, or choose another folder."
-                    )
+            _refuse_to_lose_files(target, new, optional)
             target.rename(old)
-        new.rename(target)  # takes the place of an empty folder, and fails on any other
+        new.rename(target)  # this replaces an empty folder, and fails on any other
     except OSError as error:
         raise BatonError(f"Could not write {target}: {error}") from error
     finally:
@@ -93,5 +91,14 @@ def whole_folder(target: Path, overwrite: bool, optional: Container[str] = ()) -
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _beside(path: Path) -> Path:
+def _refuse_to_lose_files(target: Path, replacement: Path, optional: Container[str]) -> None:
+    for path in sorted(target.iterdir()):
+        if not (replacement / path.name).exists() and path.name not in optional:
+            raise InputError(
+                f"{target} holds {path.name}, which is not part of an export and would be "
+                "lost. Move it, or choose another folder."
+            )
+
+
+def _temporary_beside(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex}.tmp")

@@ -22,7 +22,7 @@ from fsspec.spec import AbstractBufferedFile
 from baton.cancellation import Cancelled, interruptibly, sleep
 from baton.config.schema import DataConfig
 from baton.errors import BatonError, InputError, SourceOutage, http_status
-from baton.storage.claims import claim
+from baton.storage.lock import claim
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

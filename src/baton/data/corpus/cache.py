@@ -16,7 +16,7 @@ import xxhash
 
 from baton.config.schema import DataConfig
 from baton.errors import InputError
-from baton.storage import claims
+from baton.storage import lock
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class DiskCache:
         """Yield whether nobody else is making `key`."""
         with ExitStack() as held:
             with self._writing():
-                ours = held.enter_context(claims.claim(self.folder / f"{fingerprint(key)}.claim"))
+                ours = held.enter_context(lock.claim(self.folder / f"{fingerprint(key)}.claim"))
             yield ours
 
     def disk_bytes(self) -> int:
@@ -111,8 +111,8 @@ class DiskCache:
         """Open and close it inside: that is when NFS shows one node what another has written."""
         for number in count(1):
             path = _file(self.folder, shard, number)
-            claims.create_new(path)  # before its mark, since readers stop at a missing file
-            if os.access(path, os.W_OK) and claims.create_new(path.with_suffix(".busy")):
+            lock.create_new(path)  # before its mark, since readers stop at a missing file
+            if os.access(path, os.W_OK) and lock.create_new(path.with_suffix(".busy")):
                 break
         try:
             yield path

@@ -1,0 +1,104 @@
+"""Keeping other processes, on any node, away from a file.
+
+Use `hold` where two writers would do harm. It rests on `flock`, so the kernel frees the lock of a
+process that dies, and a suspended process keeps it. Use `claim` where a second writer would only
+repeat work. It needs no `flock`, which many cluster filesystems lack or keep to one node.
+"""
+
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+# `is_held` takes the lock for an instant, and a killed holder takes a moment to exit.
+PATIENCE_SECONDS = 1.0
+# A claim's holder touches its file five times in this span. An older file is a dead holder's.
+LAPSE_SECONDS = 5.0
+
+
+class LockTaken(Exception):
+    """Another process holds the lock. The lock's file names that process."""
+
+
+@contextmanager
+def hold(path: Path, holder: str) -> Iterator[OSError | None]:
+    """Lock `path` and write `holder` into it, or raise `LockTaken`.
+
+    A forked child, which may outlive this process, does not share the lock.
+
+    Yields:
+        None, or the filesystem's error if it has no locks. In that case nobody is kept out.
+    """
+    # Opening the file first tells a folder that cannot be written from one that has no locks.
+    with path.open("a") as file, ExitStack() as held:
+        lock_error = None
+        try:
+            # A soft lock would outlive a holder that was killed on another node.
+            held.enter_context(FileLock(path, PATIENCE_SECONDS, fallback_to_soft=False))
+        except Timeout:
+            raise LockTaken(path) from None
+        except PermissionError:  # filelock distrusts another user's file in a sticky folder
+            raise
+        except OSError as error:
+            lock_error = error
+        file.truncate(0)
+        file.write(holder)
+        file.flush()
+        yield lock_error
+
+
+def is_held(path: Path) -> bool:
+    """Return whether any process is inside `hold(path)`."""
+    # A FileLock would need write access, and two processes that ask at once would see each other.
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def create_new(path: Path) -> bool:
+    """Create an empty file, and return whether this call did.
+
+    Of all the processes that try at once, exactly one succeeds, even on NFS and Lustre.
+    """
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+@contextmanager
+def claim(path: Path) -> Iterator[bool]:
+    """Yield whether this process got the claim at `path`. Now and then two processes both do."""
+    if not create_new(path):
+        _remove_if_lapsed(path)
+        yield False
+        return
+    released = threading.Event()
+
+    def keep_fresh() -> None:
+        while not released.wait(LAPSE_SECONDS / 5):
+            with suppress(OSError):
+                os.utime(path)
+
+    threading.Thread(target=keep_fresh, name="baton-claim", daemon=True).start()
+    try:
+        yield True
+    finally:
+        released.set()
+        path.unlink(missing_ok=True)
+
+
+def _remove_if_lapsed(path: Path) -> None:
+    # The file is opened because NFS may answer a bare `stat` from its cache.
+    with suppress(OSError), path.open() as file:
+        if time.time() - os.fstat(file.fileno()).st_mtime > LAPSE_SECONDS:
+            path.unlink()
