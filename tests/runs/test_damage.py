@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from baton.config.parse import read_config, to_yaml
+from baton.errors import InputError
 from baton.runs.directory import Run
-from baton.runs.metrics import MetricsFile
+from baton.runs.metrics import MetricsFile, read_rows
 from baton.runs.stored_config import stored_config
 from tests.support import assert_same_run, fault, rewound, rows
 
@@ -71,10 +72,24 @@ def test_zeros_anywhere_cost_only_their_own_rows_and_make_none_up(tmp_path):
         assert all(row in whole for row in rows(tmp_path)), damaged
 
 
-def test_with_no_copy_of_the_header_the_values_stay(tmp_path):
-    (tmp_path / "metrics.csv").write_text("\0\0\0\0\0\0\0loss,mine\n1,0,2.5,7\n")
-    MetricsFile(tmp_path / "metrics.csv", ["loss"]).rewind(1)
-    assert rows(tmp_path) == [{"step": "1", "epoch": "0", "loss": "2.5", "column_4": "7"}]
+@pytest.mark.parametrize(
+    "text", [b"\0\0\0\0epoch,loss\n1,0,2.5\n", b"step;loss\n1;2,5\n", "step\n1\n".encode("utf-16")]
+)
+def test_curves_that_cannot_be_read_are_kept_beside_the_new_ones(tmp_path, text):
+    (tmp_path / "metrics.csv").write_bytes(text)
+    with pytest.raises(InputError, match="UTF-8, with commas"):
+        read_rows(tmp_path / "metrics.csv")
+    file = MetricsFile(tmp_path / "metrics.csv")
+    file.rewind(1)
+    file.append({"step": 2, "epoch": 0})
+    assert rows(tmp_path) == [{"step": "2", "epoch": "0"}]
+    assert [path.read_bytes() for path in tmp_path.glob("metrics.csv.damaged_*")] == [text]
+
+
+def test_a_bom_and_crlf_cost_no_row(tmp_path):
+    (tmp_path / "metrics.csv").write_bytes("\ufeffstep,epoch\r\n1,0\r\n2,0\r\n".encode())
+    assert MetricsFile(tmp_path / "metrics.csv").rewind(1) == 2
+    assert rows(tmp_path) == [{"step": "1", "epoch": "0"}]
 
 
 def test_a_config_cut_anywhere_is_not_taken_for_a_whole_one(trained_run, workdir):

@@ -24,6 +24,7 @@ from baton.runs import log as run_log
 from baton.runs.attempts import Attempt, Failure, History
 from baton.runs.checkpoints import Checkpoint, Progress
 from baton.runs.directory import Run, as_typed
+from baton.runs.migrations import release_1
 from baton.runs.status import expected_job
 
 log = logging.getLogger(__name__)
@@ -158,7 +159,7 @@ class RunAttempt:
         if self.record.number == 1 and not self.checkpoint:  # such as a validation before `fit`
             sizes = metrics.event_sizes(self.run.events)
         if sizes is None:
-            sizes = metrics.event_sizes_at(self.run.events, step) if self.checkpoint else {}
+            sizes = release_1.event_sizes(self.run.events, self.progress) if self.checkpoint else {}
         metrics.rewind_events(self.run.events, sizes)
         logged_step = metrics_file.rewind(step)
         self.record.furthest_before = self.history.furthest_step(self.record.number, logged_step)

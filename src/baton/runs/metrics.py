@@ -1,4 +1,4 @@
-"""`metrics.csv` and TensorBoard's event files: one unbroken series over all attempts."""
+"""A run's curves, in `metrics.csv` and TensorBoard's event files: one series over all attempts."""
 
 import csv
 import io
@@ -10,105 +10,199 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from baton.storage.atomic import keep_damaged, write_text
+from baton.errors import InputError
+from baton.storage.atomic import keep_damaged, replacing, write_text
 
 log = logging.getLogger(__name__)
 
+Row = dict[str, float]
+
+_TAIL_BYTES = 2**13
+
+
+class Unreadable(InputError):
+    """The message says what is wrong with a `metrics.csv`."""
+
+
+class MetricsReader:
+    """Reads a `metrics.csv`, which may be long, damaged by a crash, or still growing.
+
+    It never writes, so the run may be another user's.
+
+    Args:
+        is_finished: No process is writing to the file, so a last line with no newline is whole.
+
+    Attributes:
+        names: The columns. There are none if the file is missing or empty.
+        met_damage: Whether a lost header or a line with zeroed bytes has been met so far.
+    """
+
+    def __init__(self, path: Path, is_finished: bool = False) -> None:
+        self._path = path
+        self._is_finished = is_finished
+        header = _first_line(path)
+        # After a crash, a filesystem returns zeros for the blocks that it had not yet written.
+        self.met_damage = "\0" in header
+        if self.met_damage:
+            header = _first_line(_header_copy(path)) or "(lost)"
+        self.names = [name.strip() for name in _cells(header)]
+
+    def text_rows(self, tail_bytes: int | None = None) -> Iterator[dict[str, str]]:
+        """Yield the intact rows in the file's order, or only those in its last `tail_bytes`."""
+        if not self.names:
+            return
+        if "step" not in self.names:
+            raise Unreadable(
+                "metrics.csv has no `step` column in its first line. If a spreadsheet saved it, "
+                "save it again as UTF-8, with commas between the columns"
+            )
+        for line in self._lines_after_the_first(tail_bytes):
+            if "\0" in line:
+                self.met_damage = True
+                continue
+            cells = _cells(line)
+            is_whole = line.endswith("\n") or (self._is_finished and len(cells) >= len(self.names))
+            row = dict(zip(self.names, cells, strict=False))
+            # pandas writes the step as `7.0`.
+            row["step"] = row.get("step", "").strip().removesuffix(".0")
+            if is_whole and row["step"].isdecimal():
+                yield row
+
+    def rows(self, *names: str, tail_bytes: int | None = None) -> list[Row]:
+        """Return each row's `step`, and those of `names` that it has, as numbers."""
+        wanted = ("step", *names)
+        return [
+            {name: _number(name, row[name]) for name in wanted if row.get(name, "").strip()}
+            for row in self.text_rows(tail_bytes)
+        ]
+
+    def last_rows(self, metric: str, *others: str) -> list[Row]:
+        """Return rows in order of step, from far enough back to hold the last value of `metric`."""
+        for tail_bytes in (_TAIL_BYTES, 32 * _TAIL_BYTES, None):
+            rows = self.rows(metric, *others, tail_bytes=tail_bytes)
+            by_step = sorted(rows, key=lambda row: row["step"])
+            has_value = any(metric in row or metric not in self.names for row in rows)
+            # If somebody has sorted the file, its last step may be anywhere.
+            if has_value and rows == by_step:
+                break
+        return by_step
+
+    def _lines_after_the_first(self, tail_bytes: int | None) -> Iterator[str]:
+        """The first line is the header or, in a tail, the end of a row."""
+        with self._path.open("rb") as file:
+            if tail_bytes:
+                file.seek(max(0, self._path.stat().st_size - tail_bytes))
+            lines = io.TextIOWrapper(file, encoding="utf-8", errors="replace")
+            lines.readline()
+            yield from lines
+
 
 class MetricsFile:
-    """A row a step. It gains a column whenever a new name is logged."""
+    """Writes a `metrics.csv`: one row a step, and a new column whenever a new name is logged."""
 
     def __init__(self, path: Path, first_columns: Iterable[str] = ()) -> None:
         self.path = path
-        self._header_copy = path.with_name(f".{path.name}.header")
         self._columns = dict.fromkeys(["step", "epoch", *first_columns])
 
     def append(self, row: dict[str, Any]) -> None:
         if row.keys() - self._columns.keys() or not self.path.exists():
-            rows = self._read()
             self._columns |= dict.fromkeys(row)
-            self._write(rows)
+            self._rewrite(last_step=None)
         with self.path.open("a", newline="", encoding="utf-8") as stream:
-            csv.DictWriter(stream, [*self._columns], lineterminator="\n").writerow(row)
+            csv.DictWriter(stream, list(self._columns), lineterminator="\n").writerow(row)
 
     def rewind(self, step: int) -> int:
-        """Drop the rows after `step`, and any cut short. Returns the last step there was."""
-        if rows := self._read():
-            self._write(row for row in rows if int(row["step"]) <= step)
-        elif self.path.exists():
-            self._write([])
-        return max((int(row["step"]) for row in rows), default=0)
-
-    def _read(self, keeps_damaged: bool = True) -> list[dict[str, str]]:
+        """Drop damaged rows and those after `step`. Return the last step that the file had."""
         if not self.path.exists():
-            return []
-        text = self.path.read_text(encoding="utf-8-sig", errors="replace")
-        lines = text[: text.rfind("\n") + 1].splitlines()
-        # A spreadsheet may have saved the file with its own delimiter.
-        delimiter = ";" if ";" in text[:7] else ","
-        table = [_cells(line.rpartition("\0")[2], delimiter) for line in lines]
-        has_header = bool(table) and "step" in table[0] and "\0" not in lines[0]
-        names = table[0] if has_header else self._lost_header(max(map(len, table), default=0))
-        self._columns = dict.fromkeys(filter(None, names)) | self._columns
-        if keeps_damaged and text and not (has_header and "\0" not in text):
-            copy = keep_damaged(self.path)
-            log.warning("%s is damaged. Its whole rows stay; the old file is %s.", self.path, copy)
-        rows = [dict(zip(names, cells, strict=False)) for cells in table]
-        steps = [int(row["step"]) if row.get("step", "").isdecimal() else None for row in rows]
-        for index in (index for index, line in enumerate(lines) if "\0" in line):
-            if len(table[index]) != len(names) or _has_lost_digits(steps, index):
-                steps[index] = None
-        return [row for row, step in zip(rows, steps, strict=True) if step is not None]
+            return 0
+        return self._rewrite(last_step=step)
 
-    def _lost_header(self, width: int) -> list[str]:
-        """With no copy, as in a run of release 1, only the first columns' names are known."""
-        names = [*self._columns]
-        with suppress(OSError, ValueError):
-            if "step" in (copied := _cells(self._header_copy.read_text(encoding="utf-8"), ",")):
-                names = copied
-        return names + [f"column_{index + 1}" for index in range(len(names), width)]
+    def _rewrite(self, last_step: int | None) -> int:
+        """Copy the rows one at a time, since a long run has millions. Return the highest step."""
+        reader = MetricsReader(self.path)
+        if "step" in reader.names:
+            self._columns = dict.fromkeys(filter(None, reader.names)) | self._columns
+        highest_step = 0
 
-    def _write(self, rows: Iterable[dict[str, str]]) -> None:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, [*self._columns], extrasaction="ignore", lineterminator="\n")
-        writer.writeheader()
-        header = text.getvalue()
-        writer.writerows(rows)
-        write_text(self.path, text.getvalue())
-        write_text(self._header_copy, header)
+        def kept_rows() -> Iterator[dict[str, str]]:
+            nonlocal highest_step
+            try:
+                for row in reader.text_rows():
+                    highest_step = max(highest_step, int(row["step"]))
+                    if last_step is None or int(row["step"]) <= last_step:
+                        yield row
+            except Unreadable as error:  # which is no reason to stop training
+                copy = keep_damaged(self.path)
+                log.warning("%s. The old file is now %s, and a new one is begun.", error, copy)
+                return
+            if reader.met_damage:
+                copy = keep_damaged(self.path)
+                log.warning(
+                    "%s is damaged. Its whole rows stay; the old file is %s.", self.path, copy
+                )
+
+        _write(self.path, list(self._columns), kept_rows())
+        return highest_step
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:
-    """The whole rows of a `metrics.csv`. Nothing is written, so the run may be another's."""
-    return MetricsFile(path)._read(keeps_damaged=False)
+    """Return the intact rows of a `metrics.csv`, as text."""
+    try:
+        return list(MetricsReader(path).text_rows())
+    except Unreadable as error:
+        raise Unreadable(f"In {path.parent}, {error}.") from None
 
 
 def write_rows(path: Path, rows: list[dict[str, str]]) -> None:
-    MetricsFile(path, filter(None, rows[0] if rows else ()))._write(rows)
+    """Replace a `metrics.csv` with `rows`, which all have the first one's columns."""
+    columns = dict.fromkeys(["step", "epoch"])
+    if rows:
+        columns |= dict.fromkeys(filter(None, rows[0]))
+    _write(path, list(columns), rows)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def _write(path: Path, columns: list[str], rows: Iterable[dict[str, str]]) -> None:
+    with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as stream:
+        writer = csv.DictWriter(stream, columns, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    write_text(_header_copy(path), _first_line(path))
+
+
+def _header_copy(path: Path) -> Path:
+    """Without its header no row could be read, so that line is also stored in a second file."""
+    return path.with_name(f".{path.name}.header")
+
+
+def _first_line(path: Path) -> str:
+    with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.readline()
+    return ""
+
+
+def _cells(line: str) -> list[str]:
+    """Each line is parsed alone, so that a stray quote cannot swallow the rows after it."""
     try:
-        return next(csv.reader([line], delimiter=delimiter))
+        return next(csv.reader([line], skipinitialspace=True), [])
     except csv.Error:
         return []
 
 
-def _has_lost_digits(steps: list[int | None], index: int) -> bool:
-    """Whether the zeros before a row may have ended inside its step's number."""
-    step, known = steps[index] or 0, [each for each in steps[index + 1 :] if each is not None]
-    if known:
-        return bool(known[0] > 10 ** len(str(step)))
-    return step <= max(filter(None, steps[:index]), default=step)
+def _number(name: str, cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        raise Unreadable(f"metrics.csv has {cell[:20]!r} under {name}, not a number") from None
 
 
 def event_sizes(folder: Path) -> dict[str, int]:
+    """Return the size of each TensorBoard event file, by its path inside `folder`."""
     files = folder.rglob("events.out.tfevents.*")
     return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
 
 
 def rewind_events(folder: Path, sizes: dict[str, int]) -> None:
-    """Make the event files as they were at a checkpoint, whatever steps their writers gave."""
+    """Cut the event files back to `sizes`, which works whatever steps their writers gave."""
     for name, size in event_sizes(folder).items():
         if not sizes.get(name):
             (folder / name).unlink()
@@ -116,35 +210,28 @@ def rewind_events(folder: Path, sizes: dict[str, int]) -> None:
             os.truncate(folder / name, sizes[name])
 
 
-def event_sizes_at(folder: Path, step: int) -> dict[str, int]:
-    """For format 1, which kept no sizes: up to the first record after `step` or incomplete."""
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-    from tensorboard.compat.proto.event_pb2 import Event
-
-    sizes = event_sizes(folder)
-    for name in sizes:
-        sizes[name] = 0
-        with suppress(DecodeError):
-            for record in _records((folder / name).read_bytes() if step else b""):
-                if Event.FromString(record[12:-4]).step > step:
-                    break
-                sizes[name] += len(record)
-    return sizes
-
-
 def copy_curves(source: Path, target: Path, sizes: dict[str, int]) -> None:
-    """The event files as they were, less the table of settings: TensorBoard keeps a run's first."""
+    """Copy the event files in `source`, up to `sizes`, to a branch's folder.
+
+    The table of hyperparameters is left out, because TensorBoard shows only a run's first.
+    """
     for name in sizes.keys() & event_sizes(source).keys():
-        records = _records((source / name).read_bytes()[: sizes[name]])
+        records = event_records((source / name).read_bytes()[: sizes[name]])
+        curves = [record for record in records if b"_hparams_/" not in record[:64]]
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (target / name).write_bytes(b"".join(r for r in records if b"_hparams_/" not in r[:64]))
+        (target / name).write_bytes(b"".join(curves))
 
 
-def _records(data: bytes) -> Iterator[bytes]:
-    """The whole ones. Each has 8 bytes of length, a checksum of 4, the event, and another 4."""
+def event_records(data: bytes) -> Iterator[bytes]:
+    """Yield an event file's whole records.
+
+    A record is an 8-byte length, a 4-byte checksum, the event, and another 4-byte checksum.
+    """
     start = 0
     while start + 12 <= len(data):
         (length,) = struct.unpack_from("<Q", data, start)
-        if not length or start + 16 + length > len(data):
+        end = start + 16 + length
+        if not length or end > len(data):
             return
-        yield data[start : (start := start + 16 + length)]
+        yield data[start:end]
+        start = end
