@@ -27,13 +27,13 @@ def everything(folder):
 @pytest.mark.parametrize(
     ("edit", "outcome"),
     [
-        (spreadsheet, 2.25),
+        (spreadsheet, "with commas between the columns"),
+        (lambda text: "\ufeff" + text.replace("\n", "\r\n"), 2.25),
         (rows_reversed, 2.25),
         (str.rstrip, 2.25),
         (lambda text: text.replace("\n", "\r"), 2.25),
         (lambda text: text.replace(",", ", "), 2.25),
         (lambda text: text.replace("\n2000,", "\n2000.0,"), 2.25),
-        (lambda text: spreadsheet(text).replace(";200000;", ";200.000;"), "'200.000' under tokens"),
         (lambda text: text.replace(",2.25", ',"2.25"') + ",,,\n\n", 2.25),
         (lambda text: text.replace("\n1999,", "\n\0\0\0"), 2.25),
         (lambda text: text[:-8], "ends at step 1999 of 2000"),

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.analysis.logged import Row, Unreadable
 from baton.analysis.run_summary import RunSummary
+from baton.runs.metrics import Row, Unreadable
 
 Numbers = NDArray[np.float64]
 MOST_POINTS = 400

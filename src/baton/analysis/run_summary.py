@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from baton.analysis.logged import Logged, Unreadable
 from baton.branches import lineage
 from baton.branches.lineage import Stage
 from baton.cluster.slurm import client as slurm
@@ -13,6 +12,7 @@ from baton.errors import InputError
 from baton.models import cost
 from baton.runs.attempts import Attempt
 from baton.runs.directory import Run
+from baton.runs.metrics import MetricsReader, Unreadable
 from baton.runs.stored_config import FILE, stored_config
 
 DEFAULT_METRIC = "val/loss"
@@ -23,7 +23,7 @@ class RunSummary:
     run: Run
     history: list[Attempt]
     state: str
-    logged: Logged
+    logged: MetricsReader
     metric: str
     stages: list[Stage] = field(default_factory=list)  # the last is its own; none if not known
     remark: str = ""
@@ -79,7 +79,7 @@ def read_members(runs: list[Run], metric: str) -> list[RunSummary]:
 
 def _read(run: Run, history: list[Attempt], status: dict[str, Any], metric: str) -> RunSummary:
     state, cause = status["state"], (status["cause"] or "").partition("\n")[0]
-    logged = Logged(run.metrics, state == "finished")
+    logged = MetricsReader(run.metrics, state == "finished")
     if metric == DEFAULT_METRIC and metric not in logged.names and "val_loss" in logged.names:
         metric = "val_loss"  # as Lightning's examples spell it
     member = RunSummary(run, history, state, logged, metric)

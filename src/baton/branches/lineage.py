@@ -13,6 +13,7 @@ from baton.errors import InputError
 from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
 from baton.runs.metrics import read_rows
+from baton.runs.migrations.configs import upgrade
 from baton.storage.atomic import write_text
 
 FILE, FORMAT_VERSION = "lineage.json", 1
@@ -49,9 +50,10 @@ def read(run: Run) -> Lineage | None:
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer Baton. Upgrade Baton to open it.")
         stages = [
-            Stage(**each | {"config": from_dict(each["config"])}) for each in stored["stages"]
+            Stage(**each | {"config": upgrade(from_dict(each["config"]))})
+            for each in stored["stages"]
         ]
-        configs = from_dict(stored["parent"]), from_dict(stored["base"])
+        configs = upgrade(from_dict(stored["parent"])), upgrade(from_dict(stored["base"]))
         return Lineage(stages, *configs, stored["hardware"])
     except (ValueError, KeyError, TypeError):
         raise InputError(

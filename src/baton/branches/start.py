@@ -17,6 +17,7 @@ from baton.runs import attempts, checkpoint_store, metrics
 from baton.runs.checkers import Checkers
 from baton.runs.checkpoints import Checkpoint, saved_steps
 from baton.runs.directory import Run
+from baton.runs.migrations import release_1
 from baton.runs.stored_config import store_config
 from baton.storage.atomic import point_link, write_text
 
@@ -69,8 +70,7 @@ def _take_over(parent: Run, run: Run, step: int, checkers: Checkers) -> None:
     write_text(run.path / _TO_REPLAY, json.dumps(expected))
     if checkpoint:
         metrics.write_rows(run.metrics, [row for row in rows if int(row["step"]) <= done])
-        sizes = checkpoint.progress().event_sizes
-        sizes = metrics.event_sizes_at(parent.events, done) if sizes is None else sizes
+        sizes = release_1.event_sizes(parent.events, checkpoint.progress())
         metrics.copy_curves(parent.events, run.events, sizes)
     with suppress(FileNotFoundError):  # so that a change to the user's code since then is noticed
         shutil.copyfile(parent.path / "versions.json", run.path / "versions.json")
