@@ -1,6 +1,9 @@
+import compileall
+import gc
 import io
 import os
 import signal
+import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
@@ -10,6 +13,7 @@ from baton.cli import dispatch
 from baton.cluster.slurm import client as slurm
 from baton.engine import signals
 from baton.launch.exits import exit_code
+from tests import quick_hydra
 from tests.forks import client as forks
 
 # Bit-for-bit comparisons need one thread count, in this process and in those that it starts.
@@ -20,9 +24,37 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("BATON_LOG_DIR", None)
 slurm.forget_enclosing_job()
 forks.install_for_tests()
+quick_hydra.install()
 pytest.register_assert_rewrite("tests.support", "tests.gpu.machine")
 
-from tests.support import small_run, write_corpus  # noqa: E402
+from tests.support import ROOT, small_run, write_corpus  # noqa: E402
+
+# The longest tests are here. They run first, so that no worker is left alone with one at the end.
+LONGEST = ("tests/end_to_end/test_inductor.py", "benchmarks/", "tests/gpu/")
+
+
+def pytest_configure(config):
+    """Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile Baton again."""
+    if not hasattr(config, "workerinput"):
+        for folder in ("src", "tests", "benchmarks"):
+            compileall.compile_dir(ROOT / folder, quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection is mostly imports: keep their bytecode, and do not search them for garbage."""
+    was_forbidden, sys.dont_write_bytecode = sys.dont_write_bytecode, False
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        sys.dont_write_bytecode = was_forbidden
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -22,11 +22,13 @@ ROOT = Path(__file__).parents[2]
 PRETEND = ROOT / "tests/gpu/pretend"
 LONGEST_REQUEST = 2**17
 _PROGRAMS = re.compile(
-    rf"{re.escape(str(ROOT))}/run\.py|baton|baton\.launch\.rank|torch\.distributed\.run|tests\..+"
+    rf"{re.escape(str(ROOT))}/run\.py|baton|baton\.launch\.rank|torch\.distributed\.run"
+    r"|tests\..+|benchmarks\.contenders"
 )
 # Python or a library reads these as it starts, so a fork could not have other values.
 _READ_AT_IMPORT = re.compile(
-    "PYTHON(?!PATH)|LANG|LC_|OMP_|MKL_|CXX|PRETEND_|TORCH_LOGS|TORCHDYNAMO|TORCHINDUCTOR_(?!CACHE)"
+    "PYTHON(?!PATH)|LANG|LC_|OMP_|MKL_|CXX|TORCH_LOGS|TORCHDYNAMO|TORCHINDUCTOR_(?!CACHE)"
+    "|PRETEND_GPUS|PRETEND_CUDA$|TRITON_INTERPRET"
 )
 _STREAMS = ("p2cread", "c2pwrite", "errwrite")
 _PIPES = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")

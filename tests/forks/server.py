@@ -16,6 +16,7 @@ import time
 from importlib import import_module
 from pathlib import Path
 
+from tests import quick_hydra
 from tests.forks import client
 
 LIBRARIES = [
@@ -29,6 +30,18 @@ LIBRARIES = [
     "lightning.pytorch",
     "hydra",
     "tokenizers",
+    "psutil",
+    "tenacity",
+    "torch.distributed.tensor._ops",
+    "torch.distributed.tensor.experimental",
+]
+# What `torch.compile` imports when it is first called.
+COMPILER = [
+    "torch._dynamo.backends.inductor",
+    "torch._inductor.fx_passes.joint_graph",
+    "torch._inductor.fx_passes.post_grad",
+    "torch.export._trace",
+    "torch.nn.attention.flex_attention",
 ]
 
 
@@ -55,15 +68,35 @@ def main():
 
 
 def import_libraries():
+    gc.disable()
     import_module("baton.training.quick_import").defer_torchmetrics()
     for name in [name for name in sys.modules if name.partition(".")[0] == "baton"]:
         del sys.modules[name]
     logging.root.handlers = [logging.NullHandler()]  # Baton has one by then, and Lightning looks
     for name in LIBRARIES:
         import_module(name)
+    if "PRETEND_GPUS" in os.environ:
+        prepare_compiler()
+    quick_hydra.install()
+    quick_hydra.load_ahead(client.ROOT / "configs")
+    quick_hydra.load_ahead(Path(sys.modules["hydra"].__file__).with_name("conf"))
     logging.root.handlers = []
     assert "huggingface_hub" not in sys.modules, "it reads each test's variables as it is imported"
-    gc.freeze()  # or a collection would copy every page of the imports
+    # A collection that visited the imports would make a fork copy every page of them.
+    gc.freeze()
+    gc.unfreeze = lambda: None
+    gc.enable()
+
+
+def prepare_compiler():
+    """Do once what each process's first compilation would repeat."""
+    for name in COMPILER:
+        import_module(name)
+    torch = sys.modules["torch"]
+    for index in range(torch.cuda.device_count()):
+        torch._inductor.fx_passes.joint_graph.lazy_init(torch.device("cuda", index))
+    torch._inductor.codecache.torch_key()  # these two hash the libraries' files
+    torch._inductor.codecache.triton_key()
 
 
 def next_request(channel):

@@ -17,7 +17,6 @@ ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 # The shared memory that one block of threads may use, by compute capability. From the table
 # "Technical Specifications per Compute Capability" of NVIDIA's CUDA C++ Programming Guide.
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-DRIVER_FITS = int(os.environ.get("PRETEND_DRIVER", "580").split(".")[0]) >= LEAST_DRIVER
 
 copies_in_flight = []  # (target, values) of copies to the host that nobody has waited for
 listeners = []  # each is told of all that the device is asked to do
@@ -63,14 +62,18 @@ def exchange_device(index):
     return old
 
 
+def driver_fits():
+    return int(os.environ.get("PRETEND_DRIVER", "580").split(".")[0]) >= LEAST_DRIVER
+
+
 def is_available():
     if error := os.environ.get("PRETEND_CUDA_ERROR"):
         warnings.warn(error, stacklevel=2)
-    return DRIVER_FITS and not error
+    return driver_fits() and not error
 
 
 def initialise():
-    if not DRIVER_FITS:
+    if not driver_fits():
         raise RuntimeError("The NVIDIA driver on your system is too old")
     torch.cuda._initialized = True
 

@@ -1,0 +1,48 @@
+"""Shortcuts for OmegaConf that give the same results in less time.
+
+Composing the config is a third of a tiny run, and the tests compose it thousands of times.
+"""
+
+import copy
+import functools
+import pickle
+
+from omegaconf import OmegaConf, base, grammar_parser
+
+_stock_load = OmegaConf.load
+_loaded = {}  # a pickled config for each text
+
+
+def _load_once(file):
+    """Parse each text once. Hydra passes an open file; a path is left to OmegaConf."""
+    if not hasattr(file, "seek"):
+        return _stock_load(file)
+    text = file.read()
+    if text not in _loaded:
+        file.seek(0)
+        _loaded[text] = pickle.dumps(_stock_load(file))
+    return pickle.loads(_loaded[text])
+
+
+def _copy_metadata(metadata, memo):
+    """Only two fields are mutable, and `deepcopy` is slow to find that out for every node."""
+    twin = object.__new__(type(metadata))
+    vars(twin).update(vars(metadata))
+    twin.flags = copy.copy(metadata.flags)
+    twin.resolver_cache = copy.copy(metadata.resolver_cache)
+    for resolver, values in metadata.resolver_cache.items():
+        twin.resolver_cache[resolver] = copy.deepcopy(values, memo)
+    return twin
+
+
+def load_ahead(folder):
+    """Parse the folder's YAML files now, for the processes that will be forked from this one."""
+    for path in folder.rglob("*.yaml"):
+        with path.open(encoding="utf-8") as file:
+            _load_once(file)
+
+
+def install():
+    OmegaConf.load = staticmethod(_load_once)
+    base.Metadata.__deepcopy__ = _copy_metadata
+    base.parse = functools.cache(grammar_parser.parse)
