@@ -19,6 +19,7 @@ endif
 TORCH := $(shell grep '^torch==' constraints.txt)
 TORCH_FROM_ITS_INDEX := $(TORCH)+$(TORCH_BUILD) --index-url https://download.pytorch.org/whl/$(TORCH_BUILD)
 OR_SAY_HOW := || { echo "With no network, install Baton yourself and add VENV=none: see docs/gpus.md."; exit 1; }
+PYTEST := $(RUN) -m pytest -n 2 --dist worksteal
 
 .PHONY: install train test test-slow test-slurm test-gpu test-kernels gpu-report lint bench
 
@@ -28,21 +29,21 @@ train: $(INSTALLED)
 install: $(INSTALLED)
 
 test: $(INSTALLED)
-	$(RUN) -m pytest -n 2 --dist worksteal -m 'not (slow or gpu or slurm)'
+	$(PYTEST) -m 'not (slow or gpu or slurm)'
 
 test-slow: $(INSTALLED)
-	$(RUN) -m pytest -n 2 --dist worksteal -m '(slow or gpu) and not slurm'
+	$(PYTEST) -m '(slow or gpu) and not slurm'
 
 # Needs root, and Debian's slurm-wlm, munge and iproute2. Each worker starts a cluster of its own.
 test-slurm: $(INSTALLED)
 	$(RUN) -m pytest -m slurm -n 2 --dist worksteal tests/slurm
 
 test-gpu: $(INSTALLED)
-	$(RUN) -m pytest -n 2 --dist worksteal tests/gpu
+	$(PYTEST) tests/gpu
 
 # Real kernels for a T4, an A100, an L40, an H100 and a B200. It needs no GPU.
 test-kernels: $(INSTALLED)
-	BATON_TEST_CARDS='7.5 8.0 8.9 9.0 10.0' $(RUN) -m pytest -n 2 --dist worksteal tests/gpu/test_kernels.py
+	BATON_TEST_CARDS='7.5 8.0 8.9 9.0 10.0' $(PYTEST) tests/gpu/test_kernels.py
 
 # It installs nothing: without the environment of `make install`, it uses $(PYTHON) and its torch.
 gpu-report:

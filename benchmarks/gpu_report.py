@@ -176,7 +176,7 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="tiny models; it needs no GPU")
     args = parser.parse_args()
     if args.rehearse and not torch.version.cuda:
-        use_pretend_gpus(1)
+        use_pretend_gpus(2)
     if not (args.rehearse or first_card()):
         sys.exit("This needs an NVIDIA GPU. Without one, add ARGS=--rehearse.")
     # The runs that wait hold their weights, and each that compiles needs cores and host memory.
@@ -188,7 +188,8 @@ def main() -> None:
     overrides = [*(TINY if args.rehearse else ["trainer.accelerator=cuda"]), *args.overrides]
     with tempfile.TemporaryDirectory() as scratch:
         ENVIRONMENT.update(BATON_CACHE=f"{scratch}/cache", TMPDIR=scratch, HF_HUB_OFFLINE="1")
-        ENVIRONMENT.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+        if not args.rehearse:
+            ENVIRONMENT.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
         measuring = Measuring(page, Path(scratch), overrides, 60 * args.minutes)
         for heat in planned:
             measuring.heat(heat)

@@ -1,31 +1,53 @@
 """The report, rehearsed on the pretend device."""
 
+import os
 import re
-import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+from baton.launch.compose import run_hydra
 from benchmarks import gpu_report
-from benchmarks.gpu import Process, Speed
+from benchmarks.common import ENVIRONMENT
+from benchmarks.gpu import CASES, Process, Speed
 from tests.gpu.machine import pretend_gpus
-from tests.support import ROOT, environment
+
+# One part of each kind. The others differ from these only in their overrides.
+REHEARSED = ["exact resume, flex", "124m", "124m-flex", "1b-transformers"]
 
 
 @pytest.mark.gpu
-def test_a_rehearsal_fills_the_page(tmp_path):
+def test_a_rehearsal_fills_the_page(tmp_path, monkeypatch):
     pretend_gpus()
     page = tmp_path / "report.md"
-    command = [sys.executable, "-m", "benchmarks.gpu_report", "--rehearse", "--out", page]
-    command += ["--minutes", "20"]  # other tests share the cores
-    env = environment(TORCHINDUCTOR_CACHE_DIR=None)
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    limit = ["--minutes", "20"]  # other tests share the cores
+    monkeypatch.setattr(sys, "argv", ["gpu_report", "--rehearse", "--out", str(page), *limit])
+    monkeypatch.setattr(gpu_report, "heats", lambda has_room: [REHEARSED])
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.dict(ENVIRONMENT),
+        pytest.raises(SystemExit) as ending,
+    ):
+        ENVIRONMENT.pop("TORCHINDUCTOR_CACHE_DIR", None)
+        gpu_report.main()
     text = page.read_text()
+    assert not ending.value.code, text
     assert "no figure here is a measurement" in text and "Not measured" not in text
-    assert len(re.findall(r"exact resume, \w+ \| ok \| .* bit for bit", text)) == 2
-    assert len(re.findall(r"^\| (124m|1b)\S* \| 1 x 32 \| [\d,]+ \(.*% \(", text, re.M)) == 8
-    assert text.count("the faster exact path is") == 2
+    assert re.search(r"exact resume, flex \| ok \| .* bit for bit", text)
+    assert len(re.findall(r"^\| (124m|1b)\S* \| 1 x 32 \| [\d,]+ \(.*% \(", text, re.M)) == 3
+    assert "At 124M, the faster exact path is" in text
+
+
+def test_every_planned_part_has_a_valid_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    parts = [part for heat in gpu_report.heats(has_room=True) for part in heat]
+    assert gpu_report.heats(has_room=False) == [[part] for part in parts]
+    assert parts[:2] == ["exact resume, sdpa", "exact resume, flex"]
+    configs = []
+    for part in parts[2:]:
+        run_hydra(configs.append, CASES[part], trains=False)
+    assert [config.model.dim for config in configs] == [768] * 4 + [2048] * 4
 
 
 class Scripted(gpu_report.Contender):

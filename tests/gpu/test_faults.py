@@ -100,6 +100,6 @@ def test_the_doctor_blames_the_driver(pretend):
 
 
 def test_the_doctor_does_not_wait_for_an_nccl_that_hangs(pretend):
-    argv = ["doctor", "experiment=debug", "trainer.devices=2", "trainer.rendezvous_minutes=0.3"]
+    argv = ["doctor", "experiment=debug", "trainer.devices=2", "trainer.rendezvous_minutes=0.2"]
     report = pretend.baton(*argv, code=1, PRETEND_NCCL_ERROR="hang").stdout
     assert re.search(r"^FAIL +ranks .*their\s+first\s+collective", report, re.MULTILINE)

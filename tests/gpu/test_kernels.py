@@ -17,8 +17,9 @@ from tests.support import RUN_PY, column, fault, losses, saved, weights
 
 pytestmark = pytest.mark.gpu
 
-# Compute capabilities: a T4 and an H100. `make test-kernels` adds an A100, an L40 and a B200.
-CARDS = os.environ.get("BATON_TEST_CARDS", "7.5 9.0").split()
+# Compute capabilities. Each test has one card of its own, unless `make test-kernels` lists all.
+T4, H100 = "7.5", "9.0"
+LISTED_CARDS = os.environ.get("BATON_TEST_CARDS", "").split()
 ONE_STEP = ["model.n_layers=1", "trainer.max_steps=1", "trainer.sample_tokens=0"]
 ONE_STEP += ["trainer.compile=null", "datamodule.val_tokens=1024"]
 # The heads of the 1B and 8B models, with grouped queries.
@@ -39,7 +40,7 @@ def build(pretend):
 
     def run(card, *argv, **variables):
         variables |= {"PRETEND_CAPABILITY": card, "PRETEND_KERNELS": "kernels"}
-        pretend.run("env", *RUN_PY, *ONE_STEP, *argv, "run_dir=run", **variables)
+        pretend.baton(*ONE_STEP, *argv, "run_dir=run", **variables)
         kernels = [*map(json.loads, Path("kernels/kernels.jsonl").read_text().splitlines())]
         assert {kernel["architecture"] for kernel in kernels} == {int(card.replace(".", ""))}
         return kernels
@@ -64,7 +65,7 @@ def graphs(direction, containing):
     return [source for source in sources if containing in source]
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", LISTED_CARDS or [H100])
 def test_the_main_job(build, workdir, card):
     """`hf_wikitext` at its own widths, from the Hub's stand-in, with bytes for tokens."""
     argv = ["experiment=hf_wikitext", "datamodule.tokenizer=bytes", "model.vocab_size=50257"]
@@ -79,18 +80,22 @@ def test_the_main_job(build, workdir, card):
     assert not re.search(r"empty_strided_cuda\(.*50304", loss)
 
 
-@pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize(
-    "overrides",
-    [f"{MASKED} recipe=fast", "trainer.attention=flex model.dropout=0.1"],
-    ids=["document masks", "causal"],
-)
-def test_flex_attention(build, card, overrides):
-    kernels = build(card, *WIDE_HEADS, *TOKENS, *overrides.split())
+def count_attention_kernels(kernels):
     assert not faults(kernels)
     assert graphs("forward", "triton_tem_fused") and graphs("backward", "flex_attention_backward")
-    # Under masks, validation has a kernel of its own.
-    assert sum(kernel["kind"] == "template" for kernel in kernels) == 2 + (MASKED in overrides)
+    return sum(kernel["kind"] == "template" for kernel in kernels)
+
+
+@pytest.mark.parametrize("card", LISTED_CARDS or [H100])
+def test_causal_flex_attention(build, card):
+    kernels = build(card, *WIDE_HEADS, *TOKENS, "trainer.attention=flex", "model.dropout=0.1")
+    assert count_attention_kernels(kernels) == 2
+
+
+@pytest.mark.parametrize("card", LISTED_CARDS or [T4])
+def test_flex_attention_with_document_masks(build, card):
+    kernels = build(card, *WIDE_HEADS, *TOKENS, MASKED, "recipe=fast")
+    assert count_attention_kernels(kernels) == 3  # validation has one of its own
 
 
 def test_slurms_warning_is_still_heard_once_triton_has_compiled(pretend, base):
@@ -114,7 +119,7 @@ def test_each_kind_of_fault_is_found(build):
     """With heads of 256, even the smallest tiles of the backward pass are too large for a T4."""
     argv = ["experiment=debug", "model.head_dim=256", "trainer.attention=flex"]
     argv += [f"model.mlp={__name__}.Scattering", "trainer.deterministic=false"]
-    found = faults(build("7.5", *argv, "datamodule.seq_len=128", "model.vocab_size=4096"))
+    found = faults(build(T4, *argv, "datamodule.seq_len=128", "model.vocab_size=4096"))
     assert found.keys() == {"too much shared memory", "atomics", "autotuned sums"}
     assert "index_add" in found["atomics"][0]
     assert "flex_attention_backward" in found["too much shared memory"][0]
@@ -129,9 +134,7 @@ def test_the_kernels_give_the_cpus_values(pretend, baton, workdir, overrides):
     # With this optimizer, the weights show every gradient.
     argv += ["model.qk_norm=true", "+optimizer={_target_:torch.optim.SGD,lr:1}"]
     assert (result := baton(*argv, "trainer.compile=false", "run_dir=on_cpu")).code == 0, result.err
-    pretend.run(
-        "env", *RUN_PY, *argv, "run_dir=run", TRITON_INTERPRET="1", PRETEND_KERNELS="kernels"
-    )
+    pretend.baton(*argv, "run_dir=run", TRITON_INTERPRET="1", PRETEND_KERNELS="kernels")
     assert graphs("backward", "flex_attention_backward") and graphs("forward", "prepare_softmax")
     assert losses("run") == pytest.approx(losses("on_cpu"), abs=1e-5)
     assert float(*column("run", "val/loss")) == pytest.approx(float(*column("on_cpu", "val/loss")))

@@ -15,7 +15,6 @@ from tests.gpu.test_training import (
     WITHIN_BUDGET,
     assert_follows,
     from_a_background_save,
-    from_a_signal,
 )
 from tests.gpu.watchers import BUDGET, GRAPHS, recorded
 from tests.models.packed import MASKED, assert_packed_is_alone, short_documents, small_gpt
@@ -44,7 +43,7 @@ def test_an_uncompiled_run_compiles_the_kernel_once_and_resumes_exactly(gpus, ba
     assert UNFUSED not in train("run_dir=whole", BUDGET, GRAPHS).stderr
     assert recorded("whole", "budget") == [WITHIN_BUDGET]
     assert recorded("whole", "graphs") == [[1] * 5 + [2]]  # validation's, after step 5
-    from_a_signal(train)
+    from_a_background_save(train)
     assert_same_run("run", "whole")
 
 
@@ -70,5 +69,5 @@ def test_conversations_on_compiled_shards(gpus, several, base, reference, workdi
     assert recorded("whole", "budget") == [WITHIN_BUDGET] * several
     assert recorded("whole", "graphs") == [[2] * 5 + [3]] * several
     assert_follows("whole", reference(*argv), 0.05)
-    from_a_signal(train)
+    from_a_background_save(train)
     assert_same_run("run", "whole")

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from tests.gpu.machine import SHORT
+from tests.gpu.machine import SHORT, unavailable
 from tests.gpu.watchers import BUDGET, GRAPHS, SURROUNDINGS, recorded
 from tests.models.tiny import save_tiny
 from tests.shares import COUNTED, assert_each_byte_was_copied_by_its_writer
@@ -42,20 +42,30 @@ def from_a_background_save(train):
     assert "resuming from step 2" in train("run_dir=run").stderr
 
 
-@pytest.mark.parametrize(
-    ("recipe", "resume"),
-    [(NO_DROPOUT, from_a_background_save), (RECOMPUTED_MUON, from_a_signal)],
-    ids=["adamw", "muon"],
-)
-def test_one_gpu(gpus, base, reference, recipe, resume):
-    train = partial(gpus.baton, *base, *SHORT, COMPILED, *recipe.split())
+def train_on_one_gpu(train):
     assert "bf16-mixed, compiled" in train("run_dir=whole", BUDGET, SURROUNDINGS).stderr
     assert recorded("whole", "budget") == [WITHIN_BUDGET]
     (found,) = recorded("whole", "surroundings")
     assert found["devices"] == ["cuda:0"] and not found["kernels_name_their_folder"]
-    if recipe == NO_DROPOUT:
-        assert_follows("whole", reference(*SHORT, NO_DROPOUT), 0.05)
-    resume(train)
+
+
+def test_one_gpu_resumes_exactly_from_a_signal(gpus, base):
+    train = partial(gpus.baton, *base, *SHORT, COMPILED, *RECOMPUTED_MUON.split())
+    train_on_one_gpu(train)
+    from_a_signal(train)
+    assert_same_run("run", "whole")
+
+
+def test_one_gpu_resumes_exactly_in_a_new_interpreter_with_an_empty_cache(gpus, baton):
+    """A real GPU builds its kernels again here, and the rows are long enough for several tiles.
+
+    The pretend device only traces the graphs again, since it runs no compiled kernel.
+    """
+    argv = ["experiment=debug", *SHORT, "datamodule.seq_len=384", "checkpoint.keep_last=3"]
+    assert baton(*argv, "run_dir=on_cpu").code == 0
+    train_on_one_gpu(partial(gpus.baton, *argv, COMPILED, BATON_CACHE="first"))
+    assert_follows("whole", "on_cpu", 0.05)
+    from_a_background_save(partial(gpus.run, "env", *RUN_PY, *argv, COMPILED, BATON_CACHE="second"))
     assert_same_run("run", "whole")
 
 
@@ -84,6 +94,7 @@ def stored_tensors(checkpoint):
 
 def test_causal_flex_attention_resumes_exactly_and_is_part_of_the_layout(gpus, base, reference):
     argv = [*SHORT, NO_DROPOUT, "datamodule.seq_len=160", "datamodule.batch_size=4"]
+    argv += ["model.n_layers=1"]
     train = partial(gpus.baton, *base, *argv, COMPILED, "trainer.attention=flex")
     assert "compiled, flex attention" in train("run_dir=whole", BUDGET, GRAPHS).stderr
     assert recorded("whole", "budget") == [WITHIN_BUDGET]
@@ -96,46 +107,52 @@ def test_causal_flex_attention_resumes_exactly_and_is_part_of_the_layout(gpus, b
     assert "flex attention, so rounding will differ" in said
 
 
-def test_kernels_that_are_compiled_anew_give_the_same_bits(gpus, baton):
-    """As on a node that finds no archive. The rows are long enough for kernels of several tiles."""
-    argv = ["experiment=debug", *SHORT, "datamodule.seq_len=384", "checkpoint.keep_last=3"]
-    assert baton(*argv, "run_dir=on_cpu").code == 0
-    train = partial(gpus.baton, *argv, COMPILED)
-    train("run_dir=whole", BATON_CACHE="first")
-    assert_follows("whole", "on_cpu", 0.05)
-    anew = partial(gpus.run, "env", *RUN_PY, *argv, COMPILED)  # in an interpreter of its own, too
-    from_a_background_save(partial(anew, BATON_CACHE="second"))
-    assert_same_run("run", "whole")
-
-
-@pytest.mark.parametrize(
-    ("strategy", "recipe", "resume"),
-    [
-        ("fsdp", f"{COMPILED} recipe=fast", from_a_signal),
-        ("hsdp", "optimizer=muon", from_a_background_save),
-        ("ddp", f"{COMPILED} {NO_DROPOUT}", from_a_background_save),
-    ],
-    ids=["fsdp", "hsdp", "ddp"],
-)
-def test_several_gpus(gpus, several, base, reference, strategy, recipe, resume):
-    argv = [*base, *SHORT, f"trainer.strategy={strategy}", *recipe.split()]
-    train = partial(gpus.baton, *argv, f"trainer.devices={several}")
-    if strategy == "hsdp":
-        train = partial(gpus.ranks, 2, several // 2, *argv)
+def train_on_several_gpus(train, strategy, devices):
+    """`devices` has the number of each rank's GPU."""
+    ranks = len(devices)
     said = train("run_dir=whole", BUDGET, SURROUNDINGS, COUNTED).stderr
     assert f"({strategy}) | bf16-mixed" in said and "barrier()" not in said
-    assert recorded("whole", "budget") == [WITHIN_BUDGET] * several
+    assert recorded("whole", "budget") == [WITHIN_BUDGET] * ranks
     assert_each_byte_was_copied_by_its_writer("whole")
-    is_sharded = strategy == "fsdp" or (strategy == "hsdp" and several > 2)
-    assert recorded("whole", "gathers") == [[3 * is_sharded] * 2] * several
+    gathers = 0 if strategy == "ddp" else 3
+    assert recorded("whole", "gathers") == [[gathers] * 2] * ranks
     places = recorded("whole", "surroundings")
-    assert [found["devices"] for found in places] == [[f"cuda:{n}"] for n in range(several)]
+    assert [found["devices"] for found in places] == [[f"cuda:{n}"] for n in devices]
     for found in places:
         assert (found["NCCL_ALGO"], found["timeout_minutes"]) == ("Ring", [21 * 24 * 60])
         assert "NCCL_P2P_DISABLE" not in found
-    if NO_DROPOUT in recipe:
-        assert_follows("whole", reference(*SHORT, NO_DROPOUT), 0.05)
-    resume(train)
+
+
+def test_fsdp_resumes_exactly(gpus, several, base):
+    argv = [*base, *SHORT, COMPILED, "recipe=fast", "trainer.strategy=fsdp"]
+    train = partial(gpus.baton, *argv, f"trainer.devices={several}")
+    train_on_several_gpus(train, "fsdp", range(several))
+    from_a_signal(train)
+    assert_same_run("run", "whole")
+
+
+def test_ddp_resumes_exactly(gpus, several, base, reference):
+    argv = [*base, *SHORT, COMPILED, NO_DROPOUT, "trainer.strategy=ddp"]
+    train = partial(gpus.baton, *argv, f"trainer.devices={several}")
+    train_on_several_gpus(train, "ddp", range(several))
+    assert_follows("whole", reference(*SHORT, NO_DROPOUT), 0.05)
+    from_a_background_save(train)
+    assert_same_run("run", "whole")
+
+
+def test_hsdp_shards_in_each_of_two_nodes_and_resumes_exactly(gpus, base):
+    """Two ranks could not both shard and replicate. Each pretend node has two GPUs of its own."""
+    if gpus.is_real and gpus.count < 4:
+        unavailable("this needs four GPUs")
+
+    def node(rank):
+        return {} if gpus.is_real else {"SLURMD_NODENAME": f"n{rank // 2}"}
+
+    argv = [*base, *SHORT, "optimizer=muon", "trainer.strategy=hsdp"]
+    train = partial(gpus.ranks, 2, 2, *argv, each=node)
+    train_on_several_gpus(train, "hsdp", [0, 1, 2, 3] if gpus.is_real else [0, 1, 0, 1])
+    assert [found["mesh"] for found in recorded("whole", "surroundings")] == [[2, 2]] * 4
+    from_a_background_save(train)
     assert_same_run("run", "whole")
 
 

@@ -121,6 +121,7 @@ class Surroundings(Callback):
         timeouts = {group._get_backend(module.device).options._timeout for group in groups}
         found = {
             "devices": sorted({str(tensor.device) for tensor in tensors}),
+            "mesh": list(mesh.shape) if mesh else None,
             "modules_alive": self.modules_alive,
             "kernels_name_their_folder": self.kernels_name_their_folder,
             "timeout_minutes": [timeout.total_seconds() / 60 for timeout in timeouts],
