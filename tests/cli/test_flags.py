@@ -1,8 +1,10 @@
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
+from baton import cli
 from baton.cli import COMMANDS, generate, plan
 from baton.cli.flags import parse
 from baton.errors import InputError
@@ -31,6 +33,23 @@ def test_short_help(baton, command):
     assert (result.code, result.err) == (0, "") and f"Usage: baton {command} " in result.out
 
 
+def test_a_new_command_is_one_file_and_one_entry(baton, workdir, monkeypatch):
+    (workdir / "greet.py").write_text(
+        '"""Say hello."""\n'
+        "from dataclasses import dataclass\n"
+        "@dataclass\n"
+        "class Flags:\n"
+        "    name: str = 'you'\n"
+        "def run(args): print('hello', args.name)\n"
+    )
+    monkeypatch.setattr(cli, "__path__", [*cli.__path__, str(workdir)])
+    monkeypatch.setitem(COMMANDS, "greet", cli.Command("[--name NAME]", "say hello"))
+    assert baton("greet", "--name", "Ada").out == "hello Ada\n"
+    assert "Say hello." in baton("greet", "--help").out
+    assert re.search(r"baton greet \[--name NAME\] +say hello", baton("--help").out)
+    assert "`baton greet`?" in baton("gret").err
+
+
 def test_help_needs_no_torch():
     script = (
         "import sys; from baton import cli; from baton.launch.exits import exit_code;"
@@ -45,7 +64,7 @@ def test_help_needs_no_torch():
     ("words", "named"),
     [
         ("generate", "MODEL"),
-        ("generate run once upon", '--prompt "TEXT"'),
+        ("generate run once upon", "(once upon)"),
         ("generate run --max_tokens many", "--max_tokens"),
         ("generate run --max_tok 3", "No such option"),
         ("generate run --seed", "--seed"),

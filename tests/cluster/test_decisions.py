@@ -11,7 +11,7 @@ from baton.cluster.slurm import bad_nodes
 from baton.cluster.slurm import client as slurm
 from baton.cluster.slurm.requeue import check_budget, record_failed_start
 from baton.cluster.submit import partitions, resources
-from baton.cluster.submit.batch_script import task_python
+from baton.cluster.submit.jobs import task_python
 from baton.config.schema import RequeueConfig, TrainerConfig
 from baton.engine.layout import RankLayout
 from baton.errors import BatonError, InputError

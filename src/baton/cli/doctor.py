@@ -28,20 +28,22 @@ class Flags:
 
 
 def run(args: Flags) -> None:
-    argv = args.overrides
-
     def examine_and_report(config: Config) -> None:
         checks = examine(config, launcher_settings(), timed=not args.quick)
-        print(json.dumps([*map(asdict, checks)], indent=1) if args.json else report(checks, argv))
+        if args.json:
+            print(json.dumps([asdict(check) for check in checks], indent=1))
+        else:
+            print(report(checks, args.overrides))
         if not all(check.ok for check in checks):
             raise Reported(1)
 
-    # It submits its jobs itself, so Hydra is to make no sweep, and no folder for one.
-    overrides = [word for word in argv if word not in ("-m", "--multirun")]
+    # The doctor submits its jobs itself, so Hydra must make no sweep, and no folder for one.
+    overrides = [word for word in args.overrides if word not in ("-m", "--multirun")]
     try:
         run_hydra(examine_and_report, [*overrides, "hydra.mode=RUN"], trains=False)
     except InputError as error:
-        if not str(error).startswith("Ambiguous value"):  # which advises --multirun
+        # Hydra answers `seed=1,2` by advising --multirun, which would not help here.
+        if not str(error).startswith("Ambiguous value"):
             raise
         raise InputError(
             f"{str(error).splitlines()[0]}. The doctor checks one run: give one value, or quote "

@@ -1,4 +1,4 @@
-"""Reading a command's flags into its dataclass, and the flags that several commands share."""
+"""Parsing a command's flags into its dataclass, and the flags that several commands share."""
 
 from typing import Annotated, Any, Literal
 
@@ -27,30 +27,35 @@ Overrides = Annotated[
 
 
 def parse(command: str, flags: type[Any], about: str, argv: list[str]) -> Any:
-    """An instance of `flags`. If that has `overrides`, they take every word that is left."""
-    for_hydra = "overrides" in flags.__annotations__
+    """Parse `argv` into an instance of the dataclass `flags`, or show `about` as the help and exit.
+
+    If `flags` has a field named `overrides`, that takes every word which is no flag of its own.
+    """
+    takes_overrides = "overrides" in flags.__annotations__
+    help_flags = ["-h", "--help"]
+    if takes_overrides and "-h" not in argv:
+        help_flags = ["--help"]  # or Typer would find an -h among the letters of Hydra's -cd=/home
     settings = {
         "token_normalize_func": lambda name: name.replace("_", "-"),
-        "ignore_unknown_options": for_hydra,
-        # Typer would find an -h among the letters of Hydra's -cd=/home.
-        "help_option_names": ["--help"] if for_hydra and "-h" not in argv else ["-h", "--help"],
+        "ignore_unknown_options": takes_overrides,
+        "help_option_names": help_flags,
     }
-    unwrapped = "\b\n" + about.replace("\n\n", "\n\n\b\n")  # so that examples keep their lines
+    # Typer rewraps a paragraph unless it begins with \b, and the examples must keep their lines.
+    help_text = "\b\n" + about.replace("\n\n", "\n\n\b\n")
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
-    app.command(help=unwrapped, context_settings=settings)(flags)
+    app.command(help=help_text, context_settings=settings)(flags)
     try:
         parsed = typer.main.get_command(app)(argv, f"baton {command}", standalone_mode=False)
     except typer.TyperException as error:
         message = error.format_message().removesuffix(".")
-        if command == "generate" and "extra argument" in message:
-            message += '. A prompt goes in quotes after its flag: --prompt "TEXT"'
         raise InputError(f"{message} (see `baton {command} --help`)") from None
-    if isinstance(parsed, int):  # it has shown the help
+    if isinstance(parsed, int):  # Typer has shown the help, and this is its exit code
         raise SystemExit(parsed)
     return parsed
 
 
 def require_positive(args: object, *flags: str) -> None:
+    """Refuse a value below 1 in any of these fields of `args`."""
     for flag in flags:
         value = getattr(args, flag)
         if value is not None and value < 1:

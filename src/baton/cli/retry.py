@@ -17,7 +17,7 @@ from baton.cluster.slurm import requeue
 from baton.engine import signals
 from baton.errors import InputError, Reported
 from baton.runs import log_dirs
-from baton.runs.attempts import ERROR, Failure
+from baton.runs.attempts import ERROR, Attempt, Failure, History
 from baton.runs.directory import Run
 from baton.runs.status import expected_job, is_done, job_of
 from baton.runs.stored_config import stored_config
@@ -32,35 +32,43 @@ class Flags:
 
 
 def run(args: Flags) -> None:
-    if not (job_id := slurm.batch_job_id()):
+    job_id = slurm.batch_job_id()
+    if not job_id:
         raise InputError("`baton retry` belongs in an sbatch script, after srun.")
-    signals.ignore()  # the requeue itself sends TERM, and a node may yet have to be left out
-    os.environ.pop(slurm.SCRIPT_REQUEUES, None)  # this is the script, which must wait for SLURM
-    for candidate in log_dirs.runs_in(args.dir):
+    signals.ignore()  # a requeue sends TERM, and after it a bad node may have to be excluded
+    os.environ.pop(slurm.SCRIPT_REQUEUES, None)  # this is the script, so it waits for SLURM
+    for each in log_dirs.runs_in(args.dir):
         if args.status == 0:
-            if job_of(candidate) == job_id and is_done(candidate, candidate.history.read()):
-                requeue.end_chain(candidate.history, job_id)
-        elif expected_job(candidate) == job_id:
-            _retry(candidate, job_id, args.status)
+            if job_of(each) == job_id and is_done(each, each.history.read()):
+                requeue.end_chain(each.history, job_id)
+        elif expected_job(each) == job_id:
+            attempt = _ended_attempt(each.history, job_id, args.status)
+            if attempt:
+                requeue.decide(each.history, attempt, _limits(each))
     raise Reported(args.status)
 
 
-def _retry(run: Run, job_id: str, status: int) -> None:
-    history = run.history
+def _ended_attempt(history: History, job_id: str, status: int) -> Attempt | None:
+    """Return the attempt that srun ran. If it failed before it wrote a record, write one."""
     attempt = requeue.current_attempt(history, job_id)
-    if not attempt and _could_have_begun(job := slurm.show(job_id)):
-        if status == InputError.exit_code:
-            refused = f"The job's command was refused: see {job.error_file or 'its log'}"
-            failure = Failure(ERROR, refused, is_bad_input=True)
-            attempt = requeue.record_start_failure(history, job_id, job.seconds_run, failure)
-        else:
-            attempt = requeue.record_failed_start(history, job_id, job.seconds_run)
     if attempt:
-        stored, recorded = stored_config(run), [a.limits for a in history.read() if a.limits]
-        limits = asdict(stored.requeue) if stored else recorded[-1] if recorded else {}
-        requeue.decide(history, attempt, requeue.Limits(**limits))
+        return attempt
+    job = slurm.show(job_id)
+    if not (job.running or job.out_of_time):
+        return None  # the job was cancelled or preempted before it began, which is no failure
+    if status != InputError.exit_code:
+        return requeue.record_failed_start(history, job_id, job.seconds_run)
+    message = f"The job's command was refused: see {job.error_file or 'its log'}"
+    failure = Failure(ERROR, message, is_bad_input=True)
+    return requeue.record_start_failure(history, job_id, job.seconds_run, failure)
 
 
-def _could_have_begun(job: slurm.Job) -> bool:
-    """Not if it was cancelled or preempted first, which is no crash."""
-    return job.running or job.out_of_time
+def _limits(run: Run) -> requeue.Limits:
+    config = stored_config(run)
+    if config:
+        return requeue.Limits(**asdict(config.requeue))
+    # The run of a user's own script has no config, but its attempts record their limits.
+    for attempt in reversed(run.history.read()):
+        if attempt.limits:
+            return requeue.Limits(**attempt.limits)
+    return requeue.Limits()

@@ -27,16 +27,17 @@ class Flags:
 
 
 def run(args: Flags) -> None:
-    folder = args.dir and args.dir.removeprefix("log_dir=")
-    if folder and not log_dirs.log_dir(folder).is_dir():
+    folder = args.dir and args.dir.removeprefix("log_dir=")  # as it was given for training
+    root = log_dirs.log_dir(folder)
+    if folder and not root.is_dir():
         raise InputError(f"{folder} is not a directory.")
-    root, runs = log_dirs.log_dir(folder), log_dirs.runs_in(folder)
-    summaries = slurm.summaries({found: found.history.read() for found in runs})
+    runs = log_dirs.runs_in(folder)
+    summaries = slurm.summaries({each: each.history.read() for each in runs})
     if args.json:
         print(json.dumps(summaries, indent=1))
     elif not runs:
         print(f"No runs under {as_typed(root)}.")
     else:
         show_runs(summaries)
-        if runs == [Run(root)]:
+        if runs == [Run(root)]:  # the user named one run
             show_attempts(summaries[0]["history"])

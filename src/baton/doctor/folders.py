@@ -17,25 +17,27 @@ from baton.engine.ranks import Ranks
 from baton.storage.atomic import point_link, write_text
 
 _WRITTEN_MIB = 128
-# NFS may show one node's change to another only after this long.
+# NFS may take this long to show one node's change to another node.
 _VISIBLE_SECONDS = 60
 
-Verdict = tuple[bool, str]
+Verdict = tuple[bool, str]  # whether a test passed, and what it found
 
 
 @dataclass
 class Folder:
+    """A folder that the real run would use, and what the run would need of it."""
+
     name: str
-    path: str  # a scratch folder on the same filesystem
-    move: str  # how the user chooses another
-    needed: int  # bytes over the whole run
-    checkpoint: int = 0  # bytes that must be written within `warning_seconds`
+    path: str  # the tests write here, so by then it is a scratch folder on the same filesystem
+    key: str  # the override with which the user chooses another folder
+    needed: int  # the bytes that the whole run takes
+    checkpoint: int = 0  # the bytes that must be written within `warning_seconds`
     warning_seconds: float = 0
     needs_locks: bool = True
 
 
 def check_folder(folder: Folder, ranks: Ranks) -> list[Check]:
-    """All ranks call it together, and get the same answer."""
+    """Test a folder's filesystem. All ranks call this together, and get the same answer."""
     tests: dict[str, Callable[[Folder, Ranks], Verdict]] = {
         "renames": _renames,
         "locks": _locks,
@@ -50,13 +52,14 @@ def check_folder(folder: Folder, ranks: Ranks) -> list[Check]:
             ok, detail = test(folder, ranks)
         except OSError as error:
             ok, detail = False, f"{error.strerror or error}."
-        advice = "" if ok else f" Choose another filesystem with {folder.move}."
-        checks.append(Check(f"{folder.name}: {name}", ok, detail + advice))
+        if not ok:
+            detail += f" Choose another filesystem with {folder.key}."
+        checks.append(Check(f"{folder.name}: {name}", ok, detail))
     return checks
 
 
 def _renames(folder: Folder, ranks: Ranks) -> Verdict:
-    """As a save does: rename a folder into place, move a link to it, and replace a file."""
+    """Do what a save does: rename a folder into place, move a link to it, and replace a file."""
     root = Path(folder.path)
 
     def save_while_reading() -> bool:
@@ -65,7 +68,8 @@ def _renames(folder: Folder, ranks: Ranks) -> Verdict:
             write_text(root / "staged" / "file", name)
             (root / "staged").rename(root / name)
             point_link(root / "latest", root / name)
-        seen, done = set(), threading.Event()
+        seen = set()
+        done = threading.Event()
 
         def read() -> None:
             while not done.is_set():
@@ -81,7 +85,7 @@ def _renames(folder: Folder, ranks: Ranks) -> Verdict:
             reader.join()
         return seen <= {"new"}
 
-    def see_it() -> bool:
+    def sees_the_new_file() -> bool:
         deadline = time.monotonic() + _VISIBLE_SECONDS
         while _read(root / "latest" / "file") != "new":
             if time.monotonic() > deadline:
@@ -91,8 +95,10 @@ def _renames(folder: Folder, ranks: Ranks) -> Verdict:
 
     if not ranks.on_rank_zero(save_while_reading):
         return False, "A reader found a file missing or half written while it was being replaced."
-    if blind := [rank for rank, saw in enumerate(ranks.on_each(see_it)) if not saw]:
-        return False, f"Rank {blind[0]} does not see rank 0's files: the nodes do not share it."
+    saw_it = ranks.on_each(sees_the_new_file)
+    if not all(saw_it):
+        rank = saw_it.index(False)
+        return False, f"Rank {rank} does not see rank 0's files: the nodes do not share it."
     return True, "Atomic, and seen by every rank."
 
 
@@ -104,7 +110,9 @@ def _read(path: Path) -> str | None:
 
 
 def _locks(folder: Folder, ranks: Ranks) -> Verdict:
-    path, risk = Path(folder.path, "lock"), "so two jobs could write to the same files."
+    """Take a lock on rank 0, and then have every rank try to take it too."""
+    path = Path(folder.path, "lock")
+    risk = "so two jobs could write to the same files."
     with ExitStack() as files:
 
         def can_lock() -> bool:
@@ -134,12 +142,13 @@ def _space(folder: Folder, ranks: Ranks) -> Verdict:
 
 
 def _write_rate(folder: Folder, ranks: Ranks) -> Verdict:
-    """One rank of each node writes, all at once."""
+    """Time one rank of each node as they all write at once."""
 
     def write() -> float:
         if ranks.layout.local_rank:
             return 0
-        path, block = Path(folder.path, f"written_{ranks.layout.rank}"), os.urandom(2**20)
+        path = Path(folder.path, f"written_{ranks.layout.rank}")
+        block = os.urandom(2**20)  # random, so that a filesystem cannot compress it
         began = time.monotonic()
         with path.open("wb") as file:
             file.writelines([block] * _WRITTEN_MIB)

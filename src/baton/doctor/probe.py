@@ -1,4 +1,4 @@
-"""Callbacks for the doctor's short runs: they look around on the nodes, and send the signal."""
+"""The callbacks of the doctor's short runs: one inspects the nodes, and one sends USR1."""
 
 import json
 import logging
@@ -21,8 +21,7 @@ from baton.doctor.folders import Folder, check_folder
 from baton.engine import signals
 from baton.engine.layout import RankLayout
 from baton.engine.ranks import Ranks
-from baton.parallel import gpus as driver
-from baton.parallel.devices import visible_gpus
+from baton.parallel import gpus
 from baton.parallel.rendezvous import NOT_MET
 from baton.storage.atomic import write_text
 
@@ -34,14 +33,19 @@ _SIGNAL_SECONDS = 60
 
 
 class Probe(Callback):
-    """Before the model is built, checks devices, network and folders, and writes `report`."""
+    """Checks the devices, the network and the folders before the model is built.
+
+    It writes the checks to the file `report`, and ends the process if the ranks take longer than
+    `minutes` to finish a collective.
+    """
 
     def __init__(
         self, report: str, folders: list[dict[str, Any]], wants_gpu: bool, minutes: float
     ) -> None:
-        self.report, self.wants_gpu = Path(report), wants_gpu
+        self.report = Path(report)
+        self.wants_gpu = wants_gpu
         self.folders = [Folder(**folder) for folder in folders]
-        # On a wrong interface NCCL waits for ever, and the watchdog allows a start half an hour.
+        # On a wrong interface NCCL waits for ever, and the watchdog gives a start half an hour.
         self._deadline = threading.Timer(60 * minutes, _give_up, [minutes])
         self._deadline.daemon = True
         self._deadline.start()
@@ -50,7 +54,8 @@ class Probe(Callback):
         layout = RankLayout(
             trainer.num_nodes, trainer.num_devices, trainer.global_rank, trainer.local_rank
         )
-        ranks, device = Ranks(layout).for_another_thread(), trainer.strategy.root_device
+        ranks = Ranks(layout).for_another_thread()
+        device = trainer.strategy.root_device
         checks = [self._devices(ranks, device), _all_reduce(ranks, device)]
         self._deadline.cancel()
         checks += [check for folder in self.folders for check in check_folder(folder, ranks)]
@@ -60,15 +65,17 @@ class Probe(Callback):
     def _devices(self, ranks: Ranks, device: torch.device) -> Check:
         def look() -> tuple[bool, str]:
             if device.type == "cuda":
-                card = driver.first_card()
+                card = gpus.first_card()
                 version = f", driver {card.driver}" if card else ""
-                return True, f"{driver.torch_build()}; {torch.cuda.get_device_name()}{version}."
-            if self.wants_gpu and visible_gpus() and (problem := driver.why_no_gpu()):
+                return True, f"{gpus.torch_build()}; {torch.cuda.get_device_name()}{version}."
+            if not self.wants_gpu:
+                return True, f"{gpus.torch_build()}; on the CPU, because trainer.accelerator=cpu."
+            problem = gpus.visible_gpus() and gpus.why_no_gpu()
+            if problem:
                 return False, problem
-            reason = "no GPU is visible" if self.wants_gpu else "trainer.accelerator=cpu"
-            return True, f"{driver.torch_build()}; on the CPU, because {reason}."
+            return True, f"{gpus.torch_build()}; on the CPU, because no GPU is visible."
 
-        found = dict.fromkeys(ranks.on_each(look))
+        found = dict.fromkeys(ranks.on_each(look))  # ranks that found the same are listed once
         return Check(GPUS, all(ok for ok, _ in found), " ".join(detail for _, detail in found))
 
 
@@ -83,27 +90,34 @@ def _give_up(minutes: float) -> None:
 
 
 def _all_reduce(ranks: Ranks, device: torch.device) -> Check:
-    """Over the backend that training uses. The rate is the bus bandwidth of `nccl-tests`."""
+    """Check and time an all-reduce over the backend that training uses."""
     count = ranks.layout.world_size
     if count == 1:
         return Check(RANKS, True, "One rank, which has no other to meet.")
-    values, seconds = torch.empty(_REDUCED_BYTES[device.type] // 4, device=device), []
-    for _ in range(1 + _REPEATS):  # the first opens the connections
-        values.fill_(ranks.layout.rank + 1)[0].item()  # reading a value waits for a GPU
-        ranks.all_reduce_max(0)  # so that they begin together
+    values = torch.empty(_REDUCED_BYTES[device.type] // 4, device=device)
+    seconds = []
+    for _ in range(1 + _REPEATS):  # the first round opens the connections, and is not counted
+        values.fill_(ranks.layout.rank + 1)
+        values[0].item()  # reading a value waits until the GPU has caught up
+        ranks.all_reduce_max(0)  # a barrier, so that the ranks begin together
         began = time.monotonic()
         dist.all_reduce(values)
         values[0].item()
         seconds.append(time.monotonic() - began)
     met = f"{count} ranks on {ranks.layout.nodes} node(s) met over {_backend(device)}"
     met += f", on the interface {os.environ.get('GLOO_SOCKET_IFNAME', 'that gloo chose')}"
-    if ranks.all_reduce_max(bool((values != count * (count + 1) // 2).any()))[0]:
+    is_wrong_here = bool((values != sum(range(1, count + 1))).any())
+    (is_wrong,) = ranks.all_reduce_max(is_wrong_here)
+    if is_wrong:
         advice = "Do not train here: report it to the administrators. NCCL_P2P_DISABLE=1 may help."
         return Check(RANKS, False, f"{met}, but an all-reduce gave a wrong sum. {advice}")
+    # This is the "bus bandwidth" that nccl-tests reports, so the two can be compared.
     rate = 2 * (count - 1) / count * values.nbytes / min(seconds[1:])
-    settings = sorted(f"{k}={v}" for k, v in os.environ.items() if k.startswith("NCCL_"))
-    shown = f", with {' '.join(settings)}" if settings and device.type == "cuda" else ""
-    return Check(RANKS, True, f"{met}. All-reduce: {rate / 1e9:.2f} GB/s{shown}.")
+    detail = f"{met}. All-reduce: {rate / 1e9:.2f} GB/s"
+    settings = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("NCCL_")]
+    if settings and device.type == "cuda":
+        detail += f", with {' '.join(sorted(settings))}"
+    return Check(RANKS, True, f"{detail}.")
 
 
 def _backend(device: torch.device) -> str:
@@ -113,18 +127,21 @@ def _backend(device: torch.device) -> str:
 
 
 class Interrupt(Callback):
-    """Sends USR1 during `step`: in a batch job through SLURM, to every process, as a warning is."""
+    """Sends USR1 during `step`. In a batch job SLURM sends it, just as it sends a warning."""
 
     def __init__(self, step: int) -> None:
         self.step = step
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        if (trainer.global_step + 1, trainer.global_rank + 1) != (self.step, trainer.world_size):
+        is_last_rank = trainer.global_rank == trainer.world_size - 1
+        if not is_last_rank or trainer.global_step + 1 != self.step:
             return
-        if job := slurm.batch_job_id():
+        job = slurm.batch_job_id()
+        if job:
             slurm.run("scancel", "--signal=USR1", job)
         else:
             os.kill(os.getpid(), signal.SIGUSR1)
+        # Without this wait, a short run could finish before the signal arrives.
         deadline = time.monotonic() + _SIGNAL_SECONDS
         while not signals.received() and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""The doctor's short runs: the user's model and layout, through `baton resume` or the launcher."""
+"""The doctor's short runs: the user's model on the user's ranks, here or as SLURM jobs."""
 
 import copy
 import io
@@ -27,35 +27,27 @@ from baton.models.cost import ENOUGH_TOKENS
 from baton.runs.directory import Run
 from baton.runs.stored_config import store_config
 
-# Python's library, which the runs read, holds a few batches of this size.
-_MOST_TOKENS = 2**22
-# Without these a run is no task of an enclosing job, and cannot requeue it.
+# The runs read Python's standard library, which holds only a few batches of this size.
+_MAX_BATCH_TOKENS = 2**22
+# With these variables, a run would take itself for a task of an enclosing job, and requeue that.
 _JOB_VARIABLES = ("ENVIRONMENT", "SLURM_STEP_ID", "SLURM_NTASKS", "SLURM_JOB_NUM_NODES")
 
 
 def shortened(config: Config, layout: RankLayout, on_gpu: bool, cache: Path) -> Config:
-    """The same model, optimizer and layout for a few steps, on text that needs no network."""
-    data, ranks = config.datamodule, layout.world_size
-    tokens = min(ENOUGH_TOKENS["cuda" if on_gpu else "cpu"], _MOST_TOKENS // ranks)
-    batch_size = min(data.batch_size, ranks * max(1, tokens // data.seq_len))
+    """Return a config for a few steps of the same model, optimizer and ranks, with no network."""
+    data = config.datamodule
+    if not data.node:  # a user's own datamodule stays, since their model may take no other data
+        data = _offline_data(data, layout.world_size, on_gpu, cache)
+    # The text is read as bytes, which with the end-of-text token need 257 ids.
     model = replace(config.model, vocab_size=max(config.model.vocab_size or 0, 257))
-    if model.node and (folder := transformers_folder(config)):
+    folder = transformers_folder(config)
+    if model.node and folder:  # without `init_from`, a `transformers` model needs its own config
         model.node = model.node | {"name": str(folder)}
     return replace(
         config,
         init_from=None,
         model=model,
-        # A user's own data stays, since their model may take no other.
-        datamodule=data
-        if data.node
-        else DataConfig(
-            mask_documents=bool(data.masked_by),
-            seq_len=data.seq_len,
-            batch_size=batch_size,
-            micro_batch_size=data.micro_batch_size,
-            val_tokens=data.seq_len,
-            cache_dir=str(cache),
-        ),
+        datamodule=data,
         trainer=replace(
             config.trainer,
             devices=layout.devices,
@@ -77,18 +69,35 @@ def shortened(config: Config, layout: RankLayout, on_gpu: bool, cache: Path) -> 
     )
 
 
+def _offline_data(data: DataConfig, ranks: int, on_gpu: bool, cache: Path) -> DataConfig:
+    """Return Python's standard library, in batches just large enough to keep the devices busy."""
+    rank_tokens = min(ENOUGH_TOKENS["cuda" if on_gpu else "cpu"], _MAX_BATCH_TOKENS // ranks)
+    rank_sequences = max(1, rank_tokens // data.seq_len)
+    return DataConfig(
+        mask_documents=bool(data.masked_by),
+        seq_len=data.seq_len,
+        batch_size=min(data.batch_size, ranks * rank_sequences),
+        micro_batch_size=data.micro_batch_size,
+        val_tokens=data.seq_len,
+        cache_dir=str(cache),
+    )
+
+
 @dataclass
 class Trials:
+    """Runs variants of one shortened config, each in a folder of its own under `scratch`."""
+
     config: Config
-    settings: Settings | None  # of the SLURM launcher, or None to run here
+    settings: Settings | None  # the SLURM launcher's, or None to run on this machine
     scratch: Path
 
     def run(self, name: str, trainer: dict[str, Any] | None = None, **callbacks: Any) -> Outcome:
-        """`trainer` holds the keys that differ from the user's."""
+        """Run to the end with these callbacks, and with the keys in `trainer` changed."""
         config = copy.deepcopy(self.config)
-        config.run_dir, config.callbacks = str(self.scratch / name), callbacks
-        config.trainer = replace(config.trainer, **trainer or {})
-        if "interrupt" in callbacks:  # a background save too, in the run that is not timed
+        config.run_dir = str(self.scratch / name)
+        config.callbacks = callbacks
+        config.trainer = replace(config.trainer, **(trainer or {}))
+        if "interrupt" in callbacks:  # this run is not timed, so it also tries a background save
             config.checkpoint.every_n_steps = STOP_STEP - 1
         run = Run.of(config)
         output = self._submit(config, self.settings) if self.settings else _run_here(config)
@@ -97,13 +106,18 @@ class Trials:
         return outcome
 
     def _submit(self, config: Config, settings: Settings) -> str:
+        """Submit the run, wait for its job to end, and return what the job printed."""
         run = Run.of(config)
-        ours = {"submitit_folder": str(run.path / "jobs"), "wait": True, "prepare": False}
-        member = sweep.SweepMember(
-            config, settings | ours | {"max_num_timeout": 3, "min_nodes": None}
-        )
+        settings = settings | {
+            "submitit_folder": str(run.path / "jobs"),
+            "wait": True,
+            "prepare": False,
+            "max_num_timeout": 3,
+            "min_nodes": None,
+        }
+        member = sweep.SweepMember(config, settings)
         try:
-            with redirect_stdout(io.StringIO()):  # which is for the report alone
+            with redirect_stdout(io.StringIO()):  # stdout is for the doctor's report alone
                 sweep.submit([member], "slurm", str(self.scratch))
         except BatonError as error:
             return f"error: {' '.join(str(error).split())}"
@@ -114,7 +128,7 @@ class Trials:
 
 
 def _cancel(job: str | None) -> None:
-    """If the doctor is interrupted, its job must end before its folder can go."""
+    """End the job of an interrupted doctor, and wait, so that its folder can be removed."""
     with suppress(BatonError):
         if job and slurm.is_under_way(job):
             slurm.run("scancel", job)
@@ -124,13 +138,13 @@ def _cancel(job: str | None) -> None:
 
 
 def _run_here(config: Config) -> str:
-    """Start the run, and once more if USR1 stops it. Returns what it printed last."""
+    """Start the run, and resume it if USR1 stops it. Return what its last process printed."""
     run = Run.of(config)
     run.path.mkdir()
     store_config(config)
     command = [sys.executable, "-P", "-m", "baton", "resume", str(run.path)]
     env = {name: value for name, value in os.environ.items() if name not in _JOB_VARIABLES}
-    with tempfile.TemporaryDirectory() as temporary:  # where compilers leave their files
+    with tempfile.TemporaryDirectory() as temporary:  # compilers leave their files in TMPDIR
         output = _output_of(command, env | {"TMPDIR": temporary})
         if [attempt.cause for attempt in run.history.read()] == ["SIGUSR1"]:
             output = _output_of(command, env | {"TMPDIR": temporary})
@@ -138,6 +152,7 @@ def _run_here(config: Config) -> str:
 
 
 def _output_of(command: list[str], env: dict[str, str]) -> str:
+    """Run a command to its end. If the doctor is interrupted, kill it and its children."""
     process = psutil.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     try:
         return str(process.communicate()[0].decode(errors="replace"))

@@ -1,42 +1,40 @@
 """What the doctor's short runs show, read from the directories that they leave."""
 
-import csv
 import json
 import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from baton.doctor import ATTENTION, RESUME, Check
+from baton.doctor import RESUME, Check
 from baton.runs.attempts import FINISHED, Attempt
 from baton.runs.checkpoints import MANIFEST
 from baton.runs.directory import Run
+from baton.runs.metrics import read_rows
 
-STEPS, STOP_STEP = 10, 5
-_WARM_UP_STEPS = 2  # which compile, and fill the allocator
+STEPS = 10
+STOP_STEP = 5
+_WARM_UP_STEPS = 2  # these compile and fill the allocator, so they are not timed
 _EXACT_COLUMNS = ("step", "train/loss", "val/loss", "lr", "grad_norm", "batch_digest")
 
 
 @dataclass
 class Outcome:
+    """What one short run left behind. One that failed has no rows and no shards."""
+
     attempts: list[Attempt]
-    rows: list[dict[str, str]]
+    rows: list[dict[str, str]]  # of metrics.csv
     shards: dict[str, Any]  # the checksums of the last checkpoint's weights and optimizer state
     failure: str | None
 
     @classmethod
     def of(cls, run: Run, output: str) -> "Outcome":
-        """`output` is what its processes printed, for a failure that the run could not record."""
+        """Read a run that has ended. `output` is what its processes printed."""
         attempts = run.history.read()
-        last = attempts[-1] if attempts else None
-        if not last or last.cause != FINISHED:
-            errors = [line for line in output.splitlines() if line.startswith("error: ")]
-            said = " ".join(errors[:1] or output.splitlines()[-5:]).removeprefix("error: ")
-            ending = f"It ended by `{last.cause}`." if last else "It ended before its first step."
-            return cls(attempts, [], {}, (last and last.message) or f"{ending} {said}".strip())
-        with run.metrics.open(newline="", encoding="utf-8") as stream:
-            rows = list(csv.DictReader(stream))
+        if not attempts or attempts[-1].cause != FINISHED:
+            return cls(attempts, [], {}, _describe_failure(attempts, output))
         files = json.loads((run.checkpoints / "latest" / MANIFEST).read_bytes())["files"]
-        return cls(attempts, rows, {k: v for k, v in files.items() if k.endswith(".distcp")}, None)
+        shards = {name: entry for name, entry in files.items() if name.endswith(".distcp")}
+        return cls(attempts, read_rows(run.metrics), shards, None)
 
     @property
     def was_on_gpu(self) -> bool:
@@ -44,11 +42,24 @@ class Outcome:
 
     @property
     def rates(self) -> list[float]:
-        """Each timed step's tokens a second."""
+        """The tokens a second of each timed step."""
         return [float(row["tokens_per_s"]) for row in self.rows[_WARM_UP_STEPS:]]
 
 
+def _describe_failure(attempts: list[Attempt], output: str) -> str:
+    """Return the run's own message. If it could record none, quote what it printed."""
+    if attempts and attempts[-1].message:
+        return attempts[-1].message
+    ending = "It ended before its first step."
+    if attempts:
+        ending = f"It ended by `{attempts[-1].cause}`."
+    lines = output.splitlines()
+    errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+    return " ".join([ending, *(errors[:1] or lines[-5:])]).strip()
+
+
 def exact_resume(whole: Outcome, stopped: Outcome, on_slurm: bool) -> Check:
+    """Compare the run that was stopped and resumed with the `whole` one that was not."""
     causes = [attempt.cause for attempt in stopped.attempts]
     if on_slurm and (causes == ["SIGUSR1"] or "scontrol requeue" in (stopped.failure or "")):
         return Check(
@@ -78,7 +89,8 @@ def exact_resume(whole: Outcome, stopped: Outcome, on_slurm: bool) -> Check:
         same = "weights, optimizer state and losses equal the unstopped run's, bit for bit"
         return Check(RESUME, True, f"{story}: {same}.")
     where = f"from step {differing[0]}" if differing else "in its last weights"
-    places = dict.fromkeys(f"{a.host} ({a.hardware})" for a in whole.attempts + stopped.attempts)
+    attempts = whole.attempts + stopped.attempts
+    places = dict.fromkeys(f"{attempt.host} ({attempt.hardware})" for attempt in attempts)
     return Check(
         RESUME,
         False,
@@ -89,6 +101,7 @@ def exact_resume(whole: Outcome, stopped: Outcome, on_slurm: bool) -> Check:
 
 
 def speed(name: str, outcome: Outcome) -> Check:
+    """Report a run's median speed. The check fails only if the run did."""
     if outcome.failure:
         return Check(name, False, f"The short run failed. {outcome.failure}")
     rows = outcome.rows[_WARM_UP_STEPS:]
@@ -98,11 +111,9 @@ def speed(name: str, outcome: Outcome) -> Check:
     def median(column: str) -> float:
         return statistics.median(float(row[column]) for row in rows)
 
-    mfu = (
-        f"MFU {median('mfu'):.1%}"
-        if rows[0]["mfu"]
-        else "no MFU (it needs a known GPU, at its default precision)"
-    )
+    mfu = "no MFU (it needs a known GPU, at its default precision)"
+    if rows[0]["mfu"]:
+        mfu = f"MFU {median('mfu'):.1%}"
     rates = outcome.rates
     spread = f"{min(rates):,.0f} to {max(rates):,.0f} in {len(rates)} steps"
     return Check(
@@ -115,12 +126,12 @@ def speed(name: str, outcome: Outcome) -> Check:
 
 
 def faster_attention(outcomes: dict[str, Outcome]) -> Check:
-    """`outcomes` has a deterministic run for each value of `trainer.attention`."""
+    """Name the faster `trainer.attention`. `outcomes` has a deterministic run for each value."""
     for name, outcome in outcomes.items():
         if outcome.failure:
-            return Check(ATTENTION, False, f"With trainer.attention={name}: {outcome.failure}")
+            return Check("attention", False, f"With trainer.attention={name}: {outcome.failure}")
     medians = {name: statistics.median(outcome.rates) for name, outcome in outcomes.items()}
-    slower, faster = sorted(medians, key=medians.__getitem__)
+    slower, faster = sorted(medians, key=lambda name: medians[name])
     detail = (
         f"trainer.attention={faster} is the faster exact path, by "
         f"{medians[faster] / medians[slower] - 1:.1%}: {medians[faster]:,.0f} tokens/s, against "
@@ -128,4 +139,4 @@ def faster_attention(outcomes: dict[str, Outcome]) -> Check:
     )
     if min(outcomes[faster].rates) <= max(outcomes[slower].rates):
         detail += " Their steps' rates overlap, so that may be noise."
-    return Check(ATTENTION, True, detail)
+    return Check("attention", True, detail)

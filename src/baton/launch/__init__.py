@@ -1,1 +1,1 @@
-"""From a command line to running ranks: composing, submitting, freezing the code, spawning."""
+"""From a command line to running ranks: composing the config, preparing data, starting ranks."""

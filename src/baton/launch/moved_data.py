@@ -1,4 +1,7 @@
-"""Finding a command's run when its data lies elsewhere each time, as in a job's scratch folder."""
+"""Finding a command's run when its data lies elsewhere each time, as in a job's scratch folder.
+
+A run is named after its overrides, so another path to the same files would start another run.
+"""
 
 import functools
 from contextlib import suppress
@@ -14,42 +17,52 @@ from baton.data.tokenizer import load_tokenizer
 from baton.engine import signals
 from baton.errors import InputError
 from baton.runs import stored_config
-from baton.runs.checkpoints import saved_steps
+from baton.runs.checkpoints import Checkpoint, saved_steps
 from baton.runs.directory import Run
+
+# A run fills in these keys when it starts, so its stored config has them and a command's may not.
+_FILLED_IN = ("model.vocab_size", "datamodule.order")
 
 
 def run_on_same_data(config: Config) -> Run | None:
-    """The furthest run beside `config`'s, if that is new, which differs only in where files lie."""
+    """Return an existing run that differs from `config` only in where its files lie, if any.
+
+    Only the runs beside `config`'s own are considered, and only if that has not begun. Of several,
+    the one with the latest checkpoint is returned.
+    """
     own = Run.of(config)
     if not identity.movable_paths(config) or own.has_work():
         return None
-    settings, found = _settings(config), {}
+    settings = _settings_without_paths(config)
+    last_steps = {}
     for path in sorted(own.path.parent.glob(f"*/{stored_config.FILE}")):
-        with suppress(InputError, OSError, ValueError):  # another run's damage is not this one's
-            stored, theirs = _read(path, path.stat().st_mtime_ns)
+        with suppress(InputError, OSError, ValueError):  # a damaged run must not stop this one
+            stored, stored_settings = _read(path, path.stat().st_mtime_ns)
             run = Run(path.parent)
-            is_like = theirs == settings and _is_named_like(own, run, stored)
-            if is_like and _has_same_files(run, stored, config):
-                found[run] = max(saved_steps(run.checkpoints))
-    return max(found, key=found.__getitem__, default=None)
+            is_alike = stored_settings == settings and _is_named_like(own, run, stored)
+            if is_alike and _has_same_files(run, stored, config):
+                last_steps[run] = max(saved_steps(run.checkpoints))
+    return max(last_steps, key=lambda run: last_steps[run], default=None)
 
 
-@functools.cache  # each member of a sweep looks at all the runs
+@functools.cache  # every member of a sweep looks at all the runs
 def _read(path: Path, modified: int) -> tuple[Config, dict[str, Any]]:
-    return (stored := read_config(path)), _settings(stored)
+    """`modified` only keeps the cache from returning a file's earlier content."""
+    stored = read_config(path)
+    return stored, _settings_without_paths(stored)
 
 
-def _settings(config: Config) -> dict[str, Any]:
+def _settings_without_paths(config: Config) -> dict[str, Any]:
     values = identity.result_values(config) | dict.fromkeys(identity.movable_paths(config), "local")
-    for name in ("model.vocab_size", "datamodule.order"):  # which a run fills in when it starts
-        values.pop(name, None)
-    return {name: value for name, value in values.items() if value is not None}
+    return {
+        key: value for key, value in values.items() if value is not None and key not in _FILLED_IN
+    }
 
 
 def _is_named_like(own: Run, run: Run, stored: Config) -> bool:
-    """Not a run that the user named, or renamed or copied in order to begin afresh."""
-    first_keys = {each.path.name.partition("-")[0] for each in (own, run)}
-    return len(first_keys) == 1 and Run.of(stored).path.name == run.path.name
+    """Tell whether Baton named `run`. One that the user named, renamed or copied is left alone."""
+    has_same_first_key = own.path.name.partition("-")[0] == run.path.name.partition("-")[0]
+    return has_same_first_key and Run.of(stored).path.name == run.path.name
 
 
 def _has_same_files(run: Run, stored: Config, config: Config) -> bool:
@@ -57,17 +70,25 @@ def _has_same_files(run: Run, stored: Config, config: Config) -> bool:
     if not checkpoints or identity.changes_to_run(stored, config):
         return False
     if identity.movable_paths(stored) == identity.movable_paths(config):
-        return True  # it has moved here already
+        return True  # the run has been resumed with these paths before
     for checkpoint in checkpoints:
-        with suppress(OSError, ValueError, KeyError):  # a damaged one
-            pin, data = checkpoint.pin(), config.datamodule
-            if "datamodule.tokenizer" in identity.movable_paths(config):
-                began_with = load_tokenizer(str(checkpoint.tokenizer_dir))
-                if load_tokenizer(data.tokenizer).fingerprint != began_with.fingerprint:
-                    return False
-            with CancelScope(_exit_at_signal):
-                return bool(data.node) or is_same_corpus(data, pin)
+        with suppress(OSError, ValueError, KeyError):  # if it is damaged, ask the next one
+            return _was_trained_on(checkpoint, config)
     return False
+
+
+def _was_trained_on(checkpoint: Checkpoint, config: Config) -> bool:
+    """Compare the content of the tokenizer and the corpus that `config` names with the run's."""
+    data = config.datamodule
+    manifest = checkpoint.pin()
+    if "datamodule.tokenizer" in identity.movable_paths(config):
+        stored_tokenizer = load_tokenizer(str(checkpoint.tokenizer_dir))
+        if load_tokenizer(data.tokenizer).fingerprint != stored_tokenizer.fingerprint:
+            return False
+    if data.node:  # Baton knows nothing of the files of a user's own datamodule
+        return True
+    with CancelScope(_exit_at_signal):  # hashing a corpus can take long
+        return is_same_corpus(data, manifest)
 
 
 def _exit_at_signal() -> None:

@@ -6,9 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 from rich.filesize import decimal
 
 from baton.branches.stages import has_stages_ahead, to_prepare
@@ -22,46 +20,55 @@ from baton.data.sampling.order import DataPosition
 from baton.data.sampling.stream import CorpusReader, lookahead_batches, open_streams
 from baton.errors import InputError
 from baton.launch.tasks import fetch_tasks
+from baton.parallel.devices import usable_cores
 from baton.progress import progress
 from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import Checkpoint, newest_whole
 from baton.runs.directory import Run
+from baton.runs.migrations.prepared_cache import may_read_ahead
 from baton.training.startup import Startup, pin_inputs
 
-# Of a character, in the cache's compressed copy. English text takes about this.
-_COPY_BYTES = 0.6
+_MAX_THREADS = 16
+# Typical sizes of English text: in the cache's compressed copy, and in the Hub's compressed files.
+_CACHED_BYTES_PER_CHAR = 0.6
+_DOWNLOADED_BYTES_PER_CHAR = 0.4
+_DOWNLOADED_BYTES_PER_TOKEN = 2.0
 
 
 @dataclass
 class Need:
-    """What some runs will read of one source, from where they stand."""
+    """What some runs have yet to read of one source."""
 
     stream: CorpusReader
-    position: DataPosition | None
-    tokens: dict[int, float]  # By seed. Infinite if the run has no last step.
+    position: DataPosition | None  # where they stand, or None at the start
+    tokens: dict[int, float]  # by seed, and infinite for a run that has no last step
 
     @property
     def share_of_corpus(self) -> float:
-        """For one seed."""
+        """The largest share that any one seed reads."""
         with naming(self.stream.name):
             return min(1, max(self.tokens.values()) / max(1, self.stream.survey().tokens))
 
-    def missing_bytes(self) -> int:
-        """An estimate of what the cache has yet to take."""
-        source, share = self.stream.train, self.share_of_corpus if self.is_surveyed else 0
-        if not (isinstance(source, TextSource) and share):
-            return 0
-        survey, is_copied = self.stream.survey(), not source.parts.takes_bookmarks(0)
-        whole = survey.tokens * source.token_bytes + is_copied * _COPY_BYTES * survey.chars
-        return max(0, int(whole * min(1, share * len(self.tokens))) - source.cache.disk_bytes())
-
     @property
     def is_surveyed(self) -> bool:
-        """What release 1 prepared has no survey, and a job with no network could not make one."""
-        return self.stream.config.order != 1 and any(self.tokens.values())
+        """Whether the source's size is to be estimated."""
+        return may_read_ahead(self.stream.config) and any(self.tokens.values())
+
+    def missing_bytes(self) -> int:
+        """Estimate how much the cache will grow."""
+        source = self.stream.train
+        if not (isinstance(source, TextSource) and self.is_surveyed):
+            return 0
+        survey = self.stream.survey()
+        corpus_bytes = float(survey.tokens * source.token_bytes)
+        if not source.parts.takes_bookmarks(0):  # the cache then keeps a copy of the text too
+            corpus_bytes += _CACHED_BYTES_PER_CHAR * survey.chars
+        share = min(1, self.share_of_corpus * len(self.tokens))
+        return max(0, int(corpus_bytes * share) - source.cache.disk_bytes())
 
 
 def prepare(*configs: Config, max_download_bytes: int | None = None) -> None:
+    """Cache the text and the lm-eval tasks of these runs. A larger download than given raises."""
     fetch_tasks(configs)
     prepare_text(*configs, max_download_bytes=max_download_bytes)
 
@@ -73,29 +80,32 @@ def prepare_text(*configs: Config, max_download_bytes: int | None = None) -> Non
             check_space(needs)
             for need in needs:
                 with naming(need.stream.name):
-                    _fill(need, startup, max_download_bytes)
+                    _fill(need, max_download_bytes)
+                    _describe_corpus(need.stream, startup)
 
 
 def pinned_groups(configs: Sequence[Config]) -> Iterator[tuple[Startup, list[Config]]]:
-    """Those that read the same text from the same place open it once, whatever their weights."""
-    alike: dict[tuple[Checkpoint | None, str], list[Config]] = defaultdict(list)
+    """Group the runs that read the same text from the same position, and pin each group's inputs.
+
+    The runs of a group may differ in their seeds, lengths and mixture weights.
+    """
+    groups: dict[tuple[Checkpoint | None, str], list[Config]] = defaultdict(list)
     for config in configs:
-        checkpoint = (
-            newest_whole(Run.of(config).checkpoints, BY_MANIFEST, weights_only=True)[0]
-            if config.run_dir
-            else None
-        )
+        checkpoint = None
+        if config.run_dir:
+            checkpoint, _ = newest_whole(Run.of(config).checkpoints, BY_MANIFEST, weights_only=True)
         data = config.datamodule
         if has_stages_ahead(config, checkpoint) and not data.node:
+            # A branch first replays its ancestors' steps, and each may have data of its own.
             for startup in to_prepare(config, checkpoint):
-                if last_step := startup.config.trainer.max_steps:
-                    print(f"For the branch's steps up to {last_step}:")
+                if startup.config.trainer.max_steps:
+                    print(f"For the branch's steps up to {startup.config.trainer.max_steps}:")
                 yield startup, [startup.config]
             continue
-        sources = [(name, each, data.trains_on(name)) for name, each in data.sources().items()]
-        inputs = sources, config.init_from, config.model.vocab_size, config.model.node
-        alike[checkpoint, repr(inputs)].append(config)
-    for (checkpoint, _), group in alike.items():
+        sources = [(name, source, data.trains_on(name)) for name, source in data.sources().items()]
+        inputs = (sources, config.init_from, config.model.vocab_size, config.model.node)
+        groups[checkpoint, repr(inputs)].append(config)
+    for (checkpoint, _), group in groups.items():
         startup = pin_inputs(group[0], checkpoint, preparing=True)
         if startup.config.datamodule.node:
             print("The datamodule is your own, so there is no text for Baton to prepare.")
@@ -105,83 +115,94 @@ def pinned_groups(configs: Sequence[Config]) -> Iterator[tuple[Startup, list[Con
 
 @contextmanager
 def needs_of(startup: Startup, configs: Sequence[Config]) -> Iterator[list[Need]]:
-    data, done = startup.config.datamodule, startup.progress
-    threads = min(
-        16, len(psutil.Process().cpu_affinity()) if psutil.LINUX else psutil.cpu_count() or 1
-    )
-    position = done.more.get("position")
+    """Open the sources of one of `pinned_groups`, and yield what its runs need of each."""
+    data = startup.config.datamodule
+    threads = min(_MAX_THREADS, usable_cores())
     with CancelScope():
         needs = []
         for name, stream in open_streams(data, startup.tokenizer(), startup.pin, threads).items():
             tokens: dict[int, float] = defaultdict(float)
             for config in configs:
-                tokens[config.seed] = max(tokens[config.seed], _tokens(config, done.step, name))
-            own = position["sources"].get(name) if position and name else position
-            needs.append(Need(stream, own, tokens))
+                to_read = _tokens_to_read(config, startup.progress.step, name)
+                tokens[config.seed] = max(tokens[config.seed], to_read)
+            position = startup.progress.more.get("position")
+            if position and name:  # only the sources of a mixture have names
+                position = position["sources"].get(name)
+            needs.append(Need(stream, position, tokens))
         yield needs
 
 
+def _tokens_to_read(config: Config, steps_done: int, source: str) -> float:
+    data = config.datamodule
+    max_steps = config.trainer.max_steps or math.inf
+    # Beyond its queue, training holds the next batch, one that waits for room and one it peeks at.
+    last_step = max(steps_done, max_steps) + lookahead_batches(data) + 3
+    sequences = mixture.sequences_by_source(data, steps_done + 1, last_step)[source]
+    if source and sequences:  # a mixture may run slightly ahead of a source's exact share
+        sequences += 2
+    return sequences * data.seq_len
+
+
 def check_space(needs: Sequence[Need]) -> None:
-    texts = [need.stream.train for need in needs if isinstance(need.stream.train, TextSource)]
-    if not (needed := sum(need.missing_bytes() for need in needs)):
+    """Refuse to begin if the cache's disk lacks room for what is missing."""
+    needed = sum(need.missing_bytes() for need in needs)
+    if not needed:
         return
-    folder: Path = next(p for p in texts[0].cache.folder.parents if p.exists())
-    if needed > (free := shutil.disk_usage(folder).free):
+    texts = [need.stream.train for need in needs if isinstance(need.stream.train, TextSource)]
+    folder = next(parent for parent in texts[0].cache.folder.parents if parent.exists())
+    free = shutil.disk_usage(folder).free
+    if needed > free:
         raise InputError(
             f"The cache needs about {decimal(needed)} more, and {folder} has {decimal(free)} "
             "free. Make room, or set datamodule.cache_dir or BATON_CACHE to another disk."
         )
 
 
-def _fill(need: Need, startup: Startup, max_download_bytes: int | None) -> None:
-    stream, data, wanted = need.stream, need.stream.config, max(need.tokens.values())
-    tokens, label = 0, f"{stream.name}: " if stream.name else ""
-
-    def refuse_large_download() -> None:
-        """Runs before a request, so what is cached already never counts."""
-        total = sum(file.size for file in stream.splits["train"].files if file.remote)
-        bytes_a_token = 0.4 if data.tokenizer == "bytes" else 2.0  # Compressed English text.
-        left = min(total - tokens * bytes_a_token, (wanted - tokens) * bytes_a_token)
-        if max_download_bytes is not None and left > max_download_bytes:
-            raise InputError(
-                f"The run needs about {decimal(int(left))} more from {data.path}, which is "
-                "too much to fetch unasked. Run `baton prepare` with the same overrides first, "
-                "raise hydra.launcher.max_download_gb, or set hydra.launcher.prepare=false to "
-                "stream it on the compute nodes."
-            )
-
+def _fill(need: Need, max_download_bytes: int | None) -> None:
+    """Read a source as its runs will, seed by seed, and print how much that was."""
+    stream = need.stream
+    label = f"{stream.name}: " if stream.name else ""
+    tokens = 0
+    wanted = 0.0
     is_whole = False
-    with progress(f"{label}Preparing", sum(need.tokens.values()), "tokens") as advance:
-        validation_tokens = min(data.val_tokens, len(stream.validation_tokens()) - 1)
-        stream.downloader.before_request = refuse_large_download
-        for seed in need.tokens:
-            tokens, wanted, windows = 0, need.tokens[seed], _read(need, seed)
-            while tokens < wanted and (new := next(windows, None)) is not None:
-                tokens += new
-                advance(new)
-            if is_whole := tokens < wanted:  # which serves every seed
-                break
-            if wanted and data.order != 1:
-                is_whole = next(windows, None) is None  # training makes one window ahead
 
-    extent = "the whole corpus" if is_whole else "enough for the run"
-    if not is_whole and len(need.tokens) > 1:
-        extent += f", for each of {len(need.tokens)} seeds"
-    if is_whole and need.position:  # it has gone into a second epoch
+    with progress(f"{label}Preparing", sum(need.tokens.values()), "tokens") as advance:
+        validation_tokens = min(stream.config.val_tokens, len(stream.validation_tokens()) - 1)
+        # The check runs before each request, so a run whose text is cached is never refused.
+        stream.downloader.before_request = lambda: _check_download(
+            stream, tokens, wanted, max_download_bytes
+        )
+        for seed, wanted in need.tokens.items():
+            tokens = 0
+            windows = _read_windows(need, seed)
+            while tokens < wanted and (window_tokens := next(windows, None)) is not None:
+                tokens += window_tokens
+                advance(window_tokens)
+            is_whole = tokens < wanted
+            if is_whole:  # the whole corpus serves every seed
+                break
+            if wanted and may_read_ahead(stream.config):  # training reads one window ahead
+                is_whole = next(windows, None) is None
+
+    if is_whole and need.position:
         extent = "the rest of this epoch, and the whole corpus"
+    elif is_whole:
+        extent = "the whole corpus"
+    elif len(need.tokens) > 1:
+        extent = f"enough for the run, for each of {len(need.tokens)} seeds"
+    else:
+        extent = "enough for the run"
     print(
         f"{label}Prepared {tokens:,} training tokens ({extent}) "
         f"and {validation_tokens:,} for validation."
     )
-    if revision := pins_by_source(startup.pin)[stream.name].get("revision"):
-        print(f"The dataset is {data.path} at revision {revision}.")
-    used = sum(s.cache.disk_bytes() for s in stream.sources.values() if isinstance(s, TextSource))
-    print(f"This corpus takes {decimal(used)} of the cache in {cache_root(data)}.")
 
 
-def _read(need: Need, seed: int) -> Iterator[int]:
-    """Each window's tokens, until every block is there. An epoch entered midway is not whole."""
-    end_epoch = need.position["epoch"] + 2 if need.position else 1
+def _read_windows(need: Need, seed: int) -> Iterator[int]:
+    """Read shuffle windows until every block is cached, and yield each one's number of tokens."""
+    end_epoch = 1
+    if need.position:  # the rest of an epoch does not cover the corpus, so the next one is read too
+        end_epoch = need.position["epoch"] + 2
     for window in need.stream.windows(seed, need.position):
         need.stream.downloader.started = True
         if window.epoch >= end_epoch:
@@ -189,9 +210,28 @@ def _read(need: Need, seed: int) -> Iterator[int]:
         yield (len(window.sequences) - window.first) * need.stream.config.seq_len
 
 
-def _tokens(config: Config, steps_done: int, source: str) -> float:
-    data, max_steps = config.datamodule, config.trainer.max_steps or math.inf
-    # Beyond its queue, training holds the next batch, one that waits for room and one it peeks at.
-    last_step = max(steps_done, max_steps) + lookahead_batches(data) + 3
-    sequences = mixture.sequences_by_source(data, steps_done + 1, last_step)[source]
-    return (sequences + 2 * bool(source and sequences)) * data.seq_len
+def _check_download(stream: CorpusReader, done: int, wanted: float, limit: int | None) -> None:
+    """Refuse to go on if the tokens from `done` to `wanted` need more than `limit` bytes."""
+    if limit is None:
+        return
+    bytes_per_token = _DOWNLOADED_BYTES_PER_TOKEN
+    if stream.config.tokenizer == "bytes":
+        bytes_per_token = _DOWNLOADED_BYTES_PER_CHAR
+    corpus_bytes = sum(file.size for file in stream.splits["train"].files if file.remote)
+    left = min(corpus_bytes, wanted * bytes_per_token) - done * bytes_per_token
+    if left > limit:
+        raise InputError(
+            f"The run needs about {decimal(int(left))} more from {stream.config.path}, which is "
+            "too much to fetch unasked. Run `baton prepare` with the same overrides first, "
+            "raise hydra.launcher.max_download_gb, or set hydra.launcher.prepare=false to "
+            "stream it on the compute nodes."
+        )
+
+
+def _describe_corpus(stream: CorpusReader, startup: Startup) -> None:
+    revision = pins_by_source(startup.pin)[stream.name].get("revision")
+    if revision:
+        print(f"The dataset is {stream.config.path} at revision {revision}.")
+    texts = [source for source in stream.sources.values() if isinstance(source, TextSource)]
+    used = sum(source.cache.disk_bytes() for source in texts)
+    print(f"This corpus takes {decimal(used)} of the cache in {cache_root(stream.config)}.")

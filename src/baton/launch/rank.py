@@ -1,4 +1,7 @@
-"""One rank that `trainer.devices=N` or submitit started, with its config already resolved."""
+"""The entry point of a rank that `trainer.devices=N` or submitit starts, with a resolved config.
+
+This module imports little, so that a rank listens for signals soon after it starts.
+"""
 
 import os
 import signal
@@ -10,7 +13,7 @@ from baton.engine.layout import RankLayout
 from baton.errors import SourceOutage
 from baton.launch.exits import exit_code, run_and_exit
 
-# submitit's local executor starts the tasks again when one exits with this.
+# submitit's local executor starts all the tasks again when one exits with this code.
 _LOCAL_REQUEUE = 144
 
 
@@ -19,12 +22,20 @@ def run_rank(config_yaml: str) -> NoReturn:
 
 
 def run_local_task(config_yaml: str, port: int) -> NoReturn:
-    """submitit's local executor sets none of torchrun's variables, and warns with USR2."""
-    rank, tasks = (int(os.environ[f"SUBMITIT_LOCAL_{name}"]) for name in ("LOCALID", "NTASKS"))
+    """Be a rank under submitit's local executor, which sets none of torchrun's variables."""
+    rank = int(os.environ["SUBMITIT_LOCAL_LOCALID"])
+    tasks = int(os.environ["SUBMITIT_LOCAL_NTASKS"])
     os.environ.update(RankLayout(1, tasks, rank, rank).environment())
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    again = dict.fromkeys((128 + signal.SIGUSR2, SourceOutage.exit_code), _LOCAL_REQUEUE)
-    run_and_exit(lambda: again.get(code := _train(config_yaml), code))
+
+    def train_or_ask_for_requeue() -> int:
+        code = _train(config_yaml)
+        was_warned = code == 128 + signal.SIGUSR2  # the executor warns of its time limit with USR2
+        if was_warned or code == SourceOutage.exit_code:
+            return _LOCAL_REQUEUE
+        return code
+
+    run_and_exit(train_or_ask_for_requeue)
 
 
 def _train(config_yaml: str) -> int:

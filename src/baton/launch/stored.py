@@ -15,31 +15,38 @@ from baton.runs.stored_config import AS_SUBMITTED, stored_launcher
 
 
 def keys_of(overrides: Sequence[str]) -> set[str]:
-    """Without `+recipe=`, which adds a group of the user's and is judged by the keys it sets."""
-    named = (override.split("=")[0] for override in overrides)
-    return {key.lstrip("+~") for key in named if key != "+recipe"}
+    """Return the keys and groups that the overrides name.
+
+    `+recipe=` is left out: it adds a group of the user's, which is judged by the keys that it sets.
+    """
+    keys = [override.split("=")[0] for override in overrides]
+    return {key.lstrip("+~") for key in keys if key != "+recipe"}
 
 
 def values_of(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
-    """As OmegaConf takes them. Paths in the run follow `run_dir`, since it may be another now."""
+    """Return a stored config as the values onto which Hydra is to compose `overrides`."""
     values: dict[str, Any] = literal(to_dict(config))
     for group in ("logger", "callbacks"):
-        nodes = {} if group in keys_of(overrides) else values[group]
-        values[group] = moved(nodes, literal(str(config.run_dir)), "${run_dir}")
-    if config.log_dir and not Path(config.log_dir).is_dir():  # the run has come from elsewhere
+        if group in keys_of(overrides):  # as in `logger=none`, which replaces the stored choice
+            values[group] = {}
+        # Paths inside the run follow `run_dir`, since the run may have been moved or branched.
+        values[group] = moved(values[group], literal(str(config.run_dir)), "${run_dir}")
+    if config.log_dir and not Path(config.log_dir).is_dir():  # the run came from another machine
         values["log_dir"] = None
     return values
 
 
 def store(values: dict[str, Any]) -> None:
+    """Make `values` the config named `stored`, on which `resume.yaml` and `branch.yaml` build."""
     ConfigStore.instance().store(name="stored", node=values)
 
 
 def store_launcher(run: Run, overrides: Sequence[str]) -> None:
-    """Make `hydra/launcher=as_submitted` an option, if it is asked for."""
+    """Define `hydra/launcher=as_submitted` as the settings of the run's last job, if asked for."""
     if AS_SUBMITTED not in overrides:
         return
-    if (settings := stored_launcher(run)) is None:
+    settings = stored_launcher(run)
+    if settings is None:
         raise InputError(
             f"{run} has no readable record of a submission. Use hydra/launcher=submitit_slurm."
         )

@@ -1,4 +1,4 @@
-"""The tasks of `callbacks=tasks`, as far as they concern a run that has not started."""
+"""The lm-eval tasks of `callbacks=tasks`: checking and fetching them before a run starts."""
 
 from collections.abc import Iterable
 from dataclasses import fields
@@ -11,7 +11,7 @@ from baton.evals.selection import Selection, callback_nodes, is_task_file, selec
 
 
 def anchor_task_paths(config: Config) -> None:
-    """So that the stored config means the same from any directory."""
+    """Make the tasks' paths absolute, so that the stored config works from any directory."""
     for node in callback_nodes(config).values():
         names = task_names(node.get("tasks"))
         node["tasks"] = [absolute(name) if is_task_file(name) else name for name in names]
@@ -20,10 +20,11 @@ def anchor_task_paths(config: Config) -> None:
 
 
 def selections(config: Config) -> list[Selection]:
-    """Checks each callback's values, and that lm-eval is installed, without importing it."""
+    """Check the values of each tasks callback, and return what each selects. No lm-eval runs."""
     found = []
     for key, node in callback_nodes(config).items():
-        if not (type(steps := node.get("every_n_steps", 1)) is int and steps > 0):
+        steps = node.get("every_n_steps", 1)
+        if type(steps) is not int or steps < 1:
             raise InputError(f"{key}.every_n_steps must be 1 or more, not {steps}.")
         options = {field.name: node.get(field.name) for field in fields(Selection)}
         found.append(select(f"{key}.", **options))
@@ -31,18 +32,24 @@ def selections(config: Config) -> list[Selection]:
 
 
 def check_tasks(configs: Iterable[Config]) -> None:
-    """That they exist. It needs no network."""
-    for selection in dict.fromkeys(each for config in configs for each in selections(config)):
-        from baton.evals.loading import find_tasks
+    """Check that the tasks exist. This needs no network."""
+    wanted = [selection for config in configs for selection in selections(config)]
+    for selection in dict.fromkeys(wanted):
+        from baton.evals.loading import find_tasks  # which imports lm-eval, and so is slow
 
         find_tasks(selection)
 
 
 def fetch_tasks(configs: Iterable[Config]) -> None:
-    """Put their data in the cache, and try them on it."""
-    wanted = ((each, cache_root(c.datamodule)) for c in configs for each in selections(c))
+    """Put the tasks' data in the cache, and try the tasks on it."""
+    wanted = [
+        (selection, cache_root(config.datamodule))
+        for config in configs
+        for selection in selections(config)
+    ]
     for selection, cache in dict.fromkeys(wanted):
-        from baton.evals.harness import Harness
+        from baton.evals.harness import Harness  # which imports lm-eval, and so is slow
 
-        (harness := Harness(selection, cache)).rehearse()
+        harness = Harness(selection, cache)
+        harness.rehearse()
         print(f"Prepared the data of {len(harness.names)} task(s).")

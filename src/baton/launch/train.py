@@ -1,10 +1,15 @@
-"""Training: check the layout, then be one of the ranks or start them."""
+"""Starting to train: check the config against the ranks, and then be a rank or start the ranks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
 from dataclasses import asdict
 
-from baton.cluster.slurm import time_limit
+from baton.cluster.slurm import ports, time_limit
 from baton.cluster.slurm.requeue import Limits
 from baton.config.checks import check_batch
 from baton.config.parse import to_yaml
@@ -13,9 +18,8 @@ from baton.engine import failures, signals
 from baton.engine.attempt import record_failed_start
 from baton.engine.layout import RankLayout
 from baton.errors import BatonError, InputError, RanksNotMet, Reported, SourceOutage
-from baton.launch import streams
+from baton.launch.exits import forgive_stdout
 from baton.launch.preflight import check_classes
-from baton.launch.spawn import spawn
 from baton.parallel.devices import launched_layout, requested_layout, share_cores
 from baton.runs import log_dirs
 from baton.runs.attempts import ERROR, NO_MEETING
@@ -23,54 +27,122 @@ from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
 from baton.training.quick_import import defer_torchmetrics
 
+log = logging.getLogger(__name__)
+
+# Ranks that agree to stop leave together. A rank that stays this long waits for a dead one.
+_STRAGGLER_SECONDS = 10
+
 
 def train(config: Config) -> float | None:
-    """Train until the run ends or is stopped. Returns its validation loss, for sweepers."""
-    streams.forgive_stdout()
-    with _recording_failures(run := Run.of(config)):
+    """Train until the run ends, and return its validation loss for Hydra's sweepers.
+
+    Raises:
+        SystemExit: If a signal stopped the run.
+        Reported: If the run failed, which it has logged and recorded by then.
+    """
+    forgive_stdout()
+    run = Run.of(config)
+    try:
         launched = launched_layout(config.trainer)
-        if launched and launched.rank:
+        if launched and launched.rank > 0:
             return _train(config, launched)
         with time_limit.watching(run.path, Limits(**asdict(config.requeue))):
             return _train(config, launched)
-
-
-@contextmanager
-def _recording_failures(run: Run) -> Iterator[None]:
-    """Those that come before there is an attempt to record them."""
-    try:
-        yield
+    except (Reported, SourceOutage):
+        raise  # the first is recorded already, and after an outage `baton retry` requeues the job
     except Exception as error:
-        # `baton retry` brings the job back after an outage or a signal.
-        if not (isinstance(error, Reported | SourceOutage) or signals.received()):
-            kind = "" if isinstance(error, BatonError) else f"{type(error).__name__}: "
-            cause = NO_MEETING if isinstance(error, RanksNotMet) else ERROR
-            record_failed_start(run, failures.describe(cause, f"{kind}{error}", error, step=None))
+        if not signals.received():  # an error that follows a signal is the signal's doing
+            _record_early_failure(run, error)
         raise
 
 
+def _record_early_failure(run: Run, error: Exception) -> None:
+    """Record an error that came before there was an attempt to record it."""
+    message = str(error)
+    if not isinstance(error, BatonError):
+        message = f"{type(error).__name__}: {error}"
+    cause = NO_MEETING if isinstance(error, RanksNotMet) else ERROR
+    record_failed_start(run, failures.describe(cause, message, error, step=None))
+
+
 def _train(config: Config, launched: RankLayout | None) -> float | None:
+    """`launched` is this rank's place, if srun, torchrun or `_spawn_ranks` started it."""
     layout = launched or requested_layout(config.trainer)
     check_batch(config, layout.world_size)
-    run = Run.of(config)
     check_run(config)
     if launched:
-        share_cores(layout)  # before the check imports torch
+        share_cores(layout)  # this must precede the import of torch, which the checks may cause
     defer_torchmetrics()
     check_classes(config)
-    if not layout.rank:
+    if layout.rank == 0:
         log_dirs.remember(config.log_dir)
+
+    run = Run.of(config)
     is_new = not run.path.exists()
     if launched or layout.world_size == 1:
         from baton.training.fit import run_attempt
 
         code = run_attempt(config, layout)
     else:
-        code = spawn("baton.launch.rank", to_yaml(config), layout.devices)
+        code = _spawn_ranks(config, layout.devices)
+
     if code == InputError.exit_code and is_new and not launched:
         run.discard_if_unused(has_inherited=bool(config.branch.step))
     if code > 128:
-        raise SystemExit(code)  # a signal is meant for the whole sweep, not just this member
+        raise SystemExit(code)  # a signal is meant for the whole sweep, and not for one member
     if code:
         raise Reported(code)
     return run.val_loss()
+
+
+def _spawn_ranks(config: Config, devices: int) -> int:
+    """Train in one new process for each device, and return the first failure's exit code or 0."""
+    reserved_port = ports.reserve()
+    shared_variables = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(reserved_port.getsockname()[1]),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        signals.LAUNCHER_PID: str(os.getpid()),
+    }
+    command = [sys.executable, "-P", "-m", "baton.launch.rank"]
+    ranks: list[subprocess.Popen[bytes]] = []
+    try:
+        # A rank starts with the signals blocked, and receives them once it has its handlers.
+        with signals.sparing_children():
+            for rank in range(devices):
+                env = shared_variables | RankLayout(1, devices, rank, rank).environment()
+                ranks.append(subprocess.Popen(command, env=env, stdin=subprocess.PIPE))
+        config_yaml = to_yaml(config).encode()
+        for process in ranks:
+            assert process.stdin
+            with process.stdin:
+                process.stdin.write(config_yaml)
+        return _supervise(ranks)
+    finally:
+        reserved_port.close()
+        for process in ranks:
+            process.kill()
+            process.wait()
+
+
+def _supervise(ranks: list[subprocess.Popen[bytes]]) -> int:
+    """Pass a stop signal on to the ranks, and wait until they have ended or one has failed."""
+    has_forwarded = False
+    first_failure = 0
+    deadline = math.inf
+    while time.monotonic() < deadline:
+        if signals.received() and not has_forwarded:
+            has_forwarded = True
+            for process in ranks:
+                process.send_signal(signals.received())
+        codes = [process.poll() for process in ranks]
+        for rank, code in enumerate(codes):
+            if code and not first_failure:
+                if code < 0:
+                    log.error("Rank %d was killed by %s.", rank, signal.Signals(-code).name)
+                first_failure = max(1, code)
+                deadline = time.monotonic() + _STRAGGLER_SECONDS
+        if None not in codes:
+            break
+        time.sleep(0.05)
+    return first_failure

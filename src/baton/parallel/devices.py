@@ -1,4 +1,4 @@
-"""Which device each rank takes, and how NCCL is set up between them."""
+"""How many ranks a config asks for, and what each one takes: its device, cores and memory."""
 
 import logging
 import os
@@ -17,174 +17,50 @@ from baton.config.schema import TrainerConfig
 from baton.engine.layout import RankLayout, layout_from_launcher
 from baton.engine.ranks import Ranks
 from baton.errors import InputError, NodeFault
-from baton.parallel import gpus as driver
+from baton.parallel.gpus import build_fits, visible_gpus, why_no_gpu
 
 if TYPE_CHECKING:
     import torch
 
 log = logging.getLogger(__name__)
 
-
-def pick_device(ranks: Ranks, trainer: TrainerConfig) -> "torch.device":
-    """This rank's device. All ranks call it together, before any of them has used NCCL."""
-    import torch
-
-    if trainer.accelerator == "cpu" or not _gpus_are_usable(ranks, trainer):
-        return torch.device("cpu")
-    seen = ranks.on_each(_gpu_ids)
-    taken: list[str] = []
-    for rank, gpus in enumerate(seen):
-        # The first that is free: the local rank's, unless SLURM shows each task only some.
-        if not (free := [gpu for gpu in gpus if gpu not in taken]):
-            ranks.on_each(partial(_refuse_too_few_gpus, ranks.layout, rank, len(gpus)))
-        taken.append(free[0])
-    if ranks.layout.world_size > 1:
-        _configure_nccl(ranks, trainer, seen, taken)
-    rank = ranks.layout.rank
-    device = torch.device("cuda", seen[rank].index(taken[rank]))
-    torch.cuda.set_device(device)
-    expand_segments(torch.cuda.get_device_name(device))
-    return device
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+_WSL_OR_JETSON = re.compile("microsoft|tegra", re.IGNORECASE)  # in the kernel's release
+_VIRTUAL_GPU = re.compile(r"^GRID |-\d+[ABCQ]$")  # in the GPU's name
 
 
-def choose_device(name: str) -> str:
-    """For sampling and scoring: `auto`, `cuda` or `cpu` as one of the last two."""
-    if name == "cpu":
-        return name
-    if (problem := driver.why_no_gpu()) is None:
-        return "cuda"
-    if name != "auto":
-        raise InputError(problem)
-    if visible_gpus():
-        log.warning("%s\nRunning on the CPU. --device cpu does so quietly.", problem)
-    return "cpu"
-
-
-def _gpus_are_usable(ranks: Ranks, trainer: TrainerConfig) -> bool:
-    def check() -> str | None:
-        problem = driver.why_no_gpu()
-        # A job that was given GPUs must not spend them on the CPU.
-        given_gpus = _gpus_from_slurm()
-        if problem and given_gpus and driver.build_fits():
-            raise NodeFault(problem)
-        if problem and (trainer.accelerator == "cuda" or given_gpus):
-            raise InputError(problem)
-        return problem
-
-    problem = next(filter(None, ranks.on_each(check)), None)
-    if problem and ranks.is_first and visible_gpus():
-        log.warning("%s\nTraining on the CPU. trainer.accelerator=cpu does so quietly.", problem)
-    return problem is None
-
-
-def _refuse_too_few_gpus(layout: RankLayout, short_rank: int, seen: int) -> None:
-    """Only the rank that has no GPU raises, so that its node is the one to be blamed."""
-    if layout.rank != short_rank:
-        return
-    problem = f"trainer.devices needs {layout.devices} GPU(s) a node, and torch sees {seen}"
-    if (given := _gpus_from_slurm()) >= layout.devices:
-        raise NodeFault(f"{problem} of the {given} that SLURM gave this node.")
-    raise InputError(
-        f"{problem}. Ask for more GPUs or fewer ranks, or set trainer.accelerator=cpu."
-    )
-
-
-def _gpus_from_slurm() -> int:
-    return int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
-
-
-def _gpu_ids() -> list[str]:
-    import torch
-
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return [f"{socket.gethostname()} {gpu.uuid}" for gpu in gpus]
-
-
-def _configure_nccl(
-    ranks: Ranks, trainer: TrainerConfig, seen: list[list[str]], taken: list[str]
-) -> None:
-    """NCCL reads its variables at the first collective. Those that the user set stay."""
-    if trainer.deterministic:
-        # Left to choose, it may add in another order on the next attempt's GPUs.
-        os.environ.setdefault("NCCL_ALGO", "Ring")
-    devices = ranks.layout.devices
-    neighbours = (taken[rank - rank % devices :][:devices] for rank in range(len(taken)))
-    if any(not set(theirs) <= set(own) for theirs, own in zip(neighbours, seen, strict=True)):
-        # NCCL's short cuts inside a node fail on a GPU that the task may not open.
-        for name, off in {"P2P_DISABLE": "1", "SHM_DISABLE": "1", "NVLS_ENABLE": "0"}.items():
-            os.environ.setdefault(f"NCCL_{name}", off)
-        if ranks.is_first:
-            log.warning(
-                "Each task is shown only some of its node's GPUs, so they must talk over the "
-                "network, which is slow. Give srun --gpu-bind=none, or use --gpus-per-node."
-            )
-
-
-_USERS_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
-# They need CUDA's virtual memory calls, which can fail under WSL, on a Jetson and on a vGPU.
-_UNFIT_KERNEL = re.compile("microsoft|tegra", re.IGNORECASE)
-_VIRTUAL_GPU = re.compile(r"^GRID |-\d+[ABCQ]$")
-
-
-def expand_segments(gpu_name: str) -> None:
-    """Before the first allocation. Torch may already have read its variables, so none is set."""
-    import torch
-
-    # Each segment reserves more addresses than the GPU has memory, which `ulimit -v` counts.
-    is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-    is_unfit = (
-        is_limited or _UNFIT_KERNEL.search(platform.release()) or _VIRTUAL_GPU.search(gpu_name)
-    )
-    if not (is_unfit or any(name in os.environ for name in _USERS_SETTINGS)):
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+def requested_layout(trainer: TrainerConfig) -> RankLayout:
+    """Return the ranks that the config asks for, when no launcher has started any."""
+    devices = trainer.devices
+    if devices in ("auto", -1):
+        devices = 1 if trainer.accelerator == "cpu" else visible_gpus()
+    return RankLayout(trainer.num_nodes or 1, devices or 1)
 
 
 def launched_layout(trainer: TrainerConfig) -> RankLayout | None:
-    """This rank's place, if a launcher started the ranks; None if Baton must start them."""
-    if (layout := layout_from_launcher()) is None:
-        _check_unlaunched(trainer)
+    """Return this rank's place if a launcher started the ranks, or None if Baton must start them.
+
+    Raises:
+        InputError: If the config asks for other ranks than were started, or than Baton can start.
+    """
+    layout = layout_from_launcher()
+    if layout is None:
+        _check_that_baton_can_start(requested_layout(trainer))
         return None
-    takes_what_is_free = os.environ.get(slurm.MIN_NODES)
-    for name, stated, started in (
-        ("devices", trainer.devices, layout.devices),
-        ("num_nodes", None if takes_what_is_free else trainer.num_nodes, layout.nodes),
-    ):
+    counts = {"devices": layout.devices}
+    if not os.environ.get(slurm.MIN_NODES):  # an elastic job may have fewer nodes than it asked for
+        counts["num_nodes"] = layout.nodes
+    for key, started in counts.items():
+        stated = getattr(trainer, key)
         if stated not in (None, "auto", -1, started):
             raise InputError(
-                f"trainer.{name}={stated}, but the launcher started {layout.devices} rank(s) on "
-                f"each of {layout.nodes} node(s). Change one, or leave trainer.{name} at null."
+                f"trainer.{key}={stated}, but the launcher started {layout.devices} rank(s) on "
+                f"each of {layout.nodes} node(s). Change one, or leave trainer.{key} at null."
             )
     return layout
 
 
-def requested_layout(trainer: TrainerConfig) -> RankLayout:
-    """What the config asks for, with no launcher to follow."""
-    if trainer.devices in ("auto", -1):
-        gpus = 0 if trainer.accelerator == "cpu" else visible_gpus()
-        return RankLayout(trainer.num_nodes or 1, gpus or 1)
-    return RankLayout(trainer.num_nodes or 1, trainer.devices or 1)
-
-
-def host_memory(layout: RankLayout) -> int:
-    """One rank's share of the node's memory, or of the job's."""
-    granted = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20
-    return (granted or psutil.virtual_memory().total) // layout.devices
-
-
-def share_cores(layout: RankLayout) -> None:
-    """Keep the ranks of a node from each taking all of its cores. Call before torch is imported."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    if slurm.in_step() and int(os.environ.get("SLURM_STEP_NUM_TASKS", 0)) == layout.world_size:
-        threads = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
-    elif layout.devices > 1:
-        threads = max(1, cores // layout.devices)
-    else:
-        return
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
-
-
-def _check_unlaunched(trainer: TrainerConfig) -> None:
-    layout = requested_layout(trainer)
+def _check_that_baton_can_start(layout: RankLayout) -> None:
     if layout.nodes > 1:
         raise InputError(
             f"trainer.num_nodes={layout.nodes} needs a launcher: add "
@@ -200,8 +76,157 @@ def _check_unlaunched(trainer: TrainerConfig) -> None:
             )
 
 
-def visible_gpus() -> int:
-    """Counted without torch, so that the config is checked at once."""
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return len([name for name in listed.split(",") if name not in ("", "-1")])
-    return sum(line.startswith("GPU ") for line in driver.nvidia_smi("-L"))
+def host_memory(layout: RankLayout) -> int:
+    """Return one rank's share, in bytes, of the job's memory on this node, or of the node's."""
+    granted = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20
+    return (granted or psutil.virtual_memory().total) // layout.devices
+
+
+def usable_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def share_cores(layout: RankLayout) -> None:
+    """Keep the ranks of a node from each taking all of its cores. Call before torch is imported."""
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 0))
+    if slurm.in_step() and tasks == layout.world_size:  # each rank is a task, with CPUs of its own
+        threads = min(usable_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
+    elif layout.devices > 1:
+        threads = max(1, usable_cores() // layout.devices)
+    else:
+        return
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+
+
+def choose_device(name: str) -> str:
+    """Turn the `--device` of sampling or scoring (auto, cuda or cpu) into "cuda" or "cpu"."""
+    if name == "cpu":
+        return name
+    problem = why_no_gpu()
+    if problem is None:
+        return "cuda"
+    if name != "auto":
+        raise InputError(problem)
+    if visible_gpus():
+        log.warning("%s\nRunning on the CPU. --device cpu does so quietly.", problem)
+    return "cpu"
+
+
+def pick_device(ranks: Ranks, trainer: TrainerConfig) -> "torch.device":
+    """Choose and set up this rank's device. All ranks call it together, before NCCL is used."""
+    import torch
+
+    if trainer.accelerator == "cpu" or not _gpus_are_usable(ranks, trainer):
+        return torch.device("cpu")
+    seen = ranks.on_each(_gpu_ids)
+    taken: list[str] = []
+    for rank, gpus in enumerate(seen):
+        # Each rank takes the first free GPU that it sees. That is the one numbered like its local
+        # rank, unless SLURM shows each task only some of the node's GPUs.
+        free = [gpu for gpu in gpus if gpu not in taken]
+        if not free:
+            ranks.on_each(partial(_refuse_too_few_gpus, ranks.layout, rank, len(gpus)))
+        taken.append(free[0])
+    if ranks.layout.world_size > 1:
+        _configure_nccl(ranks, trainer, seen, taken)
+    own_rank = ranks.layout.rank
+    device = torch.device("cuda", seen[own_rank].index(taken[own_rank]))
+    torch.cuda.set_device(device)
+    expand_segments(torch.cuda.get_device_name(device))
+    return device
+
+
+def _gpus_are_usable(ranks: Ranks, trainer: TrainerConfig) -> bool:
+    """Tell whether every rank can use a GPU. If one cannot, and the CPU will not do, raise."""
+
+    def own_problem() -> str | None:
+        problem = why_no_gpu()
+        if problem is None:
+            return None
+        if _gpus_from_slurm() and build_fits():  # the installation is sound, so the node is not
+            raise NodeFault(problem)
+        # A job that was given GPUs must not leave them idle while it trains on the CPU.
+        if _gpus_from_slurm() or trainer.accelerator == "cuda":
+            raise InputError(problem)
+        return problem
+
+    problems = [problem for problem in ranks.on_each(own_problem) if problem]
+    if problems and ranks.is_first and visible_gpus():
+        advice = "Training on the CPU. trainer.accelerator=cpu does so quietly."
+        log.warning("%s\n%s", problems[0], advice)
+    return not problems
+
+
+def _refuse_too_few_gpus(layout: RankLayout, rank_without_gpu: int, seen: int) -> None:
+    # Only the rank that lacks a GPU raises, so that its node is the one to be blamed.
+    if layout.rank != rank_without_gpu:
+        return
+    problem = f"trainer.devices needs {layout.devices} GPU(s) a node, and torch sees {seen}"
+    granted = _gpus_from_slurm()
+    if granted >= layout.devices:
+        raise NodeFault(f"{problem} of the {granted} that SLURM gave this node.")
+    raise InputError(
+        f"{problem}. Ask for more GPUs or fewer ranks, or set trainer.accelerator=cpu."
+    )
+
+
+def _gpus_from_slurm() -> int:
+    return int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+
+
+def _gpu_ids() -> list[str]:
+    """Return an id for each GPU that this rank sees. Ranks that see one GPU give it the same id."""
+    import torch
+
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [f"{socket.gethostname()} {gpu.uuid}" for gpu in gpus]
+
+
+def _configure_nccl(
+    ranks: Ranks, trainer: TrainerConfig, seen: list[list[str]], taken: list[str]
+) -> None:
+    """Set NCCL's variables, which it reads at its first collective. The user's own values stay.
+
+    `seen` has the GPUs that each rank sees, and `taken` the one that each rank trains on.
+    """
+    if trainer.deterministic:
+        # Left to choose its algorithm, NCCL may sum in another order on the next attempt's GPUs.
+        os.environ.setdefault("NCCL_ALGO", "Ring")
+    devices = ranks.layout.devices
+
+    def sees_its_neighbours(rank: int) -> bool:
+        first_on_node = rank - rank % devices
+        return set(seen[rank]).issuperset(taken[first_on_node : first_on_node + devices])
+
+    if all(sees_its_neighbours(rank) for rank in range(len(taken))):
+        return
+    # NCCL's fast paths inside a node fail on a GPU that the task is not allowed to open.
+    os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+    os.environ.setdefault("NCCL_SHM_DISABLE", "1")
+    os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+    if ranks.is_first:
+        log.warning(
+            "Each task is shown only some of its node's GPUs, so they must talk over the "
+            "network, which is slow. Give srun --gpu-bind=none, or use --gpus-per-node."
+        )
+
+
+def expand_segments(gpu_name: str) -> None:
+    """Turn on the allocator's expandable segments, which lose less memory to fragmentation.
+
+    Call it before the first allocation. A user's own setting of the allocator is left alone.
+    """
+    import torch
+
+    if any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        return
+    # Each segment reserves more addresses than the GPU has memory, and `ulimit -v` counts those.
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        return
+    # The segments need CUDA's virtual memory calls, which can fail on these machines.
+    if _WSL_OR_JETSON.search(platform.release()) or _VIRTUAL_GPU.search(gpu_name):
+        return
+    # Setting PYTORCH_ALLOC_CONF would come too late, since torch may have read it already.
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")

@@ -1,27 +1,36 @@
-"""Peak rates and memory of the GPUs that Baton knows. Any other gets no MFU.
+"""A machine's GPUs: their peak rates, and whether torch's build and the driver can use them."""
 
-The rates are dense bf16: half of what NVIDIA quotes "with sparsity". A card without bf16 trains in
-fp32, and has its fp32 rate here. All are NVIDIA's datasheet figures, as tabulated in
-`lightning.fabric.utilities.throughput` (T4, V100, A100, H100, L4, L40), at
-github.com/astroC86/gpu-datasheet (A40, H200) and github.com/winston-zhang-orz/gpu-specs (L40S),
-and in `nanochat/common.py` of github.com/karpathy/nanochat (H100 NVL, H200 NVL, B200). A GH200
-has the rate of its H100 chip: 132 multiprocessors at 1,980 MHz (github.com/mredenti/PowerCapping).
-"""
-
+import os
 import re
 import subprocess
 import warnings
 from dataclasses import dataclass
 
+# Every explanation of `why_no_gpu` begins with these words.
+NO_GPU = "torch cannot use a GPU"
+# The oldest driver that runs each major version of CUDA.
+_MIN_DRIVER = {"12": 525, "13": 580}
+# The releases of torch that have a build for Blackwell with CUDA 12, and that build's CUDA.
+_CUDA_FOR_BLACKWELL = {"2.11": "12.8", "2.13": "12.9"}
+
 
 @dataclass(frozen=True)
 class Gpu:
-    pattern: str  # the whole of the name that CUDA reports
+    """A model of GPU that Baton knows. On any other it shows no MFU."""
+
+    pattern: str  # matches the whole name that CUDA reports
     flops: float
     memory: int
     has_bf16: bool = True
 
 
+# The rates are dense bf16: half of what NVIDIA quotes "with sparsity". A card without bf16 trains
+# in fp32, and has its fp32 rate here. All are NVIDIA's datasheet figures, as tabulated in
+# `lightning.fabric.utilities.throughput` (T4, V100, A100, H100, L4, L40), at
+# github.com/astroC86/gpu-datasheet (A40, H200) and github.com/winston-zhang-orz/gpu-specs (L40S),
+# and in `nanochat/common.py` of github.com/karpathy/nanochat (H100 NVL, H200 NVL, B200).
+# A GH200 has the rate of its H100 chip: 132 multiprocessors at 1,980 MHz
+# (github.com/mredenti/PowerCapping).
 GPUS = {
     "t4": Gpu("Tesla T4", 8.1e12, 14 * 2**30, has_bf16=False),
     "v100-16gb": Gpu("Tesla V100-SXM2-16GB", 15.7e12, 15 * 2**30, has_bf16=False),
@@ -43,29 +52,24 @@ GPUS = {
 
 
 def peak_flops(device_name: str, *, bf16: bool = True) -> float | None:
-    """None for an unknown card, and for a precision other than the one that it has a rate for."""
+    """Return a GPU's FLOPs a second, or None if its rate in this precision is not known."""
     for gpu in GPUS.values():
         if re.fullmatch(gpu.pattern, device_name) and gpu.has_bf16 == bf16:
             return gpu.flops
     return None
 
 
-# How each of this module's explanations begins.
-NO_GPU = "torch cannot use a GPU"
-_LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
-# The releases of torch that have a build for Blackwell with CUDA 12, by their own lists.
-_FOR_BLACKWELL = {"2.11": "12.8", "2.13": "12.9"}
-
-
 @dataclass(frozen=True)
 class Card:
+    """An installed GPU, as the driver reports it."""
+
     name: str
     driver: str
-    capability: float
+    capability: float  # 0 if the driver is too old to say
 
 
 def nvidia_smi(*arguments: str) -> list[str]:
-    """Its lines; none if it is missing or fails."""
+    """Return the lines that nvidia-smi prints, or none if it is missing or fails."""
     try:
         done = subprocess.run(
             ["nvidia-smi", *arguments], capture_output=True, text=True, check=True, timeout=60
@@ -75,93 +79,116 @@ def nvidia_smi(*arguments: str) -> list[str]:
     return done.stdout.splitlines()
 
 
+def visible_gpus() -> int:
+    """Count the GPUs without importing torch, so that a config can be checked at once."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
+        return sum(name not in ("", "-1") for name in listed.split(","))
+    return sum(line.startswith("GPU ") for line in nvidia_smi("-L"))
+
+
 def first_card() -> Card | None:
-    """As the driver reports it, which it does even where torch sees nothing."""
-    # Drivers before 510 refuse the first question. They are too old for any build.
-    for fields in ("name,driver_version,compute_cap", "name,driver_version"):
-        for line in nvidia_smi(f"--query-gpu={fields}", "--format=csv,noheader"):
-            if found := re.match(r"([^,]+), (\d[\d.]*)(?:, (\d+\.\d))?", line):
-                return Card(found[1], found[2], float(found[3] or 0))
+    """Ask the driver for the first GPU. It answers even where torch sees none."""
+    # Drivers before 510 refuse a question about compute_cap.
+    for columns in ("name,driver_version,compute_cap", "name,driver_version"):
+        for line in nvidia_smi(f"--query-gpu={columns}", "--format=csv,noheader"):
+            found = re.match(r"([^,]+), (\d[\d.]*)(?:, (\d+\.\d))?", line)
+            if found:
+                name, driver, capability = found.groups()
+                return Card(name, driver, float(capability or 0))
     return None
 
 
 def torch_build() -> str:
     import torch
 
-    kind = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
-    return f"torch {_release()}, built for {kind}"
+    target = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
+    return f"torch {_torch_release()}, built for {target}"
 
 
 def why_no_gpu() -> str | None:
-    """None if torch can use this machine's GPUs."""
+    """Explain why torch cannot use this machine's GPUs, or return None if it can."""
     import torch
 
     with warnings.catch_warnings(record=True, action="always") as complaints:
-        if (available := torch.cuda.is_available()) and _has_kernels():
+        is_available = torch.cuda.is_available()
+        if is_available and _has_kernels():
             return None
-    if (card := first_card()) is None:
+    card = first_card()
+    if card is None:
         return f"{NO_GPU}: nvidia-smi finds none on this machine. This is {torch_build()}."
     facts = f"{NO_GPU}: this is {torch_build()}, and the {card.name} has driver {card.driver}."
-    if torch.version.cuda and not available and _driver_runs(card, torch.version.cuda):
-        said = f"torch says: {complaints[0].message}" if complaints else "torch sees no device."
-        return f"{facts} They fit, but {said} Check CUDA_VISIBLE_DEVICES and the job's GPUs."
-    fitting = fitting_cuda(card, _release())
-    if fitting is None:
-        advice = "ask the administrators for a newer driver"
-        if card.capability >= 10:
-            advice += f", or install torch {max(_FOR_BLACKWELL)}"
-        return f"{facts} No build of this torch fits both: {advice}."
-    tag = "cu" + fitting.replace(".", "")
-    return (
-        f"{facts} The build for CUDA {fitting} fits that GPU and driver: pip install "
-        f"torch=={_release()}+{tag} --index-url https://download.pytorch.org/whl/{tag}"
-    )
+    if torch.version.cuda and not is_available and _driver_runs(card, torch.version.cuda):
+        symptom = f"torch says: {complaints[0].message}" if complaints else "torch sees no device."
+        return f"{facts} They fit, but {symptom} Check CUDA_VISIBLE_DEVICES and the job's GPUs."
+    return f"{facts} {_what_to_install(card)}"
 
 
 def build_fits() -> bool:
-    """Whether torch's build is not to blame for `why_no_gpu`. A card may have left the bus."""
+    """Given that `why_no_gpu` found a problem, tell whether torch's build is not its cause."""
     import torch
 
     if not torch.version.cuda:
         return False
     with warnings.catch_warnings(action="ignore"):
-        if torch.cuda.is_available():  # so it has no kernels for this GPU
+        if torch.cuda.is_available():  # so the problem is that the build lacks this GPU's kernels
             return False
     card = first_card()
-    return card is None or _driver_runs(card, torch.version.cuda)
+    if card is None:  # the card may have fallen off the bus
+        return True
+    return _driver_runs(card, torch.version.cuda)
+
+
+def _what_to_install(card: Card) -> str:
+    release = _torch_release()
+    cuda = fitting_cuda(card, release)
+    if cuda is None:
+        advice = "ask the administrators for a newer driver"
+        if card.capability >= 10:
+            advice += f", or install torch {max(_CUDA_FOR_BLACKWELL)}"
+        return f"No build of this torch fits both: {advice}."
+    tag = "cu" + cuda.replace(".", "")
+    return (
+        f"The build for CUDA {cuda} fits that GPU and driver: pip install "
+        f"torch=={release}+{tag} --index-url https://download.pytorch.org/whl/{tag}"
+    )
 
 
 def fitting_cuda(card: Card, release: str) -> str | None:
-    """The CUDA version of a published build, after `torch.cuda.PYTORCH_RELEASES_CODE_CC`."""
+    """Return the CUDA version of a published build of torch `release` that runs on `card`."""
+    # The ranges of compute capability are those of `torch.cuda.PYTORCH_RELEASES_CODE_CC`.
     if _driver_runs(card, "13.0") and card.capability >= 7.5:
         return "13.0"
     if _driver_runs(card, "12.6") and 5 <= card.capability < 10:
         return "12.6"
-    if card.capability >= 10:  # Blackwell, whose first driver is 570
-        return _FOR_BLACKWELL.get(release.rpartition(".")[0])
+    if card.capability >= 10:  # Blackwell, whose oldest driver is 570
+        return _CUDA_FOR_BLACKWELL.get(release.rpartition(".")[0])
     return None
 
 
 def _driver_runs(card: Card, cuda: str) -> bool:
-    return int(card.driver.split(".")[0]) >= _LEAST_DRIVER.get(cuda.split(".")[0], 0)
+    driver_major = int(card.driver.split(".")[0])
+    return driver_major >= _MIN_DRIVER.get(cuda.split(".")[0], 0)
 
 
-def _release() -> str:
+def _torch_release() -> str:
     import torch
 
     return torch.__version__.split("+")[0]
 
 
 def _has_kernels() -> bool:
-    """Machine code serves later GPUs of its own generation, and PTX all later ones."""
+    """Tell whether torch's build has code that the current GPU can run."""
     import torch
 
-    if not torch.version.cuda:  # ROCm
+    if not torch.version.cuda:  # a build for ROCm
         return True
     major, minor = torch.cuda.get_device_capability()
-    for architecture in torch.cuda.get_arch_list():
+    for architecture in torch.cuda.get_arch_list():  # such as sm_90a or compute_120
         kind, _, number = architecture.partition("_")
-        built = divmod(int(number.rstrip("af")), 10)
-        if built <= (major, minor) and (kind == "compute" or built[0] == major):
+        built_major, built_minor = divmod(int(number.rstrip("af")), 10)
+        # Machine code runs on later GPUs of its own generation, and PTX on all later ones.
+        is_late_enough = (major, minor) >= (built_major, built_minor)
+        if is_late_enough and (kind == "compute" or major == built_major):
             return True
     return False

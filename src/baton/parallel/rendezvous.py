@@ -1,4 +1,4 @@
-"""How the ranks first meet: a store on the first node, then gloo, and NCCL where all have GPUs."""
+"""How the ranks first meet: a store on the first node, then gloo, and NCCL if all have GPUs."""
 
 import ipaddress
 import itertools
@@ -18,72 +18,95 @@ from baton.engine.failures import one_line
 from baton.engine.layout import RankLayout
 from baton.engine.ranks import Ranks
 from baton.errors import RanksNotMet
-from baton.parallel import gpus as driver
+from baton.parallel.gpus import why_no_gpu
 
-# How the explanations of a failed meeting and of NCCL's failures begin.
-NOT_MET, NCCL_FAILED = "The ranks could not meet", "NCCL failed"
+# The explanations of a failed meeting, and of a failure of NCCL, begin with these words.
+NOT_MET = "The ranks could not meet"
+NCCL_FAILED = "NCCL failed"
 
-# torchrun's store outlives a sweep's members, so each has keys of its own.
-_meetings = itertools.count()
+# torchrun's store outlives the members of a sweep, so each meeting needs keys of its own.
+_meeting_numbers = itertools.count()
 
 
 def join(layout: RankLayout, trainer: TrainerConfig) -> Ranks:
+    """Meet the other ranks, and make torch's default process group with them.
+
+    Raises:
+        RanksNotMet: If not all ranks arrive within `trainer.rendezvous_minutes`.
+    """
     if layout.world_size == 1:
         return Ranks(layout)
-    import torch.distributed as dist
-    from torch.distributed.rendezvous import rendezvous
-
     os.environ.update(layout.environment())
     ports.agree_on_port(layout, 60 * trainer.rendezvous_minutes)
-    first_node, timeout = os.environ["MASTER_ADDR"], trainer.collective_timeout
-    can_use_gpu = trainer.accelerator != "cpu" and driver.why_no_gpu() is None
+    can_use_gpu = trainer.accelerator != "cpu" and why_no_gpu() is None
     try:
-        patience = timedelta(minutes=trainer.rendezvous_minutes)
-        store, *_ = next(rendezvous("env://", timeout=patience))
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        store = dist.PrefixStore(f"baton/{restarts}/{next(_meetings)}", store)  # type: ignore[attr-defined]
-        peers = _exchange(store, layout, {"gpu": can_use_gpu, "address": _source_for(first_node)})
-        _choose_interface(first_node, [peer["address"] for peer in peers])
-        dist.init_process_group(
-            # NCCL starts at its first collective, by when the run can record a failure.
-            "nccl" if all(peer["gpu"] for peer in peers) else "gloo",
-            store=store,
-            rank=layout.rank,
-            world_size=layout.world_size,
-            timeout=patience,
-        )
-        ranks = Ranks(layout, timeout=patience).for_another_thread()
-        store.set_timeout(timeout)  # from here on there is a watchdog
-        for group in (dist.group.WORLD, ranks.group):
-            assert group
-            group.set_timeout(timeout)
-        return replace(ranks, timeout=timeout)
+        return _make_groups(layout, trainer, can_use_gpu)
     except RuntimeError as error:
+        address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise RanksNotMet(
-            f"{NOT_MET} at {first_node}:{os.environ['MASTER_PORT']}: {one_line(error)} Check that "
-            "every rank started, and that the nodes reach each other by that name. MASTER_ADDR "
-            "chooses another address, and GLOO_SOCKET_IFNAME another interface."
+            f"{NOT_MET} at {address}: {one_line(error)} Check that every rank started, and that "
+            "the nodes reach each other by that name. MASTER_ADDR chooses another address, and "
+            "GLOO_SOCKET_IFNAME another interface."
         ) from error
 
 
+def _make_groups(layout: RankLayout, trainer: TrainerConfig, can_use_gpu: bool) -> Ranks:
+    import torch.distributed as dist
+    from torch.distributed.rendezvous import rendezvous
+
+    meeting_timeout = timedelta(minutes=trainer.rendezvous_minutes)
+    store, *_ = next(rendezvous("env://", timeout=meeting_timeout))
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    store = dist.PrefixStore(f"baton/{restarts}/{next(_meeting_numbers)}", store)  # type: ignore[attr-defined]
+
+    first_node = os.environ["MASTER_ADDR"]
+    introduction = {"gpu": can_use_gpu, "address": _own_address_towards(first_node)}
+    peers = _exchange(store, layout, introduction)
+    _choose_gloo_interface(first_node, [peer["address"] for peer in peers])
+    # NCCL starts only at its first collective. By then the run is open, and can record a failure.
+    backend = "nccl" if all(peer["gpu"] for peer in peers) else "gloo"
+    dist.init_process_group(
+        backend,
+        store=store,
+        rank=layout.rank,
+        world_size=layout.world_size,
+        timeout=meeting_timeout,
+    )
+    ranks = Ranks(layout, timeout=meeting_timeout).for_another_thread()
+
+    # From here on the watchdog finds a hang, so the collectives may wait much longer.
+    timeout = trainer.collective_timeout
+    store.set_timeout(timeout)
+    for group in (dist.group.WORLD, ranks.group):
+        assert group
+        group.set_timeout(timeout)
+    return replace(ranks, timeout=timeout)
+
+
 def _exchange(store: Any, layout: RankLayout, own: dict[str, Any]) -> list[dict[str, Any]]:
+    """Gather one value from every rank through the store, since no process group exists yet."""
     store.set(f"rank {layout.rank}", json.dumps(own))
-    return [*map(json.loads, store.multi_get([f"rank {n}" for n in range(layout.world_size)]))]
+    keys = [f"rank {rank}" for rank in range(layout.world_size)]
+    return [json.loads(value) for value in store.multi_get(keys)]
 
 
-def _choose_interface(first_node: str, addresses: list[str | None]) -> None:
-    """gloo would take whatever this node's name resolves to, which is often loopback."""
-    own = _source_for(first_node)
-    outside = [a for a in addresses if a and not ipaddress.ip_address(a).is_loopback]
-    if outside and own not in outside:  # the first node, which knows its own name as loopback
-        own = _source_for(outside[0])
-    for name, assigned in psutil.net_if_addrs().items():
+def _choose_gloo_interface(first_node: str, addresses: list[str | None]) -> None:
+    """Point gloo at the interface that reaches the other nodes, unless the user has chosen one.
+
+    gloo would bind to whatever this node's name resolves to, which is often loopback.
+    """
+    own = _own_address_towards(first_node)
+    routable = [each for each in addresses if each and not ipaddress.ip_address(each).is_loopback]
+    if routable and own not in routable:
+        # This is the first node, and it reaches itself by loopback. Ask for a route to a peer.
+        own = _own_address_towards(routable[0])
+    for interface, assigned in psutil.net_if_addrs().items():
         if any(entry.address == own for entry in assigned):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
-def _source_for(host: str) -> str | None:
-    """This node's address on its route to `host`. Connecting a UDP socket sends nothing."""
+def _own_address_towards(host: str) -> str | None:
+    """Return this node's address on its route to `host`. Connecting a UDP socket sends nothing."""
     for family in (socket.AF_INET, socket.AF_INET6):
         with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((host, 1))

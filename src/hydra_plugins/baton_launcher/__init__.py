@@ -1,5 +1,5 @@
 """Baton's Hydra launchers. Hydra accepts launchers only from the `hydra_plugins` namespace.
 
-Its scan passes over modules whose names begin with `_`, so other Hydra programs in the same
-environment keep the stock launchers.
+Hydra's scan for plugins skips modules whose names begin with `_`. That is why these do: other Hydra
+programs in the same environment keep the stock launchers.
 """

@@ -1,128 +1,144 @@
-"""The stock launchers, made to check every member first and to leave the rest to Baton."""
+"""Hydra's launchers, changed to check every member of a sweep first and to let Baton submit.
+
+`task_function.trains` and `task_function.prepares` are the arguments of `run_hydra`.
+"""
 
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.core_plugins.basic_launcher import BasicLauncher
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
-from hydra_plugins.hydra_submitit_launcher.submitit_launcher import LocalLauncher, SlurmLauncher
 from omegaconf import read_write
 
 from baton.cluster.submit import sweep
 from baton.config.hydra.composition import as_written
-from baton.config.hydra.members import compose_members
+from baton.config.hydra.members import BasicLauncher, compose_members, make_current
 from baton.config.schema import Config
 from baton.engine import signals
 from baton.errors import BatonError, InputError
-from baton.launch import streams
+from baton.launch.exits import forgive_stdout
 from baton.launch.resolve import launcher_settings, resolve
 from baton.runs.status import Summary
 
 log = logging.getLogger(__name__)
 
-Overrides = Sequence[Sequence[str]]
+Batch = Sequence[Sequence[str]]  # each member's overrides
 
 
-class _ChecksFolders:
-    """Says so where Hydra's keys for a sweep's folders do not place the runs."""
+class _BatonLauncher(BasicLauncher):
+    """What the launchers share. Hydra's `BasicLauncher` calls the task for each member in turn."""
 
-    def setup(self, *, config: Any, **more: Any) -> None:
-        super().setup(config=config, **more)  # type: ignore[misc]
-        self.checks_members = more["task_function"].trains
-        keys, advice = config.hydra.sweep, "log_dir= moves the runs, and run_dir= names each."
-        if config.hydra.job.chdir and isinstance(self, BasicLauncher):
-            log.warning("With hydra.job.chdir, the same command will not resume. %s", advice)
-        elif not as_written(config, "run_dir"):
-            if as_written(keys, "subdir") != ".":
-                log.warning("hydra.sweep.subdir does not name Baton's runs. %s", advice)
-            elif "${baton.log_dir:" not in as_written(keys, "dir"):
-                log.info("hydra.sweep.dir holds the jobs' logs and code, and no runs. %s", advice)
+    config: Any
+    hydra_context: Any
+    task_function: Any
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()  # the settings are read from each member's own config instead
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        super().setup(hydra_context=hydra_context, task_function=task_function, config=config)
+        self.checks_members = task_function.trains  # Baton's patch of the sweeper reads this
+        self._mention_unused_folders()
         try:
-            Path(keys.dir).mkdir(parents=True, exist_ok=True)
+            Path(config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             problem = f"Cannot write to {error.filename}: {error.strerror}."
             raise InputError(f"{problem} Choose another log_dir= or hydra.sweep.dir=.") from None
 
+    def _mention_unused_folders(self) -> None:
+        """Tell a user who has set Hydra's keys for folders that those do not place the runs."""
+        hydra = self.config.hydra
+        advice = "log_dir= moves the runs, and run_dir= names each."
+        if hydra.job.chdir and isinstance(self, Basic):
+            log.warning("With hydra.job.chdir, the same command will not resume. %s", advice)
+        elif as_written(self.config, "run_dir"):
+            return
+        elif as_written(hydra.sweep, "subdir") != ".":
+            log.warning("hydra.sweep.subdir does not name Baton's runs. %s", advice)
+        elif "${baton.log_dir:" not in as_written(hydra.sweep, "dir"):
+            log.info("hydra.sweep.dir holds the jobs' logs and code, and no runs. %s", advice)
 
-def _members(launcher: Any, job_overrides: Overrides) -> list[sweep.SweepMember]:
-    members = _compose(launcher, job_overrides)
-    if not _share_a_run(members):
+    def _compose(self, batch: Batch) -> list[sweep.SweepMember]:
+        members = []
+        experiments: dict[str, Config] = {}
+        for composed in compose_members(self.hydra_context.config_loader, self.config, batch):
+            make_current(composed)
+            config = resolve(composed, experiments)
+            members.append(sweep.SweepMember(config, launcher_settings(composed)))
         return members
-    # If `hydra.run.dir` is the cause, it was meant for single runs, as it is under plain Hydra.
-    with read_write(launcher.config.hydra):
-        launcher.config.hydra.overrides.hydra.append("hydra.run.dir=.")
-    if _share_a_run(apart := _compose(launcher, job_overrides)):
-        return members
-    log.warning("hydra.run.dir is ignored, since the members of a sweep cannot share it.")
-    return apart
+
+    def _compose_runs(self, batch: Batch) -> list[sweep.SweepMember]:
+        """Compose the members, without `hydra.run.dir` if that alone gives several the same run."""
+        members = self._compose(batch)
+        if not _share_a_run(members):
+            return members
+        # Plain Hydra uses `hydra.run.dir` only for single runs, so a user's config may well set it.
+        with read_write(self.config.hydra):
+            self.config.hydra.overrides.hydra.append("hydra.run.dir=.")
+        without_it = self._compose(batch)
+        if _share_a_run(without_it):
+            return members
+        log.warning("hydra.run.dir is ignored, since the members of a sweep cannot share it.")
+        return without_it
+
+    def _submit(self, batch: Batch, cluster: str) -> list[JobReturn]:
+        members = self._compose_runs(batch)
+        signals.release()  # the submitter has nothing to save, so a signal may simply end it
+        forgive_stdout()
+        results = sweep.submit(members, cluster, self.config.hydra.sweep.dir)
+        return list(map(_job_return, batch, results))
 
 
-def _share_a_run(members: list[sweep.SweepMember]) -> bool:
-    return len({member.run for member in members}) < len(members)
+class Basic(_BatonLauncher):
+    """Trains the members one after another, in this process."""
 
-
-def _compose(launcher: Any, job_overrides: Overrides) -> list[sweep.SweepMember]:
-    members, loader = [], launcher.hydra_context.config_loader
-    experiments: dict[str, Config] = {}
-    for composed in compose_members(loader, launcher.config, job_overrides):
-        # `set_config` would make a copy, which is slow.
-        HydraConfig.instance().cfg = composed  # type: ignore[assignment]
-        members.append(
-            sweep.SweepMember(resolve(composed, experiments), launcher_settings(composed))
-        )
-    return members
-
-
-class Basic(_ChecksFolders, BasicLauncher):
-    """One member after another, in this process."""
-
-    def launch(self, job_overrides: Overrides, initial_job_idx: int) -> Sequence[JobReturn]:
-        if not self.task_function.trains:  # type: ignore[union-attr]
+    def launch(self, job_overrides: Batch, initial_job_idx: int) -> Sequence[JobReturn]:
+        if not self.task_function.trains:
             return super().launch(job_overrides, initial_job_idx)
-        members = _members(self, job_overrides)
+        members = self._compose_runs(job_overrides)
         sweep.check_local(members)
         returns = super().launch(job_overrides, initial_job_idx)
         sweep.show_results(members)
         return returns
 
 
-def _submit(launcher: Any, job_overrides: Overrides, initial_job_idx: int) -> Sequence[JobReturn]:
-    if launcher.task_function.prepares and launcher._EXECUTOR == "slurm":
-        from baton.cluster.submit import prepare_jobs
+class Local(_BatonLauncher):
+    """Trains all the members at once, on this machine."""
 
-        members = _compose(launcher, job_overrides)
-        prepare_jobs.submit([member.config for member in members], members[0].settings)
-        return [_job_return(overrides, None) for overrides in job_overrides]
-    if not launcher.task_function.trains:  # such as `baton plan`
-        here = BasicLauncher()
-        here.setup(
-            hydra_context=launcher.hydra_context,
-            task_function=launcher.task_function,
-            config=launcher.config,
-        )
-        return here.launch(job_overrides, initial_job_idx)
-    members = _members(launcher, job_overrides)
-    signals.release()
-    streams.forgive_stdout()
-    results = sweep.submit(members, launcher._EXECUTOR, launcher.config.hydra.sweep.dir)
-    return list(map(_job_return, job_overrides, results))
+    def launch(self, job_overrides: Batch, initial_job_idx: int) -> Sequence[JobReturn]:
+        if self.task_function.trains:
+            return self._submit(job_overrides, "local")
+        return super().launch(job_overrides, initial_job_idx)
+
+
+class Slurm(_BatonLauncher):
+    """Submits training and `baton prepare` to SLURM. A task such as `baton plan` runs here."""
+
+    def launch(self, job_overrides: Batch, initial_job_idx: int) -> Sequence[JobReturn]:
+        if self.task_function.trains:
+            return self._submit(job_overrides, "slurm")
+        if self.task_function.prepares:
+            from baton.cluster.submit import prepare_jobs
+
+            members = self._compose(job_overrides)
+            prepare_jobs.submit([member.config for member in members], members[0].settings)
+            return [_job_return(overrides, None) for overrides in job_overrides]
+        return super().launch(job_overrides, initial_job_idx)
+
+
+def _share_a_run(members: list[sweep.SweepMember]) -> bool:
+    return len({member.run for member in members}) < len(members)
 
 
 def _job_return(overrides: Sequence[str], result: Summary | None) -> JobReturn:
+    """Return a member's outcome for Hydra's sweeper. `result` is None if it was not awaited."""
     returned = JobReturn(overrides=list(overrides), status=JobStatus.COMPLETED)
-    returned.return_value = result and result["val_loss"]
-    if result and result["state"] != "finished":
+    if result is None:
+        returned.return_value = None
+    elif result["state"] == "finished":
+        returned.return_value = result["val_loss"]
+    else:
         returned.status = JobStatus.FAILED
         returned.return_value = BatonError(f"{result['run_dir']} did not finish: {result['cause']}")
     return returned
-
-
-class Slurm(_ChecksFolders, SlurmLauncher):  # type: ignore[misc]
-    launch = _submit
-
-
-class Local(_ChecksFolders, LocalLauncher):  # type: ignore[misc]
-    launch = _submit

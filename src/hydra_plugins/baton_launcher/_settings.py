@@ -12,15 +12,17 @@ from hydra_plugins.baton_launcher import _launchers
 
 @dataclass
 class _Shared:
+    """The keys that Baton adds to both of submitit's launchers, or gives other defaults."""
+
     submitit_folder: str = "${hydra.sweep.dir}/%j"
     name: str = "${oc.select:hydra.runtime.choices.experiment,baton}"
     stderr_to_stdout: bool = True
-    # State these or trainer.num_nodes and trainer.devices. Null follows the other.
+    # If these are null, they follow trainer.num_nodes and trainer.devices.
     nodes: int | None = None
     tasks_per_node: int | None = None
-    # Follow the jobs to their end.
+    # Whether the command follows the jobs to their end.
     wait: bool = True
-    # Fetch and tokenize before submitting, unless that would download more than the limit.
+    # Whether to fetch and tokenize before submitting. A larger download than given is refused.
     prepare: bool = True
     max_download_gb: float = 5.0
 
@@ -28,16 +30,16 @@ class _Shared:
 @dataclass
 class SlurmSettings(_Shared, SlurmQueueConf):  # type: ignore[misc]
     _target_: str = f"{_launchers.__name__}.Slurm"
-    # Null is 120 s, or a quarter of a shorter job.
+    # How long before its time limit a job is warned. Null is 120 s, or a quarter of a short job.
     signal_delay_s: int | None = None
     max_num_timeout: int = "${requeue.max_timeouts}"  # type: ignore[assignment]
     # Each attempt takes as many nodes as are free, from this up to trainer.num_nodes.
     min_nodes: int | None = None
-    # The jobs that `baton prepare -m` spreads its work over. Null goes by the corpus's size.
+    # How many jobs `baton prepare -m` spreads its work over. Null goes by the corpus's size.
     prepare_jobs: int | None = None
     # A count, or a type and a count such as `h100:2`.
     gpus_per_node: int | str | None = None
-    # The tasks' Python, perhaps behind a wrapper. Null is the submitter's, or a container's own.
+    # The command that starts Python in a task. Null is the submitter's, or a container's own.
     python: str | None = None
     srun_args: list[str] = field(default_factory=list)
 
@@ -48,7 +50,8 @@ class LocalSettings(_Shared, LocalQueueConf):  # type: ignore[misc]
 
 
 def register() -> None:
-    plugins = Plugins.instance()  # first, since it stores the stock settings under the same names
+    """Replace Hydra's launchers with Baton's, under the same names."""
+    plugins = Plugins.instance()  # its first call stores the stock settings, so it must come first
     nodes: dict[str, Any] = {
         "basic": {"_target_": f"{_launchers.__name__}.Basic"},
         "submitit_slurm": SlurmSettings,

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 from baton.cluster.slurm import client as slurm
@@ -13,8 +12,8 @@ from baton.runs.attempts import NO_MEETING, WATCHDOG, Attempt, Failure, History,
 
 log = logging.getLogger(__name__)
 
-# After its first fault a node sits out one attempt that makes progress. Each further fault
-# multiplies that by this, so a broken node costs a long run only a few restarts.
+# After its first fault, a node sits out one attempt that makes progress. Each further fault
+# multiplies the wait by this factor, so a broken node costs a long run only a few restarts.
 _BACKOFF = 4
 _OUTPUT_TAIL_BYTES = 2**20
 # With --kill-on-bad-exit, srun names the first task that fails, and then ends the others.
@@ -22,49 +21,59 @@ _FIRST_TO_FAIL = re.compile(
     rb"srun: error: ([\w.-]+): tasks? .*\n(?:(?!srun: ).*\n)*srun: .*Terminating Step"
 )
 _OUT_OF_MEMORY = re.compile(rb"srun: error: \S+: tasks? \S+: Out Of Memory")
-# The output is appended to. One of these, Baton's or SLURM's, follows each earlier attempt's crash.
-_REQUEUE = re.compile(rb"Requeueing job |\*\*\* JOB ")
+# Every start of a job appends to one output file. Baton or SLURM ends a start with such a line.
+_END_OF_A_START = re.compile(rb"Requeueing job |\*\*\* JOB ")
+# sinfo's states for a node that takes no jobs: down, drained, failing, invalid or not responding.
+_UNAVAILABLE = re.compile(r"down|dr|fail|inval|.*\*")
 
 
 def diagnose(job: slurm.Job, attempt: Attempt, failures: list[Failure]) -> dict[str, str]:
-    """What to add to the record of an attempt that has just failed."""
+    """Return the fields to add to the record of an attempt that has just failed."""
     output = _output_of_this_start(job)
-    if _OUT_OF_MEMORY.search(output):  # the job's request is at fault, and no node
+    if _OUT_OF_MEMORY.search(output):  # the job's request is at fault, and no node is
         advice = "Ask for more, as with hydra.launcher.mem_gb."
         return {"message": f"SLURM killed a task for passing the job's host memory. {advice}"}
-    return {"crashed_on": _suspect(attempt, failures, output)}
+    return {"crashed_on": _node_to_blame(attempt, failures, output)}
 
 
-def _suspect(attempt: Attempt, failures: list[Failure], output: bytes) -> str:
-    if re.fullmatch(r"[\w.-]+", attempt.nodes):  # one node, and not a list
+def _node_to_blame(attempt: Attempt, failures: list[Failure], output: bytes) -> str:
+    """Return the node on which the failure began, or "" if that is not known."""
+    if re.fullmatch(r"[\w.-]+", attempt.nodes):  # the job had only one node
         return attempt.nodes
-    if attempt.cause in (WATCHDOG, NO_MEETING):  # these end the ranks that wait for the bad one
+    if attempt.cause in (WATCHDOG, NO_MEETING):
+        # The ranks that report these are the healthy ones, which waited for the bad one.
         return ""
-    if failures:
-        nodes = {failure.node for failure in failures}
-        return nodes.pop() if len(nodes) == 1 else ""
-    named = _FIRST_TO_FAIL.findall(output)
-    return named[-1].decode() if named else ""
+    failed_nodes = {failure.node for failure in failures}
+    if len(failed_nodes) == 1:
+        return failed_nodes.pop()
+    named_by_srun = _FIRST_TO_FAIL.findall(output)
+    if named_by_srun and not failed_nodes:
+        return str(named_by_srun[-1].decode())
+    return ""
 
 
 def _output_of_this_start(job: slurm.Job) -> bytes:
-    with suppress(OSError), Path(job.error_file).open("rb") as output:
-        output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
-        return _REQUEUE.split(output.read())[-1]
-    return b""
+    try:
+        with Path(job.error_file).open("rb") as output:
+            size = output.seek(0, os.SEEK_END)
+            output.seek(max(0, size - _OUTPUT_TAIL_BYTES))
+            return _END_OF_A_START.split(output.read())[-1]
+    except OSError:
+        return b""
 
 
 def suspects(attempts: list[Attempt]) -> list[str]:
-    """The nodes that a job with these attempts should stay off now, the latest fault's first."""
+    """Return the nodes that a job with these attempts should stay off, latest fault first."""
     faults = [attempt for attempt in attempts if attempt.crashed_on]
-    counts = Counter(attempt.crashed_on for attempt in faults)
+    fault_counts = Counter(attempt.crashed_on for attempt in faults)
     last_fault = {attempt.crashed_on: attempt.number for attempt in faults}
-    progressed = [a.number for a in attempts if a.saved_step > a.start_step]
-    return [
-        node
-        for node in sorted(counts, key=last_fault.__getitem__, reverse=True)
-        if sum(number > last_fault[node] for number in progressed) < _BACKOFF ** (counts[node] - 1)
-    ]
+    progressed = [each.number for each in attempts if each.saved_step > each.start_step]
+    nodes = []
+    for node in sorted(last_fault, key=lambda node: last_fault[node], reverse=True):
+        sat_out = sum(number > last_fault[node] for number in progressed)
+        if sat_out < _BACKOFF ** (fault_counts[node] - 1):
+            nodes.append(node)
+    return nodes
 
 
 def update_exclusions(history: History, job: slurm.Job, attempt: Attempt) -> None:
@@ -108,17 +117,16 @@ def update_exclusions(history: History, job: slurm.Job, attempt: Attempt) -> Non
 
 
 def _can_do_without(node: str, job: slurm.Job, excluded: list[str]) -> bool:
-    """Whether enough nodes like it are up. Otherwise the job would wait for ever."""
+    """Tell whether enough nodes like `node` are up. Otherwise the job would wait for ever."""
     if node in slurm.hostnames(job.fields["ReqNodeList"]):
         return False
-    kind = "%G %f" if job.fields["Features"] else "%G"
-    listing = slurm.run("sinfo", "-hN", "-p", job.fields["Partition"], f"-o%N %t {kind}")
+    # Two nodes are alike if they have the same GPUs and, if the job asks for any, features.
+    columns = "%N %t %G"
+    if job.fields["Features"]:
+        columns += " %f"
+    listing = slurm.run("sinfo", "-hN", "-p", job.fields["Partition"], f"-o{columns}")
     rows = [line.split(maxsplit=2) for line in listing.splitlines()]
     kinds = {kind for name, _, kind in rows if name == node}
-    others = {
-        name
-        for name, state, kind in rows
-        if kind in kinds and not re.match(r"down|dr|fail|inval|.*\*", state)
-    }
+    alike = {name for name, state, kind in rows if kind in kinds and not _UNAVAILABLE.match(state)}
     needed = os.environ.get(slurm.MIN_NODES) or os.environ["SLURM_JOB_NUM_NODES"]
-    return len(others - {node, *excluded}) >= int(needed)
+    return len(alike - {node, *excluded}) >= int(needed)

@@ -1,6 +1,5 @@
-"""Questions to SLURM: through its environment variables, and through its commands."""
+"""What SLURM says about jobs, through its environment variables and through its commands."""
 
-import itertools
 import logging
 import math
 import os
@@ -9,8 +8,7 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,44 +22,53 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Set by the launcher for a job that takes as many nodes as are free.
+# The launcher sets this variable for a job that takes as many nodes as are free.
 MIN_NODES = "BATON_MIN_NODES"
-# Set for the tasks of a batch script that ends in `baton retry`.
+# This variable tells a task that its batch script ends in `baton retry`.
 SCRIPT_REQUEUES = "BATON_SCRIPT_REQUEUES"
-# A user's or a site's preferences, which would change or filter what the commands print.
+
+# Variables with which a user or a site changes or filters what SLURM's commands print.
 _PREFERENCES = re.compile("(SQUEUE|SINFO|SACCT|SCONTROL|SCANCEL)_|SLURM_(TIME_FORMAT|BITSTR_LEN)")
 # SLURM numbers its own steps (batch, interactive) from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_JOB_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
+_LIVE_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "CONFIGURING")
+# A field of `scontrol show job` that takes a whole line, and may hold spaces and `=`.
+_FREE_TEXT_FIELD = re.compile(r"\s*(StdErr|StdOut|Comment|Command|WorkDir|\w+Comment)=(.*)")
+# Errors that mean the controller was not reached. Any other error is its refusal.
 _NO_ANSWER = re.compile(
     "unable to contact|timed out|zero bytes|connect|communication|temporarily|standby mode"
     "|authentication error|try again|killed by",
     re.IGNORECASE,
 )
-# A refusal may also pass, as when the controller is reading its config again.
+# A refusal is retried for this long, since a controller refuses while it rereads its config.
 _REFUSAL_SECONDS = 5
-# How long a command that only shows runs waits for the queue.
-_GLANCE_SECONDS = 0.6
-_JOB_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
+# How long `baton status` and `baton compare` wait for the queue.
+_STATUS_SECONDS = 0.6
 
 
 def job_id() -> str | None:
-    """An array task is `<array>_<task>`, since the last task's plain id names the whole array."""
-    env = os.environ
-    if "SLURM_ARRAY_TASK_ID" in env:
-        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-    return env.get("SLURM_JOB_ID")
+    """Return the id of the job that this process belongs to, if any."""
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        # The plain id of an array's last task would name the whole array.
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
 
 
 def batch_job_id() -> str | None:
-    """This job's id if it came from `sbatch`. No other kind can be requeued."""
+    """Return this job's id if it came from `sbatch`. No other kind of job can be requeued."""
     job = job_id()
     if os.environ.get("ENVIRONMENT") == "BATCH":
         return job
-    # Under --export=NONE, srun keeps that variable from its tasks.
-    if job and in_step() and not os.environ.get("SLURM_EXPORT_ENV", "ALL").startswith("ALL"):
-        with suppress(BatonError):
-            return job if can_be_asked() and int(show(job).fields["BatchFlag"]) else None
-    return None
+    # Under --export=NONE, srun hides ENVIRONMENT from its tasks, so only SLURM can tell.
+    exports_all = os.environ.get("SLURM_EXPORT_ENV", "ALL").startswith("ALL")
+    if not job or exports_all or not in_step() or not can_be_asked():
+        return None
+    try:
+        is_batch = int(show(job).fields["BatchFlag"])
+    except BatonError:
+        return None
+    return job if is_batch else None
 
 
 def restart_count() -> int:
@@ -72,33 +79,36 @@ def node_name() -> str:
     return os.environ.get("SLURMD_NODENAME", "")
 
 
-def can_be_asked() -> bool:
-    """Not in a container without scontrol, or without the config that scontrol waits for."""
-    config = os.environ.get("SLURM_CONF")
-    return bool(shutil.which("scontrol")) and (not config or Path(config).exists())
-
-
-def whereabouts(job: str | None) -> dict[str, Any]:
-    """What an attempt records of its job."""
-    nodes = os.environ.get("SLURM_JOB_NODELIST", "") if job else ""
-    return {"job_id": job, "restart_count": restart_count(), "nodes": nodes}
-
-
 def in_step() -> bool:
-    """Whether `srun` started this as a task. A shell from `salloc` or `srun --pty` is not one."""
+    """Tell whether `srun` started this process as a task. An interactive shell is no task."""
     step = int(os.environ.get("SLURM_STEP_ID", -1))
     return 0 <= step < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in os.environ
 
 
+def whereabouts(job: str | None) -> dict[str, Any]:
+    """Return the fields of an `Attempt` that describe its job."""
+    nodes = os.environ.get("SLURM_JOB_NODELIST", "") if job else ""
+    return {"job_id": job, "restart_count": restart_count(), "nodes": nodes}
+
+
 def forget_enclosing_job() -> None:
-    """A job submitted from inside another would inherit its task counts and memory."""
-    if "SLURM_JOB_ID" in os.environ:
-        for name in [name for name in os.environ if name.startswith("SLURM_")]:
-            if not name.startswith("SLURM_CONF"):
-                del os.environ[name]
+    """Unset this job's variables, or a job submitted from here would inherit its sizes."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return
+    for name in list(os.environ):
+        if name.startswith("SLURM_") and not name.startswith("SLURM_CONF"):
+            del os.environ[name]
 
 
-def require() -> None:
+def can_be_asked() -> bool:
+    """Tell whether scontrol can work here. A container may lack it, or lack its config."""
+    config = os.environ.get("SLURM_CONF")
+    if config and not Path(config).exists():  # scontrol would wait for the file to appear
+        return False
+    return shutil.which("scontrol") is not None
+
+
+def require_sbatch() -> None:
     if not shutil.which("sbatch"):
         raise InputError(
             "hydra/launcher=submitit_slurm needs sbatch, which is not on this machine's PATH. "
@@ -107,6 +117,7 @@ def require() -> None:
 
 
 def run(*command: str, timeout: float = 60) -> str:
+    """Run one of SLURM's commands and return its output. Any failure raises `BatonError`."""
     env = {name: value for name, value in os.environ.items() if not _PREFERENCES.match(name)}
     # SLURM signals every process of a job: with a warning, and with TERM just after a requeue.
     # The command inherits this mask, so neither can kill it.
@@ -119,46 +130,51 @@ def run(*command: str, timeout: float = 60) -> str:
         raise BatonError(f"Could not run {command[0]}: {error}") from None
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if done.returncode:
-        words = f"killed by signal {-done.returncode}" if done.returncode < 0 else done.stderr
-        raise BatonError(f"`{' '.join(command)}` failed: {words.strip()}")
+    if done.returncode < 0:
+        raise BatonError(f"`{' '.join(command)}` failed: killed by signal {-done.returncode}")
+    if done.returncode > 0:
+        raise BatonError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
     return done.stdout
 
 
 def hostnames(nodes: str) -> list[str]:
-    """From a list such as `gpu[07-08]`."""
-    return run("scontrol", "show", "hostnames", nodes).split() if nodes else []
+    """Expand a node list such as `gpu[07-08]`."""
+    if not nodes:
+        return []
+    return run("scontrol", "show", "hostnames", nodes).split()
 
 
 @dataclass
 class Job:
+    """SLURM's view of a job at one moment. A "start" is one run of its script, between requeues."""
+
     id: str
     fields: dict[str, str]  # as `scontrol show job` names them
 
     @property
     def running(self) -> bool:
-        """In the start that this process belongs to."""
-        alive = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "CONFIGURING")
-        return self.fields["JobState"] in alive and int(self.fields["Restarts"]) == restart_count()
+        """Whether the start that this process belongs to is still running."""
+        is_same_start = int(self.fields["Restarts"]) == restart_count()
+        return is_same_start and self.fields["JobState"] in _LIVE_STATES
 
     @property
     def was_requeued(self) -> bool:
-        """Since the start that this process belongs to."""
+        """Whether the job has been requeued since the start that this process belongs to."""
         return int(self.fields["Restarts"]) > restart_count()
 
     @property
     def waits(self) -> bool:
-        """Whether it is back in the queue, or on its way there."""
+        """Whether the job is back in the queue, or on its way there."""
         return self.was_requeued and self.fields["EndTime"] == "Unknown"
 
     @property
     def error_file(self) -> str:
-        """From SLURM 25.11, StdErr is blank for a job that has one file for both streams."""
+        # From SLURM 25.11, StdErr is blank for a job that has one file for both streams.
         return self.fields.get("StdErr") or self.fields.get("StdOut", "")
 
     @property
     def preempted(self) -> bool:
-        """Chosen for preemption, though it may run on for its GraceTime."""
+        """Whether the job was chosen for preemption. It may still run on for its GraceTime."""
         return self.fields.get("PreemptTime", "")[:1].isdecimal()
 
     @property
@@ -167,57 +183,70 @@ class Job:
 
     @property
     def seconds_run(self) -> float:
-        return _seconds(self.fields["RunTime"]) or 0
+        return _parse_duration(self.fields["RunTime"]) or 0
 
     @property
     def seconds_left(self) -> float:
-        return (_seconds(self.fields["TimeLimit"]) or math.inf) - self.seconds_run
+        limit = _parse_duration(self.fields["TimeLimit"]) or math.inf
+        return limit - self.seconds_run
 
 
 def show(job: str, *, patient: bool = True) -> Job:
-    command = "scontrol", "show", "job", job
-    shown = _insist(lambda: run(*command)) if patient else run(*command)
+    """Ask the controller about a job. If `patient`, wait for a controller that is down."""
+
+    def ask() -> str:
+        return run("scontrol", "show", "job", job)
+
+    shown = _until_answered(ask) if patient else ask()
     fields: dict[str, str] = {}
-    # The job's name, on the first line, and the later comment and command may hold any text.
-    for line in shown.splitlines()[1:]:
-        whole = re.fullmatch(r"\s*(StdErr|StdOut|Comment|Command|WorkDir|\w+Comment)=(.*)", line)
-        for name, value in [whole.groups()] if whole else re.findall(r"(\S+?)=(\S*)", line):
+    for line in shown.splitlines()[1:]:  # the first line has the job's name, which may be any text
+        free_text = _FREE_TEXT_FIELD.fullmatch(line)
+        pairs = [free_text.groups()] if free_text else re.findall(r"(\S+?)=(\S*)", line)
+        for name, value in pairs:
             fields.setdefault(name, "" if value == "(null)" else value)
     return Job(job, fields)
 
 
 def requeue(job: Job) -> None:
-    tries = itertools.count()
+    """Put a running job back in the queue, exactly once, however often the request is retried."""
+    was_sent = False
 
-    def once() -> None:
-        # A request may have arrived though its answer was lost, or another process made one.
-        if not next(tries) or (now := show(job.id, patient=False)).running or now.out_of_time:
-            run("scontrol", "requeue", job.id)
+    def send() -> None:
+        nonlocal was_sent
+        if was_sent:
+            # The earlier request may have arrived although its answer was lost.
+            current = show(job.id, patient=False)
+            if not (current.running or current.out_of_time):
+                return
+        was_sent = True
+        run("scontrol", "requeue", job.id)
 
-    _insist(once)
+    _until_answered(send)
 
 
-def _insist(request: Callable[[], T]) -> T:
-    """Outlast a controller that is down, for as long as the job lives: giving up would end it."""
+def _until_answered(request: Callable[[], T]) -> T:
+    """Repeat a request for as long as the controller is down, since giving up would end the job."""
     if os.environ.get(SCRIPT_REQUEUES):
-        # A task in a container may never reach it. The script can, and is the one to wait.
+        # A task in a container may never reach the controller, so the script does the waiting.
         return request()
-    answered, warned = time.monotonic(), False
+    give_up_at = time.monotonic() + _REFUSAL_SECONDS
+    has_warned = False
     while True:
         try:
             return request()
         except BatonError as error:
             if _NO_ANSWER.search(str(error)):
-                if not warned:
+                if not has_warned:
                     log.warning("SLURM does not answer. Waiting for it. %s", error)
-                answered, warned = time.monotonic(), True
-            elif time.monotonic() > answered + _REFUSAL_SECONDS:
+                    has_warned = True
+                give_up_at = time.monotonic() + _REFUSAL_SECONDS
+            elif time.monotonic() > give_up_at:
                 raise
         time.sleep(2)
 
 
-def _seconds(duration: str) -> int | None:
-    """From `[DAYS-]HH:MM:SS`."""
+def _parse_duration(duration: str) -> int | None:
+    """Convert `[DAYS-]HH:MM:SS` to seconds. A word such as UNLIMITED gives None."""
     if not re.fullmatch(r"[\d:-]+", duration):
         return None
     parts = reversed(re.split("[-:]", duration))
@@ -225,37 +254,55 @@ def _seconds(duration: str) -> int | None:
 
 
 def queue(jobs: Iterable[str], timeout: float = 60) -> dict[str, Queued] | None:
-    """Those of the jobs that have not ended, or None if SLURM does not answer."""
-    if not (wanted := set(jobs)):
+    """Return the state of each of `jobs` that has not ended, or None if SLURM does not answer."""
+    wanted = set(jobs)
+    if not wanted:
         return {}
-    listed = ",".join({job.split("_")[0] for job in wanted})
+    arrays = ",".join({job.split("_")[0] for job in wanted})
     try:
-        rows = run("squeue", "--noheader", "--array", "-o%i %T %r", "-j", listed, timeout=timeout)
+        rows = run("squeue", "--noheader", "--array", "-o%i %T %r", "-j", arrays, timeout=timeout)
     except BatonError as error:
-        return {} if "Invalid job id" in str(error) else None
+        if "Invalid job id" in str(error):  # the jobs ended so long ago that SLURM forgot them
+            return {}
+        return None
     cells = (row.split(maxsplit=2) for row in rows.splitlines())
     return {job: Queued(state, reason) for job, state, reason in cells if job in wanted}
 
 
+def polling_pauses() -> Iterator[float]:
+    """Yield the seconds to sleep between two looks at the queue. They grow, to spare SLURM."""
+    pause = 0.5
+    while True:
+        yield pause
+        pause = min(30, pause * 1.03)
+
+
 def summaries(histories: dict[Run, list[Attempt]]) -> list[Summary]:
-    """Where each run stands, from one brief question to SLURM, if that is here."""
-    jobs = filter(None, map(job_of, histories, histories.values()))
-    states = queue(jobs, timeout=_GLANCE_SECONDS) if shutil.which("squeue") else {}
+    """Summarise where each run stands. One brief question to SLURM serves them all."""
+    states: dict[str, Queued] | None = {}
+    if shutil.which("squeue"):
+        jobs = [job_of(each, history) for each, history in histories.items()]
+        states = queue(filter(None, jobs), timeout=_STATUS_SECONDS)
     return [summarise(each, states, history) for each, history in histories.items()]
 
 
 def is_under_way(job: str) -> bool:
-    """A job that is COMPLETING may be about to end, or about to be requeued."""
+    """Tell whether a job is running or queued."""
+    # A job that is COMPLETING may be about to end or to be requeued, so wait up to a minute to see.
     for _ in range(120):
-        if (states := queue([job])) is None:
+        states = queue([job])
+        if states is None:
             raise BatonError(f"SLURM does not say whether job {job} is still under way. Try again.")
-        if job not in states or states[job].state != "COMPLETING":
+        if job not in states:
+            return False
+        if states[job].state != "COMPLETING":
             break
         time.sleep(0.5)
-    return job in (states or {})
+    return True
 
 
 def refuse_if_taken(run: Run) -> None:
+    """Refuse a run that belongs to another job. A job that waits in the queue holds no lock."""
     job = expected_job(run)
     if not job or job == job_id() or not can_be_asked():
         return

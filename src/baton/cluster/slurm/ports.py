@@ -1,4 +1,4 @@
-"""A port for the ranks' store that no other job on the node can take."""
+"""Choosing a port for the ranks' store that no other job on the node can take."""
 
 import os
 import socket
@@ -10,13 +10,14 @@ from baton.cluster.slurm import client as slurm
 from baton.engine.layout import RankLayout
 from baton.errors import RanksNotMet
 
-# Below the ports that the kernel hands out.
-_LOWEST, _RANGE = 15000, 15000
+# The ports derived from a job's id lie below those that the kernel hands out.
+_LOWEST_PORT = 15000
+_PORT_RANGE = 15000
 _CANDIDATES = 4
 
 
 def reserve() -> socket.socket:
-    """A socket that holds a free port. While it is open, the kernel gives that to nobody else."""
+    """Return a socket that holds a free port. While it is open, nobody else is given that port."""
     holder = socket.socket()
     holder.bind(("", 0))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so the store can bind it too
@@ -24,23 +25,27 @@ def reserve() -> socket.socket:
 
 
 def agree_on_port(layout: RankLayout, seconds: float) -> None:
-    """Set MASTER_PORT for srun's tasks, unless the user or the site has.
+    """Set MASTER_PORT in each of srun's tasks, unless the user or the site has set it.
 
     The tasks share only their job's id, and a port derived from that may be in use. So rank 0
-    reserves any free port, and announces it on the first free one of a few derived ports.
+    reserves any free port, and announces it on the first free one of a few derived ports. The
+    other ranks wait up to `seconds` for the announcement.
     """
-    if slurm.in_step() and "MASTER_PORT" not in os.environ:
-        port = _announce() if layout.rank == 0 else _ask(os.environ["MASTER_ADDR"], seconds)
-        os.environ["MASTER_PORT"] = str(port)
+    if not slurm.in_step() or "MASTER_PORT" in os.environ:
+        return
+    port = _announce() if layout.rank == 0 else _ask(os.environ["MASTER_ADDR"], seconds)
+    os.environ["MASTER_PORT"] = str(port)
 
 
 def candidates() -> list[int]:
+    """Return the ports on which rank 0 of this step may make its announcement."""
     first = int(os.environ["SLURM_JOB_ID"]) * 13 + int(os.environ["SLURM_STEP_ID"])
-    spacing = _RANGE // _CANDIDATES
-    return [_LOWEST + (first + number * spacing) % _RANGE for number in range(_CANDIDATES)]
+    spacing = _PORT_RANGE // _CANDIDATES
+    return [_LOWEST_PORT + (first + n * spacing) % _PORT_RANGE for n in range(_CANDIDATES)]
 
 
 def _greeting() -> bytes:
+    """The start of the announcement. It differs for every step, so another job's is ignored."""
     step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
     return f"Baton's step {step} of restart {slurm.restart_count()} meets at port ".encode()
 
@@ -68,12 +73,13 @@ def _answer(server: socket.socket, holder: socket.socket, greeting: bytes) -> No
 
 
 def _ask(host: str, seconds: float) -> int:
-    """It only listens, so a stranger's program on one of the ports is sent nothing."""
-    deadline, greeting = time.monotonic() + seconds, _greeting()
+    """Wait for rank 0's announcement. Nothing is sent, since a port may be another program's."""
+    greeting = _greeting()
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         for candidate in candidates():
             with suppress(OSError), socket.create_connection((host, candidate), 2) as connection:
-                heard = connection.recv(len(greeting) + 5, socket.MSG_WAITALL)
+                heard = connection.recv(len(greeting) + len("65535"), socket.MSG_WAITALL)
                 if heard.startswith(greeting):
                     return int(heard.removeprefix(greeting))
         time.sleep(0.25)

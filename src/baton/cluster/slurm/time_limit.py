@@ -1,6 +1,7 @@
-"""A small program beside a batch job, which requeues it at its time limit if no rank has.
+"""A small program beside a batch job, which requeues the job at its time limit if no rank has.
 
-A rank that hangs, or is still starting, answers no warning. SLURM would end the job for good.
+A rank that hangs, or is still starting, does not answer SLURM's warning, and SLURM would then end
+the job for good. The program's arguments are the run's folder and `as_argument(limits)`.
 """
 
 import json
@@ -22,10 +23,10 @@ from baton.runs import log as run_log
 from baton.runs.directory import Run
 from baton.runs.status import is_done
 
-COMMAND = [sys.executable, "-P", "-m", __name__]  # takes the run's folder, and its limits
-# Set where the program is running already.
+COMMAND = [sys.executable, "-P", "-m", __name__]
+# This variable says that the job has a watcher already.
 WATCHED = "BATON_WATCHES_TIME_LIMIT"
-# A limit can be changed while the job runs.
+# An administrator can change a running job's limit, so the watcher asks for it again and again.
 _ASK_EVERY_SECONDS = 300
 
 
@@ -35,13 +36,16 @@ def as_argument(limits: requeue.Limits) -> str:
 
 @contextmanager
 def watching(run_dir: Path, limits: requeue.Limits) -> Iterator[None]:
-    """On rank 0, or in the process that starts the ranks."""
+    """Run a watcher during the `with` block, if this is a batch job that has none yet.
+
+    Only rank 0, or the process that starts the ranks, should call this.
+    """
     if os.environ.get(WATCHED) or not (slurm.batch_job_id() and slurm.can_be_asked()):
         yield
         return
+    command = [*COMMAND, str(run_dir), as_argument(limits)]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with signals.sparing_children():
-        command = [*COMMAND, str(run_dir), as_argument(limits)]
         watcher = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL)
     os.environ[WATCHED] = "1"
     try:
@@ -54,23 +58,28 @@ def watching(run_dir: Path, limits: requeue.Limits) -> Iterator[None]:
 
 def _watch(run: Run, job_id: str, limits: requeue.Limits) -> None:
     parent = os.getppid()
-    while (job := slurm.show(job_id)).running and not job.out_of_time:
+    job = slurm.show(job_id)
+    while job.running and not job.out_of_time:
         ask_at = time.monotonic() + min(job.seconds_left - 1, _ASK_EVERY_SECONDS)
+        # A TERM may mean that the limit has come early, so it ends the wait.
         while time.monotonic() < ask_at and not signal.sigtimedwait([signal.SIGTERM], 0.5):
-            if os.getppid() != parent:
+            if os.getppid() != parent:  # the script or the rank has ended
                 return
+        job = slurm.show(job_id)
     history = run.history
     if job.out_of_time and not is_done(run, history.read()):
-        requeue.decide(
-            history, requeue.record_failed_start(history, job_id, job.seconds_run), limits
-        )
+        attempt = requeue.record_failed_start(history, job_id, job.seconds_run)
+        requeue.decide(history, attempt, limits)
 
 
-if __name__ == "__main__":
+def _main(run_dir: str, limits: str) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     run_log.to_console()
     try:
-        limits = requeue.Limits(**json.loads(sys.argv[2]))
-        _watch(Run(Path(sys.argv[1])), str(slurm.job_id()), limits)
+        _watch(Run(Path(run_dir)), str(slurm.job_id()), requeue.Limits(**json.loads(limits)))
     except BatonError as error:
         sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

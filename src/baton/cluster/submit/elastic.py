@@ -1,4 +1,4 @@
-"""`hydra.launcher.min_nodes`: a job that takes as many nodes as are free."""
+"""`hydra.launcher.min_nodes`: a job whose every attempt takes as many nodes as are free."""
 
 import re
 from contextlib import suppress
@@ -11,84 +11,102 @@ from baton.errors import BatonError, InputError
 from baton.models import cost
 from baton.parallel.gpus import GPUS
 
-# With any of these, SLURM would hold the job to one number of nodes.
-_FIXING = ("ntasks", "ntasks-per-node", "gpus", "gpus-per-task", "ntasks-per-gpu", "tres-per-task")
+# With any of these options, SLURM would hold the job to one number of nodes.
+_FIXED_SIZE_OPTIONS = (
+    "ntasks",
+    "ntasks-per-node",
+    "gpus",
+    "gpus-per-task",
+    "ntasks-per-gpu",
+    "tres-per-task",
+)
 
 
 def smallest_layout(config: Config, settings: Settings) -> RankLayout:
-    """The least that an attempt may get."""
+    """Return the fewest ranks that an attempt may get. A `min_nodes` that cannot work raises."""
     largest = resources.job_layout(config.trainer, settings)
-    if (least := settings.get("min_nodes")) in (None, largest.nodes):
+    min_nodes = settings.get("min_nodes")
+    if min_nodes is None or min_nodes == largest.nodes:
         return largest
-    asked = f"hydra.launcher.min_nodes={least}"
-    if not 1 <= least <= largest.nodes:
+    asked = f"hydra.launcher.min_nodes={min_nodes}"
+    if not 1 <= min_nodes <= largest.nodes:
         raise InputError(f"{asked} must be from 1 to trainer.num_nodes, which is {largest.nodes}.")
     options = resources.stated_options(settings)
-    if fixing := [name for name in _FIXING if options.get(name) is not None]:
-        raise InputError(
-            f"{asked} does not go with --{fixing[0]}, which fixes the job's size. Use "
-            "trainer.devices, and hydra.launcher.gres for a type of GPU."
-        )
+    for name in _FIXED_SIZE_OPTIONS:
+        if options.get(name) is not None:
+            raise InputError(
+                f"{asked} does not go with --{name}, which fixes the job's size. Use "
+                "trainer.devices, and hydra.launcher.gres for a type of GPU."
+            )
     if config.datamodule.node:
         raise InputError(
             f"{asked} needs Baton's datamodule. Yours divides the data by rank, so its batches "
             "would change with the nodes."
         )
-    return RankLayout(least, largest.devices)
+    return RankLayout(min_nodes, largest.devices)
+
+
+def sbatch_options(largest: RankLayout, min_nodes: int, options: Options) -> Options:
+    """Return the options that make a job elastic, to be laid over its other `options`."""
+    # Given a number of tasks, SLURM always grants the minimum of nodes. So only srun is told it.
+    elastic: Options = {"nodes": f"{min_nodes}-{largest.nodes}", "ntasks-per-node": None}
+    if not options.get("cpus-per-gpu"):  # sbatch now counts one task for each node
+        elastic["cpus-per-task"] = int(options.get("cpus-per-task") or 1) * largest.devices
+    return elastic
 
 
 def check_fit(config: Config, settings: Settings) -> None:
-    """Refuse a minimum that the model would not fit, by `baton plan`'s estimate."""
-    least = smallest_layout(config, settings)
-    device = _largest_device(config, resources.stated_options(settings), least)
-    if device is None or _fits(config, least, *device):
+    """Refuse a minimum on which the model would not fit, by `baton plan`'s estimate."""
+    smallest = smallest_layout(config, settings)
+    device = _largest_device(config, resources.stated_options(settings), smallest)
+    if device is None:
         return
-    most = resources.job_layout(config.trainer, settings).nodes
-    enough = [
-        n
-        for n in range(least.nodes, most + 1)
-        if _fits(config, RankLayout(n, least.devices), *device)
-    ]
-    way_out = f"It fits from {enough[0]} nodes up." if enough else f"Nor does it fit on {most}."
+    device_type, memory = device
+
+    def fits(nodes: int) -> bool:
+        ranks = nodes * smallest.devices
+        hardware = cost.Hardware.of(config.trainer, device_type, memory, ranks, smallest.devices)
+        return cost.fits(config, hardware, cost.micro_batch_size(config, hardware))
+
+    if fits(smallest.nodes):
+        return
+    max_nodes = resources.job_layout(config.trainer, settings).nodes
+    enough = next((n for n in range(smallest.nodes, max_nodes + 1) if fits(n)), None)
+    remedy = f"It fits from {enough} nodes up." if enough else f"Nor does it fit on {max_nodes}."
     raise InputError(
-        f"hydra.launcher.min_nodes={least.nodes}: the model would not fit on {least.world_size} "
-        f"device(s) of {device[1] / 1e9:.0f} GB. {way_out} See `baton plan`."
+        f"hydra.launcher.min_nodes={smallest.nodes}: the model would not fit on "
+        f"{smallest.world_size} device(s) of {memory / 1e9:.0f} GB. {remedy} See `baton plan`."
     )
 
 
-def sbatch_options(largest: RankLayout, least: int, options: Options) -> Options:
-    """With a number of tasks, SLURM always gives the minimum. So only srun is told of them."""
-    reshaped: Options = {"nodes": f"{least}-{largest.nodes}", "ntasks-per-node": None}
-    if not options.get("cpus-per-gpu"):  # sbatch now counts one task a node
-        reshaped["cpus-per-task"] = int(options.get("cpus-per-task") or 1) * largest.devices
-    return reshaped
-
-
-def _fits(config: Config, layout: RankLayout, device_type: str, memory: int) -> bool:
-    ranks = layout.world_size, layout.devices
-    hardware = cost.Hardware.of(config.trainer, device_type, memory, *ranks)
-    return cost.fits(config, hardware, cost.micro_batch_size(config, hardware))
-
-
 def _largest_device(config: Config, options: Options, layout: RankLayout) -> tuple[str, int] | None:
-    """The type and memory of the best that a rank can hope for, so that no refusal is wrong."""
+    """Return the type and bytes of the best device that a rank could get, or None if unknown.
+
+    It is the best one so that a job is never refused when it might have fitted.
+    """
     nodes = []
     with suppress(BatonError):
         nodes = partitions.nodes_of(options.get("partition"))
-    on_offer = [kind for node in nodes for kind in node.gpus]
+    offered_types = [gpu_type for node in nodes for gpu_type in node.gpus]
     stated = resources.stated_gpus(options, layout)
-    accelerator, has_gpus = config.trainer.accelerator, on_offer if stated is None else stated
-    if accelerator == "cuda" or (has_gpus and accelerator != "cpu"):
-        kinds = [*filter(None, stated or ())] or on_offer or [""]
-        return "cuda", max(_gpu_memory(f"{kind} {options.get('constraint')}") for kind in kinds)
-    most = max((node.memory for node in nodes), default=0)
-    return ("cpu", most * 2**20 // layout.devices) if most > 1 else None
+    gets_gpus = bool(offered_types) if stated is None else bool(stated)
+    accelerator = config.trainer.accelerator
+    if accelerator == "cuda" or (gets_gpus and accelerator != "cpu"):
+        stated_types = [gpu_type for gpu_type in stated or () if gpu_type]
+        gpu_types = stated_types or offered_types or [""]
+        constraint = options.get("constraint")  # many sites name a GPU's size only in a feature
+        return "cuda", max(_gpu_memory(f"{gpu_type} {constraint}") for gpu_type in gpu_types)
+    node_mebibytes = max((node.memory for node in nodes), default=0)
+    if node_mebibytes <= 1:  # the site has not told SLURM of its memory
+        return None
+    return "cpu", node_mebibytes * 2**20 // layout.devices
 
 
 def _gpu_memory(name: str) -> int:
-    """From a site's name for it, such as `a100`, `nvidia_a100-40gb` or `v100_32g`."""
-    if size := re.search(r"(?<![a-z\d])(\d\d+)gb?\b", name.lower()):
+    """Guess a GPU's bytes from a site's name for it, such as `nvidia_a100-40gb` or `v100_32g`."""
+    size = re.search(r"(?<![a-z\d])(\d\d+)gb?\b", name.lower())
+    if size:
         return int(size[1]) * 2**30
-    words = re.split(r"[^a-z\d]+", name.lower())
-    known = [gpu for key, gpu in GPUS.items() if set(key.split("-")) <= set(words)]
-    return max(gpu.memory for gpu in known or GPUS.values())
+    words = set(re.split(r"[^a-z\d]+", name.lower()))
+    matching = [gpu for key, gpu in GPUS.items() if words.issuperset(key.split("-"))]
+    return max(gpu.memory for gpu in matching or GPUS.values())

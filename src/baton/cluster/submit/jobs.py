@@ -1,19 +1,40 @@
-"""From the launcher's settings to what submitit needs for a job that saves and comes back."""
+"""Submitting a job array through submitit: its parameters, and the batch script around its srun.
 
+This is the only module that knows submitit's parameters, its executors and its errors.
+"""
+
+import io
 import logging
 import os
 import re
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from baton.cluster.slurm import client as slurm
+from baton.cluster.slurm import time_limit
+from baton.cluster.slurm.requeue import Limits
 from baton.cluster.submit import elastic, resources
-from baton.cluster.submit.resources import Settings, job_layout
+from baton.cluster.submit.resources import Options, Settings
 from baton.config.schema import Config, TrainerConfig
 from baton.engine.layout import RankLayout
 from baton.errors import InputError
-from baton.parallel.devices import visible_gpus
+from baton.parallel.gpus import visible_gpus
+from baton.runs.directory import Run
+
+if TYPE_CHECKING:
+    from submitit import Job
 
 log = logging.getLogger(__name__)
 
-_NOT_FOR_SUBMITIT = (
+Task = Callable[[], Any]  # what one job of an array runs. submitit pickles it.
+
+# The launcher's keys that are no parameters of submitit's.
+_BATONS_KEYS = (
     "_target_",
     "submitit_folder",
     "max_num_timeout",
@@ -24,7 +45,8 @@ _NOT_FOR_SUBMITIT = (
     "prepare_jobs",
     "python",
 )
-_GENERIC = (
+# The parameters that all of submitit's executors take. SLURM's others need the prefix `slurm_`.
+_COMMON_PARAMETERS = (
     "name",
     "timeout_min",
     "mem_gb",
@@ -34,75 +56,222 @@ _GENERIC = (
     "tasks_per_node",
     "stderr_to_stdout",
 )
+# These say where the submitter has put the tokenizer and the tokens.
+_CACHE_VARIABLES = ("BATON_CACHE", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE")
+
+
+def submit_training(
+    tasks: Sequence[Task],
+    configs: Sequence[Config],
+    settings: Settings,
+    rank_memory: int,
+    code: Path,
+) -> list["Job[Any]"]:
+    """Submit a SLURM array with one job for each run, which saves and comes back when it must.
+
+    Args:
+        rank_memory: The bytes of host memory that a rank of the largest run needs.
+        code: The snapshot of the code that the jobs import.
+    """
+    added = resources.complete(configs[0].trainer, settings, rank_memory)
+    parameters = _slurm_parameters(configs[0], settings, added)
+    parameters["slurm_setup"] = _lines_before_srun(configs, settings, code)
+    parameters["slurm_teardown"] = ["baton_finish $?"]
+    return _submit(tasks, "slurm", settings, parameters, slurm_python=task_python(settings))
+
+
+def submit_preparation(
+    tasks: Sequence[Task], config: Config, settings: Settings
+) -> list["Job[Any]"]:
+    """Submit a SLURM array of jobs with one task and no GPU, even if `settings` ask for more."""
+    settings = resources.without_gpus(settings)
+    one_rank = replace(config, trainer=replace(config.trainer, devices=1, num_nodes=1))
+    parameters = _slurm_parameters(one_rank, settings, added={})
+    # These jobs have nothing to save, so submitit's own warning and requeue are enough.
+    del parameters["slurm_additional_parameters"]["signal"]
+    parameters["slurm_signal_delay_s"] = warning_seconds(settings)
+    parameters["slurm_setup"] = [*_export_cache_variables(), *(settings["setup"] or [])]
+    return _submit(
+        tasks,
+        "slurm",
+        settings,
+        parameters,
+        slurm_python=_python_command(settings),
+        slurm_max_num_timeout=settings["max_num_timeout"],
+    )
+
+
+def submit_locally(
+    tasks: Sequence[Task], trainer: TrainerConfig, settings: Settings, code: Path
+) -> list["Job[Any]"]:
+    """Start the tasks on this machine, all at once, with the snapshot `code` on their path."""
+    layout = resources.job_layout(trainer, settings)
+    if layout.nodes > 1:
+        raise InputError("hydra/launcher=submitit_local has one node: leave trainer.num_nodes out.")
+    parameters = _stated_parameters(settings, layout)
+    if trainer.accelerator != "cpu" and visible_gpus():
+        parameters.setdefault("gpus_per_node", layout.devices)
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        if re.fullmatch(r"\d+(,\d+)*", listed):
+            parameters["local_visible_gpus"] = [int(number) for number in listed.split(",")]
+    search_path = filter(None, [str(code), os.environ.get("PYTHONPATH")])
+    os.environ.update(PYTHONPATH=os.pathsep.join(search_path), PYTHONSAFEPATH="1")
+    return _submit(tasks, "local", settings, parameters)
+
+
+def _submit(
+    tasks: Sequence[Task], cluster: str, settings: Settings, parameters: Settings, **options: Any
+) -> list["Job[Any]"]:
+    """`options` are the executor's, and `parameters` its jobs'."""
+    import submitit
+    from submitit.core.utils import FailedJobError
+
+    executor = submitit.AutoExecutor(settings["submitit_folder"], cluster, **options)
+    executor.update_parameters(**parameters)
+    if cluster == "local":
+        return executor.submit_array(tasks)
+    slurm.forget_enclosing_job()
+    try:
+        with redirect_stderr(io.StringIO()):  # submitit prints a refusal as well as raising it
+            return executor.submit_array(tasks)
+    except FailedJobError as error:
+        refusal = str(error).strip()
+    if "memory" in refusal.lower() and not resources.states_memory(settings):
+        refusal += "\nTo leave it to the site, add +hydra.launcher.additional_parameters.mem=null."
+    raise InputError(f"SLURM refused the job: {refusal}")
 
 
 def warning_seconds(settings: Settings) -> int:
-    limit, stated = settings["timeout_min"] * 60, settings.get("signal_delay_s")
+    """Return how long before its time limit a job is to be warned."""
+    limit = settings["timeout_min"] * 60
+    stated = settings.get("signal_delay_s")
     if limit <= (stated or 0):
         raise InputError(
             f"hydra.launcher.timeout_min={settings['timeout_min']} leaves no time to train before "
             f"the warning (hydra.launcher.signal_delay_s={stated})."
         )
-    return int(min(120, limit // 4) if stated is None else stated)
+    if stated is None:
+        return int(min(120, limit // 4))
+    return int(stated)
 
 
-def local_parameters(trainer: TrainerConfig, settings: Settings) -> Settings:
-    layout = job_layout(trainer, settings)
-    if layout.nodes > 1:
-        raise InputError("hydra/launcher=submitit_local has one node: leave trainer.num_nodes out.")
-    parameters = _stock(settings, layout)
-    if trainer.accelerator != "cpu" and visible_gpus():
-        parameters.setdefault("gpus_per_node", layout.devices)
-        if re.fullmatch(r"\d+(,\d+)*", listed := os.environ.get("CUDA_VISIBLE_DEVICES", "")):
-            parameters["local_visible_gpus"] = [int(number) for number in listed.split(",")]
-    return parameters
+def _stated_parameters(settings: Settings, layout: RankLayout) -> Settings:
+    parameters = {
+        key: value
+        for key, value in settings.items()
+        if value is not None and key not in _BATONS_KEYS
+    }
+    return parameters | {"nodes": layout.nodes, "tasks_per_node": layout.devices}
 
 
-def slurm_parameters(config: Config, settings: Settings, added: resources.Options) -> Settings:
-    """`added` is what `resources.complete` adds to the options that the user has stated."""
-    layout = job_layout(config.trainer, settings)
-    parameters, stated = _stock(settings, layout), resources.stated_options(settings)
-    gpus = parameters.pop("gpus_per_node", None) or None  # submitit's own key takes only a number
-    srun_arguments, reshaped = _srun_arguments(stated | added), {}
-    if (least := elastic.smallest_layout(config, settings).nodes) < layout.nodes:
-        reshaped = elastic.sbatch_options(layout, least, stated | added)
-        if "cpus-per-task" in reshaped:  # which is a node's now, and must not be each task's
+def _slurm_parameters(config: Config, settings: Settings, added: Options) -> Settings:
+    """Return submitit's parameters, and log the request. `added` is from `resources.complete`."""
+    layout = resources.job_layout(config.trainer, settings)
+    options = resources.stated_options(settings) | added
+    parameters = _stated_parameters(settings, layout)
+    srun_arguments = _srun_arguments(options)
+
+    elastic_options: Options = {}
+    min_nodes = elastic.smallest_layout(config, settings).nodes
+    if min_nodes < layout.nodes:
+        elastic_options = elastic.sbatch_options(layout, min_nodes, options)
+        del parameters["tasks_per_node"]
+        if "cpus-per-task" in elastic_options:
+            # sbatch's option now counts a whole node's CPUs, so srun must not inherit it.
             srun_arguments.insert(0, "--cpus-per-task=1")
         srun_arguments.insert(0, f"--ntasks-per-node={layout.devices}")
-        del parameters["tasks_per_node"]
-    log.info("Requesting %s", resources.describe(settings, layout, added | reshaped))
-    if reshaped:
+    log.info("Requesting %s", resources.describe(settings, layout, added | elastic_options))
+    if elastic_options:
         log.info("Any number of nodes sees the same batches, but rounds in its own way.")
-    requeue = None if stated.get("no-requeue") else True
-    more = {"signal": f"USR1@{warning_seconds(settings)}", "requeue": requeue}
-    more["gpus-per-node"] = gpus
-    more |= added | settings["additional_parameters"] | reshaped
-    # Spelt as submitit spells its own, which they then replace.
+
+    additional: Options = {
+        "signal": f"USR1@{warning_seconds(settings)}",
+        # submitit's own parameter takes only a number, and not a type such as `h100:2`.
+        "gpus-per-node": parameters.pop("gpus_per_node", None) or None,
+    }
+    if not options.get("no-requeue"):
+        additional["requeue"] = True
+    additional |= added | settings["additional_parameters"] | elastic_options
+    # With underscores, an option replaces submitit's own option of the same name.
     parameters["additional_parameters"] = {
-        name.replace("-", "_"): value for name, value in more.items() if value is not None
+        name.replace("-", "_"): value for name, value in additional.items() if value is not None
     }
     parameters["srun_args"] = [*srun_arguments, *settings["srun_args"]]
-    return {key if key in _GENERIC else f"slurm_{key}": value for key, value in parameters.items()}
+    return {
+        key if key in _COMMON_PARAMETERS else f"slurm_{key}": value
+        for key, value in parameters.items()
+    }
 
 
-def refusal(words: str, settings: Settings) -> InputError:
-    """sbatch's `words`, and the way out if they are about memory that the user did not ask for."""
-    if "memory" in words.lower() and not resources.states_memory(settings):
-        words += "\nTo leave it to the site, add +hydra.launcher.additional_parameters.mem=null."
-    return InputError(f"SLURM refused the job: {words}")
-
-
-def _srun_arguments(options: resources.Options) -> list[str]:
-    # Left alone, srun takes sbatch's --export=NONE for its own, and drops what `setup` exports.
+def _srun_arguments(options: Options) -> list[str]:
+    # Without --export=ALL, srun inherits sbatch's --export=NONE, and drops what `setup` exports.
     arguments = ["--kill-on-bad-exit=1", "--export=ALL"]
-    if cpus := options.get("cpus-per-task"):  # some versions of srun do not inherit it
-        arguments.append(f"--cpus-per-task={cpus}")
-    binds = options.keys() & {"gpus-per-task", "ntasks-per-gpu", "tres-per-task"}
-    if binds and not options.keys() & {"gpu-bind", "tres-bind"}:
+    if options.get("cpus-per-task"):  # some versions of srun do not inherit this option
+        arguments.append(f"--cpus-per-task={options['cpus-per-task']}")
+    binds_gpus = options.keys() & {"gpus-per-task", "ntasks-per-gpu", "tres-per-task"}
+    if binds_gpus and not options.keys() & {"gpu-bind", "tres-bind"}:
         arguments.append("--gpu-bind=none")  # NCCL is fast only between GPUs that see each other
     return arguments
 
 
-def _stock(settings: Settings, layout: RankLayout) -> Settings:
-    given = {k: v for k, v in settings.items() if v is not None and k not in _NOT_FOR_SUBMITIT}
-    return given | {"nodes": layout.nodes, "tasks_per_node": layout.devices}
+def _python_command(settings: Settings) -> str:
+    if settings.get("python"):
+        return str(settings["python"])
+    # Pyxis and SLURM both name their options `--container…`. An image has a Python of its own.
+    if any(word.startswith("--container") for word in settings.get("srun_args", [])):
+        return "python3"
+    return shlex.quote(sys.executable)
+
+
+def task_python(settings: Settings) -> str:
+    """Return the shell command that starts Python in each task of a training job.
+
+    It sets the variables that a task cannot do without, whatever `srun_args` may export.
+    """
+    variables = (
+        'ENVIRONMENT=BATCH PYTHONPATH="$PYTHONPATH" PYTHONSAFEPATH=1 '
+        f'{time_limit.WATCHED}="$baton_watcher" {slurm.MIN_NODES}="${slurm.MIN_NODES}" '
+        f"{slurm.SCRIPT_REQUEUES}=1"
+    )
+    # Python starts through a shell, since `env` would take a path with `=` in it for a variable.
+    python = ["/bin/sh", "-c", 'exec "$0" "$@"', *shlex.split(_python_command(settings))]
+    return f"/usr/bin/env {variables} {shlex.join(python)}"
+
+
+def _export_cache_variables() -> list[str]:
+    """Return shell lines that set the caches' variables again, in case of --export=NONE."""
+    known = [name for name in _CACHE_VARIABLES if name in os.environ]
+    return [f"export {name}={shlex.quote(os.environ[name])}" for name in known]
+
+
+def _lines_before_srun(configs: Sequence[Config], settings: Settings, code: Path) -> list[str]:
+    """Return the start of the batch script that all the runs of an array share."""
+    snapshot = f"PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}} PYTHONSAFEPATH=1"
+    runs = [str(Run.of(config).path) for config in configs]
+    limits = [time_limit.as_argument(Limits(**asdict(config.requeue))) for config in configs]
+    own_run = '"${baton_runs[${SLURM_ARRAY_TASK_ID:-0}]}"'
+    own_limits = '"${baton_limits[${SLURM_ARRAY_TASK_ID:-0}]}"'
+    return [
+        *_export_cache_variables(),
+        f"export {slurm.MIN_NODES}={settings.get('min_nodes') or ''}",
+        f"baton_runs=({shlex.join(runs)})",
+        f"baton_limits=({shlex.join(limits)})",
+        # `baton retry` has the last word on a requeue. The TERM that a requeue sends must not
+        # end the script before `baton retry` is done.
+        "baton_finish() {",
+        "    set +e; trap : TERM",
+        f'    {snapshot} {shlex.quote(sys.executable)} -m baton retry "$1" {own_run}',
+        '    exit "$1"',
+        "}",
+        "trap 'baton_finish $?' TERM",
+        # The time limit's watcher starts first, since the user's lines may be what outlasts the
+        # limit. It is disowned so that a `wait` in those lines does not wait for it.
+        "baton_watcher=",
+        "if command -v scontrol >/dev/null; then",
+        f"    {snapshot} {shlex.join(time_limit.COMMAND)} {own_run} {own_limits} &",
+        "    baton_watcher=$!; disown",
+        "fi",
+        *(settings["setup"] or []),
+        f"export {snapshot}",
+        "set +e",  # the script must go on to `baton_finish` after a failed srun
+    ]

@@ -1,6 +1,6 @@
-"""What a job asks SLURM for: a GPU a task, and the CPUs and host memory to feed it.
+"""What a job asks SLURM for: one GPU for each task, and the CPUs and host memory to feed it.
 
-Options go by sbatch's names. Whatever the user states stays as it is.
+Whatever the user states stays as it is. Baton only adds the options that are missing.
 """
 
 import functools
@@ -9,7 +9,6 @@ import math
 import os
 import re
 from collections import Counter
-from contextlib import suppress
 from typing import Any
 
 from baton.cluster.submit import partitions
@@ -20,10 +19,10 @@ from baton.errors import BatonError, InputError
 
 log = logging.getLogger(__name__)
 
-Settings = dict[str, Any]  # `hydra.launcher`
-Options = dict[str, Any]
+Settings = dict[str, Any]  # the keys of `hydra.launcher`
+Options = dict[str, Any]  # sbatch's options, by sbatch's names. None leaves one to the site.
 
-_CPUS_A_GPU = 4  # to tokenize, to compile and to write checkpoints beside the training thread
+_CPUS_PER_GPU = 4  # enough to tokenize, compile and write checkpoints beside the training thread
 _CPU_OPTIONS = ("cpus-per-task", "cpus-per-gpu")
 _MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 _GPU_OPTIONS = (
@@ -35,31 +34,52 @@ _GPU_OPTIONS = (
     "tres-per-task",
     "ntasks-per-gpu",
 )
-_OTHER_OPTIONS = ("partition", "constraint", "exclusive", "gpu-bind")
-_SHOWN = (*_GPU_OPTIONS, *_CPU_OPTIONS, *_MEMORY_OPTIONS, *_OTHER_OPTIONS)
+_PLACEMENT_OPTIONS = ("partition", "constraint", "exclusive", "gpu-bind")
+_KNOWN_OPTIONS = (*_GPU_OPTIONS, *_CPU_OPTIONS, *_MEMORY_OPTIONS, *_PLACEMENT_OPTIONS)
+# What a job with one task and no GPU must drop from the settings of a training job.
+_TRAINING_OPTIONS = {
+    *_GPU_OPTIONS,
+    *("cpus-per-gpu", "mem-per-gpu", "gpu-bind", "exclusive"),
+    *("nodes", "min-nodes", "tasks-per-node", "ntasks", "ntasks-per-node"),
+}
+
+
+def is_slurm(settings: Settings) -> bool:
+    """Tell whether these are the settings of `hydra/launcher=submitit_slurm`."""
+    return "additional_parameters" in settings
 
 
 def stated_options(settings: Settings) -> Options:
-    """The launcher's keys, then `additional_parameters`, then sbatch's variables, which win.
+    """Return the options that the user has stated, in any of three ways.
 
-    An option whose value is None is left to the site.
+    sbatch's variables outrank `additional_parameters`, which outrank the launcher's own keys.
     """
-    keys = {name: settings.get(name.replace("-", "_")) for name in _SHOWN}
-    keys["mem"] = None if settings.get("mem_gb") is None else f"{settings['mem_gb']}G"
-    options = {name: value for name, value in keys.items() if value is not None}
-    if "additional_parameters" in settings:  # only SLURM's launcher has them
-        options |= {k.replace("_", "-"): v for k, v in settings["additional_parameters"].items()}
-        for name in _SHOWN:
-            variable = "MEM_PER_NODE" if name == "mem" else name.replace("-", "_").upper()
-            if (value := os.environ.get(f"SBATCH_{variable}")) and name != "cpus-per-task":
-                if str(options.get(name) or value) != value:
-                    _warn_once(f"SBATCH_{variable}={value}", f"--{name}={options[name]}")
-                options[name] = value
+    options: Options = {}
+    for name in _KNOWN_OPTIONS:
+        value = settings.get(name.replace("-", "_"))
+        if value is not None:
+            options[name] = value
+    if settings.get("mem_gb") is not None:
+        options["mem"] = f"{settings['mem_gb']}G"
+    if not is_slurm(settings):
+        return options
+    for name, value in settings["additional_parameters"].items():
+        options[name.replace("_", "-")] = value
+    for name in _KNOWN_OPTIONS:
+        variable = f"SBATCH_{name.replace('-', '_').upper()}"
+        if name == "mem":
+            variable = "SBATCH_MEM_PER_NODE"
+        value = os.environ.get(variable)
+        if not value or name == "cpus-per-task":  # sbatch has no variable for that option
+            continue
+        if options.get(name) and str(options[name]) != value:
+            _warn_of_variable(f"{variable}={value}", f"--{name}={options[name]}")
+        options[name] = value
     return options
 
 
-@functools.cache
-def _warn_once(variable: str, option: str) -> None:
+@functools.cache  # so that each warning is shown once
+def _warn_of_variable(variable: str, option: str) -> None:
     log.warning(
         "%s is set, and sbatch takes it over your %s. Unset it if need be.", variable, option
     )
@@ -70,110 +90,126 @@ def states_memory(settings: Settings) -> bool:
 
 
 def without_gpus(settings: Settings) -> Settings:
-    """The same request for one task on one node, with no GPU."""
-    gone = {*_GPU_OPTIONS, "cpus-per-gpu", "mem-per-gpu", "gpu-bind", "exclusive", "nodes"}
-    gone |= {"tasks-per-node", "min-nodes", "ntasks", "ntasks-per-node"}
-    more = settings["additional_parameters"].items()
-    return settings | {
-        **{name: None for name in settings if name.replace("_", "-") in gone},
-        "additional_parameters": {k: v for k, v in more if k.replace("_", "-") not in gone},
+    """Return the same request for one task on one node, with no GPU."""
+
+    def is_dropped(key: str) -> bool:
+        return key.replace("_", "-") in _TRAINING_OPTIONS
+
+    reduced = settings | {key: None for key in settings if is_dropped(key)}
+    reduced["additional_parameters"] = {
+        key: value
+        for key, value in settings["additional_parameters"].items()
+        if not is_dropped(key)
     }
+    return reduced
 
 
 def job_layout(trainer: TrainerConfig, settings: Settings) -> RankLayout:
-    """Nodes and devices may be stated on either side, or on both if they agree."""
-    options, more = stated_options(settings), "hydra.launcher.additional_parameters"
-    nodes = _agreed(
-        {
-            "trainer.num_nodes": trainer.num_nodes,
-            "hydra.launcher.nodes": settings.get("nodes"),
-            f"{more}.nodes": _count(options.get("nodes")),
-        }
-    )
-    automatic, nodes = trainer.devices in ("auto", -1), nodes or 1
-    devices = _agreed(
-        {
-            "trainer.devices": None if automatic else trainer.devices,
-            "hydra.launcher.tasks_per_node": settings.get("tasks_per_node"),
-            "hydra.launcher.gpus_per_node": _typed(settings.get("gpus_per_node")).total(),
-            "hydra.launcher.gres": gpus_in(settings.get("gres") or "").total(),
-            f"{more}.ntasks-per-node": _count(options.get("ntasks-per-node")),
-            f"{more}.ntasks (a node)": _each_node(options, "ntasks", nodes).total(),
-        }
-    )
-    gpus = _node_gpus(options, nodes).total()
-    if automatic and not (devices or gpus):
+    """Return the job's nodes and ranks. The trainer or the launcher may state them, or both."""
+    options = stated_options(settings)
+    additional = "hydra.launcher.additional_parameters"
+    stated_nodes = {
+        "trainer.num_nodes": trainer.num_nodes,
+        "hydra.launcher.nodes": settings.get("nodes"),
+        f"{additional}.nodes": _as_count(options.get("nodes")),
+    }
+    nodes = _agreed_count(stated_nodes) or 1
+    is_automatic = trainer.devices in ("auto", -1)
+    stated_devices = {
+        "trainer.devices": None if is_automatic else trainer.devices,
+        "hydra.launcher.tasks_per_node": settings.get("tasks_per_node"),
+        "hydra.launcher.gpus_per_node": _by_type(settings.get("gpus_per_node")).total(),
+        "hydra.launcher.gres": gpus_in(settings.get("gres") or "").total(),
+        f"{additional}.ntasks-per-node": _as_count(options.get("ntasks-per-node")),
+        f"{additional}.ntasks (a node)": _per_node(options, "ntasks", nodes).total(),
+    }
+    devices = _agreed_count(stated_devices)
+    gpus = _gpus_by_node_options(options, nodes).total()
+    if is_automatic and not (devices or gpus):
         raise InputError("trainer.devices=auto cannot count another machine's GPUs: give a number.")
     if 0 < gpus < devices:
         raise InputError(
-            f"{_flags(options, _GPU_OPTIONS)} gives a node {gpus} GPU(s), and its {devices} tasks "
-            "(trainer.devices) need one each."
+            f"{_as_flags(options, _GPU_OPTIONS)} gives a node {gpus} GPU(s), and its {devices} "
+            "tasks (trainer.devices) need one each."
         )
     return RankLayout(nodes, devices or gpus or 1)
 
 
 def complete(trainer: TrainerConfig, settings: Settings, rank_memory: int) -> Options:
-    """The options to add to those stated. `rank_memory` is a rank's bytes of host memory."""
-    options, layout = stated_options(settings), job_layout(trainer, settings)
+    """Return the options to add to the stated ones. A rank needs `rank_memory` host bytes."""
     if trainer.accelerator == "cpu":
         return {}
-    added: Options = {}
-    nodes: list[Node] = []
-    if (gpus := stated_gpus(options, layout)) is not None or trainer.accelerator == "cuda":
-        with suppress(BatonError):  # the request stands without the nodes' sizes
-            nodes = partitions.nodes_of(options.get("partition"))
-    else:
+    options = stated_options(settings)
+    layout = job_layout(trainer, settings)
+    gpus = stated_gpus(options, layout)
+    partition_decides = gpus is None and trainer.accelerator != "cuda"
+    try:
         nodes = partitions.nodes_of(options.get("partition"))
-        if not any(node.gpus for node in nodes):
-            log.info("No GPU is requested: the partition shows none. The job will run on CPU.")
-            return {}
+    except BatonError:
+        if partition_decides:
+            raise
+        nodes = []  # a job that is known to want GPUs can do without the nodes' sizes
+    if partition_decides and not any(node.gpus for node in nodes):
+        log.info("No GPU is requested: the partition shows none. The job will run on CPU.")
+        return {}
+
+    added: Options = {}
     if gpus is None:
-        added["gpus-per-node"], gpus = layout.devices, Counter({"": layout.devices})
+        gpus = Counter({"": layout.devices})
+        added["gpus-per-node"] = layout.devices
     elif not gpus.total():
         return {}
     elif "gpus" in options and "gpus-per-node" not in options and layout.nodes > 1:
-        # A total alone may be spread unevenly.
-        added["gpus-per-node"] = ",".join(f"{k}:{n}".lstrip(":") for k, n in gpus.items())
+        # Given only a total, SLURM may spread the GPUs unevenly over the nodes.
+        entries = [f"{kind}:{count}".lstrip(":") for kind, count in gpus.items()]
+        added["gpus-per-node"] = ",".join(entries)
     if gpus.total() > layout.devices:
         log.warning(
             "Only %d of a node's %d GPUs will be used: one a task.", layout.devices, gpus.total()
         )
-    return added | _cpus_and_memory(options, layout, gpus, nodes, rank_memory)
 
-
-def describe(settings: Settings, layout: RankLayout, added: Options) -> str:
-    options = {"nodes": layout.nodes, "ntasks-per-node": layout.devices}
-    options |= {"time": settings["timeout_min"]} | stated_options(settings) | added
-    return _flags(options, ("nodes", "ntasks-per-node", *_SHOWN, "time"))
-
-
-def _cpus_and_memory(
-    options: Options, layout: RankLayout, gpus: Counter[str], nodes: list[Node], rank_memory: int
-) -> Options:
     fitting = [node for node in nodes if node.holds(gpus)]
     if nodes and not fitting:
-        kinds = {",".join(f"gpu:{k}:{n}" for k, n in node.gpus.items()) for node in nodes}
-        has = " or ".join(sorted(kind.replace("::", ":") or "no GPU" for kind in kinds))
-        log.warning("No node of the partition has these GPUs: they have %s.", has)
-    added: Options = {}
+        on_offer = " or ".join(sorted({_describe_gpus(node) for node in nodes}))
+        log.warning("No node of the partition has these GPUs: they have %s.", on_offer)
     if not options.keys() & _CPU_OPTIONS and "cpu" not in str(options.get("tres-per-task")):
-        wanted = max([_CPUS_A_GPU, *(node.defaults.get("DefCpuPerGPU", 0) for node in fitting)])
-        # At most a GPU's share, so that the node's other GPUs can still be used.
-        shares = (node.cpus // node.gpus.total() for node in fitting or nodes if node.gpus)
-        added["cpus-per-task"] = max(1, min([wanted, *shares]))
+        added["cpus-per-task"] = _cpus_per_task(fitting, nodes)
     if not options.keys() & _MEMORY_OPTIONS:
-        needed = 1024 * math.ceil(layout.devices * rank_memory / 2**30)
-        by_task = layout.devices * (_count((options | added).get("cpus-per-task")) or 1)
-        cpus = gpus.total() * (_count(options.get("cpus-per-gpu")) or 0) or by_task
-        share = None if options.get("exclusive") is True else NodeShare(cpus, gpus.total())
-        if min((node.default_memory(share) for node in fitting), default=0) < needed:
-            most = max((node.most_memory(share) for node in fitting), default=needed)
-            added["mem"] = _memory_option(needed, most)
+        share = _node_share(options | added, layout, gpus.total())
+        added |= _memory_option(layout.devices * rank_memory, share, fitting)
     return added
 
 
-def _memory_option(needed: int, most: int) -> str:
-    granted = min(needed, most)
+def _describe_gpus(node: Node) -> str:
+    entries = [f"gpu:{kind}:{count}".replace("::", ":") for kind, count in node.gpus.items()]
+    return ",".join(entries) or "no GPU"
+
+
+def _cpus_per_task(fitting: list[Node], nodes: list[Node]) -> int:
+    site_defaults = [node.defaults.get("DefCpuPerGPU", 0) for node in fitting]
+    wanted = max([_CPUS_PER_GPU, *site_defaults])
+    # A task takes at most one GPU's share of the CPUs, so the node's other GPUs stay usable.
+    shares = [node.cpus // node.gpus.total() for node in fitting or nodes if node.gpus]
+    return max(1, min([wanted, *shares]))
+
+
+def _node_share(options: Options, layout: RankLayout, gpus: int) -> NodeShare | None:
+    """Return the job's part of each node, or None if it takes the nodes whole."""
+    if options.get("exclusive") is True:
+        return None
+    cpus_per_gpu = _as_count(options.get("cpus-per-gpu"))
+    if cpus_per_gpu:
+        return NodeShare(gpus * cpus_per_gpu, gpus)
+    cpus_per_task = _as_count(options.get("cpus-per-task")) or 1
+    return NodeShare(layout.devices * cpus_per_task, gpus)
+
+
+def _memory_option(node_bytes: int, share: NodeShare | None, fitting: list[Node]) -> Options:
+    """Return the `mem` option, or nothing if the site's default is enough."""
+    needed = 1024 * math.ceil(node_bytes / 2**30)  # in MiB, rounded up to whole GiB
+    if min((node.default_memory(share) for node in fitting), default=0) >= needed:
+        return {}
+    granted = min(needed, max((node.most_memory(share) for node in fitting), default=needed))
     if granted < needed:
         log.warning(
             "The job may need %d GiB of host memory a node, and the partition gives it %.4g. If it "
@@ -182,60 +218,85 @@ def _memory_option(needed: int, most: int) -> str:
             needed // 1024,
             granted / 1024,
         )
-    return f"{granted}M" if granted % 1024 else f"{granted // 1024}G"
+    if granted % 1024:
+        return {"mem": f"{granted}M"}
+    return {"mem": f"{granted // 1024}G"}
+
+
+def describe(settings: Settings, layout: RankLayout, added: Options) -> str:
+    """Return the request as the flags that one would give sbatch."""
+    options = {
+        "nodes": layout.nodes,
+        "ntasks-per-node": layout.devices,
+        "time": settings["timeout_min"],
+    }
+    options |= stated_options(settings) | added
+    return _as_flags(options, ("nodes", "ntasks-per-node", *_KNOWN_OPTIONS, "time"))
 
 
 def stated_gpus(options: Options, layout: RankLayout) -> Counter[str] | None:
-    """A node's GPUs by type, or None if the options say nothing of GPUs."""
-    if gpus := _node_gpus(options, layout.nodes):
-        return gpus
-    each = _typed(options.get("gpus-per-task")) or gpus_in(str(options.get("tres-per-task")))
-    if each:
-        return Counter({kind: count * layout.devices for kind, count in each.items()})
+    """Return one node's GPUs by type, or None if the options say nothing of GPUs."""
+    per_node = _gpus_by_node_options(options, layout.nodes)
+    if per_node:
+        return per_node
+    per_task = _by_type(options.get("gpus-per-task")) or gpus_in(str(options.get("tres-per-task")))
+    if per_task:
+        return Counter({kind: count * layout.devices for kind, count in per_task.items()})
     if "ntasks-per-gpu" in options:
         return Counter({"": layout.devices})
-    # A slice of a GPU cannot be had beside a whole one.
-    no_whole_gpu = re.search(r"(^|[,/:])(none|shard|mps)(:|,|$)", str(options.get("gres")))
-    return Counter() if no_whole_gpu else None
+    # `gres=none` declines GPUs, and SLURM gives no whole GPU to a job that asks for a slice of one.
+    if re.search(r"(^|[,/:])(none|shard|mps)(:|,|$)", str(options.get("gres"))):
+        return Counter()
+    return None
 
 
-def _node_gpus(options: Options, nodes: int) -> Counter[str]:
-    """From the options that do not depend on the number of tasks."""
-    sockets = _count(options.get("sockets-per-node")) or 1
+def _gpus_by_node_options(options: Options, nodes: int) -> Counter[str]:
+    """Return one node's GPUs, from the options that do not depend on the number of tasks."""
+    sockets = _as_count(options.get("sockets-per-node")) or 1
+    per_socket = _by_type(options.get("gpus-per-socket"))
     return (
-        _typed(options.get("gpus-per-node"))
+        _by_type(options.get("gpus-per-node"))
         or gpus_in(str(options.get("gres")))
-        or _each_node(options, "gpus", nodes)
-        or Counter({k: n * sockets for k, n in _typed(options.get("gpus-per-socket")).items()})
+        or _per_node(options, "gpus", nodes)
+        or Counter({kind: count * sockets for kind, count in per_socket.items()})
     )
 
 
-def _each_node(options: Options, name: str, nodes: int) -> Counter[str]:
-    totals = _typed(options.get(name))
+def _per_node(options: Options, name: str, nodes: int) -> Counter[str]:
+    """Divide an option that counts for the whole job among its nodes."""
+    totals = _by_type(options.get(name))
     if any(count % nodes for count in totals.values()):
         raise InputError(f"--{name}={options[name]} does not divide among {nodes} nodes.")
     return Counter({kind: count // nodes for kind, count in totals.items()})
 
 
-def _typed(value: Any) -> Counter[str]:
-    """From `2` or `a100:2,v100:1`."""
-    entries = [] if value is None else str(value).split(",")
-    return gpus_in(",".join(f"gpu:{entry}" for entry in entries))
+def _by_type(value: Any) -> Counter[str]:
+    """Parse a count such as `2` or `a100:2,v100:1`."""
+    if value is None:
+        return Counter()
+    return gpus_in(",".join(f"gpu:{entry}" for entry in str(value).split(",")))
 
 
-def _count(value: Any) -> int | None:
+def _as_count(value: Any) -> int | None:
     return int(value) if str(value).isdecimal() else None
 
 
-def _agreed(counts: dict[str, int | None]) -> int:
-    """0 if none is stated."""
+def _agreed_count(counts: dict[str, int | None]) -> int:
+    """Return the number that several keys state, or 0 if none does. Keys that disagree raise."""
     stated = {key: count for key, count in counts.items() if count}
-    if len(set(stated.values())) > 1 or min(stated.values(), default=1) < 1:
+    values = set(stated.values())
+    if len(values) > 1 or min(values, default=1) < 1:
         listed = " and ".join(f"{key}={count}" for key, count in stated.items())
         raise InputError(f"{listed}: these must be one positive number. State it once.")
-    return max(stated.values(), default=0)
+    return max(values, default=0)
 
 
-def _flags(options: Options, names: tuple[str, ...]) -> str:
-    given = {name: options[name] for name in names if options.get(name) is not None}
-    return " ".join(f"--{k}" if v is True else f"--{k}={v}" for k, v in given.items())
+def _as_flags(options: Options, names: tuple[str, ...]) -> str:
+    flags = []
+    for name in names:
+        value = options.get(name)
+        if value is True:
+            flags.append(f"--{name}")
+        elif value is not None:
+            flags.append(f"--{name}={value}")
+    return " ".join(flags)

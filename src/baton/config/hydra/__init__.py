@@ -1,1 +1,1 @@
-"""All of Baton's use of Hydra's private API."""
+"""Baton's changes to Hydra, and its use of Hydra's private API."""

@@ -1,7 +1,10 @@
-"""Hydra's merging, for a section that names a class of the user's.
+"""The three patches with which Baton changes how Hydra composes a config.
 
-Hydra would merge the schema's defaults, and a shipped experiment's values for the built-in class,
-into that class's arguments.
+1. The config loader. If a section such as `optimizer` names a user's class, stock Hydra would merge
+   the schema's defaults, and a shipped experiment's values, into that class's arguments. The patch
+   also lets `recipe=` and a new source of a mixture be typed plainly, and reads `hydra.run.dir`.
+2. The reader of a file's `# @package` header, which misses it behind a byte-order mark.
+3. The sweeper's check of a batch, which composes every member a second time.
 """
 
 import copy
@@ -13,131 +16,176 @@ from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.plugins.config_source import ConfigSource
+from hydra.plugins.sweeper import Sweeper
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from baton.config import trainer_arguments
 from baton.config.schema import SWAPPABLE, Config, SourceConfig, TrainerConfig
 from baton.errors import InputError
 
-_ADDS_TO_SOURCE = re.compile(r"\++datamodule\.mixture\.([\w-]+)[.=]")
+log = logging.getLogger(__name__)
 
-
-class _Loader(ConfigLoaderImpl):
-    """One for each composition."""
-
-    def __init__(self, stock: ConfigLoaderImpl, overrides: list[str]) -> None:
-        vars(self).update(vars(stock))
-        keys, naming = set(), [override for override in overrides if "_target_" in override]
-        for override in OverridesParser.create().parse_overrides(naming):
-            keys.add(key := override.key_or_group)
-            if not override.is_sweep_override() and isinstance(value := override.value(), dict):
-                keys |= {f"{key}.{name}" for name in value}
-        self._own = {section for section in SWAPPABLE if f"{section}._target_" in keys}
-        self._trainer_arguments: set[str] = set()
-        self._new_sources = {found[1] for found in map(_ADDS_TO_SOURCE.match, overrides) if found}
-
-    def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
-        for default in defaults:
-            config = super()._load_single_config(default, repo).config
-            self._own |= {section for section in SWAPPABLE if "_target_" in _keys(config, section)}
-            self._trainer_arguments |= _keys(config, "trainer") & {*trainer_arguments.NAMES}
-        composed = super()._compose_config_from_defaults_list(defaults, repo)
-        if "mixture" in _keys(
-            composed, "datamodule"
-        ):  # OmegaConf cannot make one from a dotted key
-            for name in sorted(self._new_sources - {*composed.datamodule.mixture}):
-                composed.datamodule.mixture[name] = SourceConfig()
-        return composed
-
-    def _load_single_config(self, default: Any, repo: Any) -> Any:
-        loaded = super()._load_single_config(default, repo)
-        if not (self._own or self._trainer_arguments):
-            return loaded
-        loaded = copy.deepcopy(loaded)
-        is_ours = loaded.path == "pkg://baton.configs" or default.config_path == "stored"
-        if default.config_path == "schema":
-            loaded.config = self._schema()
-        elif is_ours and isinstance(loaded.config, DictConfig):
-            for section in self._own:
-                if (keys := _keys(loaded.config, section)) and "_target_" not in keys:
-                    with open_dict(loaded.config):
-                        del loaded.config[section]
-        return loaded
-
-    def _schema(self) -> Any:
-        more = [(name, Any, None) for name in sorted(self._trainer_arguments)]
-        trainer = make_dataclass("TrainerConfig", more, bases=(TrainerConfig,))
-        sections = {"trainer": trainer} | dict.fromkeys(self._own, dict)
-        fields: list[Any] = [
-            (name, dict[str, Any] if kind is dict else kind, field(default_factory=kind))
-            for name, kind in sections.items()
-        ]
-        return OmegaConf.structured(make_dataclass("Config", fields, bases=(Config,)))
-
-
-def _keys(config: Any, section: str) -> set[str]:
-    node = config._get_node(section, validate_access=False) if OmegaConf.is_dict(config) else None
-    return {*map(str, node.keys())} if isinstance(node, DictConfig) else set()
-
-
-def as_written(section: Any, key: str) -> Any:
-    """A key's value with its `${...}` unresolved, or None if it is not there."""
-    node = section._get_node(key, validate_access=False)
-    return node if node is None else node._value()
-
-
-def _take_run_dir(composed: DictConfig) -> None:
-    """`hydra.run.dir` is another name for `run_dir`. Hydra itself is to make no folder."""
-    theirs, ours = as_written(composed.hydra.run, "dir"), as_written(composed, "run_dir")
-    if theirs in (".", None) or "log_dir" not in composed:  # such as for --hydra-help
-        return
-    if re.search(r"\$\{hydra[:.](run\.dir|runtime\.output_dir)", str(ours)):
-        return
-    if ours not in (None, "???", theirs) and theirs != "${run_dir}":
-        _warn_once(f"hydra.run.dir={theirs} is ignored, since run_dir={ours} names the run.")
-    elif "${now:" in theirs:
-        _warn_once(
-            f"hydra.run.dir={theirs} is ignored: it is another folder at each start, so the run "
-            "could never resume. Give log_dir= in its place, or a fixed run_dir=."
-        )
-    elif theirs != "${run_dir}":
-        composed.run_dir = theirs.replace("${hydra.", "${hydra:")  # as a job's config reads them
-    composed.hydra.run.dir = "."
-
-
-@functools.cache  # a command composes its config several times
-def _warn_once(message: str) -> None:
-    logging.getLogger(__name__).warning("%s", message)
-
-
-def _adding_recipe(loader: ConfigLoaderImpl, override: str) -> str:
-    """`recipe=` needs no plus. The root config has no such entry, so that an experiment may."""
-    if not (chosen := re.fullmatch(r"\+?recipe=(.*)", override)):
-        return override
-    option = chosen[1].split(",")[0]  # each member of a sweep comes here again with its own
-    found = [each for each in loader.get_sources() if each.is_config(f"recipe/{option}")]
-    theirs = [each for each in found if each.provider != "main"]
-    if theirs and theirs != found:
-        raise InputError(
-            f"Baton's recipe={option} hides yours, in {theirs[0].path}. Rename yours: its runs "
-            "are named by their keys, and will resume."
-        )
-    return override if theirs else f"+{chosen[0].lstrip('+')}"
-
+_ADDS_TO_SOURCE = re.compile(r"\++datamodule\.mixture\.(?P<source>[\w-]+)[.=]")
 
 _stock_load = ConfigLoaderImpl._load_configuration_impl
+_stock_read_header = ConfigSource._get_header_dict
+_stock_validate_batch = Sweeper.validate_batch_is_legal
+
+
+def patch_hydra() -> None:
+    """Install the patches, for the rest of this process."""
+    ConfigLoaderImpl._load_configuration_impl = _load  # type: ignore[method-assign, assignment]
+    ConfigSource._get_header_dict = staticmethod(_read_header)  # type: ignore[method-assign, assignment]
+    Sweeper.validate_batch_is_legal = _validate_batch  # type: ignore[method-assign, assignment]
+
+
+def as_written(section: DictConfig, key: str) -> Any:
+    """Return a key's value with its `${...}` unresolved, or None if the key is not there."""
+    return dict(section.items_ex(resolve=False, keys=[key])).get(key)
+
+
+def _read_header(text: str) -> Any:
+    """Find `# @package` even behind a byte-order mark, a `---` or another comment."""
+    headers = re.findall(r"^\ufeff?(#\s*@package\b.*)", text, re.MULTILINE)
+    return _stock_read_header("\n".join(headers))
+
+
+def _validate_batch(sweeper: Sweeper, batch: Any) -> None:
+    """Skip the sweeper's slow check if the launcher composes and checks all members itself."""
+    launcher = getattr(sweeper, "launcher", None)
+    if not getattr(launcher, "checks_members", False):
+        _stock_validate_batch(sweeper, batch)
 
 
 def _load(
     stock: ConfigLoaderImpl, config_name: Any, overrides: list[str], *args: Any, **kwargs: Any
 ) -> DictConfig:
-    # A source's keys all exist from its first on, where a single plus would be refused.
-    overrides = [f"++{o.lstrip('+')}" if _ADDS_TO_SOURCE.match(o) else o for o in overrides]
-    overrides = [_adding_recipe(stock, override) for override in overrides]
+    overrides = [_with_its_plus_signs(stock, override) for override in overrides]
     composed = _stock_load(_Loader(stock, overrides), config_name, overrides, *args, **kwargs)
-    _take_run_dir(composed)
+    _move_hydras_run_dir(composed)
     return composed
 
 
-def install() -> None:
-    ConfigLoaderImpl._load_configuration_impl = _load  # type: ignore[method-assign, assignment]
+def _with_its_plus_signs(loader: ConfigLoaderImpl, override: str) -> str:
+    """Give an override the number of plus signs that Hydra requires of it."""
+    if _ADDS_TO_SOURCE.match(override):
+        # A new source starts with all its keys, and a single plus refuses a key that exists.
+        return f"++{override.lstrip('+')}"
+    recipe = re.fullmatch(r"\+?recipe=(.*)", override)
+    if not recipe:
+        return override
+    # The root config has no entry for a recipe, so that an experiment can add one. So choosing
+    # one of Baton's recipes is an addition. A user's own `recipe` group follows Hydra's rules.
+    option = recipe[1].split(",")[0]  # each member of a sweep comes here again, with its own
+    sources = [source for source in loader.get_sources() if source.is_config(f"recipe/{option}")]
+    users_sources = [source for source in sources if source.provider != "main"]
+    if not users_sources:
+        return f"+{override.lstrip('+')}"
+    if users_sources != sources:
+        raise InputError(
+            f"Baton's recipe={option} hides yours, in {users_sources[0].path}. Rename yours: its "
+            "runs are named by their keys, and will resume."
+        )
+    return override
+
+
+class _Loader(ConfigLoaderImpl):
+    """The loader of one composition. It fits the schema to the classes that the user names."""
+
+    def __init__(self, stock: ConfigLoaderImpl, overrides: list[str]) -> None:
+        vars(self).update(vars(stock))
+        self._custom_sections = _sections_given_a_target(overrides)
+        self._trainer_arguments: set[str] = set()  # Lightning's, which the schema does not list
+        additions = filter(None, map(_ADDS_TO_SOURCE.match, overrides))
+        self._added_sources = {addition["source"] for addition in additions}
+
+    def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
+        # The schema is merged first, so what it must allow is found by a pass over all the files.
+        for default in defaults:
+            config = super()._load_single_config(default, repo).config
+            self._trainer_arguments |= _keys(config, "trainer") & set(trainer_arguments.NAMES)
+            for section in SWAPPABLE:
+                if "_target_" in _keys(config, section):
+                    self._custom_sections.add(section)
+        composed = super()._compose_config_from_defaults_list(defaults, repo)
+        if "mixture" in _keys(composed, "datamodule"):
+            # OmegaConf cannot make a new source from a dotted key, so an empty one is put there.
+            for name in sorted(self._added_sources - set(composed.datamodule.mixture)):
+                composed.datamodule.mixture[name] = SourceConfig()
+        return composed
+
+    def _load_single_config(self, default: Any, repo: Any) -> Any:
+        loaded = super()._load_single_config(default, repo)
+        if not (self._custom_sections or self._trainer_arguments):
+            return loaded
+        loaded = copy.deepcopy(loaded)  # Hydra caches the original
+        if default.config_path == "schema":
+            loaded.config = self._schema()
+        elif loaded.path == "pkg://baton.configs" or default.config_path == "stored":
+            # These files' values are meant for the built-in classes, and not for the user's.
+            for section in self._custom_sections:
+                keys = _keys(loaded.config, section)
+                if keys and "_target_" not in keys:
+                    with open_dict(loaded.config):
+                        del loaded.config[section]
+        return loaded
+
+    def _schema(self) -> Any:
+        """Return the schema with more keys for the trainer, and an empty dict for each class."""
+        more_keys = [(name, Any, None) for name in sorted(self._trainer_arguments)]
+        trainer = make_dataclass("TrainerConfig", more_keys, bases=(TrainerConfig,))
+        sections: list[Any] = [("trainer", trainer, field(default_factory=trainer))]
+        for section in self._custom_sections:
+            sections.append((section, dict[str, Any], field(default_factory=dict)))
+        return OmegaConf.structured(make_dataclass("Config", sections, bases=(Config,)))
+
+
+def _sections_given_a_target(overrides: list[str]) -> set[str]:
+    """Find both `optimizer._target_=a.B` and `optimizer={_target_:a.B}`."""
+    candidates = [override for override in overrides if "_target_" in override]
+    keys = set()
+    for override in OverridesParser.create().parse_overrides(candidates):
+        keys.add(override.key_or_group)
+        value = None if override.is_sweep_override() else override.value()
+        if isinstance(value, dict):
+            keys |= {f"{override.key_or_group}.{name}" for name in value}
+    return {section for section in SWAPPABLE if f"{section}._target_" in keys}
+
+
+def _keys(config: Any, section: str) -> set[str]:
+    """Return the keys that one file, or the composed config, has in a section."""
+    if not isinstance(config, DictConfig):
+        return set()
+    node = as_written(config, section)
+    if not isinstance(node, DictConfig):
+        return set()
+    return {str(key) for key in node.keys()}  # noqa: SIM118 (an empty node has no iterator)
+
+
+def _move_hydras_run_dir(composed: DictConfig) -> None:
+    """Take `hydra.run.dir` as another name for `run_dir`, and keep Hydra from making the folder."""
+    hydras_dir = as_written(composed.hydra.run, "dir")
+    run_dir = as_written(composed, "run_dir")
+    if hydras_dir in (".", None) or "log_dir" not in composed:  # --hydra-help has no schema
+        return
+    if re.search(r"\$\{hydra[:.](run\.dir|runtime\.output_dir)", str(run_dir)):
+        return  # `run_dir` refers to Hydra's key, which must therefore stay
+    composed.hydra.run.dir = "."
+    if hydras_dir == "${run_dir}":
+        return
+    if run_dir not in (None, "???", hydras_dir):
+        _warn_once(f"hydra.run.dir={hydras_dir} is ignored, since run_dir={run_dir} names the run.")
+    elif "${now:" in hydras_dir:
+        _warn_once(
+            f"hydra.run.dir={hydras_dir} is ignored: it is another folder at each start, so the "
+            "run could never resume. Give log_dir= in its place, or a fixed run_dir=."
+        )
+    else:
+        # A job's config has no `hydra` section, and reads Hydra's keys through a resolver.
+        composed.run_dir = hydras_dir.replace("${hydra.", "${hydra:")
+
+
+@functools.cache  # one command composes its config several times
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

@@ -1,9 +1,10 @@
-"""Hydra's errors, as one message that says what to write instead."""
+"""Hydra's errors, each as one message that says what to write instead."""
 
 import difflib
 import re
 from dataclasses import fields
 
+from hydra.errors import OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
 from baton.config import parse
@@ -14,60 +15,88 @@ _OWN_EXPERIMENT = (
     "`--config-dir conf experiment=NAME`."
 )
 _CHOOSE_IN_DEFAULTS = "In an experiment's `defaults` list, write `- override /{}: {}`."
+# The sections to which a user may add any key.
+_OPEN_SECTIONS = (
+    *("callbacks.", "logger.", "loss.", "hydra.launcher.additional_parameters."),
+    *(f"model.{part}." for part in PARTS),
+)
 
 
 def explain(error: BaseException) -> str:
-    """Hydra's own advice to add a `+` is left out, since it would hide a misspelling."""
+    """Return the message to show for an error from composing a config."""
+    if isinstance(error, UnicodeDecodeError):
+        return "A YAML config is not UTF-8. Save it as UTF-8."
+    if isinstance(error, OverrideParseException):
+        return _unparsed_override(error.override)
+
     text = re.sub(r"\n+Config search path:.*", "", str(error), flags=re.DOTALL).strip()
+    cause = error
+    if not isinstance(error, OmegaConfBaseException):  # Hydra wraps OmegaConf's errors
+        cause = error.__cause__ or error.__context__ or error
+    unknown = re.match(r"Could not override '([^']+)'\.\nTo append", text)
+    if unknown:
+        return _unknown_key(unknown[1], is_in_dict=getattr(cause, "object_type", None) is dict)
+
     in_file = re.match(r"In '([^']+)'", text)
     where = f"In {in_file[1]}.yaml, " if in_file else ""
-    wrapped = error.__cause__ or error.__context__ or error
-    cause = error if isinstance(error, OmegaConfBaseException) else wrapped
-    if unknown := re.match(r"Could not override '([^']+)'\.\nTo append", text):
-        return _unknown_key(unknown[1], getattr(cause, "object_type", None) is dict)
     if isinstance(cause, OmegaConfBaseException) and cause.full_key:
         return where + parse.explain(cause)
-    if section := re.search(r"str is not a subclass of (\w+)\. value: (.*)", text):
-        group = next((f.name for f in fields(Config) if section[1] in str(f.type)), "GROUP")
-        advice = _CHOOSE_IN_DEFAULTS.format(group, section[2])
-        return f"{where}`{group}:` takes keys, not a name. {advice}"
-    if "Cannot merge DictConfig with ListConfig" in text:
-        return (
-            f"{where}a list stands where names belong, or names where a list does. Write "
-            "`callbacks: {mine: {...}}`, and `mixture` and `weights` likewise. `phases` is a list."
-        )
-    if nested := re.search(r"Could not find 'experiment/(\w+)/(.+)'", text):
-        return f"{where}{nested[1]} is not found. {_CHOOSE_IN_DEFAULTS.format(*nested.groups())}"
+    mistake = _mistake_in_a_file(text)
+    if mistake:
+        return where + mistake
     if "Could not find 'experiment/" in text:
         return f"{text}\n{_OWN_EXPERIMENT}"
     if text.startswith("Sweeping over Hydra's configuration"):
         return f"{text}\nIf it is one value with commas, quote it twice: \"key='a,b'\"."
-    if isinstance(error, UnicodeDecodeError):
-        return "A YAML config is not UTF-8. Save it as UTF-8."
-    if type(error).__name__ == "OverrideParseException":
-        override = getattr(error, "override", "")
-        if "=" not in override and override.endswith((".yaml", ".yml")):
-            return f"A config is not given by its path. {_OWN_EXPERIMENT}"
-        return (
-            f"Could not parse the override {override}. Write KEY=VALUE, and "
-            "quote a value that has commas, brackets or `=` twice: \"key='a,b'\"."
-        )
     return re.sub(r"\s+(full_key|reference_type|object_type)[:=].*", "", text)
 
 
-def _unknown_key(name: str, is_argument: bool) -> str:
+def _unparsed_override(override: str) -> str:
+    if "=" not in override and override.endswith((".yaml", ".yml")):
+        return f"A config is not given by its path. {_OWN_EXPERIMENT}"
+    return (
+        f"Could not parse the override {override}. Write KEY=VALUE, and "
+        "quote a value that has commas, brackets or `=` twice: \"key='a,b'\"."
+    )
+
+
+def _mistake_in_a_file(text: str) -> str | None:
+    """Recognise the usual mistakes in a user's experiment, from Hydra's message."""
+    # As in `datamodule: files`.
+    named_section = re.search(r"str is not a subclass of (\w+)\. value: (.*)", text)
+    if named_section:
+        class_name, option = named_section.groups()
+        group = next((key.name for key in fields(Config) if class_name in str(key.type)), "GROUP")
+        return f"`{group}:` takes keys, not a name. {_CHOOSE_IN_DEFAULTS.format(group, option)}"
+    # As in `defaults: [optimizer: muon]`.
+    relative_group = re.search(r"Could not find 'experiment/(\w+)/(.+)'", text)
+    if relative_group:
+        group, option = relative_group.groups()
+        return f"{group} is not found. {_CHOOSE_IN_DEFAULTS.format(group, option)}"
+    if "Cannot merge DictConfig with ListConfig" in text:
+        return (
+            "a list stands where names belong, or names where a list does. Write "
+            "`callbacks: {mine: {...}}`, and `mixture` and `weights` likewise. `phases` is a list."
+        )
+    return None
+
+
+def _unknown_key(name: str, is_in_dict: bool) -> str:
+    """Advise a `+` only where keys may be added. Hydra always does, which hides a misspelling."""
     from hydra_plugins.baton_launcher._settings import SlurmSettings
 
-    open_ended = ("callbacks", "logger", "loss", "hydra.launcher.additional_parameters")
-    parts = (f"model.{part}" for part in PARTS)
-    is_argument &= name.split(".")[0] in SWAPPABLE
-    if is_argument or name.startswith(tuple(f"{key}." for key in (*open_ended, *parts))):
+    is_argument_of_users_class = is_in_dict and name.split(".")[0] in SWAPPABLE
+    if is_argument_of_users_class or name.startswith(_OPEN_SECTIONS):
         return f"{name} is not set yet. To add it, put a plus in front: +{name}=..."
     if not name.startswith("hydra.launcher."):
         return parse.unknown_key(name)
-    leaf, known = name.removeprefix("hydra.launcher."), [f.name for f in fields(SlurmSettings)]
-    if leaf in known:
+    key = name.removeprefix("hydra.launcher.")
+    known = [field.name for field in fields(SlurmSettings)]
+    if key in known:
         return f"{name} needs `-m hydra/launcher=submitit_slurm`."
-    guess = [key for key in known if key.startswith(leaf)] or difflib.get_close_matches(leaf, known)
-    hint = f"Did you mean {guess[0]}?" if guess else "`--cfg hydra -p hydra.launcher` lists them."
+    guesses = [each for each in known if each.startswith(key)]
+    guesses += difflib.get_close_matches(key, known)
+    hint = "`--cfg hydra -p hydra.launcher` lists them."
+    if guesses:
+        hint = f"Did you mean {guesses[0]}?"
     return f"{name} is not one of the launcher's keys. {hint}"
