@@ -124,12 +124,6 @@ def test_other_settings_are_refused_by_name_and_a_longer_run_extends(baton, base
     assert yaml.safe_load((RUN / "config.yaml").read_text())["trainer"]["max_steps"] == 18
 
 
-def test_a_run_that_differs_only_in_length_says_how_to_extend(baton, workdir):
-    baton("experiment=debug", "trainer.max_steps=1")
-    said = baton("experiment=debug", "trainer.max_steps=2").err
-    assert "baton resume logs/debug/trainer.max_steps-1 trainer.max_steps=2" in said
-
-
 def test_max_epochs_ends_the_run_and_can_be_raised(baton, base, reference, workdir):
     assert baton(*base, "run_dir=run", "trainer.max_epochs=1").code == 0
     assert len(rows(RUN)) == epoch_end(reference()) and rows(RUN)[-1]["val/loss"]

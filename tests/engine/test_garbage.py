@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 
-from baton.engine.garbage import collected_after
+from baton.engine.lightning.loop import garbage_collected_after
 
 
 class Cycle:
@@ -14,7 +14,7 @@ class Cycle:
 def test_cycles_are_collected_after_steps_and_do_not_pile_up():
     made, most = weakref.WeakSet(), 0
     for step in range(1, 2001):
-        with collected_after(step, world_size=2):
+        with garbage_collected_after(step, world_size=2):
             assert not gc.isenabled()
             kept_for_a_step = Cycle()
             made.update([kept_for_a_step, Cycle(), Cycle()])
@@ -26,7 +26,7 @@ def test_cycles_are_collected_after_steps_and_do_not_pile_up():
 def test_a_script_gets_its_collector_back_as_it_was(switch):
     switch()
     try:
-        with pytest.raises(SystemExit), collected_after(1, world_size=2):
+        with pytest.raises(SystemExit), garbage_collected_after(1, world_size=2):
             raise SystemExit
         assert gc.isenabled() == (switch is gc.enable)
     finally:

@@ -144,11 +144,11 @@ def test_ckpt_path_gives_the_start_and_then_gives_way(workdir):
 
 
 def test_under_slurm_the_environment_is_batons(workdir, monkeypatch):
-    assert not isinstance(Trainer()._environment, SLURMEnvironment)
+    assert Trainer().requeue_environment is None
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     monkeypatch.setattr("signal.signal", lambda *_: None)
     for plugins in (None, SLURMEnvironment(auto_requeue=False)):
-        environment = Trainer(plugins=plugins)._environment
+        environment = Trainer(plugins=plugins).requeue_environment
         assert isinstance(environment, RequeueEnvironment)
         assert isinstance(environment, SLURMEnvironment)
         assert environment.auto_requeue == (plugins is None)

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from baton.engine.layout import RankLayout
+from baton.engine.ranks import Ranks
 from baton.errors import BatonError
 from baton.runs import checkpoint_store
-from baton.runs.checkers import BY_MANIFEST, Checkers
-from baton.runs.checkpoints import Checkpoint, newest_whole
+from baton.runs.checkpoints import Check, Checkpoint, newest_whole
 from tests.end_to_end.test_guards import flip
 from tests.support import saved
 
@@ -28,19 +29,20 @@ def run(trained_run, workdir):
 
 
 def together(count, work):
-    """What `work(checkers)` gave each rank, or raised. Unmatched calls break the barrier."""
+    """What `work(ranks=...)` gave each rank, or raised. Unmatched calls break the barrier."""
     barrier, slots = threading.Barrier(count, timeout=20), [None] * count
 
     def as_rank(rank):
-        def on_each(share):
-            slots[rank] = share()
-            barrier.wait()
-            results = list(slots)
-            barrier.wait()
-            return results
+        class Threads(Ranks):
+            def on_each(self, share):
+                slots[rank] = share()
+                barrier.wait()
+                results = list(slots)
+                barrier.wait()
+                return results
 
         try:
-            return work(Checkers(rank, count, on_each))
+            return work(ranks=Threads(RankLayout(1, count, rank, rank)))
         except BatonError as error:
             return str(error)
 
@@ -63,7 +65,7 @@ def test_all_hear_of_a_flipped_bit_in_any_file(run, count):
 
 def test_all_go_back_to_the_same_checkpoint(run):
     flip(SHELF / "step_20/model/__0_0.distcp")
-    found = together(3, lambda checkers: checkpoint_store.recover(SHELF, checkers))
+    found = together(3, lambda ranks: checkpoint_store.recover(SHELF, ranks))
     assert found == [Checkpoint(SHELF / "step_10")] * 3
     assert saved("run") == [10] and len(list(SHELF.glob("unused_20_*"))) == 1
 
@@ -72,10 +74,9 @@ def test_a_rank_that_alone_sees_damage_stops_all_and_moves_nothing(run):
     shutil.copytree("run", "stale", symlinks=True)
     flip(Path("stale/checkpoints/step_20/model/__0_0.distcp"))
 
-    def verify(checkers):
-        return Checkpoint(Path(("run", "stale")[checkers.rank], "checkpoints/step_20")).verify(
-            checkers
-        )
+    def verify(ranks):
+        folder = "run" if ranks.is_first else "stale"
+        return Checkpoint(Path(folder, "checkpoints/step_20")).verify(ranks=ranks)
 
     for said in together(2, verify):
         assert "rank 1 finds that model/__0_0.distcp differs" in said and "same filesystem" in said
@@ -90,9 +91,9 @@ def test_a_rank_that_alone_sees_damage_stops_all_and_moves_nothing(run):
     ],
 )
 def test_the_manifest_shows_a_short_or_missing_file_and_bad_counters(run, harm):
-    assert newest_whole(SHELF, BY_MANIFEST)[0] == Checkpoint(SHELF / "step_20")
+    assert newest_whole(SHELF, Check.SIZES)[0] == Checkpoint(SHELF / "step_20")
     harm(SHELF / "step_20")
-    assert newest_whole(SHELF, BY_MANIFEST)[0] == Checkpoint(SHELF / "step_10")
+    assert newest_whole(SHELF, Check.SIZES)[0] == Checkpoint(SHELF / "step_10")
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from baton.branches.parent import require_first_weights
 from baton.branches.start import logged_by_parent
 from baton.config import identity
 from baton.config.schema import Config
-from baton.runs.checkpoints import Checkpoint, Progress
+from baton.runs.checkpoints import Checkpoint, DataRecord, Progress
 from baton.runs.directory import Run
 from baton.training.startup import Startup, pin_inputs
 
@@ -94,7 +94,7 @@ def _going_on_from(
     preparing: bool = False,
 ) -> Startup:
     startup = pin_inputs(reading.config, checkpoint, preparing, pin=reading.pin)
-    startup.moved_to = Progress(reading.step, more={"position": reading.position})
+    startup.moved_to = Progress(reading.step, data=DataRecord(reading.position))
     return startup
 
 

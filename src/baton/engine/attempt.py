@@ -14,7 +14,6 @@ import psutil
 
 from baton.cluster.slurm import client as slurm
 from baton.cluster.slurm import requeue
-from baton.cluster.slurm.client import refuse_if_taken
 from baton.engine import failures, signals
 from baton.engine.ranks import Ranks
 from baton.engine.watchdog import Watchdog
@@ -29,28 +28,48 @@ from baton.runs.status import expected_job
 
 log = logging.getLogger(__name__)
 
-# When the work began: the process's start, or for a sweep's later members the last one's end.
+_FILE_ONLY = {"file_only": True}
+
+# When this attempt's work began: the process's start, or in a sweep, the last member's end.
 _began = psutil.Process().create_time()
 
 
 def record_failed_start(run: Run, failure: Failure, *, is_claimed: bool = False) -> None:
-    """Nobody watches a batch job, so its run is told even of a failure before the attempt began.
+    """Record a batch job's failure that came before its attempt began, since nobody watches it.
 
-    Any rank may, since srun kills the others. A run that is another job's is left alone.
+    Any rank may call this, because srun kills the others. Another job's run is left alone.
+
+    Args:
+        is_claimed: This process holds the run's lock, so the run is certainly this job's.
     """
-    job_id, history = slurm.batch_job_id(), run.history
+    job_id = slurm.batch_job_id()
+    if not job_id:
+        return
+    history = run.history
     with suppress(OSError):
-        is_ours = job_id and (is_claimed or expected_job(run) == job_id)
-        if job_id and is_ours and not requeue.current_attempt(history, job_id):
+        is_ours = is_claimed or expected_job(run) == job_id
+        if is_ours and not requeue.current_attempt(history, job_id):
             attempt = requeue.record_start_failure(history, job_id, time.time() - _began, failure)
             if requeue.final_failure(history, attempt):
                 requeue.end_chain(history, job_id)
 
 
 class RunAttempt:
-    """A context that records how its body ended. All ranks call each method together.
+    """A context manager that records how its body ended, and requeues the job if that is due.
 
-    With `explain`, which words the failures that it knows, it also shows them.
+    Enter it, call `start`, and train. All ranks call each method together.
+
+    Args:
+        explain: Returns a plain message for a failure that it knows. Give it where Baton is the
+            program, and the attempt shows each failure. A script sees the exception instead.
+        how_to_continue: Returns the words that follow "To continue, " after a stop.
+        requeue_job: Requeues a stopped batch job if that is due, and returns whether it did.
+
+    Attributes:
+        checkpoint: The checkpoint to resume from, if the run has one.
+        progress: Where the run stands. The training loop advances it.
+        record: This attempt's entry in the run's history. A finished run gets none.
+        ranks_agree: Whether all ranks ended in the same way, so that they can still meet.
     """
 
     def __init__(
@@ -59,22 +78,30 @@ class RunAttempt:
         ranks: Ranks,
         limits: requeue.Limits,
         watchdog_minutes: float | None,
+        *,
         explain: Callable[[Exception], str | None] | None = None,
+        how_to_continue: Callable[[], str] = lambda: "run the same command again",
+        requeue_job: Callable[[History, Attempt], bool] | None = None,
     ) -> None:
-        self.run, self.ranks, self.limits, self._explain = run, ranks, limits, explain
+        self.run = run
+        self.ranks = ranks
+        self.limits = limits
         self.history = run.history
-        self.checkpoint: Checkpoint | None = None  # the one to resume from
+        self.checkpoint: Checkpoint | None = None
         self.progress = Progress()
-        self.record: Attempt | None = None  # until this attempt holds the lock and has work to do
-        self.requeue: Callable[[History, Attempt], bool] = partial(requeue.decide, limits=limits)
-        self.how_to_continue = "run the same command again"
+        self.record: Attempt | None = None
         self.exit_code = 0
-        self.ranks_agree = True  # a `BatonError` is raised on all ranks; anything else seldom is
-        self._job_id, self._reopened_chain, self._is_claimed = slurm.batch_job_id(), False, False
-        self._cleanup, self._ended = ExitStack(), threading.Event()
-        self.watchdog = Watchdog(
-            watchdog_minutes, run.log_file, partial(self._record_failure, attempts.WATCHDOG)
-        )
+        self.ranks_agree = True
+        self._explain = explain
+        self._how_to_continue = how_to_continue
+        self._requeue_job = requeue_job or partial(requeue.decide, limits=limits)
+        self._job_id = slurm.batch_job_id()
+        self._holds_lock = False
+        self._reopened_chain = False
+        self._ended = threading.Event()
+        self._cleanup = ExitStack()
+        on_hang = partial(self._record_failure, attempts.WATCHDOG)
+        self.watchdog = Watchdog(watchdog_minutes, run.log_file, on_hang)
         self._cleanup.callback(self.watchdog.stop)
         self._cleanup.enter_context(signals.guarding())
 
@@ -91,92 +118,116 @@ class RunAttempt:
                 raise
             except Exception:  # logged here, because `run_attempt` suppresses every exception
                 log.exception("Closing the attempt failed:")
-                self.exit_code, self.ranks_agree = self.exit_code or 1, False
+                self.exit_code = self.exit_code or 1
+                self.ranks_agree = False
                 raise
         _began = time.time()
 
-    def claim(self, check: Callable[[], object]) -> None:
-        """Lock the run, let `check` refuse it, and find the checkpoint to resume from."""
+    def start(
+        self,
+        open_folder: Callable[[], object],
+        max_steps: int | None,
+        max_epochs: int | None,
+        planned_steps: int | None = None,
+    ) -> bool:
+        """Lock the run, find its checkpoint, and begin a record. Every run starts through here.
 
-        def on_rank_zero() -> None:
-            refuse_if_taken(self.run)
-            self._cleanup.enter_context(self.run.claimed())
-            self._cleanup.enter_context(run_log.to_file(self.run.log_file, rank=0))
-            check()
+        Args:
+            open_folder: Called on rank 0 once it has the lock. It may raise to refuse the folder.
+            max_steps: With `max_epochs`, where the run ends. None and -1 set no limit.
+            planned_steps: The run's length for `baton status`, if the caller already knows it.
 
-        self.ranks.on_rank_zero(on_rank_zero)
-        self._is_claimed = self.ranks.is_first
-        self.checkpoint = checkpoint_store.recover(self.run.checkpoints, self.ranks.checkers)
-        self.progress = self.checkpoint.progress() if self.checkpoint else Progress()
+        Returns:
+            Whether there is anything left to train.
+        """
+        self.ranks.on_rank_zero(lambda: self._lock(open_folder))
+        self._holds_lock = self.ranks.is_first
+        checkpoint = checkpoint_store.recover(self.run.checkpoints, self.ranks)
+        if checkpoint:
+            self.resume_from(checkpoint)
         self.watchdog.feed(starting=True)  # verifying a large checkpoint may have taken long
         if not self.ranks.is_first:
             self._cleanup.enter_context(run_log.to_file(self.run.log_file, self.ranks.layout.rank))
-
-    def settle_as_finished(self) -> None:
-        if self.ranks.is_first:
-            log.info("Run %s is already finished, at step %d.", self.run, self.progress.step)
-            self.history.settle_as_finished(self.progress.step, self.progress.val_loss)
-
-    def begin(self, max_steps: int | None) -> None:
-        """Start this attempt's record, which a thread keeps fresh."""
-        step = self.progress.step
-        self.record = record = Attempt(
+        if checkpoint and self.progress.finished(max_steps, max_epochs):
+            if self.ranks.is_first:
+                log.info("Run %s is already finished, at step %d.", self.run, self.progress.step)
+                self.history.settle_as_finished(self.progress.step, self.progress.val_loss)
+            return False
+        record = Attempt(
             self.ranks.on_rank_zero(self.history.next_number),
             _began,
             **slurm.whereabouts(self._job_id),
             world_size=self.ranks.layout.world_size,
-            start_step=step,
-            step=step,
-            saved_step=step,
-            max_steps=max_steps,
+            start_step=self.progress.step,
+            step=self.progress.step,
+            saved_step=self.progress.step,
+            max_steps=planned_steps,
             val_loss=self.progress.val_loss,
             limits=asdict(self.limits),
         )
+        self.record = record
+        self.ranks.on_rank_zero(lambda: self._publish_record(record))
+        return True
 
-        def on_rank_zero() -> None:
-            if self._job_id:
-                # SLURM requeues a job by itself when a node fails, so the bounds apply here too.
-                requeue.check_budget(self.history, self._job_id, self.limits)
-                self.run.record_place()
-                if not (slurm.can_be_asked() or os.environ.get(slurm.SCRIPT_REQUEUES)):
-                    log.warning(
-                        "There is no scontrol or slurm.conf here, so the job comes back only if "
-                        "its batch script ends in `baton retry`."
-                    )
-                self._reopened_chain = requeue.reopen_chain(self._job_id)
-            self.history.write(record)
-            threading.Thread(target=self._keep_fresh, args=[record], daemon=True).start()
-            self._cleanup.callback(self._ended.set)
+    def resume_from(self, checkpoint: Checkpoint) -> None:
+        """Have the next `fit` continue from one of this run's own checkpoints."""
+        self.checkpoint = checkpoint
+        self.progress = checkpoint.progress()
 
-        self.ranks.on_rank_zero(on_rank_zero)
+    def start_at(self, progress: Progress) -> None:
+        """Take over the counters of a checkpoint from outside the run, such as a `ckpt_path`."""
+        self.progress = progress
+        if self.record:
+            self.record.start_step = self.record.step = progress.step
 
     def rewind_logs(self, metrics_file: metrics.MetricsFile) -> None:
-        """On rank 0: make the curves match the checkpoint."""
+        """On rank 0: cut the run's curves back to where its checkpoint stands."""
         assert self.record
-        step, sizes = self.progress.logged_step, self.progress.event_sizes
-        if not self.checkpoint:
+        if self.checkpoint:
+            sizes = release_1.event_sizes(self.run.events, self.progress)
+        else:
             self.run.set_aside_orphaned_curves()
-        if self.record.number == 1 and not self.checkpoint:  # such as a validation before `fit`
-            sizes = metrics.event_sizes(self.run.events)
-        if sizes is None:
-            sizes = release_1.event_sizes(self.run.events, self.progress) if self.checkpoint else {}
+            sizes = {}
+            if self.record.number == 1:  # keep what a validation before `fit` has logged
+                sizes = metrics.event_sizes(self.run.events)
         metrics.rewind_events(self.run.events, sizes)
-        logged_step = metrics_file.rewind(step)
+        logged_step = metrics_file.rewind(self.progress.logged_step)
         self.record.furthest_before = self.history.furthest_step(self.record.number, logged_step)
 
     def note_change(self, change: str) -> None:
-        """Say and record what differs from the last attempt. Any one rank may."""
+        """Warn of, and record, something that differs from the last attempt. Any one rank may."""
         log.warning("%s", change)
         if self.record:
             self.record.changes.append(change)
 
-    def _keep_fresh(self, record: Attempt) -> None:
-        """For `baton status`, and so that a killed attempt leaves a true record."""
+    def _lock(self, open_folder: Callable[[], object]) -> None:
+        slurm.refuse_if_taken(self.run)
+        self._cleanup.enter_context(self.run.claimed())
+        self._cleanup.enter_context(run_log.to_file(self.run.log_file, rank=0))
+        open_folder()
+
+    def _publish_record(self, record: Attempt) -> None:
+        if self._job_id:
+            # SLURM requeues a job by itself when a node fails, so the limits apply here too.
+            requeue.check_budget(self.history, self._job_id, self.limits)
+            self.run.record_place()
+            if not (slurm.can_be_asked() or os.environ.get(slurm.SCRIPT_REQUEUES)):
+                log.warning(
+                    "There is no scontrol or slurm.conf here, so the job comes back only if "
+                    "its batch script ends in `baton retry`."
+                )
+            self._reopened_chain = requeue.reopen_chain(self._job_id)
+        self.history.write(record)
+        threading.Thread(target=self._keep_record_fresh, args=[record], daemon=True).start()
+        self._cleanup.callback(self._ended.set)
+
+    def _keep_record_fresh(self, record: Attempt) -> None:
+        """Rewrite the record now and then, for `baton status` and in case the job is killed."""
         while not self._ended.wait(0.2):
-            # A job that is being preempted may be killed before its step ends.
-            terminated = signals.received() == signal.SIGTERM and not record.got_sigterm
-            if terminated or time.time() - record.ended > attempts.HEARTBEAT_SECONDS:
-                record.got_sigterm |= terminated
+            # A TERM is recorded at once, as a preempted job may be killed before its step ends.
+            is_new_term = signals.received() == signal.SIGTERM and not record.got_sigterm
+            if is_new_term or time.time() - record.ended > attempts.HEARTBEAT_SECONDS:
+                record.got_sigterm |= is_new_term
                 record.ended = time.time()
                 with suppress(OSError):
                     self.history.write(record)
@@ -198,38 +249,38 @@ class RunAttempt:
     def _end(self, cause: str, message: str = "") -> None:
         self._ended.set()
         if self.record and self.ranks.is_first:
-            self.record.cause, self.record.message, self.record.ended = cause, message, time.time()
+            self.record.cause = cause
+            self.record.message = message
+            self.record.ended = time.time()
             with suppress(OSError):
                 self.history.write(self.record)
 
     def _stop(self, stop: Interrupted) -> None:
-        def on_rank_zero() -> None:
-            assert self.record
-            self._end(stop.cause)
-            step = self.record.saved_step
-            path = self.run.checkpoints / f"step_{step}"
-            saved = f" Emergency checkpoint: {as_typed(path)}" if path.exists() else ""
-            log.info("Stopped by %s at step %d.%s", stop.cause, step, saved)
-            self._come_back(self.record)
-
+        """End an attempt whose ranks agreed to stop. The others wait while rank 0 requeues."""
         self.exit_code = int(stop.code or 0)
         if self._job_id:
             self.watchdog.stop()  # SLURM may take any time to answer, and the job's limit bounds it
         try:
-            self.ranks.on_rank_zero(on_rank_zero)
+            self.ranks.on_rank_zero(lambda: self._record_stop_and_requeue(stop.cause))
         except ChainEnded as error:
-            self._say(error)
+            self._report(error)
             raise
 
-    def _come_back(self, record: Attempt) -> None:
-        """Requeue the job, or say how to continue. What fails here is left to `baton retry`."""
+    def _record_stop_and_requeue(self, cause: str) -> None:
+        assert self.record
+        self._end(cause)
+        message = f"Stopped by {cause} at step {self.record.saved_step}."
+        path = self.run.checkpoints / f"step_{self.record.saved_step}"
+        if path.exists():
+            message += f" Emergency checkpoint: {as_typed(path)}"
+        log.info("%s", message)
         if not self._job_id:
-            log.info("To continue, %s", self.how_to_continue)
+            log.info("To continue, %s", self._how_to_continue())
             return
         try:
             if slurm.can_be_asked():
-                if not self.requeue(self.history, record):
-                    log.info("To continue, %s", self.how_to_continue)
+                if not self._requeue_job(self.history, self.record):
+                    log.info("To continue, %s", self._how_to_continue())
                 return
         except ChainEnded:
             raise
@@ -240,55 +291,62 @@ class RunAttempt:
         log.info(
             "This task could not requeue the job, which is now up to `baton retry` in the batch "
             "script. If the job does not come back, %s",
-            self.how_to_continue,
+            self._how_to_continue(),
         )
 
-    def _say(self, error: BatonError) -> None:
+    def _report(self, error: BatonError) -> None:
         self.exit_code = error.exit_code
-        log.error("%s", error, extra={"file_only": not (self._explain and self.ranks.is_first)})
+        is_shown = self._explain is not None and self.ranks.is_first
+        log.error("%s", error, extra={"file_only": not is_shown})
 
     def _fail(self, error: BatonError) -> None:
-        self._say(error)
+        """End an attempt with a known failure, which all ranks have raised."""
+        self._report(error)
         cause = attempts.NODE_FAULT if isinstance(error, NodeFault) else attempts.ERROR
         self._record_failure(cause, str(error), error)
         self._end(cause, str(error))
 
     def _crash(self, error: BaseException) -> None:
-        self.exit_code, self.ranks_agree, unseen = 1, False, {"file_only": True}
+        """End an attempt with any other exception, which the other ranks may not have met."""
+        self.exit_code = 1
+        self.ranks_agree = False
         if failures.is_lost_peer(error):
             words = failures.one_line(error)
             log.error("Rank %d lost contact with another rank: %s", self.ranks.layout.rank, words)
-            log.warning("The collective's error:", exc_info=error, extra=unseen)
+            log.warning("The collective's error:", exc_info=error, extra=_FILE_ONLY)
             self._end(attempts.LOST_RANK)
             return
-        in_first_step = self.record and not self.record.steps_done
-        if signals.received() and in_first_step and not failures.is_out_of_memory(error):
-            log.warning("The error that followed the signal:", exc_info=error, extra=unseen)
-            self._stop_unsaved(signal.Signals(signals.received()).name, error)
+        is_in_first_step = self.record and not self.record.steps_done
+        if signals.received() and is_in_first_step and not failures.is_out_of_memory(error):
+            log.warning("The error that followed the signal:", exc_info=error, extra=_FILE_ONLY)
+            self._stop_without_saving(signal.Signals(signals.received()).name, error)
             return
-        known = self._explain(error) if self._explain and isinstance(error, Exception) else None
-        if known:
-            log.error("%s", known)
-        is_shown = self._explain and not known
-        log.error("The run failed:", exc_info=error, extra={"file_only": not is_shown})
-        message = known or f"{type(error).__name__}: {error}"
+        explanation = None
+        if self._explain and isinstance(error, Exception):
+            explanation = self._explain(error)
+        if explanation:
+            log.error("%s", explanation)
+        shows_traceback = self._explain is not None and not explanation
+        log.error("The run failed:", exc_info=error, extra={"file_only": not shows_traceback})
+        message = explanation or f"{type(error).__name__}: {error}"
         self._record_failure(attempts.ERROR, message, error)
         self._end(attempts.ERROR, message)
 
-    def _stop_unsaved(self, cause: str, error: BaseException) -> None:
-        """The signal also killed a helper, such as a compiler. There is no new step to save."""
+    def _stop_without_saving(self, cause: str, error: BaseException) -> None:
+        """The signal also killed a helper, such as a compiler, before there was a step to save."""
         if self.ranks.layout.world_size == 1:
             self._stop(Interrupted(cause))
-        else:  # the ranks can no longer agree, so `baton retry` requeues
-            self._record_failure(cause, f"Then {type(error).__name__}: {error}", error)
-            self._end(cause)
-            self.exit_code = 128 + signal.Signals[cause]
+            return
+        # The ranks can no longer agree on anything, so `baton retry` does the requeue.
+        self._record_failure(cause, f"Then {type(error).__name__}: {error}", error)
+        self._end(cause)
+        self.exit_code = 128 + signal.Signals[cause]
 
     def _record_failure(self, cause: str, message: str, error: BaseException | None = None) -> None:
-        """Each rank records its own, since rank 0 may see no more than a lost peer."""
+        """Each rank records its own failure, since rank 0 may see no more than a lost peer."""
         if not self.record:
             failure = failures.describe(cause, message, error, step=None)
-            record_failed_start(self.run, failure, is_claimed=self._is_claimed)
+            record_failed_start(self.run, failure, is_claimed=self._holds_lock)
             return
         failure = failures.describe(cause, message, error, self.progress.step)
         with suppress(OSError):

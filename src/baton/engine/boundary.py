@@ -1,16 +1,19 @@
-"""What happens between two steps: wait for data, agree on whether to stop, save."""
+"""What happens between two steps: wait for data, agree on whether to stop, and save."""
 
 import logging
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 from weakref import proxy
 
+from lightning.pytorch.loggers import Logger
+
 from baton.engine import signals
+from baton.engine.fit import Fit
 from baton.engine.loaders.common import ResumableStream
 from baton.errors import BatonError, Interrupted, SourceOutage
 from baton.runs import metrics
@@ -18,115 +21,130 @@ from baton.runs.attempts import MAX_TIME, OUTAGE
 from baton.runs.checkpoints import Checkpoint, Progress
 from baton.storage.atomic import sync
 
-if TYPE_CHECKING:
-    from baton.engine.trainer import Trainer
-
 log = logging.getLogger(__name__)
 
 
 class StepBoundary:
-    """Every rank takes each decision here alike, from its own counters or from `agree`."""
+    """Decides when to stop and when to save, and keeps the attempt's accounts of time.
 
-    def __init__(self, trainer: "Trainer", stream: ResumableStream | None) -> None:
-        attempt = trainer.attempt
+    Every rank takes each decision alike, either from its own counters or after `agree`.
+
+    Args:
+        stream: The training loader, if it reads ahead and so can be waited for.
+        dump: Returns this rank's state, for a checkpoint.
+    """
+
+    def __init__(
+        self,
+        fit: Fit,
+        stream: ResumableStream | None,
+        loggers: list[Logger],
+        dump: Callable[[], dict[str, Any]],
+    ) -> None:
+        attempt = fit.attempt
         assert attempt.record
-        self.trainer, self.stream, self.progress = trainer, stream, trainer.progress
-        self.ranks, self.record, self.watchdog = attempt.ranks, attempt.record, attempt.watchdog
-        self.saver, self.writer, self.run = trainer.hpc_checkpoint, trainer.writer, attempt.run
+        self.ranks = attempt.ranks
+        self.record = attempt.record
+        self.watchdog = attempt.watchdog
+        self._attempt = attempt
+        self._progress = fit.progress
+        self._saver = fit.saver
+        self._writer = fit.writer
+        self._stream = stream
+        self._loggers = loggers
+        self._dump = dump
         self._now = self.watchdog.now
         self._saved_at = self._step_began = self._now()
-        record = self.record  # which may hold the steps of a `fit` that was paused
+        self._saved_state = self._state() if attempt.checkpoint else None
+        self._first_step = self.record.step
+        self._may_skip_next_check = False  # all ranks know that `between_steps` has nothing to do
+
+        # The record may already hold the steps of an earlier stage.
+        record = self.record
         spent = record.seconds_training + record.seconds_validating + record.seconds_saving
-        self._deadline, self._steps_before = (
-            self._now() + trainer.attempt_seconds - spent,
-            record.step,
-        )
-        self._saved = self._state() if attempt.checkpoint else None
-        self._is_clear = (
-            False  # whether the ranks have agreed that `between_steps` has nothing to do
-        )
-        self.record.seconds_starting = time.time() - record.started - spent
+        self._deadline = self._now() + fit.attempt_seconds - spent
+        record.seconds_starting = time.time() - record.started - spent
 
     @property
     def step_seconds(self) -> float:
-        """Of the step under way, without validation and saving."""
+        """How long the current step has taken so far, without validation and saving."""
         return self._now() - self._step_began
 
     def after_step(self) -> None:
         self.watchdog.feed()
-        self.record.step, self.record.step_ended = self.progress.step, time.time()
+        self.record.step = self._progress.step
+        self.record.step_ended = time.time()
         self.record.seconds_training += self.step_seconds
 
     def between_steps(self, *, may_save: bool = True) -> None:
-        """Wait until every rank has its next batch, and go on answering signals meanwhile."""
+        """Save if that is due, and wait until every rank has its next batch.
+
+        Raises `Interrupted` on all ranks if any of them has a reason to stop, even while waiting.
+        """
         self._step_began = self._now()
-        patience = self._now() + (self.stream.patience_seconds if self.stream else 0)
         self.feed_watchdog()
-        is_clear, self._is_clear = self._is_clear, False
-        if is_clear:
+        if self._may_skip_next_check:
+            self._may_skip_next_check = False
             return
+        patience_ends = self._now()
+        if self._stream:
+            patience_ends += self._stream.patience_seconds
         while True:
-            if self._now() < patience:  # a longer wait is no outage, but a hang
+            if self._now() < patience_ends:  # a longer wait counts as a hang
                 self.feed_watchdog()
-            ready, failure = False, None
+            is_ready = False
+            failure = None
             try:
-                ready = self.stream.wait(0.25) if self.stream else True
+                is_ready = self._has_next_batch(timeout=0.25)
             except BatonError as error:
                 failure = error
-            waiting, failed, is_due = self.agree(not ready, bool(failure), self._is_save_due())
-            if failed:
+            any_waiting, any_failed, is_save_due = self.agree(
+                not is_ready, failure is not None, self._is_save_due()
+            )
+            if any_failed:
                 self._give_up_on_data(failure)
-            if may_save and is_due and self.record.steps_done:
-                self.save(background=self.saver.asynchronous)
-            if not waiting:
+            if may_save and is_save_due and self.record.steps_done:
+                self.save(background=self._saver.asynchronous)
+            if not any_waiting:
                 return
 
     def agree(self, *flags: bool) -> list[int]:
-        """Which of `flags` any rank has set. Raises on all ranks if any has a reason to stop."""
-        self._is_clear = False
-        stop_signal, out_of_time, save_failed, *agreed = self.ranks.all_reduce_max(
+        """Return which of `flags` any rank has set. All ranks raise if one has a reason to stop."""
+        self._may_skip_next_check = False
+        stop_signal, is_out_of_time, has_save_failed, *agreed = self.ranks.all_reduce_max(
             *self._reasons_to_stop(), *flags
         )
-        if save_failed:
-            self.writer.wait()
-        if stop_signal or out_of_time:
-            raise Interrupted(signal.Signals(stop_signal).name if stop_signal else MAX_TIME)
+        if has_save_failed:
+            self._writer.wait()  # which raises that failure
+        if stop_signal:
+            raise Interrupted(signal.Signals(stop_signal).name)
+        if is_out_of_time:
+            raise Interrupted(MAX_TIME)
         return agreed
 
     def look_ahead(self, *flags: bool) -> list[int]:
-        """Which of `flags` any rank has set. It acts on nothing, so it may come inside a step.
+        """Return which of `flags` any rank has set. This never stops, so it may run inside a step.
 
         The same collective asks whether any rank needs `between_steps`, which most steps then skip.
         """
-        needed, *agreed = self.ranks.all_reduce_max(self._may_need_crossing(), *flags)
-        self._is_clear = not needed
+        is_needed, *agreed = self.ranks.all_reduce_max(self._needs_next_check(), *flags)
+        self._may_skip_next_check = not is_needed
         return agreed
 
     def feed_watchdog(self) -> None:
-        self.watchdog.feed(starting=self.record.step == self._steps_before)
+        self.watchdog.feed(starting=self.record.step == self._first_step)
 
     def save(self, background: bool) -> None:
-        path = self.run.checkpoints / f"step_{self.progress.step}"
+        """Save the run as it stands, unless its newest checkpoint holds exactly that."""
         with self.timing("seconds_saving"):
-            if self._saved != self._state():
-                self.writer.wait()
-                self._saved, self._saved_at = self._state(), self._now()
-                for logger in self.trainer.loggers:
-                    logger.save()  # a checkpoint must not be ahead of the logs
-                sizes = metrics.event_sizes(self.run.events) if self.ranks.is_first else {}
-                self.writer.save(
-                    path,
-                    self.trainer.dump(),
-                    replace(self.progress, event_sizes=sizes),
-                    background=background,
-                    then=self._publish,
-                )
+            if self._saved_state != self._state():
+                self._start_save(background)
             if not background:
-                self.writer.wait()
+                self._writer.wait()
 
     @contextmanager
     def timing(self, account: str) -> Iterator[None]:
-        """Charge the time to one of the attempt's accounts, and not to the step."""
+        """Charge the time inside to the record's field named `account`, and not to the step."""
         began = self._now()
         try:
             yield
@@ -135,63 +153,84 @@ class StepBoundary:
             setattr(self.record, account, getattr(self.record, account) + seconds)
             self._step_began += seconds
 
-    def _may_need_crossing(self) -> bool:
-        # A lone process crosses for free, and a score that is not yet noted may be a new best.
-        is_scored = self.saver.monitor in (self.progress.pending_metrics or {})
-        if self.ranks.group is None or is_scored or not self.record.steps_done:
+    def _has_next_batch(self, timeout: float) -> bool:
+        return self._stream is None or self._stream.wait(timeout)
+
+    def _needs_next_check(self) -> bool:
+        is_alone = self.ranks.group is None  # so the check costs no collective
+        may_be_new_best = self._saver.monitor in (self._progress.pending_metrics or {})
+        if is_alone or may_be_new_best or not self.record.steps_done:
             return True
         try:
-            is_ready = self.stream.wait(0) if self.stream else True
-        except Exception:  # `between_steps` meets it again, once the step is closed
+            is_ready = self._has_next_batch(timeout=0)
+        except Exception:  # `between_steps` meets the error again, once the step is closed
             return True
         return not is_ready or any(self._reasons_to_stop()) or self._is_save_due()
 
     def _reasons_to_stop(self) -> tuple[int, bool, bool]:
-        is_late = self.record.steps_done > 0 and self._now() > self._deadline
-        return signals.received(), is_late, self.writer.failed
+        is_out_of_time = self.record.steps_done > 0 and self._now() > self._deadline
+        return signals.received(), is_out_of_time, self._writer.failed
 
     def _is_save_due(self) -> bool:
-        minutes = self.saver.every_n_minutes or math.inf
-        return self._now() - self._saved_at > 60 * minutes or self.saver.is_due(self.progress)
+        minutes = self._saver.every_n_minutes or math.inf
+        return self._now() - self._saved_at > 60 * minutes or self._saver.is_due(self._progress)
 
     def _state(self) -> tuple[int, bool]:
-        return self.progress.step, self.progress.pending_metrics is None
+        """A step may be saved twice: before its validation, and once its row is written."""
+        return self._progress.step, self._progress.pending_metrics is None
 
-    def _give_up_on_data(self, failure: BatonError | None) -> None:
-        error = next(filter(None, self.ranks.on_each(lambda: [failure] if failure else [])))[0]
+    def _give_up_on_data(self, own_failure: BatonError | None) -> None:
+        # A bare error as the result would make `on_each` raise it before the save.
+        failures = self.ranks.on_each(lambda: [own_failure])
+        error = next(failure for [failure] in failures if failure)
         if isinstance(error, SourceOutage):
             log.info("%s", error)
             raise Interrupted(OUTAGE)
-        if self.progress.step:
+        if self._progress.step:
             self.save(background=False)
         raise error
 
-    def _publish(self, checkpoint: Checkpoint, progress: Progress) -> None:
-        """On every rank, perhaps in the writer's thread."""
+    def _start_save(self, background: bool) -> None:
+        run = self._attempt.run
+        self._writer.wait()
+        self._saved_state = self._state()
+        self._saved_at = self._now()
+        for logger in self._loggers:
+            logger.save()  # a checkpoint must not be ahead of the logs
+        event_sizes = metrics.event_sizes(run.events) if self.ranks.is_first else {}
+        self._writer.save(
+            run.checkpoints / f"step_{self._progress.step}",
+            self._dump(),
+            replace(self._progress, event_sizes=event_sizes),
+            background=background,
+            then=self._after_save,
+        )
 
-        def on_rank_zero() -> None:
-            for path in (*self.run.path.glob("metrics.csv"), *self.run.events.glob("events.*")):
-                sync(path)
-            self.saver.publish(checkpoint)
-            self.record.saved_step, self.record.ended = progress.step, time.time()
-            self.trainer.attempt.history.write(self.record)
-            self._say_saved(checkpoint)
-
-        self.writer.ranks.on_rank_zero(on_rank_zero)
-        self.saver.point_at(checkpoint, progress)
+    def _after_save(self, checkpoint: Checkpoint, progress: Progress) -> None:
+        """Called on every rank, perhaps in the writer's thread."""
+        self._writer.ranks.on_rank_zero(lambda: self._publish(checkpoint, progress))
+        self._saver.point_at(checkpoint, progress)
         if self.ranks.is_first:
-            for logger in self.trainer.loggers:
-                logger.after_save_checkpoint(proxy(self.saver))
+            for logger in self._loggers:
+                logger.after_save_checkpoint(proxy(self._saver))
 
-    def _say_saved(self, checkpoint: Checkpoint) -> None:
-        seconds = self._now() - self._saved_at
-        log.info("Saved %s in %.1f s.", checkpoint.path.name, seconds)
+    def _publish(self, checkpoint: Checkpoint, progress: Progress) -> None:
+        run = self._attempt.run
+        for path in (*run.path.glob("metrics.csv"), *run.events.glob("events.*")):
+            sync(path)
+        self._saver.publish(checkpoint)
+        self.record.saved_step = progress.step
+        self.record.ended = time.time()
+        self._attempt.history.write(self.record)
+
+        save_seconds = self._now() - self._saved_at
+        log.info("Saved %s in %.1f s.", checkpoint.path.name, save_seconds)
         step_seconds = self.record.seconds_training / max(1, self.record.steps_done)
-        warning = self.trainer.attempt.limits.warning_seconds or math.inf
-        if seconds + step_seconds > warning:
+        warning_seconds = self._attempt.limits.warning_seconds or math.inf
+        if save_seconds + step_seconds > warning_seconds:
             log.warning(
                 "A step and a save take %.0f s, but the job is warned only %g s before its limit. "
                 "Raise hydra.launcher.signal_delay_s, or sbatch's --signal.",
-                math.ceil(seconds + step_seconds),
-                warning,
+                math.ceil(save_seconds + step_seconds),
+                warning_seconds,
             )

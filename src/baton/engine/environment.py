@@ -16,10 +16,11 @@ from baton.runs.attempts import Attempt, History
 
 
 class RequeueEnvironment(SLURMEnvironment):
-    """Lightning's saves and requeues inside its signal handler, which deadlocks ranks.
+    """A `SLURMEnvironment` whose signal handler only sets a flag.
 
-    This one's handler sets a flag. The Trainer saves between two steps, and then calls `requeue`.
-    The ranks may come from srun, from torchrun, or from a script that the job ran once.
+    Lightning's plugin saves and requeues inside its handler, which deadlocks ranks. Here the
+    Trainer saves between two steps, and then calls `requeue`. The ranks may come from srun, from
+    torchrun, or from Lightning's own launcher in a script that the job ran once.
     """
 
     def __init__(
@@ -32,21 +33,22 @@ class RequeueEnvironment(SLURMEnvironment):
         max_stalls: int = requeue.Limits.max_stalls,
         warning_seconds: float | None = None,
     ) -> None:
-        # Not the base's, which refuses `--ntasks` and warns of a job with no srun.
-        self.auto_requeue, self.requeue_signal = auto_requeue, requeue_signal or signal.SIGUSR1
+        # The base's constructor is not called: it refuses `--ntasks`, and warns if srun is unused.
+        self.auto_requeue = auto_requeue
+        self.requeue_signal = requeue_signal or signal.SIGUSR1
         if self.requeue_signal not in (signal.SIGUSR1, signal.SIGUSR2):
             raise InputError("requeue_signal must be SIGUSR1 or SIGUSR2: use --signal=USR1@120.")
         self.limits = requeue.Limits(max_timeouts, max_crashes, max_stalls, warning_seconds)
         self.layout = layout_from_launcher()
-        self._unlaunched = LightningEnvironment()
+        self._fallback = LightningEnvironment()  # answers if no launcher has started the ranks
 
     def listen(self) -> None:
-        """From the Trainer's start, since the warning may come before `fit`."""
+        """Start noting SLURM's warning signal, which may come before `fit` does."""
         if slurm.job_id() and self.requeue_signal:
             signals.listen_for(self.requeue_signal)
 
     def requeue(self, history: History, attempt: Attempt) -> bool:
-        """On rank 0, once a stopped attempt has saved. True if the job comes back."""
+        """Requeue the job if that is due, and return whether it comes back. Call on rank 0."""
         return self.auto_requeue and requeue.decide(history, attempt, self.limits)
 
     @staticmethod
@@ -55,35 +57,43 @@ class RequeueEnvironment(SLURMEnvironment):
 
     @property
     def creates_processes_externally(self) -> bool:
-        return bool(self.layout) or self._unlaunched.creates_processes_externally
+        return bool(self.layout) or self._fallback.creates_processes_externally
 
     @property
     def main_address(self) -> str:
-        return self._unlaunched.main_address
+        return self._fallback.main_address
 
     @property
     def main_port(self) -> int:
         if self.layout:
             ports.agree_on_port(self.layout, default_pg_timeout.total_seconds())
-        return int(os.environ.get("MASTER_PORT") or self._unlaunched.main_port)
+        return int(os.environ.get("MASTER_PORT") or self._fallback.main_port)
 
     def world_size(self) -> int:
-        return self.layout.world_size if self.layout else self._unlaunched.world_size()
+        if self.layout:
+            return self.layout.world_size
+        return self._fallback.world_size()
 
     def set_world_size(self, size: int) -> None:
-        self._unlaunched.set_world_size(size)
+        self._fallback.set_world_size(size)
 
     def global_rank(self) -> int:
-        return self.layout.rank if self.layout else self._unlaunched.global_rank()
+        if self.layout:
+            return self.layout.rank
+        return self._fallback.global_rank()
 
     def set_global_rank(self, rank: int) -> None:
-        self._unlaunched.set_global_rank(rank)
+        self._fallback.set_global_rank(rank)
 
     def local_rank(self) -> int:
-        return self.layout.local_rank if self.layout else self._unlaunched.local_rank()
+        if self.layout:
+            return self.layout.local_rank
+        return self._fallback.local_rank()
 
     def node_rank(self) -> int:
-        return self.layout.rank // self.layout.devices if self.layout else 0
+        if self.layout:
+            return self.layout.rank // self.layout.devices
+        return 0
 
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
         if self.layout and (num_devices, num_nodes) != (self.layout.devices, self.layout.nodes):

@@ -1,7 +1,11 @@
-"""What a run holds that a resume could not bring back, found before it matters."""
+"""What could make a resumed run differ, found before it matters.
+
+`trainer` is any Lightning Trainer. It is typed `Any`, since Lightning sets `callbacks` and other
+attributes from outside the class.
+"""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback
@@ -9,13 +13,7 @@ from lightning.pytorch import callbacks as stock
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
-from baton.engine.loaders.iterated import Combined, Iterated
-from baton.engine.unsaved import UnsavedAttributes
 from baton.errors import InputError
-
-if TYPE_CHECKING:
-    from baton.engine.trainer import Trainer
-
 
 _TUNES = "it runs the loop itself, and rewinds it. Tune first, with Lightning's Trainer"
 REFUSED_CALLBACKS: dict[type[Callback], str] = {
@@ -26,87 +24,96 @@ REFUSED_CALLBACKS: dict[type[Callback], str] = {
     stock.StochasticWeightAveraging: "it swaps the scheduler and adds an epoch in mid-run, which "
     "a resume would not repeat. Use WeightAveraging",
 }
-_VALIDATION_HOOKS = ("start", "epoch_start", "batch_start", "batch_end")
-_ONLY_WATCH = (stock.ProgressBar, stock.Timer, stock.ModelCheckpoint, stock.LearningRateMonitor)
+_START_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
+_VALIDATION_HOOKS = (
+    "on_validation_start",
+    "on_validation_epoch_start",
+    "on_validation_batch_start",
+    "on_validation_batch_end",
+)
+# The hooks of these callbacks and modules change nothing that training depends on.
+_HARMLESS_CALLBACKS = (
+    stock.ProgressBar,
+    stock.Timer,
+    stock.ModelCheckpoint,
+    stock.LearningRateMonitor,
+)
+_HARMLESS_MODULES = (
+    "baton.",
+    "torch.",
+    "lightning.pytorch.core.",
+    "lightning.pytorch.callbacks.callback",
+)
 
 
 def refuse_callbacks(callbacks: list[Any]) -> None:
-    """`callbacks` may be classes or instances."""
-    for kind in (each if isinstance(each, type) else type(each) for each in callbacks):
+    """Raise an `InputError` for a callback that rules out a resume. Classes may be given too."""
+    for callback in callbacks:
+        kind = callback if isinstance(callback, type) else type(callback)
         for refused, reason in REFUSED_CALLBACKS.items():
             if issubclass(kind, refused):
                 raise InputError(f"{kind.__name__} is refused, because {reason}.")
 
 
-def start_may_reset_state(trainer: "Trainer") -> bool:
-    """Whether a hook may have changed what was restored, or DDP, which copies rank 0's."""
-    hooks = ("on_fit_start", "on_train_start", "on_train_epoch_start")
-    return isinstance(trainer.strategy, DDPStrategy) or any(
-        _overrides(owner, hooks) for owner in _owners_of_hooks(trainer)
-    )
+def start_may_reset_state(trainer: Any) -> bool:
+    """Return whether the start of `fit` may have changed what was restored before it."""
+    copies_first_ranks_state = isinstance(trainer.strategy, DDPStrategy)
+    return copies_first_ranks_state or _has_own_hooks(trainer, _START_HOOKS)
 
 
-def validation_can_restart(trainer: "Trainer") -> bool:
-    """Whether a validation that is cut short leaves no trace, such as weights swapped out."""
-    hooks = tuple(f"on_validation_{name}" for name in _VALIDATION_HOOKS)
+def validation_can_restart(trainer: Any) -> bool:
+    """Return whether a validation that is cut short leaves no trace, such as swapped weights."""
     is_declared = getattr(trainer.lightning_module, "validation_can_restart", False)
-    return is_declared and not any(_overrides(it, hooks) for it in _owners_of_hooks(trainer))
+    return is_declared and not _has_own_hooks(trainer, _VALIDATION_HOOKS)
 
 
-def caveats(trainer: "Trainer") -> Iterator[str]:
-    """A sentence for each thing that may make a resumed run differ."""
-    yield from _loader_caveats(trainer)
-    for name in UnsavedAttributes(trainer).generators():
-        yield (
-            f"{name} is a random generator that no checkpoint holds. Save its state, or draw from "
-            "the global generators."
-        )
-    if any(timer.time_remaining() for timer in _of_kind(trainer, stock.Timer)):
+def trainer_caveats(
+    trainer: Any, *, validates_by_clock: bool, warns_of_varying_kernels: bool
+) -> Iterator[str]:
+    """Yield a sentence for each of the Trainer's settings that may make a resumed run differ."""
+    if any(isinstance(each, stock.Timer) and each.time_remaining() for each in trainer.callbacks):
         yield "max_time and Timer end the run by the clock, and so at another step each time."
-    if trainer._val_check_time_interval is not None:  # type: ignore[attr-defined]
+    if validates_by_clock:
         yield "val_check_interval goes by the clock, so validation comes at other steps each time."
-    if trainer.reload_dataloaders_every_n_epochs > 1:  # type: ignore[attr-defined]
+    if trainer.reload_dataloaders_every_n_epochs > 1:
         yield "A resume reloads the loaders, whatever reload_dataloaders_every_n_epochs says."
-    is_settled = trainer.allows_varying_kernels or torch.are_deterministic_algorithms_enabled()
-    if trainer.strategy.root_device.type == "cuda" and not is_settled:
+    is_on_gpu = trainer.strategy.root_device.type == "cuda"
+    if is_on_gpu and warns_of_varying_kernels and not torch.are_deterministic_algorithms_enabled():
         yield "Some GPU kernels add in a varying order. Trainer(deterministic=True) bans them."
 
 
-def _loader_caveats(trainer: "Trainer") -> Iterator[str]:
-    feed = trainer.fit_loop.feed
-    if not isinstance(feed.reader, Iterated):
-        return
-    members = feed.combined_loader.flattened
-    workers = [each for each in members if isinstance(each, DataLoader) and each.num_workers]
-    datamodule = trainer.datamodule  # type: ignore[attr-defined]
-    if hasattr(feed.loader, "state_dict"):
-        if workers:
+def loader_caveats(trainer: Any, loader: Any, members: list[Any]) -> Iterator[str]:
+    """Yield the caveats of a training loader that cannot skip its finished batches by index.
+
+    Args:
+        members: The loaders that `loader` combines, or else `loader` itself.
+    """
+    with_workers = [each for each in members if isinstance(each, DataLoader) and each.num_workers]
+    if hasattr(loader, "state_dict"):
+        if with_workers:
             yield "The loader's state_dict may lack its workers' random state, as torchdata's does."
         if trainer.limit_train_batches != 1.0:
             yield "limit_train_batches leaves the loader's state in mid-epoch at an epoch's end."
         return
-    if isinstance(feed.loader, Combined) or workers or not (datamodule and datamodule.state_dict()):
+    is_combined = loader is not members[0]
+    datamodule_has_state = trainer.datamodule and trainer.datamodule.state_dict()
+    if is_combined or with_workers or not datamodule_has_state:
         yield (
             "The training loader is not one map-style DataLoader, and has no state_dict. A resume "
             "reads its epoch again up to the stop, which is exact only if an epoch's batches "
             "follow from the global random generators alone."
         )
-    if any(loader.persistent_workers for loader in workers):
+    if any(each.persistent_workers for each in with_workers):
         yield "Such a loader's persistent workers keep their random state from epoch to epoch."
 
 
-def _owners_of_hooks(trainer: "Trainer") -> list[Any]:
-    watching = _of_kind(trainer, _ONLY_WATCH)
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    return [trainer.lightning_module, *(each for each in callbacks if each not in watching)]
-
-
-def _of_kind(trainer: "Trainer", kind: Any) -> list[Any]:
-    return [each for each in trainer.callbacks if isinstance(each, kind)]  # type: ignore[attr-defined]
-
-
-def _overrides(owner: Any, hooks: tuple[str, ...]) -> bool:
-    """Whether any of the hooks is neither a base class's empty one nor Baton's own."""
-    homes = (getattr(getattr(owner, hook, None), "__module__", "torch.") for hook in hooks)
-    bases = ("baton.", "torch.", "lightning.pytorch.core.", "lightning.pytorch.callbacks.callback")
-    return any(not (home or "").startswith(bases) for home in homes)
+def _has_own_hooks(trainer: Any, hooks: tuple[str, ...]) -> bool:
+    """Return whether the module or a callback has one of `hooks` that may change any state."""
+    callbacks = [each for each in trainer.callbacks if not isinstance(each, _HARMLESS_CALLBACKS)]
+    for owner in (trainer.lightning_module, *callbacks):
+        for name in hooks:
+            hook = getattr(owner, name, None)
+            home = getattr(hook, "__module__", None) or ""
+            if hook is not None and not home.startswith(_HARMLESS_MODULES):
+                return True
+    return False

@@ -1,4 +1,7 @@
-"""Describing a failure. No message decides whether it is retried: see `requeue.py`."""
+"""Describing a failure for the run's history and for the user.
+
+Whether a job is requeued never depends on these messages: see `cluster/slurm/requeue.py`.
+"""
 
 import traceback
 
@@ -8,15 +11,17 @@ from baton.runs.attempts import Failure
 
 
 def describe(cause: str, message: str, error: BaseException | None, step: int | None) -> Failure:
-    # `Ranks.on_each` raises one rank's error on all of them, and notes where it began.
+    """Return the record of a failure. Only an unexpected error gets its traceback recorded."""
+    # `Ranks.on_each` raises one rank's error on all ranks, and notes on which node it began.
     node = getattr(error, "node", slurm.node_name())
-    is_explained = error is None or isinstance(error, BatonError)
-    stack = "" if is_explained else "".join(traceback.format_exception(error))
+    stack = ""
+    if error is not None and not isinstance(error, BatonError):
+        stack = "".join(traceback.format_exception(error))
     return Failure(cause, message, step, node, stack, isinstance(error, InputError))
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether a connection to another rank broke. Then that rank has the real cause."""
+    """Return whether a connection to another rank broke. If so, that rank has the real cause."""
     if is_nccl_error(error):
         return "remote process exited" in str(error)
     lost_the_store = type(error).__name__ in ("DistNetworkError", "DistStoreError")
@@ -29,7 +34,7 @@ def is_nccl_error(error: BaseException) -> bool:
 
 
 def one_line(error: BaseException) -> str:
-    """A library's own words, without the C++ stack that torch may add to them."""
+    """Return a library's own words, without the C++ stack that torch may add to them."""
     words = " ".join(str(error).partition("Exception raised from")[0].split())
     return words.removesuffix(".") + "."
 

@@ -10,8 +10,10 @@ from baton.errors import InputError
 
 @dataclass(frozen=True)
 class RankLayout:
+    """The shape of a job, and this process's place in it. The default is a lone process."""
+
     nodes: int = 1
-    devices: int = 1  # ranks a node
+    devices: int = 1  # the ranks on each node
     rank: int = 0
     local_rank: int = 0
 
@@ -20,7 +22,7 @@ class RankLayout:
         return self.nodes * self.devices
 
     def environment(self) -> dict[str, str]:
-        """torchrun's variables, which torch and Lightning both read."""
+        """Return torchrun's variables, which torch and Lightning both read."""
         return {
             "WORLD_SIZE": str(self.world_size),
             "LOCAL_WORLD_SIZE": str(self.devices),
@@ -31,10 +33,12 @@ class RankLayout:
 
 
 def layout_from_launcher() -> RankLayout | None:
-    """This rank's place, if srun, torchrun or Baton's own launcher started it."""
+    """Return this rank's layout if srun, torchrun or Baton's own launcher started it."""
     env = os.environ
     if not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= env.keys():
-        return _srun_layout() if slurm.in_step() else None
+        if slurm.in_step():
+            return _srun_layout()
+        return None
     world_size = int(env["WORLD_SIZE"])
     if "LOCAL_WORLD_SIZE" in env:
         devices = int(env["LOCAL_WORLD_SIZE"])
@@ -49,12 +53,16 @@ def layout_from_launcher() -> RankLayout | None:
 
 def _srun_layout() -> RankLayout:
     env = os.environ
-    tasks, nodes = int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_STEP_NUM_NODES"])
+    tasks = int(env["SLURM_STEP_NUM_TASKS"])
+    nodes = int(env["SLURM_STEP_NUM_NODES"])
     spread = env["SLURM_STEP_TASKS_PER_NODE"]  # such as 4(x2) or 3,1
     if len({part.split("(")[0] for part in spread.split(",")}) > 1:
         raise InputError(f"The job's tasks are spread unevenly ({spread}): set --ntasks-per-node.")
+    # A list such as `gpu[07-09,12],cpu1` begins with the host `gpu07`.
     first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
     env.setdefault("MASTER_ADDR", first_host)
-    # By node and local id, since SLURM may deal out its own numbers in rotation.
-    devices, local_rank = tasks // nodes, int(env["SLURM_LOCALID"])
-    return RankLayout(nodes, devices, int(env["SLURM_NODEID"]) * devices + local_rank, local_rank)
+    devices = tasks // nodes
+    local_rank = int(env["SLURM_LOCALID"])
+    # SLURM_PROCID is not used, because SLURM may deal its task numbers to the nodes in rotation.
+    rank = int(env["SLURM_NODEID"]) * devices + local_rank
+    return RankLayout(nodes, devices, rank, local_rank)

@@ -21,21 +21,22 @@ _set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_
 )
 
 _received = 0
-_interrupts = 0
+_interrupts = 0  # how often Ctrl+C was pressed
 _pythons_c_handler: int | None = None
 
 
 def received() -> int:
-    """The first stop signal that came, or 0."""
+    """Return the first stop signal that this process got, or 0."""
     return _received
 
 
 def listen() -> None:
+    """Install the handler for all stop signals. Call this before any slow import."""
     global _pythons_c_handler
     for number in _heeded():
         signal.signal(number, _note)
     _pythons_c_handler = _get_c_handler(signal.SIGTERM)
-    # `spawn` blocks them until here, so that none is lost while Python starts.
+    # `launch.spawn` starts a rank with the signals blocked, so none is lost while Python starts.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     if LAUNCHER_PID in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
         _die_with_launcher()
@@ -43,7 +44,7 @@ def listen() -> None:
 
 @contextmanager
 def listening() -> Iterator[None]:
-    """For the length of a script's `fit`. Afterwards its own handlers are back."""
+    """Listen for the length of a script's `fit`, and then give the script its handlers back."""
     global _received, _interrupts
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -81,12 +82,13 @@ def guarding() -> Iterator[None]:
 
 
 def listen_for(number: int) -> None:
+    """Install the handler for one signal, if this thread may do so."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(number, _note)
 
 
 def release() -> None:
-    """Restore the usual behaviour, for work that has nothing to save."""
+    """Let signals end the process again, for work with nothing to save. Exit if one has come."""
     for number in _heeded():
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -95,16 +97,17 @@ def release() -> None:
 
 
 def ignore() -> None:
-    """Once the outcome is settled, a late signal must not change the exit code."""
+    """Ignore all stop signals, so that a late one cannot change an exit code that is settled."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 @contextmanager
 def sparing_children() -> Iterator[None]:
-    """Processes that start meanwhile are deaf to stop signals. This one's other threads hear them.
+    """Block the stop signals for each process that this thread starts inside the context.
 
     SLURM and the terminal signal every process of a job, and so would kill a compiler at work.
+    This process still gets the signals, through its other threads.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
@@ -114,8 +117,10 @@ def sparing_children() -> Iterator[None]:
 
 
 def _heeded() -> list[signal.Signals]:
-    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    return [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+    """Return the stop signals, without HUP if `nohup` has asked to ignore it."""
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        return [number for number in STOP_SIGNALS if number != signal.SIGHUP]
+    return list(STOP_SIGNALS)
 
 
 def _note(number: int, frame: FrameType | None) -> None:
@@ -131,7 +136,10 @@ def _note(number: int, frame: FrameType | None) -> None:
 
 
 def _deafen_forked_child() -> None:
-    """SLURM signals every process of a job, and a loader's dead worker would cost the save."""
+    """Make a forked child, such as a loader's worker, obey only the signals from its parent.
+
+    SLURM signals every process of a job, and a dead worker would end the rank before it saves.
+    """
     if signal.getsignal(signal.SIGTERM) is not _note or sys.platform != "linux":
         return
     parent = os.getppid()
@@ -149,9 +157,10 @@ os.register_at_fork(after_in_child=_deafen_forked_child)
 
 
 def _die_with_launcher() -> None:
-    """An orphaned rank would go on writing checkpoints."""
+    """Have the kernel kill this rank with its launcher, or it would go on writing checkpoints."""
     if sys.platform == "linux":
         pr_set_pdeathsig = 1
         ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
-    if os.getppid() != int(os.environ.get(LAUNCHER_PID, os.getppid())):
+    launcher = os.environ.get(LAUNCHER_PID)
+    if launcher and int(launcher) != os.getppid():  # it has died already
         os._exit(1)

@@ -1,8 +1,12 @@
-"""Lightning's Trainer, made to stop on a signal, save, requeue, and resume exactly."""
+"""Lightning's Trainer, made to stop on a signal, save, requeue, and resume exactly.
+
+This file starts and ends a `fit`. The parts that replace Lightning's own are in `lightning/`.
+"""
 
 import logging
 import math
 import os
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -10,49 +14,50 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from lightning.pytorch.loops.utilities import _parse_loop_limits
-from lightning.pytorch.trainer.states import TrainerFn
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.pytorch.loggers import CSVLogger, Logger
 
 from baton.cluster.slurm import time_limit
 from baton.cluster.slurm.requeue import Limits
 from baton.engine import exactness, signals
-from baton.engine.arguments import fitted, refuse_foreign_files, with_defaults
 from baton.engine.attempt import RunAttempt
-from baton.engine.checkpoint import rank_state
 from baton.engine.checkpoint.hpc_checkpoint import HpcCheckpoint
 from baton.engine.checkpoint.writer import CheckpointWriter
 from baton.engine.environment import RequeueEnvironment
+from baton.engine.fit import Fit, Stage
 from baton.engine.layout import RankLayout, layout_from_launcher
-from baton.engine.lightning import strategies
+from baton.engine.lightning import parts, strategies
 from baton.engine.lightning.loop import ResumableLoop
-from baton.engine.lightning.restoring import Restorer
-from baton.engine.logs import StepMetrics
+from baton.engine.logs import EVENT_FILE_SUFFIX, RunTensorBoard
 from baton.engine.ranks import Ranks
 from baton.errors import InputError, Interrupted
+from baton.runs import attempts
 from baton.runs import log as run_log
 from baton.runs.checkpoints import Progress
 from baton.runs.directory import Run
+from baton.runs.log_dirs import log_dir
 from baton.runs.metrics import MetricsFile
-from baton.runs.versions import record_versions
-from baton.seeds import derive_seed, reseed
+from baton.seeds import derive_seed
 
 log = logging.getLogger(__name__)
+
+_fitted_folders: set[str] = set()  # where this process has finished a `fit`
 
 
 class Trainer(pl.Trainer):
     """Takes Lightning's arguments. The same `fit` again resumes from `default_root_dir`.
 
     Args:
-        seed: Seeds every step. By default it is the one that the script gave torch.
+        seed: Seeds every step. By default it is the seed that the script gave torch.
         watchdog_minutes: Give up when no step ends in this time.
         attempt_seconds: Save and stop after this much training, to go on in another attempt.
         validate_at_end: Validate after the last step, whether or not that is due.
-        attempt: One that the caller has begun and will end, where its own start-up is part of it.
     """
 
     fit_loop: ResumableLoop
-    attempt: RunAttempt
-    writer: CheckpointWriter
+    # Lightning sets these from outside its class, where mypy does not see them.
+    callbacks: list[pl.Callback]
+    fast_dev_run: int | bool
 
     def __init__(
         self,
@@ -61,166 +66,271 @@ class Trainer(pl.Trainer):
         watchdog_minutes: float | None = None,
         attempt_seconds: float = math.inf,
         validate_at_end: bool = False,
-        attempt: RunAttempt | None = None,
         **arguments: Any,
     ) -> None:
-        super().__init__(**with_defaults(arguments))
-        self._stated_seed, self.seed = seed, seed or 0
-        self._watchdog_minutes, self._callers_attempt = watchdog_minutes, attempt
-        self.attempt_seconds, self.validate_at_end = attempt_seconds, validate_at_end
-        self.allows_varying_kernels = attempt is not None  # the caller has its own key for that
-        self.progress = Progress()
-        self.restored: dict[str, Any] | None = None  # this rank's state, until the loop loads it
-        self.first_columns: tuple[str, ...] = ()  # of `metrics.csv`
-        self.pause_after: int | None = None  # a step at which `fit` saves and returns, unfinished
-        if self.fast_dev_run:  # type: ignore[attr-defined]
-            return  # it saves and logs nothing, so Lightning's loop serves
+        # LightningCLI finds Lightning's options only if `arguments` itself is passed on.
+        _add_batons_defaults(arguments)
+        super().__init__(**arguments)
+        self._stated_seed = seed
+        self._watchdog_minutes = watchdog_minutes
+        self._attempt_seconds = attempt_seconds
+        self._validate_at_end = validate_at_end
+        self._callers_stage: Stage | None = None
+        self._fit: Fit | None = None
+        self.requeue_environment = _requeue_environment_in(arguments)
+        if self.fast_dev_run:
+            return  # it saves and logs nothing, so Lightning's own loop serves
         strategies.adapt(self.strategy)
-        if isinstance(environment := self._environment, RequeueEnvironment):
-            environment.listen()
-        callbacks = self.callbacks  # type: ignore[attr-defined]
-        if not any(isinstance(callback, HpcCheckpoint) for callback in callbacks):
+        if self.requeue_environment:
+            self.requeue_environment.listen()
+        if not any(isinstance(callback, HpcCheckpoint) for callback in self.callbacks):
             # With `enable_checkpointing=False` a run is still saved at a stop and at its end.
-            callbacks.append(HpcCheckpoint(every_n_epochs=None, every_n_minutes=None))
-        self.fit_loop = ResumableLoop(self)
-        self._logger_connector = self.metrics = StepMetrics(self)
-        self._checkpoint_connector = self.restorer = Restorer(self)
-        # Lightning's handlers run collectives, which deadlocks ranks that are inside another.
-        self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+            self.callbacks.append(HpcCheckpoint(every_n_epochs=None, every_n_minutes=None))
+        self.metrics = parts.install(self, self._open_run)
+        for saver in self._cli_config_savers():
+            # A later `test` or `predict` must neither die on the config of `fit`, nor replace it.
+            if isinstance(self.logger, RunTensorBoard):
+                saver.already_saved = Path(self.logger.log_dir, saver.config_filename).exists()
+
+    @classmethod
+    def for_stage(cls, stage: Stage, **arguments: Any) -> "Trainer":
+        """Build a Trainer for a caller that has started the attempt itself, and will end it."""
+        trainer = cls(**arguments)
+        trainer._callers_stage = stage
+        return trainer
 
     @property
     def hpc_checkpoint(self) -> HpcCheckpoint:
-        return [each for each in self.checkpoint_callbacks if isinstance(each, HpcCheckpoint)][-1]
+        return [each for each in self.callbacks if isinstance(each, HpcCheckpoint)][-1]
 
-    def reseed(self, *place: object) -> None:
-        reseed(derive_seed(self.seed, *place), self.strategy.root_device)
+    @property
+    def progress(self) -> Progress:
+        """Where the run stands, during and after `fit`."""
+        if self._fit is None:
+            return Progress()
+        return self._fit.progress
 
-    def dump(self) -> dict[str, Any]:
-        """All that Lightning saves, and what it leaves out."""
-        checkpoint = self._checkpoint_connector.dump_checkpoint(weights_only=False)
-        rank_state.add_to(checkpoint, self)
-        return checkpoint
+    @property
+    def attempt(self) -> RunAttempt:
+        assert self._fit, "there is no attempt before `fit`"
+        return self._fit.attempt
+
+    @property
+    def writer(self) -> CheckpointWriter:
+        assert self._fit, "there is no checkpoint writer before `fit`"
+        return self._fit.writer
 
     def fit(self, model: pl.LightningModule, *args: Any, **kwargs: Any) -> None:
-        """On a stop it saves, requeues a batch job, and raises `SystemExit`."""
+        """Train `model`, or resume its run. On a stop it saves, requeues, and raises SystemExit."""
         if any(kind.__module__.startswith("pytorch_lightning") for kind in type(model).__mro__):
             raise InputError(
                 "This Trainer extends that of `lightning.pytorch`, whose classes are not those of "
                 "`pytorch_lightning`. Write `import lightning.pytorch as pl`."
             )
-        with ExitStack() as self._fitting:
-            if not self._callers_attempt:
-                self._fitting.push(self._leave)
-                self._fitting.enter_context(signals.listening())
+        self._model_to_fit = model
+        with ExitStack() as self._until_fit_ends:
+            if not self._callers_stage:
+                self._until_fit_ends.push(self._leave_after_a_stop)
+                self._until_fit_ends.enter_context(signals.listening())
             super().fit(model, *args, **kwargs)
-        fitted.add(self.default_root_dir)
+        _fitted_folders.add(self.default_root_dir)
 
-    def _run(
-        self, model: pl.LightningModule, ckpt_path: Any = None, weights_only: bool | None = None
-    ) -> Any:
-        if self.state.fn == TrainerFn.FITTING and not self.fast_dev_run:  # type: ignore[attr-defined]
-            self._open_run(model)
-            if self.attempt.checkpoint:  # it wins, or a fine-tune would restart at each requeue
-                ckpt_path = str(self.attempt.checkpoint.entry)
-        return super()._run(model, ckpt_path, weights_only)
-
-    def _run_stage(self) -> Any:
-        if self.state.fn == TrainerFn.FITTING and not self.fast_dev_run:  # type: ignore[attr-defined]
-            exactness.refuse_callbacks(self.callbacks)  # type: ignore[attr-defined]
-        return super()._run_stage()
-
-    def _run_sanity_check(self) -> None:
-        if self.restored is None:
-            super()._run_sanity_check()
-
-    def _open_run(self, model: pl.LightningModule) -> None:
-        exactness.refuse_callbacks(self.callbacks)  # type: ignore[attr-defined]
-        self.attempt = attempt = self._callers_attempt or self._begin_attempt(model)
-        # Drawn from the script's own stream, so that its next model is another one.
-        drawn = attempt.ranks.on_rank_zero(lambda: int(torch.randint(2**31, ())))
-        self.seed_afterwards = derive_seed(self.seed, drawn) % 2**32
-        self.frozen_by_script = {k for k, p in model.named_parameters() if not p.requires_grad}
-        self.restorer.note_unplaced_checkpoints()
-        self.progress, self.restored, saver = attempt.progress, None, self.hpc_checkpoint
-        if isinstance(environment := self._environment, RequeueEnvironment):
-            attempt.requeue = environment.requeue
-        self.writer = CheckpointWriter(attempt.ranks, model, saver.sharded, saver.describe)
-        self._fitting.callback(self._finish_saving)
-        self.metrics.file = MetricsFile(attempt.run.metrics, self.first_columns)
+    def _open_run(self) -> Fit:
+        """Called inside `fit` on every rank, once they are launched and before any hook."""
+        model = self._model_to_fit
+        exactness.refuse_callbacks(self.callbacks)
+        own_seed = torch.initial_seed() if self._stated_seed is None else self._stated_seed
+        stage = self._callers_stage or Stage(self._start_attempt(model))
+        attempt = stage.attempt
+        # The draw comes from the script's own stream, so that its next model is another one.
+        seed, draw = attempt.ranks.on_rank_zero(lambda: (own_seed, int(torch.randint(2**31, ()))))
+        saver = self.hpc_checkpoint
+        self._fit = Fit(
+            stage,
+            saver,
+            CheckpointWriter(attempt.ranks, model, saver.sharded, saver.describe),
+            self.strategy.root_device,
+            seed=seed,
+            seed_afterwards=derive_seed(seed, draw) % 2**32,
+            frozen_by_script={name for name, p in model.named_parameters() if not p.requires_grad},
+            attempt_seconds=self._attempt_seconds,
+            validate_at_end=self._validate_at_end,
+        )
+        self._until_fit_ends.callback(self._finish_saving)
+        metrics_file = MetricsFile(attempt.run.metrics, stage.first_columns)
         if attempt.checkpoint:
-            saver.point_at(attempt.checkpoint, self.progress)
+            saver.point_at(attempt.checkpoint, attempt.progress)
         if attempt.record:
-            attempt.ranks.on_rank_zero(lambda: attempt.rewind_logs(self.metrics.file))
+            attempt.ranks.on_rank_zero(lambda: attempt.rewind_logs(metrics_file))
+        self.metrics.begin(self._fit, metrics_file)
+        self.fit_loop.begin(self._fit)
+        self._let_cli_save_its_config_again(attempt)
+        return self._fit
 
-    def _begin_attempt(self, model: pl.LightningModule) -> RunAttempt:
-        script_seed = torch.initial_seed()
-        run, environment = Run(Path(self.default_root_dir).absolute()), self._environment
-        limits = environment.limits if isinstance(environment, RequeueEnvironment) else Limits()
-        requeues = isinstance(environment, RequeueEnvironment) and environment.auto_requeue
-        if requeues and self.is_global_zero:
-            self._fitting.enter_context(time_limit.watching(run.path, limits))
+    def _start_attempt(self, model: pl.LightningModule) -> RunAttempt:
+        """Connect a script's ranks, and start an attempt that ends when `fit` does."""
+        # torch's own seed has 64 bits, and the seeds that people choose are small.
+        is_unseeded = torch.initial_seed() >= 2**32 and "PL_GLOBAL_SEED" not in os.environ
+        run = Run(Path(self.default_root_dir).absolute())
+        environment = self.requeue_environment
+        limits = environment.limits if environment else Limits()
+        if environment and environment.auto_requeue and self.is_global_zero:
+            self._until_fit_ends.enter_context(time_limit.watching(run.path, limits))
         self.strategy.connect(model)
         self.strategy.setup_environment()  # the ranks meet sooner than under Lightning
         run_log.to_console(self.global_rank)
         layout = RankLayout(self.num_nodes, self.num_devices, self.global_rank, self.local_rank)
-        ranks = Ranks(layout, timeout=getattr(self.strategy, "_timeout", None))
-        attempt = RunAttempt(run, ranks.for_another_thread(), limits, self._watchdog_minutes)
-        self._fitting.enter_context(attempt)
-        attempt.claim(lambda: refuse_foreign_files(run, self.loggers))
-        if self.default_root_dir in fitted and self.is_global_zero:
+        ranks = Ranks(layout, timeout=strategies.collective_timeout(self.strategy))
+        attempt = RunAttempt(
+            run,
+            ranks.for_another_thread(),
+            limits,
+            self._watchdog_minutes,
+            requeue_job=environment.requeue if environment else None,
+        )
+        self._until_fit_ends.enter_context(attempt)
+        has_work = attempt.start(
+            lambda: _refuse_foreign_files(run, self.loggers),
+            self.max_steps,
+            parts.max_epochs_of(self),
+        )
+        if self.default_root_dir in _fitted_folders and self.is_global_zero:
             log.warning(
                 "This script has already fitted in %s. That run is loaded, over any change made "
                 "since: give each stage or model a default_root_dir of its own.",
                 run,
             )
-        seed = script_seed if self._stated_seed is None else self._stated_seed
-        self.seed = attempt.ranks.on_rank_zero(lambda: seed)
-        _, max_epochs = _parse_loop_limits(
-            self.min_steps, self.max_steps, self.min_epochs, self.max_epochs, self
-        )
-        if attempt.checkpoint and attempt.progress.finished(self.max_steps, max_epochs):
-            attempt.settle_as_finished()
-            return attempt
-        attempt.begin(max_steps=None)
-        if step := attempt.progress.step:
-            log.info("Run %s: resuming from step %d.", run, step)
-        else:
+        if has_work and attempt.progress.step:
+            log.info("Run %s: resuming from step %d.", run, attempt.progress.step)
+        elif has_work:
             log.info("Run %s: starting from step 0.", run)
-        # torch's own seed has 64 bits, and those that people choose are small.
-        if script_seed >= 2**32 and "PL_GLOBAL_SEED" not in os.environ and self.is_global_zero:
+        if has_work and is_unseeded and self.is_global_zero:
             log.warning(
                 "The script sets no seed, so whatever it draws before `fit`, such as a random "
                 "split, will differ on resume. Call lightning.seed_everything first."
             )
         return attempt
 
-    def warn_if_not_reproducible(self) -> None:
-        """Once all is built, and before this attempt's first step."""
-        record = self.attempt.record
-        assert record
-        steps = self.estimated_stepping_batches
-        if record.max_steps is None and 0 < steps < math.inf:
-            record.max_steps = int(steps)
-        if self.is_global_zero:
-            for caveat in exactness.caveats(self):
-                log.warning("A resumed run may differ. %s", caveat)
-            changes = record_versions(self.attempt.run.path)
-            for change in changes if self.attempt.checkpoint else ():
-                self.attempt.note_change(change)
-        with suppress(AttributeError, KeyError):  # a hook may need what only training makes
-            self.writer.rehearse(self.dump())
+    def _cli_config_savers(self) -> list[Any]:
+        """LightningCLI's callbacks that write `config.yaml`. Its module is slow to import."""
+        cli = sys.modules.get("lightning.pytorch.cli")
+        if cli is None:
+            return []
+        return [each for each in self.callbacks if isinstance(each, cli.SaveConfigCallback)]
 
-    @property
-    def _environment(self) -> ClusterEnvironment | None:
-        return self._accelerator_connector.cluster_environment
+    def _let_cli_save_its_config_again(self, attempt: RunAttempt) -> None:
+        """LightningCLI refuses a folder that has a `config.yaml`, as a resumed run's does."""
+
+        def is_the_runs_own_file() -> bool:
+            # A file of the user's would have made every earlier attempt fail before training.
+            earlier = attempt.history.read()
+            if attempt.record:
+                earlier.pop()
+            return any(each.cause != attempts.ERROR or each.seconds_starting for each in earlier)
+
+        for saver in self._cli_config_savers():
+            is_in_own_folder = isinstance(self.logger, RunTensorBoard)
+            if is_in_own_folder or attempt.ranks.on_rank_zero(is_the_runs_own_file):
+                saver.already_saved = False
+                saver.overwrite = True
 
     def _finish_saving(self) -> None:
         with suppress(Exception):  # after a failure, a save in flight is still worth having
             self.writer.wait()
 
-    def _leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Interrupted):
-            self.attempt.ranks.leave()
-            # Lightning's launcher kills rank 0 if a rank that it started exits with an error.
-            if self.global_rank and not layout_from_launcher():
-                raise SystemExit(0)
+    def _leave_after_a_stop(
+        self, kind: object, error: BaseException | None, traceback: object
+    ) -> None:
+        if not isinstance(error, Interrupted):
+            return
+        self.attempt.ranks.leave()
+        # Lightning's launcher kills rank 0 if a rank that it started exits with an error.
+        if self.global_rank and not layout_from_launcher():
+            raise SystemExit(0)
+
+
+def _add_batons_defaults(arguments: dict[str, Any]) -> None:
+    """Complete Lightning's arguments with Baton's folder, logger, checkpoint and environment."""
+    root = os.fspath(arguments.get("default_root_dir") or _default_folder())
+    if "://" in root:
+        raise InputError(f"default_root_dir={root} must be a folder that every node has mounted.")
+    root = str(Path(root).expanduser().absolute())
+    arguments["default_root_dir"] = root
+    is_barebones = arguments.get("barebones")
+    if arguments.get("logger") in (None, True) and not is_barebones:
+        arguments["logger"] = RunTensorBoard(root)
+
+    callbacks = _as_list(arguments.get("callbacks"))
+    saves = arguments.get("enable_checkpointing") is not False and not is_barebones
+    if saves and not any(isinstance(callback, HpcCheckpoint) for callback in callbacks):
+        callbacks.append(HpcCheckpoint())
+    arguments["callbacks"] = callbacks
+
+    plugins = arguments["plugins"] = _as_list(arguments.get("plugins"))
+    for index, plugin in enumerate(plugins):
+        if type(plugin) is SLURMEnvironment:
+            plugins[index] = RequeueEnvironment(plugin.auto_requeue, plugin.requeue_signal)
+    if RequeueEnvironment.detect() and not _environment_in(arguments):
+        plugins.append(RequeueEnvironment())
+
+    layout = layout_from_launcher()
+    if layout and arguments.get("devices", "auto") == "auto":
+        arguments["devices"] = layout.devices
+        # LightningCLI passes every default, so one node cannot be told from an unstated number.
+        if arguments.get("num_nodes", 1) == 1:
+            arguments["num_nodes"] = layout.nodes
+
+
+def _environment_in(arguments: dict[str, Any]) -> ClusterEnvironment | None:
+    of_strategy = getattr(arguments.get("strategy"), "cluster_environment", None)
+    for candidate in (of_strategy, *arguments["plugins"]):
+        if isinstance(candidate, ClusterEnvironment):
+            return candidate
+    return None
+
+
+def _requeue_environment_in(arguments: dict[str, Any]) -> RequeueEnvironment | None:
+    environment = _environment_in(arguments)
+    if isinstance(environment, RequeueEnvironment):
+        return environment
+    return None
+
+
+def _as_list(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    if isinstance(given, list | tuple):
+        return list(given)
+    return [given]
+
+
+def _default_folder() -> str:
+    """Name the folder after the script, with a number if the script fits several models in turn."""
+    first = str(log_dir() / (Path(sys.argv[0]).stem or "run"))
+    folder = first
+    number = 1
+    while folder in _fitted_folders:
+        number += 1
+        folder = f"{first}_{number}"
+    return folder
+
+
+def _refuse_foreign_files(run: Run, loggers: list[Logger]) -> None:
+    """A run rewinds its curves and replaces its links, which must not cost anyone else's files."""
+    for logger in loggers:
+        if isinstance(logger, CSVLogger) and Path(logger.log_dir).absolute() == run.path:
+            raise InputError(
+                f"CSVLogger would overwrite {run}'s own metrics.csv. Give it a `name`."
+            )
+    if run.history.folder.exists():
+        return
+    own_suffixes = (EVENT_FILE_SUFFIX, ".yaml")
+    foreign = [path for path in run.path.glob("hpc_ckpt_*.ckpt") if not path.is_symlink()]
+    foreign += [path for path in run.events.glob("*") if path.suffix not in own_suffixes]
+    if run.metrics.exists():
+        foreign.append(run.metrics)
+    if foreign:
+        raise InputError(
+            f"default_root_dir={run} holds {foreign[0].name}, which Baton did not "
+            "write and would replace. Choose another folder; ckpt_path= can give a start."
+        )

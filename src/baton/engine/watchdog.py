@@ -21,43 +21,66 @@ _TICK_SECONDS = 0.5
 
 
 class Watchdog:
+    """Exits the process unless `feed` is called at least every `minutes`.
+
+    Args:
+        minutes: None never gives up, and leaves only the clock, `now`.
+        record: Called with a message before the process exits.
+    """
+
     def __init__(
         self, minutes: float | None, log_file: Path, record: Callable[[str], None]
     ) -> None:
         self._seconds = minutes * 60 if minutes else math.inf
-        self._log_file, self._record = log_file, record
-        self._reading, self._suspended = threading.Lock(), 0.0
-        self._last_read = time.monotonic(), time.process_time()
+        self._log_file = log_file
+        self._record = record
+        self._clock_lock = threading.Lock()
+        self._seconds_suspended = 0.0
+        self._last_wall_time = time.monotonic()
+        self._last_cpu_time = time.process_time()
         self.feed(starting=True)
         self._stopped = threading.Event()
-        self._observer = _start_observer() if minutes and sys.platform == "linux" else None
+        self._observer = None
+        if minutes and sys.platform == "linux":
+            self._observer = _start_observer()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def now(self) -> float:
-        """A clock that stands still while the process is suspended."""
-        with self._reading:
-            wall, cpu = time.monotonic(), time.process_time()
-            # It is read at every tick, so a long gap with no work done in it was a suspension.
-            idle = wall - self._last_read[0] - (cpu - self._last_read[1])
-            self._suspended += idle if idle > 3 * _TICK_SECONDS else 0
-            self._last_read = wall, cpu
-            return wall - self._suspended
+        """Read a clock, in seconds, that stands still while the process is suspended."""
+        with self._clock_lock:
+            wall_time = time.monotonic()
+            cpu_time = time.process_time()
+            # The watching thread reads the clock at every tick. So a long gap between two
+            # readings, with no work done in it, was a suspension.
+            idle = (wall_time - self._last_wall_time) - (cpu_time - self._last_cpu_time)
+            if idle > 3 * _TICK_SECONDS:
+                self._seconds_suspended += idle
+            self._last_wall_time = wall_time
+            self._last_cpu_time = cpu_time
+            return wall_time - self._seconds_suspended
 
     def feed(self, starting: bool = False) -> None:
-        self._deadline = self.now() + max(self._seconds, _START_SECONDS * starting)
+        """Put off the deadline. With `starting`, allow at least the time that a start may take."""
+        seconds = self._seconds
+        if starting:
+            seconds = max(seconds, _START_SECONDS)
+        self._deadline = self.now() + seconds
 
     def stop(self) -> None:
         self._stopped.set()
-        if observer := self._observer:
-            self._observer = None
+        observer = self._observer
+        self._observer = None
+        if observer:
             observer.kill()
             observer.communicate()
 
     def _watch(self) -> None:
-        while (left := self._deadline - self.now()) > 0:
-            if (observer := self._observer) and observer.stdin:
+        while (seconds_left := self._deadline - self.now()) > 0:
+            observer = self._observer
+            if observer and observer.stdin:
+                # The observer waits a little longer, so that this thread gets to report first.
                 with suppress(OSError, ValueError):
-                    observer.stdin.write(b"%d\n" % (left + _REPORT_SECONDS + 2))
+                    observer.stdin.write(b"%d\n" % (seconds_left + _REPORT_SECONDS + 2))
             if self._stopped.wait(_TICK_SECONDS):
                 return
         # The filesystem may be what hangs, so the report gets a thread and a time limit.
@@ -79,7 +102,7 @@ class Watchdog:
 
 
 def _start_observer() -> "subprocess.Popen[bytes]":
-    """For a hang that holds the interpreter's lock, when no thread of this process can run."""
+    """Start a process for the hangs that hold the interpreter's lock, when no thread can run."""
     faulthandler.register(signal.SIGRTMAX, file=2)
     command = [sys.executable, "-IS", watchdog_process.__file__, str(os.getpid())]
     with signals.sparing_children():

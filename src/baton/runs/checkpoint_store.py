@@ -1,6 +1,7 @@
 """A run's checkpoints as a set: which one to resume, which to keep, and the links to them.
 
-Only the process that holds the run's lock changes anything. Each survives a kill at any line.
+Only the process that holds the run's lock may call these functions. A kill at any line of them
+leaves a folder that `recover` can put right.
 """
 
 import logging
@@ -9,10 +10,13 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from baton.runs.checkers import ALONE, Checkers
-from baton.runs.checkpoints import Checkpoint, newest_whole, saved_steps
+from baton.runs.checkpoints import Checkpoint, Progress, newest_whole, on_rank_zero, saved_steps
 from baton.storage.atomic import point_link, sync
+
+if TYPE_CHECKING:
+    from baton.engine.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +32,12 @@ class Keep:
 
 
 def staging_path(target: Path) -> Path:
-    """Beside the target, so that the rename never crosses filesystems."""
+    """Return where to write `target` first: beside it, so that no rename crosses filesystems."""
     return target.with_name(f".{target.name}.tmp")
 
 
 def commit(target: Path) -> None:
-    """Rename the staged folder into place."""
+    """Rename the folder at `staging_path(target)` into place."""
     # A folder cannot be renamed over another. `recover` undoes a kill between the two renames.
     replaced = target.with_name(f".{target.name}.old")
     if target.exists():
@@ -45,29 +49,38 @@ def commit(target: Path) -> None:
 
 
 def publish(checkpoint: Checkpoint, keep: Keep) -> None:
-    """Point the links at a checkpoint that was just committed, then prune the older ones."""
+    """Point the links at a checkpoint that was just committed, and then prune the older ones."""
     folder = checkpoint.path.parent
     point_link(folder / "latest", checkpoint.path)
     sync(folder)
     best_step = checkpoint.progress().best_step
     saved = saved_steps(folder)
-    doomed = [
-        old
-        for step, old in list(saved.items())[keep.last :]
-        if not (keep.every_n_steps and step % keep.every_n_steps == 0)
-        and not (keep.best and step == best_step)
-        and not (keep.epochs and _epoch_of(old)[1])
+    pruned = [
+        older
+        for step, older in list(saved.items())[keep.last :]
+        if not _is_kept(older, step, keep, best_step)
     ]
-    _relink(folder, [kept for kept in saved.values() if kept not in doomed])
-    for old in doomed:
-        _delete(old.path)
+    _link_epochs(folder, [each for each in saved.values() if each not in pruned])
+    for older in pruned:
+        _delete(older.path)
 
 
-def recover(folder: Path, checkers: Checkers = ALONE) -> Checkpoint | None:
+def _is_kept(checkpoint: Checkpoint, step: int, keep: Keep, best_step: int | None) -> bool:
+    if keep.every_n_steps and step % keep.every_n_steps == 0:
+        return True
+    if keep.best and step == best_step:
+        return True
+    if keep.epochs:
+        progress = _progress_if_readable(checkpoint)
+        return progress is not None and progress.ends_epoch
+    return False
+
+
+def recover(folder: Path, ranks: "Ranks | None" = None) -> Checkpoint | None:
     """Clear up after the last attempt, and return the checkpoint to resume from."""
-    checkers.on_rank_zero(lambda: _clear_up(folder))
-    checkpoint, passed_over = newest_whole(folder, checkers)
-    checkers.on_rank_zero(lambda: _go_back_to(folder, checkpoint, passed_over))
+    on_rank_zero(ranks, lambda: _clear_up(folder))
+    checkpoint, passed_over = newest_whole(folder, ranks=ranks)
+    on_rank_zero(ranks, lambda: _go_back_to(folder, checkpoint, passed_over))
     return checkpoint
 
 
@@ -89,22 +102,23 @@ def _go_back_to(folder: Path, checkpoint: Checkpoint | None, passed_over: list[s
     for problem in passed_over:
         log.warning("Passed over %s.", problem)
     if checkpoint:
-        # Later steps will be done again. Until then they must not count as the newest.
+        # The later steps will be trained again. Until then their folders must not count as newest.
         for step, later in saved_steps(folder).items():
             if step > checkpoint.progress().step:
                 aside = folder / f"unused_{step}_{uuid.uuid4().hex[:6]}"
                 later.path.rename(aside)
                 log.warning("Moved %s to %s, which you may delete.", later.path.name, aside)
         point_link(folder / "latest", checkpoint.path)
-    _relink(folder, list(saved_steps(folder).values()))
+    _link_epochs(folder, list(saved_steps(folder).values()))
 
 
-def _relink(folder: Path, newest_first: list[Checkpoint]) -> None:
-    """Keep one `hpc_ckpt_<epoch>.ckpt` for each epoch that still has a checkpoint."""
+def _link_epochs(folder: Path, newest_first: list[Checkpoint]) -> None:
+    """Keep one `hpc_ckpt_<epoch>.ckpt` link for each epoch that still has a checkpoint."""
     links: dict[Path, Path] = {}
     for checkpoint in newest_first:
-        if (epoch := _epoch_of(checkpoint)[0]) is not None:
-            links.setdefault(folder.parent / f"hpc_ckpt_{epoch}.ckpt", checkpoint.entry)
+        progress = _progress_if_readable(checkpoint)
+        if progress:
+            links.setdefault(folder.parent / f"hpc_ckpt_{progress.epoch}.ckpt", checkpoint.entry)
     for link, target in links.items():
         point_link(link, target)
     for link in folder.parent.glob("hpc_ckpt_*.ckpt"):
@@ -112,14 +126,14 @@ def _relink(folder: Path, newest_first: list[Checkpoint]) -> None:
             link.unlink()
 
 
-def _epoch_of(checkpoint: Checkpoint) -> tuple[int | None, bool]:
-    """Its epoch, and whether it ends it. An old checkpoint's damage must not stop the run."""
+def _progress_if_readable(checkpoint: Checkpoint) -> Progress | None:
+    """Damage to an old checkpoint must not stop the run."""
     with suppress(OSError, ValueError, TypeError):
-        progress = checkpoint.progress()
-        return progress.epoch, progress.ends_epoch
-    return None, False
+        return checkpoint.progress()
+    return None
 
 
 def _delete(path: Path) -> None:
-    """Renamed first, so that a half-deleted folder never looks like a checkpoint."""
-    shutil.rmtree(path.rename(path.with_name(f".{uuid.uuid4().hex}.tmp")), ignore_errors=True)
+    """The folder is renamed first, so that a half-deleted one never looks like a checkpoint."""
+    hidden = path.rename(path.with_name(f".{uuid.uuid4().hex}.tmp"))
+    shutil.rmtree(hidden, ignore_errors=True)

@@ -1,37 +1,87 @@
-"""One checkpoint on disk: its layout, its manifest, and whether it is whole. No torch.
+"""One checkpoint on disk: its layout, its counters, and whether it is whole. No torch.
 
 step_<N>/
   state.ckpt                   what Lightning dumps, on rank 0
-  rank_<R>.ckpt                what each other rank dumps, but for the replicated weights
+  rank_<R>.ckpt                what each other rank dumps, without the replicated weights
   model/, optimizer/, other/   torch.distributed.checkpoint shards, which those files refer to
-  progress.json                the counters
+  progress.json                the counters and records of `Progress`
   manifest.json                the format version, and each other file's size and checksum
 
-A language model's also has `config.yaml`, `tokenizer/` and the pinned corpus, `data.json`.
-A fine-tune's has `base.json`, the settings of the model that it started from.
+A language model's checkpoint also has `config.yaml`, `tokenizer/` and the corpus's manifest,
+`data.json`. A fine-tune's has `base.json`, the settings of the model that it started from.
 """
 
+import heapq
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, fields, replace
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import xxhash
 
 from baton.errors import BatonError, InputError
-from baton.runs.checkers import ALONE, Checkers, divide
+
+if TYPE_CHECKING:
+    from baton.engine.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+Manifest = dict[str, dict[str, Any]]  # each file's size and checksum, by its relative path
+
 FORMAT_VERSION = 2
-MANIFEST, STATE = "manifest.json", "state.ckpt"
-PROGRESS = "baton_progress"
-_FOR_TRAINING = ("optimizer/", "other/", "rank_")
+MANIFEST = "manifest.json"
+STATE = "state.ckpt"
+PROGRESS = "baton_progress"  # the key of the records in the dict that Lightning dumps
+
+_ONLY_FOR_TRAINING = ("optimizer/", "other/", "rank_")
 _TENSOR_FILES = (".distcp", ".metadata", ".ckpt")
+
+
+# A record is state that commands must be able to read without torch. Its owner stores it with
+# `save_record` while a checkpoint is dumped, and each of its fields is a key of `progress.json`.
+@dataclass(frozen=True)
+class DataRecord:
+    """Saved by a datamodule whose loader is a `ResumableStream`."""
+
+    position: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class ModuleRecord:
+    """Saved by Baton's LightningModule."""
+
+    tokens: int | None = None
+    skipped_in_a_row: int | None = None
+
+
+@dataclass(frozen=True)
+class ReportRecord:
+    """Saved by the reporter, which counts the tokens for a user's LightningModule."""
+
+    tokens_seen: int | None = None
+
+
+Record = TypeVar("Record", DataRecord, ModuleRecord, ReportRecord)
+
+
+def save_record(dump: dict[str, Any], record: Record) -> None:
+    """Put `record` into the dict that `on_save_checkpoint` is given."""
+    dump.setdefault(PROGRESS, {}).update(asdict(record))
+
+
+def load_record(kind: type[Record], values: Mapping[str, Any]) -> Record:
+    """Build a record from those of `values` that are its fields."""
+    return kind(**_fields_in(kind, values))
+
+
+def _fields_in(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
 
 
 @dataclass
@@ -39,30 +89,51 @@ class Progress:
     """Where a run stands. A step is a batch, or the batches whose gradients are accumulated."""
 
     step: int = 0
-    global_step: int | None = None  # Lightning's, which counts each optimizer's steps
-    epoch: int = 0  # that of the last step
+    global_step: int | None = None  # Lightning's counter, which adds up all optimizers' steps
+    epoch: int = 0  # the epoch of the last step
     ends_epoch: bool = False
     val_loss: float | None = None
     best_val_loss: float | None = None
     best_step: int | None = None
     stopped_early: bool = False
-    # This step's metrics, kept until its validation is done and both are logged.
+    # The last step's metrics, kept here until its validation is done and the row is written.
     pending_metrics: dict[str, Any] | None = None
     event_sizes: dict[str, int] | None = None  # how long TensorBoard's files were
-    # What `on_save_checkpoint` left in `checkpoint[PROGRESS]`, to be read without torch.
-    more: dict[str, Any] = field(default_factory=dict)
+    averaged_weights: bool = False  # the stored weights are those of `WeightAveraging`
+    # The records are as of the last checkpoint. During training, only their owners are up to date.
+    data: DataRecord = DataRecord()
+    module: ModuleRecord = ModuleRecord()
+    report: ReportRecord = ReportRecord()
 
     @classmethod
     def from_json(cls, text: bytes) -> "Progress":
         stored = dict(json.loads(text))
         stored["pending_metrics"] = stored.pop("open_row", None)
-        known = {key.name: stored.pop(key.name) for key in fields(cls) if key.name in stored}
-        return cls(**known, more=stored)
+        return cls(**_fields_in(cls, stored)).with_records(stored)
 
     def to_json(self) -> str:
         values = asdict(self)
+        del values["data"], values["module"], values["report"]
         values["open_row"] = values.pop("pending_metrics")
-        return json.dumps(values.pop("more") | values, indent=1)
+        return json.dumps(self.record_values() | values, indent=1)
+
+    def with_records(self, values: Mapping[str, Any]) -> "Progress":
+        return replace(
+            self,
+            data=load_record(DataRecord, values),
+            module=load_record(ModuleRecord, values),
+            report=load_record(ReportRecord, values),
+        )
+
+    def record_values(self) -> dict[str, Any]:
+        """Return the fields of all the records that were saved, as one dict."""
+        values = asdict(self.data) | asdict(self.module) | asdict(self.report)
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def more(self) -> dict[str, Any]:
+        """The records as a dict. Prefer their typed fields."""
+        return self.record_values() | {"averaged_weights": self.averaged_weights}
 
     @property
     def epochs_done(self) -> int:
@@ -70,19 +141,28 @@ class Progress:
 
     @property
     def logged_step(self) -> int:
-        """The last step whose metrics are complete."""
-        return self.step - (self.pending_metrics is not None)
+        """The last step whose row of metrics is complete."""
+        if self.pending_metrics is None:
+            return self.step
+        return self.step - 1
 
     def at_end(self, max_steps: int | None, max_epochs: int | None) -> bool:
-        """None and -1 set no limit."""
+        """Return whether the run has no step left to take. None and -1 set no limit."""
         steps = self.step if self.global_step is None else self.global_step
-        counts = (steps, max_steps), (self.epochs_done, max_epochs)
-        return self.stopped_early or any(
-            limit is not None and 0 <= limit <= count for count, limit in counts
-        )
+        has_all_steps = max_steps is not None and 0 <= max_steps <= steps
+        has_all_epochs = max_epochs is not None and 0 <= max_epochs <= self.epochs_done
+        return self.stopped_early or has_all_steps or has_all_epochs
 
     def finished(self, max_steps: int | None, max_epochs: int | None) -> bool:
+        """Return whether the last step has been taken, validated and logged."""
         return self.at_end(max_steps, max_epochs) and self.pending_metrics is None
+
+
+class Check(Enum):
+    """How thoroughly a checkpoint is verified."""
+
+    CHECKSUMS = auto()  # read every file
+    SIZES = auto()  # of the files of tensors, check only the sizes, as a login node should
 
 
 @dataclass(frozen=True)
@@ -107,55 +187,61 @@ class Checkpoint:
 
     @property
     def entry(self) -> Path:
-        """What to give `load_from_checkpoint`: the one file, unless the weights are in shards."""
-        return self.path if self.weights_dir.exists() else self.path / STATE
+        """The path to give Lightning: the folder if the weights are in shards, or else the file."""
+        if self.weights_dir.exists():
+            return self.path
+        return self.path / STATE
 
     def progress(self) -> Progress:
         return Progress.from_json((self.path / "progress.json").read_bytes())
 
     def pin(self) -> dict[str, Any]:
+        """Return the manifest of the corpus that the run trains on."""
         return dict(json.loads((self.path / "data.json").read_bytes()))
 
-    def measure(self, files: Iterable[Path]) -> dict[str, dict[str, Any]]:
-        """The manifest's entries for these files."""
-        return {
-            file.relative_to(self.path).as_posix(): {
-                "size": file.stat().st_size,
-                "xxh3_128": _checksum(file),
-            }
-            for file in files
-        }
+    def measure(self, files: Iterable[Path]) -> Manifest:
+        """Return the manifest's entries for `files`, which are inside this checkpoint."""
+        entries = {}
+        for file in files:
+            name = file.relative_to(self.path).as_posix()
+            entries[name] = {"size": file.stat().st_size, "xxh3_128": _checksum(file)}
+        return entries
 
-    def write_manifest(self, entries: dict[str, dict[str, Any]]) -> None:
+    def write_manifest(self, entries: Manifest) -> None:
         manifest = {"format_version": FORMAT_VERSION, "files": dict(sorted(entries.items()))}
         (self.path / MANIFEST).write_text(json.dumps(manifest, indent=1))
 
-    def verify(self, checkers: Checkers = ALONE, *, weights_only: bool = False) -> str | None:
-        """What is wrong with this checkpoint, or None if it is whole."""
-        entries = checkers.on_rank_zero(self._listed)
+    def verify(
+        self,
+        check: Check = Check.CHECKSUMS,
+        *,
+        ranks: "Ranks | None" = None,
+        weights_only: bool = False,
+    ) -> str | None:
+        """Return what is wrong with this checkpoint, or None if it is whole.
+
+        Args:
+            ranks: These all make the call, divide the files among them, and get the same answer.
+            weights_only: Skip the files that only further training needs.
+        """
+        entries = on_rank_zero(ranks, self._read_manifest)
         if isinstance(entries, str):
             return entries
-        if weights_only:
-            entries = {k: v for k, v in entries.items() if not k.startswith(_FOR_TRAINING)}
-
-        def damage(name: str) -> str | None:
-            is_read = checkers.read_tensors or not name.endswith(_TENSOR_FILES)
-            return self._file_damage(name, entries[name], is_read)
-
-        def check_share() -> tuple[str, str] | None:
-            takers = divide({k: entry["size"] for k, entry in entries.items()}, checkers.count)
-            names = [name for name in entries if takers[name] == checkers.rank]
-            with ThreadPoolExecutor(8) as pool:
-                found = zip(names, pool.map(damage, names), strict=True)
-                return next(((name, problem) for name, problem in found if problem), None)
-
-        findings: list[tuple[str, str] | None] = checkers.on_each(check_share)
-        for rank, found in enumerate(findings):
-            if not found:
+        names = [n for n in entries if not (weights_only and n.startswith(_ONLY_FOR_TRAINING))]
+        damage_in = partial(self._damage_in, entries, check)
+        if ranks is None:
+            findings = [_first_damaged(names, damage_in)]
+        else:
+            sizes = {name: entries[name]["size"] for name in names}
+            checker_of = divide(sizes, ranks.layout.world_size)
+            own_names = [name for name in names if checker_of[name] == ranks.layout.rank]
+            findings = ranks.on_each(lambda: _first_damaged(own_names, damage_in))
+        for rank, finding in enumerate(findings):
+            if finding is None:
                 continue
-            name, problem = found
-            # One node's bad view must neither be loaded nor set a whole checkpoint aside.
-            if rank and not checkers.on_rank_zero(partial(damage, name)):
+            name, problem = finding
+            # If only one node sees damage, the checkpoint must be neither loaded nor set aside.
+            if rank > 0 and not on_rank_zero(ranks, partial(damage_in, name)):
                 raise BatonError(
                     f"In {self.path}, rank {rank} finds that {problem}, and rank 0 finds it whole. "
                     "Check that their nodes see the same filesystem, and start the run again."
@@ -163,46 +249,59 @@ class Checkpoint:
             return problem
         return None
 
-    def _listed(self) -> dict[str, dict[str, Any]] | str:
-        """The manifest's entries, or what is wrong with it."""
+    def _read_manifest(self) -> Manifest | str:
+        """Return the manifest's entries, or what is wrong with it."""
         try:
             manifest = json.loads((self.path / MANIFEST).read_bytes())
-            version, entries = manifest["format_version"], dict(manifest.get("files", {}))
+            version = manifest["format_version"]
             if version > FORMAT_VERSION:
                 raise InputError(
                     f"{self.path} has checkpoint format {version}, and this Baton reads up to "
                     f"format {FORMAT_VERSION}. Upgrade Baton to open it."
                 )
+            entries = dict(manifest.get("files", {}))
             has_sizes = all(type(entry["size"]) is int for entry in entries.values())
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return f"{MANIFEST} is missing or unreadable"
-        is_sound = version >= 1 and has_sizes and "progress.json" in entries
-        return entries if is_sound else f"{MANIFEST} is damaged"
+        if version < 1 or not has_sizes or "progress.json" not in entries:
+            return f"{MANIFEST} is damaged"
+        return entries
 
-    def _file_damage(self, name: str, entry: dict[str, Any], is_read: bool) -> str | None:
+    def _damage_in(self, entries: Manifest, check: Check, name: str) -> str | None:
         file = self.path / name
         if not file.is_file():
             return f"{name} is missing"
-        is_same_size = file.stat().st_size == entry["size"]
-        if not is_same_size or (is_read and self.measure([file]) != {name: entry}):
+        is_same = file.stat().st_size == entries[name]["size"]
+        if is_same and (check is Check.CHECKSUMS or not name.endswith(_TENSOR_FILES)):
+            is_same = self.measure([file]) == {name: entries[name]}
+        if not is_same:
             return f"{name} differs from the manifest in size or checksum"
         return None
 
 
 def saved_steps(folder: Path) -> dict[int, Checkpoint]:
-    """The `step_<N>` checkpoints in `folder`, newest first."""
+    """Return the `step_<N>` checkpoints in `folder` by their steps, newest first."""
     numbers = (path.name.removeprefix("step_") for path in folder.glob("step_*"))
     steps = sorted((int(number) for number in numbers if number.isdecimal()), reverse=True)
     return {step: Checkpoint(folder / f"step_{step}") for step in steps}
 
 
 def newest_whole(
-    folder: Path, checkers: Checkers = ALONE, *, weights_only: bool = False
+    folder: Path,
+    check: Check = Check.CHECKSUMS,
+    *,
+    ranks: "Ranks | None" = None,
+    weights_only: bool = False,
 ) -> tuple[Checkpoint | None, list[str]]:
-    """What `latest` points to, or else the highest whole step, and what was passed over."""
-    candidates, passed_over = checkers.on_rank_zero(lambda: _candidates(folder))
+    """Find the checkpoint that `latest` points to, or else the highest step that is whole.
+
+    Returns that checkpoint, or None if there has never been one, and a description of each
+    problem that was passed over. The other arguments are those of `Checkpoint.verify`.
+    """
+    candidates, passed_over = on_rank_zero(ranks, lambda: _candidates(folder))
     for candidate in candidates:
-        if not (damage := candidate.verify(checkers, weights_only=weights_only)):
+        damage = candidate.verify(check, ranks=ranks, weights_only=weights_only)
+        if not damage:
             return candidate, passed_over
         passed_over.append(f"{candidate.path.name}: {damage}")
     if passed_over:
@@ -214,36 +313,77 @@ def newest_whole(
 
 
 def _candidates(folder: Path) -> tuple[list[Checkpoint], list[str]]:
-    """In the order in which they are tried, and what is wrong with `latest`."""
+    """Return the checkpoints in the order in which to try them, and any problem with `latest`."""
     candidates = list(saved_steps(folder).values())
-    latest = Checkpoint(folder / (folder / "latest").resolve().name)
+    link = folder / "latest"
+    latest = Checkpoint(folder / link.resolve().name)
     if latest in candidates:
-        return sorted(candidates, key=lambda candidate: candidate != latest), []
+        candidates.remove(latest)
+        return [latest, *candidates], []
     if candidates:
         return candidates, ["latest: the link is missing or leads nowhere"]
-    return [], [f"latest: {latest.path.name} is gone"] if (folder / "latest").is_symlink() else []
+    if link.is_symlink():
+        return [], [f"latest: {latest.path.name} is gone"]
+    return [], []
 
 
-def find_checkpoint(path: Path, checkers: Checkers = ALONE) -> Checkpoint | None:
-    """The weights that a run directory, checkpoint or link stands for; None for anything else."""
+def find_checkpoint(
+    path: Path, check: Check = Check.CHECKSUMS, *, ranks: "Ranks | None" = None
+) -> Checkpoint | None:
+    """Return the checkpoint that a run directory, a checkpoint or a link to one stands for.
 
-    def named() -> Checkpoint | None:
-        if path.is_symlink() and not path.exists():
-            raise InputError(f"{path} is a link to {path.readlink()}, which is gone.")
-        is_one = (path / "progress.json").exists() or (path / "model" / ".metadata").exists()
-        return Checkpoint(path.resolve()) if is_one else None
-
-    if checkpoint := checkers.on_rank_zero(named):
-        if damage := checkpoint.verify(checkers, weights_only=True):
+    Only its weights are verified. The result is None if `path` is none of those things.
+    """
+    named = on_rank_zero(ranks, lambda: _checkpoint_at(path))
+    if named:
+        damage = named.verify(check, ranks=ranks, weights_only=True)
+        if damage:
             raise InputError(f"{path} is damaged: {damage}.")
-        return checkpoint
+        return named
     folder = path if path.name == "checkpoints" else path / "checkpoints"
-    found, passed_over = newest_whole(folder, checkers, weights_only=True)
-    for problem in passed_over if checkers.rank == 0 else ():
-        log.warning("Passed over %s.", problem)
-    if found is None and checkers.on_rank_zero((path / "attempts").is_dir):
+    newest, passed_over = newest_whole(folder, check, ranks=ranks, weights_only=True)
+    if ranks is None or ranks.is_first:
+        for problem in passed_over:
+            log.warning("Passed over %s.", problem)
+    if newest is None and on_rank_zero(ranks, (path / "attempts").is_dir):
         raise InputError(f"The run {path} has no checkpoint yet.")
-    return found
+    return newest
+
+
+def _checkpoint_at(path: Path) -> Checkpoint | None:
+    if path.is_symlink() and not path.exists():
+        raise InputError(f"{path} is a link to {path.readlink()}, which is gone.")
+    if (path / "progress.json").exists() or (path / "model" / ".metadata").exists():
+        return Checkpoint(path.resolve())
+    return None
+
+
+def on_rank_zero(ranks: "Ranks | None", work: Callable[[], T]) -> T:
+    """`Ranks.on_rank_zero`, for code that also runs in commands that have no ranks."""
+    if ranks is None:
+        return work()
+    return ranks.on_rank_zero(work)
+
+
+def divide(sizes: Mapping[T, int], takers: int) -> dict[T, int]:
+    """Give each key to one of `takers`, so that no load exceeds the mean by the largest size."""
+    loads = [(0, taker) for taker in range(takers)]
+    taker_of = {}
+    for key in sorted(sizes, key=lambda key: (-sizes[key], key)):
+        lightest_load, taker = loads[0]
+        taker_of[key] = taker
+        heapq.heapreplace(loads, (lightest_load + sizes[key], taker))
+    return taker_of
+
+
+def _first_damaged(
+    names: list[str], damage_in: Callable[[str], str | None]
+) -> tuple[str, str] | None:
+    with ThreadPoolExecutor(8) as pool:
+        for name, problem in zip(names, pool.map(damage_in, names), strict=True):
+            if problem:
+                return name, problem
+    return None
 
 
 def _checksum(file: Path) -> str:

@@ -1,6 +1,5 @@
-"""The run directory: where each thing lives."""
+"""The run directory: where each of a run's files lives."""
 
-import io
 import json
 import logging
 import os
@@ -17,6 +16,7 @@ from baton.errors import InputError
 from baton.runs import lock
 from baton.runs.attempts import History
 from baton.runs.checkpoints import saved_steps
+from baton.runs.migrations import release_1
 from baton.storage.atomic import write_text
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,8 @@ class _NamesARun(Protocol):
 
 @dataclass(frozen=True)
 class Run:
+    """A run's directory, which need not exist yet. It prints as a user would type it."""
+
     path: Path
 
     @classmethod
@@ -65,23 +67,26 @@ class Run:
         return self.metrics.exists() or self.events.exists()
 
     def has_work(self) -> bool:
-        """Whether there is anything to lose."""
+        """Return whether the run has logged or saved anything that could be lost."""
         return self.metrics.exists() or self.has_checkpoint()
 
     def set_aside_orphaned_curves(self) -> None:
-        """If the checkpoints were deleted, starting again must not erase the curves as well."""
-        saved = [attempt.number for attempt in self.history.read() if attempt.saved_step]
-        aside = self.path / f"before_restart_{max(saved, default=0)}"
-        if saved and not aside.exists():
-            log.warning("This run's checkpoints are gone. Its curves move to %s.", as_typed(aside))
-            aside.mkdir()
-            for path in (self.metrics, self.events):
-                with suppress(FileNotFoundError):
-                    path.rename(aside / path.name)
+        """Move away the curves of a run whose checkpoints were deleted, before it starts again."""
+        that_saved = [attempt.number for attempt in self.history.read() if attempt.saved_step]
+        if not that_saved:
+            return
+        aside = self.path / f"before_restart_{max(that_saved)}"
+        if aside.exists():
+            return
+        log.warning("This run's checkpoints are gone. Its curves move to %s.", as_typed(aside))
+        aside.mkdir()
+        for path in (self.metrics, self.events):
+            with suppress(FileNotFoundError):
+                path.rename(aside / path.name)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Make its folder, and hold its lock."""
+        """Make the run's folder, and hold its lock."""
         with ExitStack() as held:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -91,30 +96,39 @@ class Run:
             yield
 
     def discard_if_unused(self, has_inherited: bool = False) -> None:
-        """A new run that wrong input ended before its first step would only be clutter."""
+        """Delete a new run that bad input ended before its first step.
+
+        Args:
+            has_inherited: The run is a branch, whose curves and checkpoint may be its parent's.
+        """
         with suppress(InputError, OSError), lock.acquire(self.path):
-            has_trained = any(attempt.steps_done for attempt in self.history.read())
-            if not (has_trained if has_inherited else self.has_work()):
+            if has_inherited:
+                is_used = any(attempt.steps_done for attempt in self.history.read())
+            else:
+                is_used = self.has_work()
+            if not is_used:
                 shutil.rmtree(self.path)
 
     def last_hardware(self) -> str | None:
-        """What the run's latest steps were made on."""
+        """Return what the run's latest saved steps were trained on."""
         for attempt in reversed(self.history.read()):
             if attempt.hardware and attempt.saved_step > attempt.start_step:
                 return attempt.hardware
-        with suppress(OSError, IndexError):  # release 1 wrote it to the log alone
-            text = self.log_file.read_text(encoding="utf-8", errors="replace")
-            return str(re.findall(r" parameters \| (.*)", text)[-1])
-        return None
+        return release_1.hardware_in_log(self.log_file)
 
     def val_loss(self) -> float | None:
-        return next((attempt.val_loss for attempt in reversed(self.history.read())), None)
+        attempts = self.history.read()
+        if not attempts:
+            return None
+        return attempts[-1].val_loss
 
     def disk_bytes(self) -> int:
-        """The sizes of its files. Links count for nothing."""
-        total, folders = 0, [str(self.path)]
-        for folder in folders:
-            with suppress(OSError), os.scandir(folder) as entries:  # a live run deletes some
+        """Return the total size of the run's files, without following links."""
+        total = 0
+        folders = [str(self.path)]
+        while folders:
+            # A live run may delete a checkpoint meanwhile.
+            with suppress(OSError), os.scandir(folders.pop()) as entries:
                 for entry in entries:
                     if entry.is_dir(follow_symlinks=False):
                         folders.append(entry.path)
@@ -122,23 +136,23 @@ class Run:
                         total += entry.stat().st_size
         return total
 
-    def submitted_job(self) -> str | None:
-        # Not through pathlib, which `baton status` would feel with a thousand runs.
-        with suppress(OSError, ValueError), io.FileIO(f"{self.path}/job_id") as file:
-            job = file.read().decode().strip()
-            return job if re.fullmatch(r"[0-9]+(_[0-9]+)?", job) else None
-        return None
-
     def origin(self) -> dict[str, Any] | None:
-        """A branch's parent and step, which its config also holds, but is slow to read."""
-        unreadable = OSError, ValueError, KeyError, TypeError
-        with suppress(*unreadable), io.FileIO(f"{self.path}/branch.json") as file:
-            stored = json.loads(file.read())
+        """Return a branch's `parent` and `step`. The config has them too, but is slow to parse."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads((self.path / "branch.json").read_bytes())
             return {"parent": str(stored["parent"]), "step": stored["step"]}
         return None
 
     def record_origin(self, parent: str, step: int) -> None:
         write_text(self.path / "branch.json", json.dumps({"parent": parent, "step": step}))
+
+    def submitted_job(self) -> str | None:
+        """Return the id of the last job that was submitted for this run."""
+        with suppress(OSError, ValueError):
+            job = (self.path / "job_id").read_bytes().decode().strip()
+            if re.fullmatch(r"[0-9]+(_[0-9]+)?", job):
+                return job
+        return None
 
     def submitted_at(self) -> float:
         return (self.path / "job_id").stat().st_mtime
@@ -149,30 +163,37 @@ class Run:
         self.record_place()
 
     def record_place(self) -> None:
-        """Note which folder the job has, so that a copy of the run does not pass for it."""
+        """Note which folder the job writes to, so that a copy of the run does not pass for it."""
         (self.path / ".job_folder").write_bytes(bytes(self.path))
 
     def is_a_copy(self) -> bool:
+        """Return whether the job that this run's files name belongs to another folder."""
         with suppress(OSError, ValueError):
-            place = Path(os.fsdecode((self.path / ".job_folder").read_bytes()))
-            return (place / ".job_folder").exists() and not place.samefile(self.path)
+            original = Path(os.fsdecode((self.path / ".job_folder").read_bytes()))
+            return (original / ".job_folder").exists() and not original.samefile(self.path)
         return False
 
 
 def as_typed(path: Path) -> str:
-    """The path as a user would type it."""
-    here = os.getcwd()  # noqa: PTH109
-    return shlex.quote("." if str(path) == here else str(path).removeprefix(f"{here}/"))
+    """Return `path` as a user would type it in a shell, from the working directory."""
+    here = str(Path.cwd())
+    if str(path) == here:
+        return "."
+    return shlex.quote(str(path).removeprefix(f"{here}/"))
 
 
 def find_runs(root: Path) -> list[Run]:
-    """The runs at or under `root`, those that are only queued included."""
-    if os.path.isdir(f"{root}/attempts") or (root / "job_id").is_file():  # noqa: PTH112
+    """Return the runs at or under `root`, including those that are only queued."""
+    if os.path.isdir(root / "attempts") or os.path.isfile(root / "job_id"):  # noqa: PTH112, PTH113
         return [Run(root)]
-    if (root / "baton" / "VERSION").is_file():  # a submission's copy of the code
-        return []
     try:
+        if (root / "baton" / "VERSION").is_file():  # a submission's copy of the code
+            return []
         names = [entry.name for entry in os.scandir(root) if entry.is_dir(follow_symlinks=False)]
     except OSError:
         return []
-    return [run for name in sorted(names) if name[0] != "." for run in find_runs(root / name)]
+    runs = []
+    for name in sorted(names):
+        if not name.startswith("."):
+            runs += find_runs(root / name)
+    return runs

@@ -1,4 +1,7 @@
-"""Baton's messages and those of the user's code: to stderr, and to a run's `train.log`."""
+"""Baton's messages and those of the user's code: to stderr, and to a run's `train.log`.
+
+A record that is logged with `extra={"file_only": True}` stays off the console.
+"""
 
 import logging
 import sys
@@ -8,41 +11,50 @@ from pathlib import Path
 
 from baton.runs.versions import is_users_file
 
-_baton, _root = logging.getLogger("baton"), logging.getLogger()
+_baton = logging.getLogger("baton")
+_root = logging.getLogger()
 
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "file_only", False):
             return
-        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        message = self.format(record)
+        if record.levelno >= logging.WARNING:
+            message = f"{record.levelname.lower()}: {message}"
         try:
-            # Looked up each time, because a progress bar swaps it to print above itself.
-            print(label + self.format(record), file=sys.stderr, flush=True)
+            # `sys.stderr` is looked up each time, since a progress bar swaps it while it is shown.
+            print(message, file=sys.stderr, flush=True)
         except OSError:
             self.handleError(record)  # a closed terminal must not cost the emergency checkpoint
 
 
 def to_console(rank: int = 0) -> None:
-    """Baton's own messages. A script's logging stays as the script set it up."""
-    for logger in (_baton, logging.getLogger("hydra_plugins")):  # a sweeper reports its best there
+    """Show Baton's own messages, and leave a script's logging as the script set it up.
+
+    Ranks other than 0 show only warnings and errors.
+    """
+    # A Hydra sweeper reports its best result under `hydra_plugins`.
+    for logger in (_baton, logging.getLogger("hydra_plugins")):
         logger.handlers = [_Console()]
         logger.propagate = False
         logger.setLevel(logging.INFO if rank == 0 else logging.WARNING)
 
 
 def all_to_console(rank: int = 0) -> None:
-    """Where Baton is the program: the messages of the user's code as well."""
+    """Show the messages of the user's code as well. Use this where Baton is the program."""
     to_console(rank)
-    logging.raiseExceptions = False  # a full disk is reported once, by what fails on it
+    logging.raiseExceptions = False  # a full disk is reported once, by the write that fails on it
     handler = _Console()
     handler.addFilter(_is_worth_showing)
-    _root.handlers = [*(old for old in _root.handlers if not isinstance(old, _Console)), handler]
+    others = [each for each in _root.handlers if not isinstance(each, _Console)]
+    _root.handlers = [*others, handler]
     _root.setLevel(_baton.level)
 
 
 @contextmanager
 def to_file(path: Path, rank: int) -> Iterator[None]:
+    """Also append the messages to `path`, with the time and the rank."""
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     origin = f"rank {rank} " if rank else ""
     template = f"%(asctime)s {origin}%(levelname)s %(message)s"
@@ -60,7 +72,7 @@ def to_file(path: Path, rank: int) -> Iterator[None]:
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
-    """Of a library, only the warnings that it does not print itself."""
+    """Pass all of the user's messages, and the warnings that a library does not print itself."""
     if record.name == "root" or is_users_file(record.pathname):
         return True
     library = logging.getLogger(record.name.partition(".")[0])

@@ -1,4 +1,4 @@
-"""Runs and their attempts, as tables."""
+"""The tables that `baton status` prints: one of runs, and one of a run's attempts."""
 
 import time
 from collections.abc import Sequence
@@ -7,19 +7,21 @@ from pathlib import Path
 from baton.runs.directory import as_typed
 from baton.runs.status import Summary
 
-_RUN = ("state", "job", "step", "loss", "val", "left", "tries", "redone", "goodput", "disk")
-_SECONDS = ("starting", "training", "saving")
-_ATTEMPT = ("#", "started", "steps", "redone", *_SECONDS, "ranks", "ended by")
-_WORDS = ("state", "job", "started", "ended by")
+_RUN_HEADERS = ("state", "job", "step", "loss", "val", "left", "tries", "redone", "goodput", "disk")
+_PHASES = ("starting", "training", "saving")
+_ATTEMPT_HEADERS = ("#", "started", "steps", "redone", *_PHASES, "ranks", "ended by")
+_LEFT_ALIGNED = ("state", "job", "started", "ended by")
 
 
 def show_runs(summaries: list[Summary]) -> None:
-    """Each run's path has a line of its own, so that it can be copied whole from 80 columns."""
-    header, *rows = _lines(_RUN, [*map(_run_cells, summaries)])
+    """Print a table of runs. Each path has a line of its own, so that it can be copied whole."""
+    header, *rows = _lines(_RUN_HEADERS, [_run_cells(summary) for summary in summaries])
     print(header)
     for summary, row in zip(summaries, rows, strict=True):
-        print(as_typed(Path(summary["run_dir"])), row, sep="\n")
-        if branch := summary["branch"]:
+        print(as_typed(Path(summary["run_dir"])))
+        print(row)
+        branch = summary["branch"]
+        if branch:
             print(f"  branch of {as_typed(Path(branch['parent']))}, after step {branch['step']}")
         if summary["cause"]:
             print(f"  cause: {summary['cause'].splitlines()[0]}")
@@ -32,18 +34,27 @@ def show_runs(summaries: list[Summary]) -> None:
 
 
 def show_attempts(history: list[Summary]) -> None:
-    print("", *_lines(_ATTEMPT, [*map(_attempt_cells, history)]), sep="\n")
+    """Print a table of the attempts in a summary's `history`."""
+    print()
+    for line in _lines(_ATTEMPT_HEADERS, [_attempt_cells(attempt) for attempt in history]):
+        print(line)
 
 
 def _lines(headers: Sequence[str], rows: list[list[object]]) -> list[str]:
-    """One for the header and one a row. rich would take a second for a thousand."""
-    table = [[*headers], *([*map(str, row)] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    gap = 2 if sum(widths) + 2 * len(widths) <= 80 else 1
-    styles = [
-        f"{'<' if name in _WORDS else '>'}{n}" for name, n in zip(headers, widths, strict=True)
-    ]
-    return ["  " + (" " * gap).join(map(format, row, styles)).rstrip() for row in table]
+    """Lay out a table by hand, since rich takes a second for a thousand rows."""
+    table = [list(headers)] + [[str(cell) for cell in row] for row in rows]
+    widths = [max(len(cell) for cell in column) for column in zip(*table, strict=True)]
+    gap = "  " if sum(widths) + 2 * len(widths) <= 80 else " "
+    lines = []
+    for row in table:
+        padded = []
+        for header, width, cell in zip(headers, widths, row, strict=True):
+            if header in _LEFT_ALIGNED:
+                padded.append(cell.ljust(width))
+            else:
+                padded.append(cell.rjust(width))
+        lines.append("  " + gap.join(padded).rstrip())
+    return lines
 
 
 def _run_cells(summary: Summary) -> list[object]:
@@ -62,28 +73,37 @@ def _run_cells(summary: Summary) -> list[object]:
 
 
 def _attempt_cells(attempt: Summary) -> list[object]:
+    cause = attempt["cause"]
+    if attempt["crashed_on"]:
+        cause += f" on {attempt['crashed_on']}"
     return [
         attempt["number"],
         time.strftime("%b %d %H:%M", time.localtime(attempt["started"])),
         f"{attempt['start_step']}-{attempt['step']}",
         attempt["steps_redone"],
-        *(_duration(attempt[f"seconds_{kind}"]) for kind in _SECONDS),
+        *(_duration(attempt[f"seconds_{phase}"]) for phase in _PHASES),
         attempt["world_size"],
-        attempt["cause"] + (f" on {attempt['crashed_on']}" if attempt["crashed_on"] else ""),
+        cause,
     ]
 
 
 def _number(value: float | None, style: str) -> str:
-    return "-" if value is None else format(value, style)
+    if value is None:
+        return "-"
+    return format(value, style)
 
 
 def _size(size: float) -> str:
-    """In four characters at most, by powers of 1,000: 512B, 4.1M, 89G."""
-    for unit in "BkMGTP":  # noqa: B007
+    """Format bytes in four characters at most, by powers of 1,000: 512B, 4.1M, 89G."""
+    if size < 999.5:
+        return f"{size:.0f}B"
+    for unit in "kMGTP":
+        size /= 1000
+        if size < 9.95:
+            return f"{size:.1f}{unit}"
         if size < 999.5:
             break
-        size /= 1000
-    return f"{size:.{int(size < 9.95 and unit != 'B')}f}{unit}"
+    return f"{size:.0f}{unit}"
 
 
 def _duration(seconds: float | None) -> str:
@@ -91,4 +111,6 @@ def _duration(seconds: float | None) -> str:
         return "-"
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02}:{rest:02}" if hours < 100 else f"{hours} h"
+    if hours >= 100:
+        return f"{hours} h"
+    return f"{hours}:{minutes:02}:{rest:02}"

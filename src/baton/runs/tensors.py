@@ -18,6 +18,7 @@ from torch.utils.serialization import config as serialization
 
 from baton.errors import InputError
 
+# The only classes and functions that a folder's pickled `.metadata` may name, by module.
 _ALLOWED = {
     "torch.distributed.checkpoint.metadata": {
         "ChunkStorageMetadata",
@@ -34,8 +35,8 @@ _ALLOWED = {
 }
 
 
-def _allow_no_group() -> None:
-    """Each rank reads its own shards, and a lone process saves alone. DCP warns of both."""
+def _silence_warning_about_no_group() -> None:
+    """Each rank reads its shards alone, and a lone process saves alone. torch warns of both."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 
@@ -52,15 +53,16 @@ class _Reader(FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         with (Path(self.path) / ".metadata").open("rb") as stream:
             metadata: Metadata = _MetadataUnpickler(stream).load()
-        # DCP would unpickle any entry that is not a tensor.
-        if not all(type(e) is TensorStorageMetadata for e in metadata.state_dict_metadata.values()):
+        # torch would unpickle any entry that is not a tensor.
+        entries = metadata.state_dict_metadata.values()
+        if not all(type(entry) is TensorStorageMetadata for entry in entries):
             raise pickle.UnpicklingError("it lists something other than tensors")
         return metadata
 
 
 def save_tensors(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup | None) -> None:
     """Write and sync this rank's shards. Every rank of `group` calls this together."""
-    _allow_no_group()
+    _silence_warning_about_no_group()
     try:
         # Copying ahead would open a CUDA context on GPU 0 from each rank's writing thread.
         writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
@@ -70,15 +72,18 @@ def save_tensors(folder: Path, tensors: dict[str, Tensor], group: ProcessGroup |
     except CheckpointException as error:
         cause = _first_failure(error)
         # torch.save reports a failed write as a RuntimeError, raised while handling the OSError.
-        raise (cause.__context__ if isinstance(cause.__context__, OSError) else cause) from None
+        if isinstance(cause.__context__, OSError):
+            raise cause.__context__ from None
+        raise cause from None
 
 
 def load_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
     """Fill whole or sharded tensors in place, however the saved ones were sharded."""
-    _allow_no_group()
+    _silence_warning_about_no_group()
     reader = _Reader(folder)
     try:
-        reader.read_metadata()  # DCP would log a traceback for a refusal, and then try other files
+        # If `load` met a refusal, it would log a traceback and go on to try other files.
+        reader.read_metadata()
         with torch.no_grad():
             load(tensors, storage_reader=reader, no_dist=True)
     except pickle.UnpicklingError as error:
@@ -89,14 +94,18 @@ def load_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def tensor_names(folder: Path) -> set[str]:
+    """Return the names of the tensors that `save_tensors` wrote to `folder`."""
     return set(_Reader(folder).read_metadata().state_dict_metadata)
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor that may be sharded."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+    """Return this rank's part of a tensor that may be sharded, detached from autograd."""
+    detached = tensor.detach()
+    if isinstance(detached, DTensor):
+        return detached.to_local()
+    return detached
 
 
-def _first_failure(error: Any) -> BaseException:
-    failure: BaseException = next(iter(error.failures.values()))[0]
+def _first_failure(error: CheckpointException) -> BaseException:
+    failure, _traceback = next(iter(error.failures.values()))
     return failure

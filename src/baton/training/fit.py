@@ -16,8 +16,7 @@ from baton.errors import BatonError, Interrupted
 from baton.parallel import rendezvous
 from baton.parallel.devices import share_cores
 from baton.runs import log as run_log
-from baton.runs.checkers import ALONE
-from baton.runs.checkpoints import Checkpoint
+from baton.runs.checkpoints import Check, Checkpoint
 from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
 from baton.training import messages
@@ -26,15 +25,23 @@ from baton.training.startup import Startup, changed_callbacks, open_run, verifie
 
 
 def run_attempt(config: Config, layout: RankLayout) -> int:
-    """Returns the exit code. Whatever went wrong has been logged and recorded."""
+    """Train as one rank of `layout`, and return the exit code.
+
+    Once the ranks have met, whatever goes wrong is logged and recorded, and not raised.
+    """
     run_log.all_to_console(layout.rank)
     share_cores(layout)
-    gc.disable()  # the imports make millions of objects, and searching them for garbage is slow
+    gc.disable()  # until torch and Lightning are imported: see `_enable_garbage_collector`
     try:
-        ranks, run = rendezvous.join(layout, config.trainer), Run.of(config)
-        limits, minutes = Limits(**asdict(config.requeue)), config.trainer.watchdog_minutes
-        attempt = RunAttempt(run, ranks, limits, minutes, messages.known_cause)
-        attempt.how_to_continue = messages.how_to_continue(config)
+        ranks = rendezvous.join(layout, config.trainer)
+        attempt = RunAttempt(
+            Run.of(config),
+            ranks,
+            Limits(**asdict(config.requeue)),
+            config.trainer.watchdog_minutes,
+            explain=messages.known_cause,
+            how_to_continue=partial(messages.how_to_continue, config),
+        )
         with suppress(Exception, Interrupted), attempt:
             _train(config, attempt)
     finally:
@@ -45,66 +52,83 @@ def run_attempt(config: Config, layout: RankLayout) -> int:
 
 
 def _train(config: Config, attempt: RunAttempt) -> None:
-    settings, ranks = config.trainer, attempt.ranks
+    max_steps = config.trainer.max_steps
+    max_epochs = config.trainer.max_epochs
 
     def open_folder() -> None:
         check_run(config)
-        start_branch(config, ALONE)
+        start_branch(config, Check.CHECKSUMS)
 
-    attempt.claim(open_folder)
-    if attempt.checkpoint and attempt.progress.finished(settings.max_steps, settings.max_epochs):
-        attempt.settle_as_finished()
-        if ranks.is_first:
+    if not attempt.start(open_folder, max_steps, max_epochs, planned_steps=max_steps):
+        if attempt.ranks.is_first and attempt.checkpoint:
             messages.mention_new_inputs(config, attempt.checkpoint, attempt.watchdog)
         return
-    attempt.begin(settings.max_steps)
-    sample, is_replay = _train_stage(config, attempt, is_first=True)
-    while is_replay and not attempt.progress.finished(settings.max_steps, settings.max_epochs):
-        # A branch has replayed a stage of its parent's, and resumes from there like any run.
-        attempt.checkpoint = Checkpoint(attempt.run.checkpoints / f"step_{attempt.progress.step}")
-        attempt.progress = attempt.checkpoint.progress()
-        sample, is_replay = _train_stage(config, attempt, is_first=False)
-    if ranks.is_first and attempt.record:
+    startup = _start_stage(config, attempt, is_first_stage=True)
+    sample = _train_stage(startup, attempt)
+    # A branch first replays its parent's stages. After each, it resumes like any other run.
+    while startup.last_step and not attempt.progress.finished(max_steps, max_epochs):
+        attempt.resume_from(Checkpoint(attempt.run.checkpoints / f"step_{attempt.progress.step}"))
+        startup = _start_stage(config, attempt, is_first_stage=False)
+        sample = _train_stage(startup, attempt)
+    if attempt.ranks.is_first and attempt.record:
         with suppress(OSError):  # a closed pipe does not undo the run
             messages.after_finish(config, attempt.record, sample)
 
 
-def _train_stage(config: Config, attempt: RunAttempt, is_first: bool) -> tuple[str, bool]:
-    """Returns the last sample of text, and whether the stage was a replay."""
+def _start_stage(config: Config, attempt: RunAttempt, is_first_stage: bool) -> Startup:
+    """Pin the next stage's inputs on rank 0, and check them on every node."""
+    assert attempt.record
     ranks = attempt.ranks
-    source = None if attempt.checkpoint else verified_source(first_weights(config), ranks.checkers)
-    if source and attempt.record:
+    source = None
+    if not attempt.checkpoint:
+        source = verified_source(first_weights(config), ranks)
+    if source:
         attempt.record.first_weights = str(source.path)
 
-    def start_up() -> Startup:
+    def on_rank_zero() -> Startup:
         startup = start_stage(config, attempt.checkpoint, source)
-        if is_first:
-            if change := changed_callbacks(config):
+        if is_first_stage:
+            change = changed_callbacks(config)
+            if change:
                 attempt.note_change(change)
-            open_run(attempt.run, config if startup.last_step else startup.config, startup)
+            # During a replay, `startup.config` is an ancestor's and must not be stored.
+            open_run(config if startup.last_step else startup.config, startup)
         say_what_follows(config, startup)
         return startup
 
-    startup = on_some_ranks(attempt, ranks.is_first, start_up)[0]
+    startup = on_some_ranks(attempt, ranks.is_first, on_rank_zero)[0]
     assert startup
-    attempt.how_to_continue = messages.how_to_continue(config)  # now that the config is stored
-    if startup.pin and ranks.layout.nodes > 1:  # each may have a copy of the corpus to hash
-        hashes = ranks.layout.local_rank == 0 and not ranks.is_first
-        on_some_ranks(attempt, hashes, partial(_hash_sources, startup.config, startup.pin))
+    if startup.pin and ranks.layout.nodes > 1:
+        # Each node may have its own copy of the corpus, so one rank on each of them hashes it.
+        is_first_on_other_node = ranks.layout.local_rank == 0 and not ranks.is_first
+        check = partial(_check_corpus, startup.config, startup.pin)
+        on_some_ranks(attempt, is_first_on_other_node, check)
+    return startup
+
+
+def _train_stage(startup: Startup, attempt: RunAttempt) -> str:
+    """Build and train one stage, and return the last text that the model sampled."""
     from baton.training.assembly import assemble
 
-    gc.freeze()  # with the next line, makes the imports' objects old without searching them
-    gc.unfreeze()
-    gc.enable()
+    _enable_garbage_collector()
     training = assemble(startup, attempt)
     training.fit()
-    if attempt.progress.step < (startup.last_step or 0):
+    if startup.last_step and attempt.progress.step < startup.last_step:
         raise BatonError(
             f"The replay was stopped at step {attempt.progress.step}, where the parent went on."
         )
-    return training.reporter.sample, bool(startup.last_step)
+    return training.reporter.sample
 
 
-def _hash_sources(config: Config, pin: CorpusManifest) -> bool:
-    pins, sources = pins_by_source(pin), config.datamodule.sources()
-    return all(open_splits(source, pins[name]) for name, source in sources.items())
+def _enable_garbage_collector() -> None:
+    """The imports make millions of lasting objects, which the collector would search many times."""
+    gc.freeze()  # with the next line, this moves them to the oldest generation without a search
+    gc.unfreeze()
+    gc.enable()
+
+
+def _check_corpus(config: Config, manifest: CorpusManifest) -> None:
+    """Opening a source checks its files against the manifest."""
+    manifests = pins_by_source(manifest)
+    for name, source in config.datamodule.sources().items():
+        open_splits(source, manifests[name])

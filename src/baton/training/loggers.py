@@ -16,18 +16,23 @@ from baton.engine.logs import RunTensorBoard
 from baton.errors import Interrupted
 from baton.storage.atomic import write_text
 
-# The table of hyper-parameters opens with five columns, and prefers those marked as differing.
+# TensorBoard's table of hyperparameters opens with five columns. It prefers those that are marked
+# as differing between runs, so these are marked.
 _OFTEN_SWEPT = ("optimizer.lr", "optimizer.name", "datamodule.batch_size", "model.dim", "seed")
 
 
 class TensorBoard(RunTensorBoard):
-    """The run's one series, with a table of its settings and its samples."""
+    """Logs the run's curves, a table of its settings, and its samples of text."""
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """Tie the table to the real curves. The stock logger would add a made-up point to them."""
-        given = {name: value for name, value in params.items() if value is not None}
-        cells = {k: v if isinstance(v, int | float) else str(v) for k, v in given.items()}
+        """Tie the table to the real curves. Lightning's would add a made-up point to them."""
+        cells: dict[str, Any] = {}
+        for name, value in params.items():
+            if isinstance(value, int | float):
+                cells[name] = value
+            elif value is not None:
+                cells[name] = str(value)
         table, *this_run = hparams(cells, {"val/loss": 0, "train/loss": 0})
         plugin = table.value[0].metadata.plugin_data
         content = HParamsPluginData.FromString(plugin.content)
@@ -44,16 +49,17 @@ class TensorBoard(RunTensorBoard):
 
 
 class Wandb(WandbLogger):
-    """One W&B run for all attempts: its id is kept in the run directory."""
+    """Logs all attempts to one W&B run, whose id is kept in the run directory."""
 
     def __init__(self, run_dir: str, **options: Any) -> None:
         folder = Path(run_dir)
         defaults: dict[str, Any] = {"name": f"{folder.parent.name}/{folder.name}"}
         if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
-            kept = folder / "wandb_id"
-            if not (kept.exists() and re.fullmatch(rb"[\w-]+\s*", kept.read_bytes())):
-                write_text(kept, uuid.uuid4().hex[:16])
-            defaults["id"] = kept.read_text().strip()
+            id_file = folder / "wandb_id"
+            is_intact = id_file.exists() and re.fullmatch(rb"[\w-]+\s*", id_file.read_bytes())
+            if not is_intact:
+                write_text(id_file, uuid.uuid4().hex[:16])
+            defaults["id"] = id_file.read_text().strip()
         super().__init__(save_dir=run_dir, **defaults | options)
 
     @rank_zero_only

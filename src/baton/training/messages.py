@@ -34,30 +34,35 @@ _NO_COMPILER = re.compile(r"(C|C\+\+) compiler|Python\.h|gcc|g\+\+")
 
 
 def after_finish(config: Config, attempt: Attempt, sample: str) -> None:
-    run, needs_trust = Run.of(config), not (config.model.is_stock or config.model.is_transformers)
-    loss = "" if attempt.val_loss is None else f", with a validation loss of {attempt.val_loss:.4f}"
-    log.info("Finished at step %d%s.", attempt.step, loss)
+    """Show a finished run's result, its last sample, and the commands that a user may want next."""
+    if attempt.val_loss is None:
+        log.info("Finished at step %d.", attempt.step)
+    else:
+        log.info(
+            "Finished at step %d, with a validation loss of %.4f.", attempt.step, attempt.val_loss
+        )
     if sample:
         log.info("A sample:\n")
         print(sample, flush=True)
         log.info("%s", sample, extra={"file_only": True})
-    folder = next(filter(run.path.is_relative_to, known_log_dirs()), run.path)
+
+    run = Run.of(config)
     how = "--chat --interactive" if config.datamodule.has_chat else "--prompt 'The '"
-    commands = [
-        f"baton generate {run} {how}" + " --trust_code" * needs_trust,
-        f"tensorboard --logdir {as_typed(folder)}",
-    ]
-    if attempt.max_steps == attempt.step and not config.branch.cooldown:  # more would undo it
-        commands.append(
-            stored_config.resume_command(config, f"trainer.max_steps={2 * attempt.step}")
-        )
-    log.info("\nNext:%s", "".join(f"\n  {_scripts()}{command}" for command in commands))
+    if not (config.model.is_stock or config.model.is_transformers):
+        how += " --trust_code"
+    log_dir = next(filter(run.path.is_relative_to, known_log_dirs()), run.path)
+    commands = [f"baton generate {run} {how}", f"tensorboard --logdir {as_typed(log_dir)}"]
+    # More steps after a cooldown would raise the learning rate again, and so undo it.
+    if attempt.max_steps == attempt.step and not config.branch.cooldown:
+        longer = f"trainer.max_steps={2 * attempt.step}"
+        commands.append(stored_config.resume_command(config, longer))
+    log.info("\nNext:%s", "".join(f"\n  {_command_prefix()}{command}" for command in commands))
 
 
 def mention_new_inputs(
     config: Config, checkpoint: Checkpoint, watchdog: Watchdog | None = None
 ) -> None:
-    """For a run that was finished already: the user may have meant to train on what is new."""
+    """Warn if a finished run's files or callbacks have changed: the user may expect training."""
 
     def on_heartbeat() -> None:
         if watchdog:
@@ -65,7 +70,8 @@ def mention_new_inputs(
         if signals.received():
             raise Cancelled
 
-    if change := changed_callbacks(config):
+    change = changed_callbacks(config)
+    if change:
         log.warning("%s", change)
     try:
         with suppress(Cancelled), CancelScope(on_heartbeat):
@@ -75,29 +81,35 @@ def mention_new_inputs(
 
 
 def how_to_continue(config: Config) -> str:
-    """A path that belongs to this job will be another in the next one, or gone."""
-    run, movable = Run.of(config), identity.movable_paths(config)
+    """Return the words that follow "To continue, " once the run of `config` has been stopped.
+
+    A path that holds this job's id, or lies in its scratch folder, will be gone in the next job.
+    """
+    run = Run.of(config)
     if not (run.path / stored_config.FILE).exists():
         return "run the same command again"
+    movable = identity.movable_paths(config)
     values = identity.result_values(config) | movable
-    passing = {name: value for name, value in values.items() if _is_this_jobs(value)}
-    # A corpus may move, but its files' names are part of it.
-    moving = [
-        name
-        for name, place in movable.items()
-        if name in passing and not (Path(place).is_file() and _has_job_id(Path(place).name))
-    ]
-    resume = _scripts() + stored_config.resume_command(config, *(f"{n}=NEW_PLACE" for n in moving))
-    if needed := sorted(passing.keys() - {*moving, "init_from"}):
-        return f"keep {', '.join(passing[name] for name in needed)} in place, and run: {resume}"
-    # A run that Baton named after its data is found again. One that the user named is not.
-    is_named_by_job = _has_job_id(str(run).partition("datamodule.")[0])
-    if "init_from" in passing or is_named_by_job:
+    temporary = {key: value for key, value in values.items() if _belongs_to_this_job(value)}
+    overrides = []
+    must_stay = []
+    for key, place in sorted(temporary.items()):
+        # A corpus may move, but the names of its files are part of it.
+        if key in movable and not (Path(place).is_file() and _has_job_id(Path(place).name)):
+            overrides.append(f"{key}=NEW_PLACE")
+        elif key != "init_from":
+            must_stay.append(place)
+    resume = _command_prefix() + stored_config.resume_command(config, *overrides)
+    if must_stay:
+        return f"keep {', '.join(must_stay)} in place, and run: {resume}"
+    # The same command finds a run that is named after its data's old place, but no other name.
+    is_named_after_job = _has_job_id(str(run).partition("datamodule.")[0])
+    if "init_from" in temporary or is_named_after_job:
         return f"run: {resume}"
     return f"run the same command again, or: {resume}"
 
 
-def _is_this_jobs(value: object) -> bool:
+def _belongs_to_this_job(value: object) -> bool:
     if not isinstance(value, str) or "/" not in value:
         return False
     scratch = os.environ.get("SLURM_TMPDIR")
@@ -109,7 +121,7 @@ def _has_job_id(text: str) -> bool:
 
 
 def known_cause(error: Exception) -> str | None:
-    """A message for the failures whose traceback would not help."""
+    """Return a message for a failure whose traceback would not help, and None for any other."""
     if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
         return f"{error}. Make room or mend the folder, and the run can resume."
     nccl = f"{NCCL_FAILED}: {one_line(error)} " if is_nccl_error(error) else ""
@@ -122,35 +134,47 @@ def known_cause(error: Exception) -> str | None:
         )
     if nccl:
         return f"{nccl}With NCCL_DEBUG=INFO it says more; NCCL_SOCKET_IFNAME chooses its interface."
-    if "does not have a deterministic implementation" in str(error):
+    operation, found, _ = str(error).partition(" does not have a deterministic implementation")
+    if found:
         return (
-            f"{str(error).split(' does not have')[0]} has no GPU kernel that repeats bit for bit. "
+            f"{operation} has no GPU kernel that repeats bit for bit. "
             "Avoid it, or set trainer.deterministic=false, and a resume will differ by rounding."
         )
-    frames = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-    if frames and "/distributed/tensor/" in frames[-1] and any("/optim/" in f for f in frames[-8:]):
+    if _is_from_optimizer_on_shards(error):
         return (
             f"optimizer: it uses an operation that sharded weights lack ({one_line(error)[:200]}). "
             "Train on one device, or choose another optimizer."
         )
     if type(error).__name__ in _COMPILE_ERRORS:
-        words = textwrap.shorten(str(error).partition("Set TORCHDYNAMO_VERBOSE")[0], 400)
-        advice = "The traceback is in train.log. You can"
-        if _NO_COMPILER.search(str(error)):
-            advice = (
-                "It needs gcc (g++ for a CPU) and Python's headers on the node that trains. "
-                "Provide them, or"
-            )
-        return (
-            f"torch.compile failed: {words.removesuffix('.')}. {advice} set trainer.compile=false "
-            "(flex attention, which document masks use on a GPU, is compiled even then)."
-        )
+        return _explain_compile_error(error)
     return None
 
 
-def _scripts() -> str:
-    """Where `baton` is, if not on the PATH: `make train` leaves its environment inactive."""
-    folder = Path(sys.executable).parent
+def _is_from_optimizer_on_shards(error: Exception) -> bool:
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    if not files or "/distributed/tensor/" not in files[-1]:
+        return False
+    return any("/optim/" in file for file in files[-8:])
+
+
+def _explain_compile_error(error: Exception) -> str:
+    words = textwrap.shorten(str(error).partition("Set TORCHDYNAMO_VERBOSE")[0], 400)
+    if _NO_COMPILER.search(str(error)):
+        remedy = (
+            "It needs gcc (g++ for a CPU) and Python's headers on the node that trains. "
+            "Provide them, or"
+        )
+    else:
+        remedy = "The traceback is in train.log. You can"
     return (
-        "" if shutil.which("baton") or not (folder / "baton").exists() else f"{as_typed(folder)}/"
+        f"torch.compile failed: {words.removesuffix('.')}. {remedy} set trainer.compile=false "
+        "(flex attention, which document masks use on a GPU, is compiled even then)."
     )
+
+
+def _command_prefix() -> str:
+    """Return the folder of `baton` if it is not on the PATH, as after `make train`."""
+    folder = Path(sys.executable).parent
+    if shutil.which("baton") or not (folder / "baton").exists():
+        return ""
+    return f"{as_typed(folder)}/"

@@ -1,6 +1,7 @@
 """The callback that says when a run is saved, and which of its checkpoints stay."""
 
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,16 @@ log = logging.getLogger(__name__)
 class HpcCheckpoint(ModelCheckpoint):
     """Writes `checkpoints/step_<N>` in `default_root_dir`, and links `hpc_ckpt_<epoch>.ckpt` to it.
 
-    A run is saved at these intervals, at a stop and at its end. With a `monitor` it is also saved
-    at each new best, which is kept. `describe` may add files to each checkpoint's folder, and
-    `sharded` stores the weights so that any number of ranks can each read their own part.
+    A run is saved at the given intervals, at a stop, and at its end.
+
+    Args:
+        monitor: A logged metric. Each new best of it is saved too, and kept.
+        keep_last: How many of the newest checkpoints to keep.
+        keep_every_n_steps: Also save and keep each checkpoint whose step is a multiple of this.
+        keep_epochs: Also save and keep each epoch's last step.
+        asynchronous: Write the periodic saves in the background.
+        sharded: Store the weights so that any number of ranks can each read their own part.
+        describe: Called on rank 0 with each checkpoint's folder, to which it may add files.
     """
 
     def __init__(
@@ -39,57 +47,59 @@ class HpcCheckpoint(ModelCheckpoint):
         sharded: bool = False,
         describe: Callable[[Path], None] | None = None,
     ) -> None:
-        super().__init__(monitor=monitor, mode=mode)
+        super().__init__(monitor=monitor, mode=mode, every_n_epochs=every_n_epochs or 0)
         if keep_last < 1:
             raise InputError(f"keep_last={keep_last} must be at least 1.")
-        self._every_n_train_steps, self._every_n_epochs = (
-            every_n_train_steps or 0,
-            every_n_epochs or 0,
-        )
-        self.every_n_minutes, self.asynchronous = every_n_minutes, asynchronous
-        self.sharded, self.describe = sharded, describe
+        self.every_n_train_steps = every_n_train_steps
+        self.every_n_minutes = every_n_minutes
+        self.asynchronous = asynchronous
+        self.sharded = sharded
+        self.describe = describe
         self.keep = checkpoint_store.Keep(keep_last, keep_every_n_steps, keep_epochs, bool(monitor))
         self._has_warned = False
 
-    # Lightning's hooks come inside a step, where a save could not be resumed exactly. The loop
-    # asks `is_due` between two steps.
+    # ModelCheckpoint saves from these hooks, which run inside a step, where a save could not be
+    # resumed exactly. Instead the loop asks `is_due` between two steps.
     on_train_batch_end = Callback.on_train_batch_end
     on_train_epoch_end = Callback.on_train_epoch_end
     on_validation_end = Callback.on_validation_end
     on_train_end = Callback.on_train_end
     on_exception = Callback.on_exception
-    state_dict = Callback.state_dict  # it is all in `progress.json`
+    # This callback has no state of its own: the best score is in `progress.json`.
+    state_dict = Callback.state_dict
     load_state_dict = Callback.load_state_dict
     state_key = Callback.state_key
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not hasattr(trainer, "hpc_checkpoint"):
             raise InputError("HpcCheckpoint saves only under baton.api.Trainer.")
-        self.dirpath = self.folder(trainer)
-
-    @staticmethod
-    def folder(trainer: Trainer) -> str:
-        return str(Path(trainer.default_root_dir, "checkpoints").absolute())
+        self.dirpath = str(Path(trainer.default_root_dir, "checkpoints").absolute())
 
     def is_due(self, progress: Progress) -> bool:
-        steps = self._every_n_train_steps, self.keep.every_n_steps
-        epochs = self._every_n_epochs, self.keep.epochs
-        return (
-            any(n and progress.step % n == 0 for n in steps)
-            or any(n and progress.ends_epoch and progress.epochs_done % n == 0 for n in epochs)
-            or (self.keep.best and progress.best_step == progress.step)
-        )
+        """Return whether the step that has just ended is to be saved, whatever the clock says."""
+        for interval in (self.every_n_train_steps, self.keep.every_n_steps):
+            if interval and progress.step % interval == 0:
+                return True
+        if progress.ends_epoch:
+            if self.keep.epochs:
+                return True
+            if self.every_n_epochs and progress.epochs_done % self.every_n_epochs == 0:
+                return True
+        return self.keep.best and progress.best_step == progress.step
 
-    def note_score(self, progress: Progress, metrics: dict[str, Any]) -> None:
-        """Follow the monitored metric, or else the validation loss, in a step's own metrics."""
+    def note_score(self, progress: Progress, row: dict[str, Any]) -> None:
+        """Update the run's best from a step's row: of `monitor`, or else of the validation loss."""
         names = [self.monitor] if self.monitor else ["val/loss", "val_loss"]
-        for score in [float(metrics[name]) for name in names if name in metrics][:1]:
-            sign, best = 1 if self.mode == "min" else -1, progress.best_val_loss
-            if abs(score) < torch.inf and (best is None or sign * score < sign * best):
-                progress.best_val_loss, progress.best_step = score, progress.step
+        scores = [float(row[name]) for name in names if name in row]
+        if not scores or not math.isfinite(scores[0]):
+            return
+        sign = 1 if self.mode == "min" else -1
+        if progress.best_val_loss is None or sign * scores[0] < sign * progress.best_val_loss:
+            progress.best_val_loss = scores[0]
+            progress.best_step = progress.step
 
-    def check_monitor(self, progress: Progress) -> None:
-        """For when any metric should have been logged."""
+    def warn_if_monitor_is_missing(self, progress: Progress) -> None:
+        """Call this once every metric has had its chance to be logged."""
         if self.monitor and progress.best_step is None and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -99,17 +109,12 @@ class HpcCheckpoint(ModelCheckpoint):
             )
 
     def publish(self, checkpoint: Checkpoint) -> None:
-        """On rank 0, perhaps in the writer's thread: move the links, and prune."""
+        """Move the links to a new checkpoint, and prune. This runs on rank 0, in any thread."""
         checkpoint_store.publish(checkpoint, self.keep)
 
     def point_at(self, newest: Checkpoint, progress: Progress) -> None:
-        """Set the paths that Lightning's users read. The best is the newest, unless it was kept."""
+        """Set the paths that Lightning's users read. If no best was kept, the newest stands in."""
         best = saved_steps(newest.path.parent).get(progress.best_step or -1)
         self.last_model_path = str(newest.entry)
         self.best_model_path = str((best or newest).entry)
         self.best_model_score = torch.tensor(progress.best_val_loss) if best else None
-
-    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
-        """What `ckpt_path="last"` asks."""
-        newest_first = saved_steps(Path(self.folder(trainer))).values()
-        return {str(checkpoint.entry) for checkpoint in list(newest_first)[:1]}

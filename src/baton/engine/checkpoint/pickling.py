@@ -20,18 +20,21 @@ HOW_TO_ALLOW = (
     "Keep to tensors, arrays, numbers, text, lists and dicts, or allow the class with "
     "torch.serialization.add_safe_globals where your module is imported."
 )
-# Plain data, beside what `weights_only` takes by itself.
+# NumPy unpickles its arrays and its scalars through these two functions.
+_REBUILD_ARRAY = np.empty(0).__reduce__()[0]
+_REBUILD_SCALAR = np.float64(0).__reduce__()[0]
+# The plain data that a checkpoint may hold, beside what `weights_only` accepts by itself.
 _ALLOWED: list[Any] = [
     *(dict, list, int, float, range, slice, frozenset, defaultdict, deque),
     *(pathlib.PosixPath, argparse.Namespace, AttributeDict, datetime.timedelta, datetime.datetime),
-    *(np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0]),
+    *(np.ndarray, np.dtype, _REBUILD_ARRAY, _REBUILD_SCALAR),
     *(getattr(np.dtypes, name) for name in np.dtypes.__all__),
 ]
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """`weights_only` fills no container but a list or a dict, so these are built whole."""
+        """`weights_only` adds items only to a plain list or dict, so pass these their items."""
         if type(value) is deque:
             return deque, (list(value), value.maxlen)
         if type(value) is defaultdict:
@@ -42,6 +45,7 @@ class _Pickler(pickle.Pickler):
 
 
 def dumps(value: Any) -> bytes:
+    """Return the bytes of a file that `load` can read, unless `refused_classes` finds any."""
     buffer = io.BytesIO()
     module = SimpleNamespace(Pickler=_Pickler, __name__="pickle")
     torch.save(value, buffer, pickle_module=module)
@@ -49,20 +53,21 @@ def dumps(value: Any) -> bytes:
 
 
 def refused_classes(data: bytes) -> list[str]:
-    """What `load` would refuse in `data`."""
-    with _allowing():
+    """Return the names of the classes in `data` that `load` would refuse."""
+    with _allowing_plain_data():
         return sorted(get_unsafe_globals_in_checkpoint(io.BytesIO(data)))
 
 
 def load(path: pathlib.Path) -> Any:
+    """Load a file onto the CPU. A class that is not allowed raises an `InputError`."""
     try:
-        with _allowing():
+        with _allowing_plain_data():
             return torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         named = str(error).partition("GLOBAL ")[2].partition(" ")[0] or "an object"
         raise InputError(f"Refused to load {path}, which holds {named}. {HOW_TO_ALLOW}") from None
 
 
-def _allowing() -> safe_globals:
-    """On leaving, torch forgets what it was given, so it is not given what the user allowed."""
+def _allowing_plain_data() -> safe_globals:
+    """On exit torch disallows each class in the list, so those that the user allowed stay out."""
     return safe_globals([entry for entry in _ALLOWED if entry not in get_safe_globals()])

@@ -1,4 +1,9 @@
-"""Large tensors leave a checkpoint's dict for shard files, and a reference stands in for each."""
+"""Moving a checkpoint's large tensors into shard files, and back.
+
+In the dict that is pickled, a reference stands in for each of those tensors:
+`{"shards": (folder, name), "shape": ..., "dtype": ..., "dims": ...}`. For each dimension of the
+device mesh, `dims` holds the tensor's dimension that was sharded over it, or None.
+"""
 
 import copy
 from collections.abc import Callable
@@ -8,18 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed import tensor as distributed
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from baton.engine.ranks import Ranks
-from baton.runs.checkers import divide
+from baton.runs.checkpoints import divide
 from baton.runs.tensors import load_tensors
 
-Parts = dict[str, dict[str, Tensor]]  # by folder, then by name
-Keys = tuple[Any, ...]
+Parts = dict[str, dict[str, Tensor]]  # by folder, and then by name
+Keys = tuple[Any, ...]  # the path to a value in nested dicts and lists
+Dims = list[int | None]
 
 _FOLDERS = {"state_dict": "model", "optimizer_states": "optimizer"}
-# Alike on all replicas, but for buffers. The last is where `WeightAveraging` puts the weights.
-_COMMON = (*_FOLDERS, "current_model_state")
+# The tensors under these keys are the same on all replicas, except for buffers.
+# `WeightAveraging` keeps the trained weights under the last one.
+_REPLICATED_KEYS = ("state_dict", "optimizer_states", "current_model_state")
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -27,27 +34,36 @@ def is_sharded(module: nn.Module) -> bool:
 
 
 def split(checkpoint: dict[str, Any], module: nn.Module, rank: int) -> tuple[dict[str, Any], Parts]:
-    """Take out the weights, and all else that is sharded or would be on more ranks.
+    """Return a copy of `checkpoint` with references, and the tensors that they stand for.
 
-    The shard files hold one value under a name, so what may differ from rank 0's stays in.
+    Those are the weights, and all else that is sharded or would be on more ranks. A shard file has
+    one value for each name, so a tensor that may differ from rank 0's stays in the dict.
     """
     parts: Parts = {}
-    shapes = set() if is_sharded(module) else {p.shape for p in module.parameters() if p.ndim}
-    in_model = all(name.startswith("model.") for name in checkpoint["state_dict"])
-    buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)}
+    parameter_shapes = set()
+    if not is_sharded(module):
+        parameter_shapes = {parameter.shape for parameter in module.parameters() if parameter.ndim}
+    buffer_names = {name for name, _ in module.named_buffers(remove_duplicate=False)}
+    # A module that only wraps a network is stored under that network's own names.
+    is_wrapper = all(name.startswith("model.") for name in checkpoint["state_dict"])
 
     def take(keys: Keys, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        is_common = isinstance(value, DTensor) or (keys[0] in _COMMON and keys[-1] not in buffers)
-        if rank and not is_common:
-            return value
         is_weight = keys[0] == "state_dict" and len(keys) == 2
-        if not (is_weight or isinstance(value, DTensor) or value.shape in shapes):
-            return value
-        folder, name = _FOLDERS.get(keys[0], "other"), "/".join(map(str, keys))
-        if is_weight:
-            name = keys[1].removeprefix("model." * in_model)
+        if not isinstance(value, DTensor):
+            is_replicated = keys[0] in _REPLICATED_KEYS and keys[-1] not in buffer_names
+            if rank > 0 and not is_replicated:
+                return value
+            if not is_weight and value.shape not in parameter_shapes:
+                return value
+        folder = _FOLDERS.get(keys[0], "other")
+        if is_weight and is_wrapper:
+            name = keys[1].removeprefix("model.")
+        elif is_weight:
+            name = keys[1]
+        else:
+            name = "/".join(str(key) for key in keys)
         dims = None
         if isinstance(value, DTensor):
             dims = [place.dim if isinstance(place, Shard) else None for place in value.placements]
@@ -56,77 +72,94 @@ def split(checkpoint: dict[str, Any], module: nn.Module, rank: int) -> tuple[dic
         parts.setdefault(folder, {})[name] = value
         return {"shards": (folder, name), "shape": value.shape, "dtype": value.dtype, "dims": dims}
 
-    return _map(take, checkpoint), parts
+    return _map_leaves(take, checkpoint), parts
 
 
 def own_share(parts: Parts, ranks: Ranks) -> Parts:
-    """What this rank writes: the ranks that hold the same piece of each tensor divide them."""
-    held = {(part, name): tensor for part in parts for name, tensor in parts[part].items()}
-    # What only some ranks have, such as a state gathered on rank 0, is left to those.
-    everywhere = set.intersection(*ranks.on_each(lambda: set(held)))
-    places = {key: _place_among_replicas(held[key], ranks) for key in everywhere}
-    for count in {count for _, count in places.values()}:
-        sizes = {k: held[k].numel() * held[k].itemsize for k in places if places[k][1] == count}
-        for key, taker in divide(sizes, count).items():
-            if taker != places[key][0]:
+    """Return what this rank writes. Ranks that hold the same pieces of tensors divide them."""
+    held = {(folder, name): tensor for folder in parts for name, tensor in parts[folder].items()}
+    # A tensor that only some ranks have, such as a state gathered on rank 0, is left to those.
+    on_all_ranks = set.intersection(*ranks.on_each(lambda: set(held)))
+    own_replica = {}
+    sizes_by_replica_count: dict[int, dict[tuple[str, str], int]] = {}
+    for key in on_all_ranks:
+        tensor = held[key]
+        own_replica[key], count = _place_among_replicas(tensor, ranks)
+        sizes_by_replica_count.setdefault(count, {})[key] = tensor.numel() * tensor.itemsize
+    for count, sizes in sizes_by_replica_count.items():
+        for key, replica in divide(sizes, count).items():
+            if replica != own_replica[key]:
                 del held[key]
-    return {part: {k: v for k, v in parts[part].items() if (part, k) in held} for part in parts}
+    share: Parts = {folder: {} for folder in parts}
+    for (folder, name), tensor in held.items():
+        share[folder][name] = tensor
+    return share
 
 
 def _place_among_replicas(tensor: Tensor, ranks: Ranks) -> tuple[int, int]:
-    """This rank's number among those that hold what it does, and how many they are."""
+    """Return this rank's index among those that hold the same piece, and how many they are."""
     if not isinstance(tensor, DTensor):
         return ranks.layout.rank, ranks.layout.world_size
-    mesh, number, count = tensor.device_mesh, 0, 1
+    mesh = tensor.device_mesh
+    index = 0
+    count = 1
     for dim, placement in enumerate(tensor.placements):
         if placement.is_replicate() and mesh.size() == ranks.layout.world_size:
-            number = number * mesh.size(dim) + mesh.get_local_rank(dim)
+            index = index * mesh.size(dim) + mesh.get_local_rank(dim)
             count *= mesh.size(dim)
-    return number, count
+    return index, count
 
 
 def join(checkpoint: dict[str, Any], folder: Path, module: nn.Module) -> dict[str, Any]:
-    """Read this rank's part of each. The weights go straight into `module`, to save memory."""
+    """Return a copy of `checkpoint` with this rank's part of each tensor in its reference's place.
+
+    The weights are read straight into `module`, to save memory.
+    """
     parts: Parts = {}
     weights = module.state_dict()
-    alike: dict[torch.Size, DTensor] = {
+    sharded_parameters: dict[torch.Size, DTensor] = {
         p.shape: p for p in module.parameters() if isinstance(p, DTensor)
     }
 
     def allocate(keys: Keys, value: Any) -> Any:
         if not _is_reference(value):
             return value
-        (part, name), shape, dtype = value["shards"], value["shape"], value["dtype"]
-        tensor = weights.get(keys[1]) if keys[0] == "state_dict" else None
-        if tensor is None or (tensor.shape, tensor.dtype) != (shape, dtype):
-            tensor = _empty(shape, dtype, value["dims"], alike, keys[0] == "state_dict")
+        is_modules = keys[0] == "state_dict"
+        tensor = weights.get(keys[1]) if is_modules else None
+        if tensor is None or (tensor.shape, tensor.dtype) != (value["shape"], value["dtype"]):
+            tensor = _empty_for(value, sharded_parameters, is_buffer=is_modules)
+        part, name = value["shards"]
         parts.setdefault(part, {})[name] = tensor
         return tensor
 
-    joined: dict[str, Any] = _map(allocate, checkpoint)
+    joined: dict[str, Any] = _map_leaves(allocate, checkpoint)
     for part, tensors in parts.items():
         load_tensors(folder / part, tensors)
     return joined
 
 
-def _empty(
-    shape: torch.Size,
-    dtype: torch.dtype,
-    dims: list[int | None] | None,
-    parameters: dict[torch.Size, DTensor],
-    is_buffer: bool,
+def _empty_for(
+    reference: dict[str, Any], sharded_parameters: dict[torch.Size, DTensor], is_buffer: bool
 ) -> Tensor:
-    """Sharded as it was saved, or on another kind of mesh as a parameter of its shape is."""
-    like = parameters.get(shape, next(iter(parameters.values()), None))
-    if like is None or (dims is None and (is_buffer or shape not in parameters)):
+    """Allocate a tensor that is sharded as it was saved.
+
+    On another kind of mesh, it is sharded as a parameter of its shape is.
+    """
+    shape, dtype, dims = reference["shape"], reference["dtype"], reference["dims"]
+    has_twin = shape in sharded_parameters
+    stays_whole = dims is None and (is_buffer or not has_twin)
+    if not sharded_parameters or stays_whole:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    mesh, placements = like.device_mesh, list(like.placements)
-    if dims is not None and (len(dims) == mesh.ndim or shape not in parameters):
-        placements = _placements(([None] * mesh.ndim + dims)[-mesh.ndim :])
+    model = sharded_parameters.get(shape, next(iter(sharded_parameters.values())))
+    mesh = model.device_mesh
+    placements = list(model.placements)
+    if dims is not None and (len(dims) == mesh.ndim or not has_twin):
+        padded: Dims = [None] * mesh.ndim + dims
+        placements = _placements(padded[-mesh.ndim :])
     return distributed.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
 
 
-def _placements(dims: list[int | None]) -> list[Any]:
+def _placements(dims: Dims) -> list[Placement]:
     return [Replicate() if dim is None else Shard(dim) for dim in dims]
 
 
@@ -134,13 +167,14 @@ def _is_reference(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() == {"shards", "shape", "dtype", "dims"}
 
 
-def _map(change: Callable[[Keys, Any], Any], value: Any, keys: Keys = ()) -> Any:
-    """A copy with each leaf changed, and each container of its own type."""
+def _map_leaves(change: Callable[[Keys, Any], Any], value: Any, keys: Keys = ()) -> Any:
+    """Return a copy of `value` with `change` applied to each leaf. Containers keep their types."""
     if isinstance(value, dict) and not _is_reference(value):
         result = copy.copy(value)
         for key, item in value.items():
-            result[key] = _map(change, item, (*keys, key))
+            result[key] = _map_leaves(change, item, (*keys, key))
         return result
     if type(value) in (list, tuple):
-        return type(value)(_map(change, item, (*keys, n)) for n, item in enumerate(value))
+        items = (_map_leaves(change, item, (*keys, index)) for index, item in enumerate(value))
+        return type(value)(items)
     return change(keys, value)

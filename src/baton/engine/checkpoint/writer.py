@@ -5,8 +5,8 @@ import logging
 import pickle
 import shutil
 import threading
-from collections import ChainMap
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +18,39 @@ from baton.engine.loaders.common import digest
 from baton.engine.ranks import Ranks
 from baton.errors import BatonError
 from baton.runs import checkpoint_store
-from baton.runs.checkpoints import MANIFEST, PROGRESS, STATE, Checkpoint, Progress
+from baton.runs.checkpoints import MANIFEST, PROGRESS, STATE, Checkpoint, Manifest, Progress
 from baton.runs.tensors import local, save_tensors
 from baton.storage.atomic import sync
 
 log = logging.getLogger(__name__)
 
-Then = Callable[[Checkpoint, Progress], None]
-# The key of the names of what could not be pickled. A resume refuses a checkpoint that has it.
+AfterSave = Callable[[Checkpoint, Progress], None]
+
+# This key lists the states that could not be pickled. A resume refuses a checkpoint that has any.
 LEFT_OUT = "left_out"
-_NOT_NEEDED = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters")
+# A resume does not need these, so they are dropped without a warning if they cannot be loaded.
+_OPTIONAL_KEYS = ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters")
+
+
+@dataclass
+class _Snapshot:
+    """All that this rank writes of one checkpoint. Further training does not change it."""
+
+    path: Path
+    state: bytes
+    parts: shards.Parts
+    parameter_names: set[str]
+    progress: Progress
+    then: AfterSave | None
 
 
 class CheckpointWriter:
-    """Writes one checkpoint at a time. All ranks call it together, and all fail together."""
+    """Writes one checkpoint at a time. All ranks call it together, and all fail together.
+
+    Args:
+        sharded: Write shard files even if `module` is not sharded.
+        describe: Called on rank 0 with each checkpoint's folder, to which it may add files.
+    """
 
     def __init__(
         self,
@@ -41,7 +60,9 @@ class CheckpointWriter:
         describe: Callable[[Path], None] | None,
     ) -> None:
         self.ranks = ranks.for_another_thread()
-        self._module, self._sharded, self._describe = module, sharded, describe
+        self._module = module
+        self._sharded = sharded
+        self._describe = describe
         self._copies: shards.Parts = {}
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
@@ -49,11 +70,13 @@ class CheckpointWriter:
 
     @property
     def failed(self) -> bool:
+        """Whether a background save has failed, so that `wait` will raise."""
         return self._error is not None
 
     def rehearse(self, dump: dict[str, Any]) -> None:
-        """Say now what a resume could not load."""
-        self._serialise(shards.split(dump, self._module, self.ranks.layout.rank)[0])
+        """Warn now of any state in `dump` that a resume could not load. Nothing is written."""
+        without_tensors, _ = shards.split(dump, self._module, self.ranks.layout.rank)
+        self._serialise(without_tensors)
 
     def save(
         self,
@@ -62,52 +85,62 @@ class CheckpointWriter:
         progress: Progress,
         *,
         background: bool = False,
-        then: Then = lambda checkpoint, progress: None,
+        then: AfterSave | None = None,
     ) -> None:
-        """Every rank calls `then` once the checkpoint is in place."""
+        """Write this rank's `dump` as the checkpoint at `path`.
+
+        Args:
+            background: Return once the state is copied, and write it in a thread.
+            then: Called on every rank once the checkpoint is in place.
+        """
         self.wait()
-        progress = copy.deepcopy(progress)
-        progress.more = dict(dump.get(PROGRESS, {}))
-        if "current_model_state" in dump:  # as Lightning's WeightAveraging leaves it
-            progress.more["averaged_weights"] = True
-        names = [name for name, _ in self._module.named_parameters()]
-        self._parameter_names = {*names, *(name.removeprefix("model.") for name in names)}
-        parts: shards.Parts = {}
-        is_replicated = not shards.is_sharded(self._module)
-        drifted = self._drifted_ranks() if is_replicated else []
-        in_shards = self._sharded or not is_replicated
-        if in_shards:
-            dump, parts = shards.split(dump, self._module, self.ranks.layout.rank)
-            parts = shards.own_share(parts, self.ranks)
-            if drifted:
-                self._warn(f"Rank {drifted[0]}'s weights are not rank 0's, and one copy is saved.")
-        elif self.ranks.layout.rank not in (0, *drifted):
-            dump = {k: v for k, v in dump.items() if k not in ("state_dict", "optimizer_states")}
-        if not in_shards:  # or else their copies are checked, while training goes on
-            self.ranks.on_each(lambda: _check_finite(dict(self._module.named_parameters())))
+        progress = copy.deepcopy(progress.with_records(dump.get(PROGRESS, {})))
+        progress.averaged_weights = "current_model_state" in dump  # `WeightAveraging` adds that
+        dump, parts = self._own_part_of(dump)
         state = self._serialise(dump)
-        # The writer would copy a GPU's tensors to the host itself, beside the copies kept here.
-        if background or any(t.is_cuda for tensors in parts.values() for t in tensors.values()):
-            parts = self._copy_aside(parts)
-        arguments = path, state, parts, progress, then
+        # torch would copy a GPU's tensors to the host itself, beside the copies that are kept here.
+        is_on_gpu = any(tensor.is_cuda for part in parts.values() for tensor in part.values())
+        if background or is_on_gpu:
+            parts = self._copy_to_host(parts)
+        names = {name for name, _ in self._module.named_parameters()}
+        names |= {name.removeprefix("model.") for name in names}
+        snapshot = _Snapshot(path, state, parts, names, progress, then)
         if background:
             self._thread = threading.Thread(
-                target=self._write_catching, args=arguments, daemon=True
+                target=self._write_in_background, args=[snapshot], daemon=True
             )
             self._thread.start()
         else:
-            self._write(*arguments)
+            self._write(snapshot)
 
     def wait(self) -> None:
         """Let a background save end, and raise its failure."""
         if self._thread:
             self._thread.join()
-        error, self._error, self._thread = self._error, None, None
+        error = self._error
+        self._error = self._thread = None
         if error:
             raise error
 
+    def _own_part_of(self, dump: dict[str, Any]) -> tuple[dict[str, Any], shards.Parts]:
+        """Return the dict that this rank pickles, and the tensors that it writes as shards."""
+        rank = self.ranks.layout.rank
+        is_sharded = shards.is_sharded(self._module)
+        drifted = [] if is_sharded else self._drifted_ranks()
+        if self._sharded or is_sharded:
+            if drifted:
+                self._warn(f"Rank {drifted[0]}'s weights are not rank 0's, and one copy is saved.")
+            dump, parts = shards.split(dump, self._module, rank)
+            return dump, shards.own_share(parts, self.ranks)
+        # Shards are checked later, in `_write`, while training goes on.
+        self.ranks.on_each(lambda: _check_finite(dict(self._module.named_parameters())))
+        if rank > 0 and rank not in drifted:
+            replicated = ("state_dict", "optimizer_states")
+            dump = {key: value for key, value in dump.items() if key not in replicated}
+        return dump, {}
+
     def _drifted_ranks(self) -> list[int]:
-        """Replicas part when a weight is unfrozen after DDP began, or a hook changes it."""
+        """Replicas drift apart if a weight is unfrozen after DDP began, or a hook changes it."""
         if self.ranks.layout.world_size == 1:
             return []
         sums = [weight.detach().sum().cpu() for weight in self._module.parameters()]
@@ -115,109 +148,133 @@ class CheckpointWriter:
         return [rank for rank, found in enumerate(digests) if found != digests[0]]
 
     def _serialise(self, dump: dict[str, Any]) -> bytes:
-        if (state := _pickled(dump)) and not pickling.refused_classes(state):
+        state = _pickled_or_none(dump)
+        if state and not pickling.refused_classes(state):
             return state
-        dump = dump | {"callbacks": dict(dump.get("callbacks", {})), LEFT_OUT: []}
-        pieces = [(dump["callbacks"], key, f"the callback {key}") for key in dump["callbacks"]]
-        pieces += [(dump, key, f"`{key}`") for key in dump if key != "callbacks"]
-        for holder, key, name in pieces:
-            piece = _pickled(holder[key])
-            if piece and not (refused := pickling.refused_classes(piece)):
-                continue
-            if key in _NOT_NEEDED:
-                del holder[key]
-                continue
-            if piece:
-                problem = f"holds {refused[0]}, which a resume will refuse"
-            else:
-                problem = "cannot be pickled, so this run cannot resume"
-                dump[LEFT_OUT].append(name)
-                del holder[key]
-            self._warn(f"The state of {name} {problem}. {pickling.HOW_TO_ALLOW}")
+        # Something cannot be pickled or loaded. Try each entry alone, to name it.
+        callbacks = dict(dump.get("callbacks", {}))
+        left_out: list[str] = []
+        dump = dump | {"callbacks": callbacks, LEFT_OUT: left_out}
+        for key in list(callbacks):
+            self._check_entry(callbacks, key, f"the callback {key}", left_out)
+        for key in list(dump):
+            if key != "callbacks":
+                self._check_entry(dump, key, f"`{key}`", left_out)
         return pickling.dumps(dump)
+
+    def _check_entry(
+        self, holder: dict[str, Any], key: str, name: str, left_out: list[str]
+    ) -> None:
+        """Warn if a resume could not load `holder[key]`, and drop it if it cannot be pickled."""
+        pickled = _pickled_or_none(holder[key])
+        refused = pickling.refused_classes(pickled) if pickled else []
+        if pickled and not refused:
+            return
+        if key in _OPTIONAL_KEYS:
+            del holder[key]
+            return
+        if refused:
+            problem = f"holds {refused[0]}, which a resume will refuse"
+        else:
+            problem = "cannot be pickled, so this run cannot resume"
+            left_out.append(name)
+            del holder[key]
+        self._warn(f"The state of {name} {problem}. {pickling.HOW_TO_ALLOW}")
 
     def _warn(self, problem: str) -> None:
         if problem not in self._warned and self.ranks.is_first:
             log.warning("%s", problem)
         self._warned.add(problem)
 
-    def _copy_aside(self, parts: shards.Parts) -> shards.Parts:
-        """The copies' memory is kept, because fresh pages cost more than the copying."""
+    def _copy_to_host(self, parts: shards.Parts) -> shards.Parts:
+        """The last save's copies are reused, because fresh pages cost more than the copying."""
+        copies: shards.Parts = {folder: {} for folder in parts}
+        for folder, tensors in parts.items():
+            for name, tensor in tensors.items():
+                old = self._copies.get(folder, {}).get(name)
+                if old is not None and (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
+                    local(old).copy_(local(tensor))
+                    copies[folder][name] = old
+                else:
+                    copies[folder][name] = tensor.detach().to("cpu", copy=True)
+        self._copies = copies
+        return copies
 
-        def copied(tensor: Tensor, old: Tensor | None) -> Tensor:
-            if old is None or (old.shape, old.dtype) != (tensor.shape, tensor.dtype):
-                return tensor.detach().to("cpu", copy=True)
-            local(old).copy_(local(tensor))
-            return old
-
-        self._copies = {
-            part: {k: copied(v, self._copies.get(part, {}).get(k)) for k, v in tensors.items()}
-            for part, tensors in parts.items()
-        }
-        return self._copies
-
-    def _write_catching(self, *arguments: Any) -> None:
+    def _write_in_background(self, snapshot: _Snapshot) -> None:
         try:
-            self._write(*arguments)
+            self._write(snapshot)
         except Exception as error:
             self._error = error
 
-    def _write(
-        self, path: Path, state: bytes, parts: shards.Parts, progress: Progress, then: Then
-    ) -> None:
-        ranks, staged = self.ranks, Checkpoint(checkpoint_store.staging_path(path))
-        rank = ranks.layout.rank
-
-        def begin() -> None:
-            shutil.rmtree(staged.path, ignore_errors=True)
-            staged.path.mkdir(parents=True)
-            (staged.path / "progress.json").write_text(progress.to_json())
-            if self._describe:
-                self._describe(staged.path)
-
-        def write_own() -> dict[str, Any]:
-            own = staged.path / (f"rank_{rank}.ckpt" if rank else STATE)
-            own.write_bytes(state)
-            sync(own)
-            return staged.measure([own, *staged.path.glob(f"*/__{rank}_*.distcp")])
-
-        def finish(measured: list[dict[str, Any]]) -> None:
-            contents = list(staged.path.rglob("*"))
-            rest = [f for f in contents if f.is_file() and f.suffix not in (".distcp", ".ckpt")]
-            staged.write_manifest(dict(ChainMap(staged.measure(rest), *measured)))
-            folders = [folder for folder in contents if folder.is_dir()]
-            for written in (*rest, staged.path / MANIFEST, *folders, staged.path):
-                sync(written)
-            checkpoint_store.commit(path)
-
-        # Buffers are spared, since a mask may rightly hold infinities.
-        weights = {k: v for k, v in parts.get("model", {}).items() if k in self._parameter_names}
+    def _write(self, snapshot: _Snapshot) -> None:
+        ranks = self.ranks
+        parts = snapshot.parts
+        staged = Checkpoint(checkpoint_store.staging_path(snapshot.path))
+        # Buffers are not checked, since a mask may rightly hold infinities.
+        weights = {
+            name: tensor
+            for name, tensor in parts.get("model", {}).items()
+            if name in snapshot.parameter_names
+        }
         try:
             ranks.on_each(lambda: _check_finite(weights | parts.get("optimizer", {})))
-            ranks.on_rank_zero(begin)
-            for part in sorted(set().union(*ranks.on_each(lambda: set(parts)))):
-                save_tensors(staged.path / part, parts.get(part, {}), ranks.group)
-            measured = ranks.on_each(write_own)
-            ranks.on_rank_zero(lambda: finish(measured))
-            then(Checkpoint(path), progress)
+            ranks.on_rank_zero(lambda: self._begin_folder(staged, snapshot.progress))
+            # Writing a folder is a collective, even for a rank that has nothing to put in it.
+            for folder in sorted(set().union(*ranks.on_each(lambda: set(parts)))):
+                save_tensors(staged.path / folder, parts.get(folder, {}), ranks.group)
+            measured = ranks.on_each(lambda: self._write_own_state(staged, snapshot.state))
+            ranks.on_rank_zero(lambda: _seal_and_commit(staged, measured, snapshot.path))
+            if snapshot.then:
+                snapshot.then(Checkpoint(snapshot.path), snapshot.progress)
         except OSError as error:
             if ranks.is_first:
                 shutil.rmtree(staged.path, ignore_errors=True)
             raise BatonError(
-                f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are "
-                "untouched. Make room or mend the folder, and the run can resume."
+                f"Could not write {snapshot.path}: {error.strerror or error}. Earlier checkpoints "
+                "are untouched. Make room or mend the folder, and the run can resume."
             ) from None
+
+    def _begin_folder(self, staged: Checkpoint, progress: Progress) -> None:
+        shutil.rmtree(staged.path, ignore_errors=True)
+        staged.path.mkdir(parents=True)
+        (staged.path / "progress.json").write_text(progress.to_json())
+        if self._describe:
+            self._describe(staged.path)
+
+    def _write_own_state(self, staged: Checkpoint, state: bytes) -> Manifest:
+        """Write this rank's pickle. Return the manifest's entries for it and this rank's shards."""
+        rank = self.ranks.layout.rank
+        file = staged.path / (f"rank_{rank}.ckpt" if rank else STATE)
+        file.write_bytes(state)
+        sync(file)
+        return staged.measure([file, *staged.path.glob(f"*/__{rank}_*.distcp")])
+
+
+def _seal_and_commit(staged: Checkpoint, measured_by_ranks: list[Manifest], path: Path) -> None:
+    """On rank 0: write the manifest, sync what the ranks have not, and rename the folder."""
+    contents = list(staged.path.rglob("*"))
+    folders = [each for each in contents if each.is_dir()]
+    small_files = [f for f in contents if f.is_file() and f.suffix not in (".distcp", ".ckpt")]
+    manifest = staged.measure(small_files)
+    for entries in measured_by_ranks:
+        manifest |= entries
+    staged.write_manifest(manifest)
+    for written in (*small_files, staged.path / MANIFEST, *folders, staged.path):
+        sync(written)
+    checkpoint_store.commit(path)
 
 
 def _check_finite(tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         values = local(tensor)
-        is_checked = values.is_floating_point() and values.numel()
-        if is_checked and not torch.stack(values.aminmax()).isfinite().all():
+        if not values.is_floating_point() or values.numel() == 0:
+            continue
+        # The extremes show a NaN or an infinity, with no mask of the tensor's size.
+        if not torch.stack(values.aminmax()).isfinite().all():
             raise BatonError(f"The run diverged: {name} is not finite, so it was not saved.")
 
 
-def _pickled(value: Any) -> bytes | None:
+def _pickled_or_none(value: Any) -> bytes | None:
     try:
         return pickling.dumps(value)
     except (pickle.PickleError, TypeError, AttributeError):

@@ -1,184 +1,202 @@
 """Lightning's batches and hooks, in a loop that can be left and entered between any two steps.
 
-The stock loop, on resume, replays its loader, skips a validation that was due and can repeat an
-epoch's number.
+On resume, Lightning's own loop replays its loader, skips a validation that was due, and can repeat
+an epoch's number. Here the order after each step is fixed: validate, log, agree, save.
 """
 
+import gc
+import logging
 import math
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
 
 import torch
 from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.fit_loop import _FitLoop
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 
-from baton.engine import exactness, garbage
+from baton.engine import exactness
 from baton.engine.boundary import StepBoundary
-from baton.engine.checkpoint import rank_state
-from baton.engine.loaders.feed import Feed
+from baton.engine.fit import Fit
+from baton.engine.lightning import rank_state
+from baton.engine.lightning.feed import Feed
+from baton.engine.lightning.metrics import StepMetrics
+from baton.engine.lightning.restoring import Restorer
+from baton.engine.loaders.iterated import Iterated
 from baton.engine.unsaved import UnsavedAttributes
 from baton.errors import InputError, Interrupted
+from baton.runs.versions import record_versions
 from baton.seeds import derive_seed, reseed, seeded
 
-if TYPE_CHECKING:
-    from baton.engine.trainer import Trainer
+log = logging.getLogger(__name__)
+
+# The steps between two collections of each of Python's generations, youngest first.
+_GARBAGE_PERIODS = (1, 10, 1000)
 
 
 class ResumableLoop(_FitLoop):
-    trainer: "Trainer"
-    boundary: StepBoundary
+    """Replaces Lightning's `fit_loop`. Its counters follow from the run's `Progress`."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    trainer: Any
+    boundary: StepBoundary  # exists once training has begun
+
+    def __init__(self, trainer: Any, metrics: StepMetrics, restorer: Restorer) -> None:
         stock = trainer.fit_loop
-        self.feed = Feed(trainer)
+        self._feed = Feed(trainer)
         super().__init__(trainer, stock.min_epochs, stock.max_epochs)
-        self.epoch_loop = stock.epoch_loop
+        self._metrics = metrics
+        self._restorer = restorer
+        self.epoch_loop = _EpochLoop(trainer, stock.epoch_loop.min_steps, stock.max_steps)
         self.epoch_loop.val_loop = _ValidationLoop(
             trainer, TrainerFn.FITTING, RunningStage.VALIDATING, verbose=False, inference_mode=False
         )
-        # It is a collective in every batch, for a handler that is never installed.
-        self.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+
+    def begin(self, fit: Fit) -> None:
+        self._fit = fit
+        self._feed.begin(fit)
+        self._val_loop.begin(fit)
 
     @property
-    def _data_fetcher(self) -> Feed:
-        return self.feed
-
-    @_data_fetcher.setter
-    def _data_fetcher(self, stock: Any) -> None:
-        if isinstance(stock, _DataLoaderIterDataFetcher):
-            raise InputError(
-                "training_step(dataloader_iter) takes batches where the Trainer cannot count "
-                "them, so it could not resume. Take `batch`, or use Lightning's Trainer."
-            )
+    def is_accumulating(self) -> bool:
+        """Whether the current batch only adds to the gradients, and does not end a step."""
+        return self._should_accumulate()
 
     def run(self) -> None:
-        trainer, progress = self.trainer, self.trainer.progress
+        fit = self._fit
+        exactness.refuse_callbacks(self.trainer.callbacks)  # the module may have added some
         self._set_counters(epoch_is_open=False)
         self.setup_data()
         if self._combined_loader is None or self.max_batches == 0:
             return
         self._start()
-        if trainer.attempt.record:  # or else the run was finished already
-            self.boundary = StepBoundary(trainer, self.feed.stream)
+        if fit.attempt.record:  # a run that was finished already has none
+            self._check_before_first_step()
+            self.boundary = StepBoundary(fit, self._feed.stream, self.trainer.loggers, self._dump)
             try:
                 self._train()
             except Interrupted:
                 self.boundary.save(background=False)
-                if progress.pending_metrics is not None:  # to be seen; a resume writes it anew
-                    trainer.metrics.write_row()
+                if fit.progress.pending_metrics is not None:
+                    # The user should see this step's row. The next attempt writes it anew.
+                    self._metrics.write_row()
                 raise
             self.boundary.save(background=False)
-            if not self._at_end():  # it is paused
+            if not self._at_end():  # the stage ends here, and the run does not
                 return
-        reseed(trainer.seed_afterwards, trainer.strategy.root_device)
+        reseed(fit.seed_afterwards, fit.device)
         self.on_run_end()
 
     def _train(self) -> None:
-        trainer, progress = self.trainer, self.trainer.progress
+        progress = self._fit.progress
         if progress.pending_metrics is not None:
             self._close_step()
-        while not self._at_end() and progress.step != trainer.pause_after:
+        while not self._at_end() and progress.step != self._fit.stage.pause_after:
             self.boundary.between_steps()
             begins_epoch = not self._in_epoch()
             progress.step += 1
             progress.pending_metrics = {}
-            # Lightning's callbacks log at this, so here it counts the step under way.
+            # Lightning's callbacks log at this counter, so it includes the step under way.
             self.epoch_loop._batches_that_stepped = progress.step
             if begins_epoch:
                 self._begin_epoch()
                 self.epoch_loop.reset()
-            progress.epoch = trainer.current_epoch
-            with garbage.collected_after(progress.step, trainer.world_size):
+            progress.epoch = self.trainer.current_epoch
+            with garbage_collected_after(progress.step, self.trainer.world_size):
                 took_a_batch = self._take_step()
-            progress.global_step = trainer.global_step
+            progress.global_step = self.trainer.global_step
             self.boundary.after_step()
             self._close_step(took_a_batch)
-            # Looking takes time, so it is done ever more seldom.
-            counts = self.boundary.record.steps_done, progress.epochs_done * progress.ends_epoch
-            if trainer.is_global_zero and any(count.bit_count() == 1 for count in counts):
-                self.unsaved.report()
+            self._look_for_unsaved_state()
 
     def _take_step(self) -> bool:
-        """All the batches whose gradients are accumulated, so that no save falls among them."""
-        steps, progress = self.epoch_loop, self.trainer.progress
+        """Run all batches whose gradients are accumulated, so that no save falls among them.
+
+        Returns False if the epoch was empty, or a hook has ended it.
+        """
+        epoch_loop = self.epoch_loop
+        progress = self._fit.progress
         while True:
             try:
-                steps.advance(self.feed)
-            except StopIteration:  # the epoch was empty, or a hook has ended it
+                epoch_loop.advance(self._feed)
+            except StopIteration:
                 progress.ends_epoch = True
                 return False
-            progress.ends_epoch = steps._num_ready_batches_reached()
-            if not steps._should_accumulate():
+            progress.ends_epoch = epoch_loop._num_ready_batches_reached()
+            if not epoch_loop._should_accumulate():
                 return True
             self.boundary.feed_watchdog()
-            if steps._should_check_val_fx(self.feed):
+            if epoch_loop._should_check_val_fx(self._feed):
                 self._validate(may_stop=False)
 
     def _close_step(self, took_a_batch: bool = True) -> None:
         """Validate, end the epoch, and log. If that is cut short, the next attempt does it."""
-        trainer, progress = self.trainer, self.trainer.progress
-        is_due = self._agree_on_early_stop(self.epoch_loop._should_check_val_fx(self.feed))
-        if progress.stopped_early:  # which is a reason to validate, that only now all ranks know
-            is_due = self.epoch_loop._should_check_val_fx(self.feed)
-        is_due |= trainer.validate_at_end and self._at_end() and trainer.enable_validation
-        # Not at an epoch's end, whose hooks may need outputs that the module has gathered.
-        is_clean = getattr(trainer.lightning_module, "validation_can_restart", False)
-        may_stop = is_clean or not (progress.ends_epoch or self._at_end())
-        # Before the validation, whose hooks must not run twice if one of these is cut short.
-        for callback in trainer.callbacks if took_a_batch else ():  # type: ignore[attr-defined]
-            if hasattr(callback, "measure_step"):
-                callback.measure_step(trainer, is_last=self._at_end(), may_stop=may_stop)
-        if is_due := is_due and took_a_batch:
-            if self.feed.stream and not self.boundary.record.steps_done:
-                self.boundary.between_steps(
-                    may_save=False
-                )  # the validation set is still being read
+        trainer = self.trainer
+        progress = self._fit.progress
+        validates = self._agree_on_validation() and took_a_batch
+        # At an epoch's end, hooks may need outputs that the module has gathered and not saved.
+        keeps_no_outputs = getattr(trainer.lightning_module, "validation_can_restart", False)
+        may_stop = keeps_no_outputs or not (progress.ends_epoch or self._at_end())
+        if took_a_batch:
+            # These come first, as the validation's hooks must not run twice if one is cut short.
+            for callback in trainer.callbacks:
+                if hasattr(callback, "measure_step"):
+                    callback.measure_step(trainer, is_last=self._at_end(), may_stop=may_stop)
+        if validates:
+            if self._feed.stream and not self.boundary.record.steps_done:
+                # The stream is still reading the validation set.
+                self.boundary.between_steps(may_save=False)
             if may_stop:
                 self.boundary.agree()
             self._validate(may_stop=exactness.validation_can_restart(trainer))
             self._agree_on_early_stop()
         self.epoch_loop.update_lr_schedulers("step", update_plateau_schedulers=True)
         if progress.ends_epoch or self._at_end():
-            trainer.reseed("epoch end", progress.epoch, trainer.global_rank)
+            self._fit.reseed("epoch end", progress.epoch)
             self.on_advance_end()
             self._agree_on_early_stop()
         self._note_scores(progress.pending_metrics or {})
-        if trainer.is_global_zero and ((is_due and progress.ends_epoch) or self._at_end()):
-            trainer.hpc_checkpoint.check_monitor(progress)
-        trainer.metrics.close_row()
+        if trainer.is_global_zero and ((validates and progress.ends_epoch) or self._at_end()):
+            self._fit.saver.warn_if_monitor_is_missing(progress)
+        self._metrics.close_row()
+
+    def _agree_on_validation(self) -> bool:
+        is_due = self._agree_on_early_stop(self.epoch_loop._should_check_val_fx(self._feed))
+        if self._fit.progress.stopped_early:
+            # An early stop is a reason to validate, and only now do all ranks know of it.
+            is_due = self.epoch_loop._should_check_val_fx(self._feed)
+        is_last = self._fit.validate_at_end and self._at_end()
+        return is_due or (is_last and self.trainer.enable_validation)
+
+    def _agree_on_early_stop(self, flag: bool = False) -> bool:
+        """Share `should_stop`, which a callback may set on one rank. Return any rank's `flag`."""
+        should_stop, any_flag = self.boundary.look_ahead(self.trainer.should_stop, flag)
+        self.trainer.should_stop = bool(should_stop)
+        self._fit.progress.stopped_early = bool(should_stop) and self._can_stop_early
+        return bool(any_flag)
 
     def _validate(self, may_stop: bool) -> None:
-        trainer, loop = self.trainer, self.epoch_loop.val_loop
-        assert isinstance(loop, _ValidationLoop)
-        first_iteration = trainer._logger_connector._first_loop_iter
-        trainer.validating, loop.boundary, loop.may_stop = True, self.boundary, may_stop
-        trainer.reseed("validation", self.total_batch_idx, trainer.global_rank)
+        trainer = self.trainer
+        first_loop_iter = self._metrics._first_loop_iter
+        trainer.validating = True
+        self._fit.reseed("validation", self.total_batch_idx)
         try:
             if not self._should_accumulate():
                 call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
             with self.boundary.timing("seconds_validating"):
-                loop.run()
-        except Interrupted:
-            loop._on_evaluation_model_train()
-            raise
+                self._val_loop.run_during_training(self.boundary, may_stop)
         finally:
             trainer.training = True
-            trainer._logger_connector._first_loop_iter = first_iteration
-
-    def _agree_on_early_stop(self, flag: bool = False) -> bool:
-        """A callback may have set `should_stop` on one rank alone. Returns any rank's `flag`."""
-        trainer = self.trainer
-        should_stop, anywhere = self.boundary.look_ahead(trainer.should_stop, flag)
-        trainer.should_stop = bool(should_stop)
-        trainer.progress.stopped_early = trainer.should_stop and self._can_stop_early
-        return bool(anywhere)
+            self._metrics._first_loop_iter = first_loop_iter
 
     def _note_scores(self, row: dict[str, Any]) -> None:
-        progress, record = self.trainer.progress, self.boundary.record
-        self.trainer.hpc_checkpoint.note_score(progress, row)
+        """Keep the latest losses, under the names that projects usually give them."""
+        progress = self._fit.progress
+        record = self.boundary.record
+        self._fit.saver.note_score(progress, row)
         for name in ("train/loss", "train_loss", "train_loss_step", "loss"):
             if math.isfinite(row.get(name, math.nan)):
                 record.train_loss = row[name]
@@ -187,89 +205,199 @@ class ResumableLoop(_FitLoop):
                 progress.val_loss = record.val_loss = row[name]
 
     def _start(self) -> None:
-        """Give the hooks their start, and then put back whatever of the run's state they reset."""
-        trainer, attempt = self.trainer, self.trainer.attempt
+        """Run the start hooks, and then restore whatever of the run's state they have reset."""
         torch.set_grad_enabled(True)
-        trainer.should_stop |= trainer.progress.stopped_early
-        trainer.reseed("start", trainer.global_rank)
-        self.unsaved = UnsavedAttributes(trainer)
+        self.trainer.should_stop |= self._fit.progress.stopped_early
+        self._fit.reseed("start")
+        self._unsaved = UnsavedAttributes(self._owners_of_state)
         self.on_run_start()
-        in_epoch = self._in_epoch() and attempt.record is not None
-        if in_epoch:
-            with trainer.metrics.muted():
+        resumes_an_epoch = self._resumes_an_epoch()
+        if resumes_an_epoch:
+            with self._metrics.muted():
                 self._begin_epoch()
-        if trainer.restored is not None:
-            if exactness.start_may_reset_state(trainer) or trainer.restorer.is_incomplete:
-                trainer.restorer.restore_again()
-                self._set_counters(epoch_is_open=in_epoch)
-            rank_state.load(trainer, trainer.restored)
-            trainer.restored = None
-        self.unsaved.forgive_numbers()
-        if attempt.record:
-            trainer.warn_if_not_reproducible()
+        if self._restorer.finish_restoring(self._feed):
+            self._set_counters(epoch_is_open=resumes_an_epoch)
+        self._unsaved.accept_numbers()
+
+    def _check_before_first_step(self) -> None:
+        """Complete the attempt's record, and warn of whatever could make a resumed run differ."""
+        trainer = self.trainer
+        attempt = self._fit.attempt
+        assert attempt.record
+        steps = trainer.estimated_stepping_batches
+        if attempt.record.max_steps is None and 0 < steps < math.inf:
+            attempt.record.max_steps = int(steps)
+        if trainer.is_global_zero:
+            for caveat in self._caveats():
+                log.warning("A resumed run may differ. %s", caveat)
+            changes = record_versions(attempt.run.path)
+            if attempt.checkpoint:
+                for change in changes:
+                    attempt.note_change(change)
+        with suppress(AttributeError, KeyError):  # a hook may need what only training makes
+            self._fit.writer.rehearse(self._dump())
+
+    def _caveats(self) -> Iterator[str]:
+        loaders = self._feed.combined_loader.flattened
+        if isinstance(self._feed.reader, Iterated):
+            yield from exactness.loader_caveats(self.trainer, self._feed.loader, loaders)
+        yield from self._unsaved.generator_caveats(loaders)
+        yield from exactness.trainer_caveats(
+            self.trainer,
+            validates_by_clock=self.trainer._val_check_time_interval is not None,
+            warns_of_varying_kernels=self._fit.stage.warns_of_varying_kernels,
+        )
+
+    def _look_for_unsaved_state(self) -> None:
+        """The scan is slow, so it runs after 1, 2, 4, 8... steps, and as many epochs."""
+        progress = self._fit.progress
+        is_due = self.boundary.record.steps_done.bit_count() == 1
+        if progress.ends_epoch and progress.epochs_done.bit_count() == 1:
+            is_due = True
+        if is_due and self.trainer.is_global_zero:
+            self._unsaved.report()
+
+    def _owners_of_state(self) -> list[Any]:
+        trainer = self.trainer
+        loaders = []
+        if not trainer.reload_dataloaders_every_n_epochs:  # a reloaded loader carries nothing over
+            for loop in (self, self._val_loop):
+                if loop._combined_loader is not None:
+                    loaders += loop._combined_loader.flattened
+        modules = trainer.lightning_module.modules()
+        return [*modules, trainer.datamodule, *loaders, *trainer.callbacks, *trainer.optimizers]
+
+    def _dump(self) -> dict[str, Any]:
+        """Return all that Lightning saves, and what it leaves out."""
+        checkpoint = self._restorer.dump_checkpoint(weights_only=False)
+        rank_state.add_to(checkpoint, self.trainer, self._fit, self._feed)
+        return checkpoint
+
+    def _begin_epoch(self) -> None:
+        self._fit.reseed("epoch start", self.trainer.current_epoch)
+        self.on_advance_start()
+        self._feed.begin_epoch()
+
+    def _set_counters(self, *, epoch_is_open: bool) -> None:
+        """Set Lightning's counters from the run's progress, and turn off its logic for restarts."""
+        progress = self._fit.progress
+        for loop in (self, self.epoch_loop, self._val_loop):
+            loop.on_iteration_done()
+        epochs_completed = progress.epoch
+        if progress.step > 0 and not self._resumes_an_epoch():
+            epochs_completed += 1
+        self.epoch_progress.reset()
+        self.epoch_progress.increment_by(epochs_completed)
+        if epoch_is_open:
+            self.epoch_progress.increment_ready()
+            self.epoch_progress.increment_started()
+        self.epoch_loop._batches_that_stepped = progress.step
+
+    def _in_epoch(self) -> bool:
+        progress = self._fit.progress
+        is_closed = progress.ends_epoch and progress.pending_metrics is None
+        return progress.step > 0 and not is_closed
+
+    def _resumes_an_epoch(self) -> bool:
+        return self._in_epoch() and self._fit.attempt.record is not None
+
+    def _at_end(self) -> bool:
+        return self._fit.progress.at_end(self.max_steps, self.max_epochs)
+
+    @property
+    def _val_loop(self) -> "_ValidationLoop":
+        assert isinstance(self.epoch_loop.val_loop, _ValidationLoop)
+        return self.epoch_loop.val_loop
+
+    # The rest overrides what Lightning calls.
+
+    @property
+    def _data_fetcher(self) -> Feed:
+        return self._feed
+
+    @_data_fetcher.setter
+    def _data_fetcher(self, stock_fetcher: Any) -> None:
+        if isinstance(stock_fetcher, _DataLoaderIterDataFetcher):
+            raise InputError(
+                "training_step(dataloader_iter) takes batches where the Trainer cannot count "
+                "them, so it could not resume. Take `batch`, or use Lightning's Trainer."
+            )
 
     def setup_data(self) -> None:
-        with _seeded_if_reloading(self.trainer):
+        with _seeded_if_reloading(self.trainer, self._fit):
             super().setup_data()
 
     def on_run_start(self) -> None:
-        if not self.feed.stream:
+        if not self._feed.stream:
             super().on_run_start()
             return
-        # The stock one would also wait for the validation set, where no signal is answered.
+        # Lightning's method would also wait for the validation set, where no signal is answered.
         call._call_callback_hooks(self.trainer, "on_train_start")
         call._call_lightning_module_hook(self.trainer, "on_train_start")
         call._call_strategy_hook(self.trainer, "on_train_start")
 
-    def _begin_epoch(self) -> None:
-        self.trainer.reseed("epoch start", self.trainer.current_epoch, self.trainer.global_rank)
-        self.on_advance_start()
-        self.feed.begin_epoch()
-
-    def _set_counters(self, *, epoch_is_open: bool) -> None:
-        """Lightning's follow from the run's progress, and none of its restart logic applies."""
-        progress, steps = self.trainer.progress, self.epoch_loop
-        for loop in (self, steps, steps.val_loop):
-            loop.on_iteration_done()
-        goes_on = self._in_epoch() and self.trainer.attempt.record is not None
-        self.epoch_progress.reset()
-        self.epoch_progress.increment_by(progress.epoch + (progress.step > 0 and not goes_on))
-        if epoch_is_open:
-            self.epoch_progress.increment_ready()
-            self.epoch_progress.increment_started()
-        steps._batches_that_stepped = progress.step
-
-    def _in_epoch(self) -> bool:
-        progress = self.trainer.progress
-        is_closed = progress.ends_epoch and progress.pending_metrics is None
-        return progress.step > 0 and not is_closed
-
-    def _at_end(self) -> bool:
-        return self.trainer.progress.at_end(self.max_steps, self.max_epochs)
-
     def on_save_checkpoint(self) -> dict[str, Any]:
-        """Not the loaders' states, as the stock loop's has: `rank_state` holds each rank's own."""
+        """Leave out the loaders' states, since `rank_state` holds each rank's own."""
         return {}
 
 
+class _EpochLoop(_TrainingEpochLoop):
+    def _broadcast_sigterm_tensor(self) -> None:
+        """Lightning's is a collective in every batch, for a handler that Baton never installs."""
+
+
 class _ValidationLoop(_EvaluationLoop):
-    boundary: StepBoundary | None = None  # until the first validation that is no sanity check
-    may_stop = False
+    trainer: Any
+    _boundary: StepBoundary | None = None  # None during a sanity check
+    _may_stop = False
+
+    def begin(self, fit: Fit) -> None:
+        self._fit = fit
+
+    def run_during_training(self, boundary: StepBoundary, may_stop: bool) -> None:
+        """Validate. With `may_stop`, a signal raises `Interrupted` between two batches."""
+        self._boundary = boundary
+        self._may_stop = may_stop
+        try:
+            self.run()
+        except Interrupted:
+            self._on_evaluation_model_train()
+            raise
+        finally:
+            self._boundary = None
 
     def setup_data(self) -> None:
-        with _seeded_if_reloading(self.trainer):
+        with _seeded_if_reloading(self.trainer, self._fit):
             super().setup_data()
 
     def _evaluation_step(self, *args: Any, **kwargs: Any) -> None:
-        if self.boundary and not self.trainer.sanity_checking:
-            self.boundary.feed_watchdog()
-            if self.may_stop:
-                self.boundary.agree()
+        if self._boundary:
+            self._boundary.feed_watchdog()
+            if self._may_stop:
+                self._boundary.agree()
         super()._evaluation_step(*args, **kwargs)
 
 
-def _seeded_if_reloading(trainer: Any) -> AbstractContextManager[None]:
+def _seeded_if_reloading(trainer: Any, fit: Fit) -> AbstractContextManager[None]:
     """A loader that is built for each epoch must come out the same whenever that happens."""
     if not trainer.reload_dataloaders_every_n_epochs:
         return nullcontext()
-    return seeded(derive_seed(trainer.seed, "loaders", trainer.current_epoch))
+    return seeded(derive_seed(fit.seed, "loaders", trainer.current_epoch))
+
+
+@contextmanager
+def garbage_collected_after(step: int, world_size: int) -> Iterator[None]:
+    """Turn Python's garbage collector off during a step, and collect once the step has ended.
+
+    A pause on one rank stalls all the others, so they should all pause at the same time. A lone
+    process delays nobody, and keeps Python's own schedule.
+    """
+    if world_size == 1 or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+        gc.collect(max(age for age, period in enumerate(_GARBAGE_PERIODS) if step % period == 0))
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """Lightning's strategies, as far as they must change for a resume to be exact."""
 
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from baton.errors import InputError
 
 
 class WritesShards(Strategy):
-    """`Trainer.save_checkpoint` writes Baton's format, which any number of ranks can read."""
+    """Makes `Trainer.save_checkpoint` write Baton's format, which any number of ranks can read."""
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
@@ -25,7 +26,10 @@ class WritesShards(Strategy):
 
 
 class FullySharded(WritesShards, ModelParallelStrategy):
-    """FSDP2, whose own state dicts step the optimizer once and are loaded past every hook."""
+    """FSDP2 with plain state dicts.
+
+    Those of `ModelParallelStrategy` step the optimizer once, and are loaded past all hooks.
+    """
 
     lightning_module_state_dict = Strategy.lightning_module_state_dict
     load_model_state_dict = Strategy.load_model_state_dict
@@ -36,11 +40,16 @@ class FullySharded(WritesShards, ModelParallelStrategy):
 
 class StaysOnDevice(SingleDeviceStrategy):
     def teardown(self) -> None:
-        """Lightning's would first copy the weights and the optimizer's state to the host."""
+        """Skip Lightning's copy of the weights and the optimizer's state to the host."""
         self.precision_plugin.teardown()
 
 
+def collective_timeout(strategy: Strategy) -> timedelta | None:
+    return getattr(strategy, "_timeout", None)
+
+
 def adapt(strategy: Strategy) -> None:
+    """Change a script's strategy in place so that it resumes exactly, or refuse it."""
     if type(strategy) is ModelParallelStrategy:
         strategy.__class__ = FullySharded
     elif isinstance(strategy, DDPStrategy) and type(strategy).__name__ != "DeepSpeedStrategy":
@@ -50,7 +59,8 @@ def adapt(strategy: Strategy) -> None:
                 "Use strategy='ddp'."
             )
         if len(strategy.parallel_devices or ()) * strategy.num_nodes > 2:
-            # Or DDP regroups its buckets after an attempt's first step, and adds in another order.
+            # Otherwise DDP regroups its buckets after each attempt's first step. With three or
+            # more ranks, that changes the order in which gradients are added.
             strategy._ddp_kwargs.update(find_unused_parameters=True, static_graph=False)
     elif not isinstance(strategy, SingleDeviceStrategy | FullySharded):
         raise InputError(

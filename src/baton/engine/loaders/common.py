@@ -1,4 +1,4 @@
-"""What the ways of taking up a loader in mid-epoch have in common."""
+"""What the two ways of resuming a loader in mid-epoch have in common."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -10,10 +10,10 @@ import torch
 import xxhash
 from lightning_utilities.core.apply_func import apply_to_collection
 
-Batches = Iterator[tuple[Any, bool]]  # each with whether it ends the epoch
+Batches = Iterator[tuple[Any, bool]]  # each batch, and whether it ends the epoch
 Note = Callable[[str], None]
 
-END = object()
+END = object()  # what `next` returns here for an iterator that has ended
 DIFFERS = (
     "The training loader does not give the batches that it gave before the stop, so this run will "
     "not end as an unstopped one would. Check that the script seeds whatever builds the data, and "
@@ -23,33 +23,43 @@ DIFFERS = (
 
 @runtime_checkable
 class ResumableStream(Protocol):
-    """An endless loader that reads ahead by itself. Its datamodule's state is its place."""
+    """An endless loader that reads ahead by itself.
+
+    The `position` in its datamodule's state says where it stands, so it needs no replay.
+    """
 
     patience_seconds: float  # a longer wait for a batch counts as a hang
 
     def wait(self, timeout: float) -> bool:
-        """Whether the next batch is ready."""
+        """Wait up to `timeout` seconds, and return whether the next batch is ready."""
 
     def take(self) -> tuple[Any, bool]:
-        """The next batch, and whether it ends the epoch."""
+        """Return the next batch, and whether it ends the epoch."""
 
 
 class State:
-    """The `state_dict` of a loader or a datamodule, which may have none."""
+    """Gets and sets copies of the `state_dict` of a loader or datamodule, which may have none."""
 
     def __init__(self, owner: Any) -> None:
-        self._owner = owner if hasattr(owner, "state_dict") else None
+        self._owner = owner
+        self._has_state = hasattr(owner, "state_dict")
 
     def get(self) -> dict[str, Any]:
-        return {} if self._owner is None else copy.deepcopy(self._owner.state_dict())
+        if not self._has_state:
+            return {}
+        state: dict[str, Any] = self._owner.state_dict()
+        return copy.deepcopy(state)
 
     def set(self, state: dict[str, Any]) -> None:
-        if state and self._owner is not None:
+        if state and self._has_state:
             self._owner.load_state_dict(copy.deepcopy(state))
 
     @contextmanager
     def replaying(self, earlier: dict[str, Any]) -> Iterator[None]:
-        """Go back while the data is read again. What that does not move then comes back."""
+        """Go back to an earlier state while the data is read again.
+
+        Afterwards, the keys that the reading did not change get their present values back.
+        """
         now = self.get()
         self.set(earlier)
         yield
@@ -60,19 +70,23 @@ class State:
 
 
 def changed_keys(state: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """Return the keys of `state` whose values differ in `other`."""
     return [key for key, value in state.items() if digest(value) != digest(other.get(key))]
 
 
 def digest(value: Any) -> str:
-    """Of the tensors, arrays, numbers and text in `value`, at any depth."""
-    found = xxhash.xxh3_64()
+    """Return a hash of the tensors, arrays, numbers and text in `value`, at any depth."""
+    hasher = xxhash.xxh3_64()
 
     def add(leaf: Any) -> None:
         if isinstance(leaf, torch.Tensor):
             dense = leaf.detach().cpu().to_dense().flatten().contiguous()
             leaf = dense.view(torch.uint8).numpy()
-        found.update(leaf.tobytes() if isinstance(leaf, np.ndarray) else repr(leaf).encode())
+        if isinstance(leaf, np.ndarray):
+            hasher.update(leaf.tobytes())
+        else:
+            hasher.update(repr(leaf).encode())
 
     kinds = (torch.Tensor, np.ndarray, np.number, str, bytes, int, float)
     apply_to_collection(value, kinds, add, allow_frozen=True)
-    return found.hexdigest()
+    return hasher.hexdigest()

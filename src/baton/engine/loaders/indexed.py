@@ -1,4 +1,9 @@
-"""A map-style DataLoader, taken up in mid-epoch without loading the batches that are done."""
+"""A map-style DataLoader, resumed in mid-epoch without loading the batches that are done.
+
+The loader is copied, and the copy gets two stand-ins. Its sampler yields tickets, each a seed and
+a batch's indices. Its dataset reseeds the generators from the ticket before it loads the batch.
+So a batch is the same whichever worker makes it, and whenever.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -6,11 +11,13 @@ from itertools import count, islice
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
+from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader, IterableDataset
 
 from baton.engine.loaders.common import DIFFERS, END, Batches, Note, State, digest
 from baton.seeds import derive_seed, reseed
+
+Ticket = tuple[int, Any]
 
 
 def can_skip_by_index(loader: Any) -> bool:
@@ -23,89 +30,137 @@ def can_skip_by_index(loader: Any) -> bool:
 
 
 class Indexed:
-    """Each batch has a seed of its own, whichever worker makes it."""
+    """Keeps the position of a loader for which `can_skip_by_index` holds.
+
+    Args:
+        note: Called with a warning if a resumed loader gives other batches than before.
+        generator_seeds: The first seeds of the samplers' generators, if an earlier loader had the
+            same generators. Otherwise it is empty.
+    """
 
     def __init__(
-        self, loader: DataLoader[Any], datamodule: State, seed: int, rank: int, note: Note
+        self,
+        loader: DataLoader[Any],
+        datamodule: State,
+        seed: int,
+        data_parallel_rank: int,
+        note: Note,
+        generator_seeds: list[int],
     ) -> None:
-        self._original, self._datamodule, self._note = loader, datamodule, note
-        self._seed, self._rank = seed, rank
-        self._loader, self._tickets = copy.copy(loader), _Tickets()
-        vars(self._loader).update(_iterator=None)
-        self._drawn: dict[int, Any] = {}  # the indices of the batches that workers are making
-        self._last: tuple[int, int, Any] | None = None  # the epoch, number and indices of a batch
-        self._saved: tuple[int, int, str] | None = None  # the same, with the indices' digest
-        self._at_start: dict[str, Any] = {}  # the datamodule's state, before the order was drawn
-        self.generator_seeds = [each.initial_seed() for each in self._generators()]
+        self._original = loader
+        self._datamodule = datamodule
+        self._seed = seed
+        self._data_parallel_rank = data_parallel_rank
+        self._note = note
+        self._tickets = _Tickets()
+        self._loader = copy.copy(loader)
+        self._loader._iterator = None  # where a loader keeps its persistent workers
+        self._in_flight: dict[int, Any] = {}  # the indices of the batches that are being loaded
+        self._last: tuple[int, int, Any] | None = None  # the last batch's epoch, number and indices
+        self._saved: tuple[int, int, str] | None = None  # the same from a checkpoint, as a digest
+        self._datamodule_at_start: dict[str, Any] = {}  # before the epoch's order was drawn
+        self.generator_seeds = generator_seeds or [g.initial_seed() for g in self._generators()]
 
     def epoch(self, epoch: int, taken: int, limit: float) -> Batches:
-        original = self._original  # which a hook may have changed since the last epoch
-        role = "sampler" if original.batch_sampler is None else "batch_sampler"
-        changes = {role: self._tickets, "dataset": _Seeded(original.dataset), "in_order": True}
-        changes |= {"generator": None, "_iterator": self._loader._iterator}
-        vars(self._loader).update(vars(original) | changes)
-        self._tickets.draw = lambda: self._draw(epoch, taken, limit)
+        """Yield an epoch's batches, after the first `taken` and up to `limit` in all."""
+        original = self._original  # a hook may have changed it since the last epoch
+        sampler_name = "sampler" if original.batch_sampler is None else "batch_sampler"
+        stand_ins = {
+            sampler_name: self._tickets,
+            "dataset": _SeededDataset(original.dataset),
+            "in_order": True,
+            "generator": None,
+            "_iterator": self._loader._iterator,
+        }
+        # A DataLoader refuses plain assignments to most of these.
+        vars(self._loader).update(vars(original) | stand_ins)
+        self._tickets.draw = lambda: self._draw_tickets(epoch, taken, limit)
         for number, batch in enumerate(self._loader, taken):
-            self._last = epoch, number, self._drawn.pop(number)
+            self._last = epoch, number, self._in_flight.pop(number)
             yield batch, number + 1 >= limit
 
     def state_dict(self, datamodule_state: Any) -> tuple[dict[str, Any], Any]:
-        last = (*self._last[:2], digest([self._last[2]])) if self._last else self._saved
-        state = {"last": last, "at_start": self._at_start, "seeds": self.generator_seeds}
+        """Return this loader's state, and the state to save for the datamodule."""
+        last = self._saved
+        if self._last:
+            epoch, number, indices = self._last
+            last = epoch, number, digest([indices])
+        state = {"last": last, "at_start": self._datamodule_at_start, "seeds": self.generator_seeds}
         return state, datamodule_state
 
-    def load_state_dict(self, state: dict[str, Any], limit: float, *, lasts: bool) -> None:
-        """Draw the finished epochs' orders again, for a sampler that may be counting them.
-
-        `lasts` says that one loader serves all epochs.
-        """
+    def load_state_dict(self, state: dict[str, Any], limit: float, *, is_reloaded: bool) -> None:
+        """Take up a saved position. `is_reloaded` says that each epoch builds a new loader."""
         if not state.get("last"):
             return
-        self._saved = epoch, number, expected = state["last"]
-        self._at_start, self.generator_seeds = state["at_start"], state["seeds"]
-        now = self._datamodule.get()
-        if lasts and any(not type(it).__module__.startswith("torch.") for it in self._samplers()):
+        self._saved = state["last"]
+        self._datamodule_at_start = state["at_start"]
+        self.generator_seeds = state["seeds"]
+        if is_reloaded:
+            return
+        epoch, number, expected = state["last"]
+        restored = self._datamodule.get()
+        # A user's sampler may carry state from epoch to epoch, so draw the finished epochs again.
+        if any(not type(each).__module__.startswith("torch.") for each in self._samplers()):
             for earlier in range(epoch):
                 list(self._order(earlier, limit))
-        if lasts and number + 1 >= limit:
-            self._datamodule.set(self._at_start)
+        if number + 1 >= limit:  # the last batch ended its epoch
+            self._datamodule.set(self._datamodule_at_start)
             if digest(list(self._order(epoch, limit))[-1:]) != expected:
                 self._note(DIFFERS)
-        self._datamodule.set(now)
+        self._datamodule.set(restored)
 
-    def _draw(self, epoch: int, taken: int, limit: float) -> Iterator[tuple[int, Any]]:
+    def _draw_tickets(self, epoch: int, taken: int, limit: float) -> Iterator[Ticket]:
         order = self._order(epoch, limit)
         if taken and self._saved:
-            with self._datamodule.replaying(self._at_start):
-                if digest(list(islice(order, taken))[-1:]) != self._saved[2]:
+            _, _, expected = self._saved
+            with self._datamodule.replaying(self._datamodule_at_start):
+                skipped = list(islice(order, taken))
+                if digest(skipped[-1:]) != expected:
                     self._note(DIFFERS)
         else:
-            self._at_start = self._datamodule.get()
+            self._datamodule_at_start = self._datamodule.get()
             list(islice(order, taken))
         for number, indices in enumerate(order, taken):
-            self._drawn[number] = indices
-            yield derive_seed(self._seed, "batch", epoch, number, self._rank), indices
+            self._in_flight[number] = indices
+            yield derive_seed(self._seed, "batch", epoch, number, self._data_parallel_rank), indices
 
     def _order(self, epoch: int, limit: float) -> Iterator[Any]:
-        """The same on every rank, so that a distributed sampler can divide it."""
-        _set_sampler_epoch(self._original, epoch)
+        """Yield each batch's indices. All ranks use the same seeds, for distributed samplers."""
+        self._set_epoch(epoch)
         for generator, seed in zip(self._generators(), self.generator_seeds, strict=False):
             generator.manual_seed(derive_seed(seed, epoch))
         reseed(derive_seed(self._seed, "order", epoch))
-        indices = iter(self._original._index_sampler)
+        batches = iter(self._samplers()[0])
         for number in count():
-            if (drawn := next(indices, END)) is END:
+            indices = next(batches, END)
+            if indices is END:
                 return
             if number + 1 >= limit:
-                next(indices, None)  # so that it ends alike with any number of workers
-                yield drawn
+                # Workers would ask for one more. Asking here ends the sampler alike without them.
+                next(batches, None)
+                yield indices
                 return
-            yield drawn
+            yield indices
             reseed(derive_seed(self._seed, "order", epoch, number))
 
+    def _set_epoch(self, epoch: int) -> None:
+        loader = self._original
+        samplers = [loader.sampler]
+        batched_sampler = getattr(loader.batch_sampler, "sampler", None)
+        if batched_sampler is not None and batched_sampler is not loader.sampler:
+            samplers.append(batched_sampler)
+        for sampler in samplers:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+
     def _samplers(self) -> list[Any]:
-        outer = self._original._index_sampler
-        return [outer, *([outer.sampler] if hasattr(outer, "sampler") else [])]
+        """Return the sampler that the loader draws from, and then any sampler inside it."""
+        outer: Any = self._original.batch_sampler
+        if outer is None:
+            outer = self._original.sampler
+        if hasattr(outer, "sampler"):
+            return [outer, outer.sampler]
+        return [outer]
 
     def _generators(self) -> list[torch.Generator]:
         found = (getattr(sampler, "generator", None) for sampler in self._samplers())
@@ -113,37 +168,40 @@ class Indexed:
 
 
 class _Tickets:
-    """Stands in for the sampler, and yields each batch's seed with its indices."""
+    """Stands in for the sampler. Persistent workers keep this object, so `draw` is replaced."""
 
-    draw: Callable[[], Iterator[tuple[int, Any]]]
+    draw: Callable[[], Iterator[Ticket]]
 
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
+    def __iter__(self) -> Iterator[Ticket]:
         yield from self.draw()
 
 
-class _Seeded:
-    """Stands in for the dataset, in the process that makes a batch."""
+class _SeededDataset:
+    """Stands in for the dataset, in whichever process loads a batch."""
 
     def __init__(self, dataset: Any) -> None:
         vars(self)["_dataset"] = dataset
 
-    def __getitem__(self, ticket: tuple[int, Any]) -> Any:
-        reseed(ticket[0])
-        return self._dataset[ticket[1]]
+    def __getitem__(self, ticket: Ticket) -> Any:
+        seed, index = ticket
+        reseed(seed)
+        return self._dataset[index]
 
-    def __getitems__(self, ticket: tuple[int, Any]) -> Any:
-        reseed(ticket[0])
-        if together := getattr(self._dataset, "__getitems__", None):
-            return together(ticket[1])
-        return [self._dataset[index] for index in ticket[1]]
+    def __getitems__(self, ticket: Ticket) -> Any:
+        seed, indices = ticket
+        reseed(seed)
+        if getattr(self._dataset, "__getitems__", None):
+            return self._dataset.__getitems__(indices)
+        return [self._dataset[index] for index in indices]
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Seeded, (self._dataset,)
+        return _SeededDataset, (self._dataset,)
 
-    # A `worker_init_fn` finds this in place of its dataset.
+    # A `worker_init_fn` finds this object in place of its dataset, so the rest passes it for one.
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._dataset)

@@ -1,4 +1,4 @@
-"""Any other iterable, taken up in mid-epoch from its own state, or else by reading it again."""
+"""Any other iterable, resumed in mid-epoch from its own state, or else by reading it again."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -14,66 +14,85 @@ log = logging.getLogger(__name__)
 
 
 class Iterated:
-    """Like Lightning, this reads one batch ahead, to know an epoch's last.
+    """Keeps the position of a loader that can only be iterated.
 
-    The states that it saves are those from before that batch, whose digest then checks a resume.
+    Like Lightning, it reads one batch ahead, to know which batch is an epoch's last. It saves the
+    states from before that batch was read, and the batch's digest, which then checks a resume.
+
+    Args:
+        note: Called with a warning if a resumed loader gives other batches than before.
     """
 
-    def __init__(self, loader: Any, datamodule: State, seed: int, rank: int, note: Note) -> None:
-        self._loader, self._own, self._datamodule = loader, State(loader), datamodule
-        self._seed, self._note = derive_seed(seed, "batch", rank), note
-        self._ahead: Any = END
-        self._saved: dict[str, Any] = {}
+    def __init__(
+        self, loader: Any, datamodule: State, seed: int, data_parallel_rank: int, note: Note
+    ) -> None:
+        self._loader = loader
+        self._loader_state = State(loader)
+        self._datamodule = datamodule
+        self._seed = derive_seed(seed, "batch", data_parallel_rank)
+        self._note = note
+        self._next_batch: Any = END
+        self._saved: dict[str, Any] = {}  # a checkpoint's state, until the next batch is taken
 
     def epoch(self, epoch: int, taken: int, limit: float) -> Batches:
-        saved, self._saved = self._saved, {}
+        """Yield an epoch's batches, after the first `taken` and up to `limit` in all."""
+        saved = self._saved
+        self._saved = {}
         if taken and "ahead" in saved:
-            self._at_start = saved["at_start"]
-            batches = self._take_up(saved["ahead"], epoch, taken)
+            self._states_at_start = saved["at_start"]
+            batches = self._resume(epoch, taken, expected=saved["ahead"])
         else:
-            self._at_start = self._own.get(), self._datamodule.get()
-            batches = self._read(epoch, range(taken + 1))
+            self._states_at_start = self._loader_state.get(), self._datamodule.get()
+            batches = self._open(epoch, range(taken + 1))
         for number in count(taken + 1):
-            if (batch := self._ahead) is END:
+            batch = self._next_batch
+            if batch is END:
                 return
-            # It is run to its end, where it may count an epoch, unless a limit cuts it short.
+            # A loader may count an epoch as it ends, so it runs to its end unless a limit is less.
             if number >= limit and number != sized_len(self._loader):
                 batches = iter(())
             self._read_ahead(batches, epoch, number)
-            yield batch, self._ahead is END
+            yield batch, self._next_batch is END
 
     def state_dict(self, datamodule_state: Any) -> tuple[dict[str, Any], Any]:
-        if self._saved:  # no batch was taken since the resume
+        """Return this loader's state, and the state to save for the datamodule."""
+        if self._saved:
             return self._saved, datamodule_state
-        if self._ahead is END:
-            return {"loader": self._own.get()}, datamodule_state
-        own, before = self._before
-        # What a hook has changed since then stays as it is now.
-        read = {key: before[key] for key in changed_keys(before, self._after)}
-        state = {"loader": own, "ahead": digest(self._ahead), "at_start": self._at_start}
-        return state, (datamodule_state or {}) | read
+        if self._next_batch is END:
+            return {"loader": self._loader_state.get()}, datamodule_state
+        state = {
+            "loader": self._loader_before,
+            "ahead": digest(self._next_batch),
+            "at_start": self._states_at_start,
+        }
+        # Undo only what reading ahead has changed. What a hook has changed since then stays.
+        moved_keys = changed_keys(self._datamodule_before, self._datamodule_after)
+        undone = {key: self._datamodule_before[key] for key in moved_keys}
+        return state, (datamodule_state or {}) | undone
 
-    def load_state_dict(self, state: dict[str, Any], limit: float, *, lasts: bool) -> None:
+    def load_state_dict(self, state: dict[str, Any], limit: float, *, is_reloaded: bool) -> None:
         self._saved = state
-        self._own.set(state.get("loader", {}))
+        self._loader_state.set(state.get("loader", {}))
 
-    def _take_up(self, expected: str, epoch: int, taken: int) -> Iterator[Any]:
-        own, of_datamodule = self._at_start
-        now = self._datamodule.get()
-        if own or changed_keys(now, of_datamodule):  # one of them may know its place
-            batches = self._read(epoch, [taken])
-            if digest(self._ahead) == expected:
+    def _resume(self, epoch: int, taken: int, expected: str) -> Iterator[Any]:
+        loader_at_start, datamodule_at_start = self._states_at_start
+        restored = self._datamodule.get()
+        may_know_its_position = loader_at_start or changed_keys(restored, datamodule_at_start)
+        if may_know_its_position:
+            batches = self._open(epoch, [taken])
+            if digest(self._next_batch) == expected:
                 return batches
             log.info("The loader's state gives another batch, so its epoch is read again.")
-            self._own.set(own)
-            self._datamodule.set(now)
-        with self._datamodule.replaying(of_datamodule):
-            batches = self._read(epoch, range(taken + 1))
-        if digest(self._ahead) != expected:
+            self._loader_state.set(loader_at_start)
+            self._datamodule.set(restored)
+        with self._datamodule.replaying(datamodule_at_start):
+            batches = self._open(epoch, range(taken + 1))
+        if digest(self._next_batch) != expected:
             self._note(DIFFERS)
         return batches
 
-    def _read(self, epoch: int, numbers: Iterable[int]) -> Iterator[Any]:
+    def _open(self, epoch: int, numbers: Iterable[int]) -> Iterator[Any]:
+        """Start the loader, and read one batch for each of `numbers`, which gives its seed."""
         reseed(derive_seed(self._seed, epoch))
         batches: Iterator[Any] = iter(self._loader)
         for number in numbers:
@@ -81,17 +100,8 @@ class Iterated:
         return batches
 
     def _read_ahead(self, batches: Iterator[Any], epoch: int, number: int) -> None:
-        self._before = self._own.get(), self._datamodule.get()
+        self._loader_before = self._loader_state.get()
+        self._datamodule_before = self._datamodule.get()
         reseed(derive_seed(self._seed, epoch, number))
-        self._ahead = next(batches, END)
-        self._after = self._datamodule.get()
-
-
-class Combined:
-    """Several loaders, as one iterable."""
-
-    def __init__(self, combined: Iterable[tuple[Any, int, int]]) -> None:
-        self._combined = combined
-
-    def __iter__(self) -> Iterator[Any]:
-        return (batch for batch, _, _ in self._combined)
+        self._next_batch = next(batches, END)
+        self._datamodule_after = self._datamodule.get()

@@ -1,7 +1,7 @@
 """Checkpoint format 1, read as the dict that Lightning restores from.
 
-It holds the GPT's weights, its optimizer's moments by parameter name, and the callbacks' states.
-All else follows from `progress.json`.
+That format holds the GPT's weights, its optimizer's moments by parameter name, and the callbacks'
+states. Everything else follows from `progress.json`.
 """
 
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import lightning
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from baton.data.datamodule import TextDataModule
@@ -19,30 +20,45 @@ from baton.training.module import GPTModule
 
 
 def read(path: Path, module: GPTModule, optimizer: Optimizer) -> dict[str, Any]:
-    saved, names = Checkpoint(path), {p: name for name, p in module.model.named_parameters()}
-    load_tensors(saved.weights_dir, module.model.state_dict())
-    moments: dict[str, torch.Tensor] = {}
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            kinds = ["momentum"] if "momentum" in group else ["exp_avg", "exp_avg_sq"]
-            state = optimizer.state[parameter] = {k: torch.zeros_like(parameter) for k in kinds}
-            if "momentum" not in group:
-                state["step"] = torch.zeros((), device=parameter.device)
-            moments |= {f"{names[parameter]}.{kind}": tensor for kind, tensor in state.items()}
-    load_tensors(saved.optimizer_dir, moments)
-    progress, steps = saved.progress(), module.trainer.fit_loop.epoch_loop
-    for counter in (
-        steps.batch_progress,
-        steps.automatic_optimization.optim_progress.optimizer.step,
-    ):
+    """Load the tensors straight into `module` and `optimizer`, and return the dict around them."""
+    checkpoint = Checkpoint(path)
+    progress = checkpoint.progress()
+    load_tensors(checkpoint.weights_dir, module.model.state_dict())
+    load_tensors(checkpoint.optimizer_dir, _allocate_moments(module.model, optimizer))
+
+    # The state of Lightning's loops was not stored, so it is set here.
+    loop = module.trainer.fit_loop.epoch_loop
+    optimizer_steps = loop.automatic_optimization.optim_progress.optimizer.step
+    for counter in (loop.batch_progress, optimizer_steps):
         counter.reset()
         counter.increment_by(progress.step)
+    loop.val_loop.restarting = True  # which skips the sanity check
     return {
         "pytorch-lightning_version": lightning.__version__,
         "state_dict": module.state_dict(),
         "optimizer_states": [optimizer.state_dict()],
         "lr_schedulers": [{"last_epoch": progress.step, "max_steps": "not stored"}],
         "callbacks": pickling.load(path / "callbacks.pt"),
-        TextDataModule.__qualname__: {"position": progress.more["position"]},
-        PROGRESS: progress.more,
+        TextDataModule.__qualname__: {"position": progress.data.position},
+        PROGRESS: progress.record_values(),
     }
+
+
+def _allocate_moments(network: nn.Module, optimizer: Optimizer) -> dict[str, torch.Tensor]:
+    """Give `optimizer` a state of zeros, and return its tensors under their stored names."""
+    names = {parameter: name for name, parameter in network.named_parameters()}
+    moments = {}
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if "momentum" in group:  # Muon
+                state = {"momentum": torch.zeros_like(parameter)}
+            else:
+                state = {
+                    "exp_avg": torch.zeros_like(parameter),
+                    "exp_avg_sq": torch.zeros_like(parameter),
+                    "step": torch.zeros((), device=parameter.device),
+                }
+            optimizer.state[parameter] = state
+            for kind, tensor in state.items():
+                moments[f"{names[parameter]}.{kind}"] = tensor
+    return moments

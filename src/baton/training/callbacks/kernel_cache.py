@@ -1,6 +1,7 @@
-"""Compiled kernels: made in a folder of the rank's own, and carried between jobs as one file.
+"""Compiled kernels: made in a folder of the rank's own, and carried between jobs as one archive.
 
 Ranks that compile into one folder on a network filesystem read each other's half-written files.
+This file uses the private API of `torch._inductor`.
 """
 
 import logging
@@ -22,15 +23,17 @@ from baton.storage.atomic import replacing
 
 log = logging.getLogger(__name__)
 
-# Triton's index holds absolute paths. Inductor's entries carry their kernels, and restore it.
-_LEFT_BEHIND = ("triton", "locks")
+# Triton's index holds absolute paths. Inductor's entries carry their kernels, and rebuild it.
+_NOT_ARCHIVED = ("triton", "locks")
 
 
 class KernelCache(Callback):
+    """Unpacks the archive before training, and stores it again after the first step."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._scratch = ExitStack()
-        self._folder: Path | None = None  # until its kernels are stored
+        self._cleanup = ExitStack()
+        self._folder: Path | None = None  # set only while there may be kernels to store
 
     def setup(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         from torch._inductor import config as inductor
@@ -39,23 +42,29 @@ class KernelCache(Callback):
 
         if cache_dir() != default_cache_dir():  # the user has set TORCHINDUCTOR_CACHE_DIR
             return
-        self._scratch.enter_context(fresh_cache())
-        # Or a stored kernel would write its tuning to this folder, from a job that has none such.
-        self._scratch.enter_context(inductor.patch(autotune_local_cache=False))
-        self._folder, shared = Path(cache_dir()), self._archive_for(trainer)
+        self._cleanup.enter_context(fresh_cache())
+        # A stored kernel would write its tuning results to the folder of the job that compiled it.
+        self._cleanup.enter_context(inductor.patch(autotune_local_cache=False))
+        self._folder = Path(cache_dir())
+        # If the shared cache is read-only, `writable` gives a folder of this user's own.
+        shared = self._shared_archive(trainer)
         self._archive = writable(shared.parents[1], shared.parent.name) / shared.name
         try:
             with zipfile.ZipFile(self._archive if self._archive.exists() else shared) as archive:
                 archive.extractall(self._folder)
-        except (OSError, zipfile.BadZipFile, zlib.error):  # none yet, or a damaged one
+        except (OSError, zipfile.BadZipFile, zlib.error):  # there is none yet, or it is damaged
             shutil.rmtree(self._folder)
             self._folder.mkdir(mode=0o700)
-        self._restored = _files(self._folder)
+        self._unpacked = _files_to_archive(self._folder)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        """All is compiled after one step. The first node stores for the others."""
-        folder, self._folder = self._folder, None
-        if not folder or trainer.node_rank or (files := _files(folder)) == self._restored:
+        """One step compiles everything. The first node stores its kernels for all the others."""
+        folder = self._folder
+        self._folder = None
+        if folder is None or trainer.node_rank > 0:
+            return
+        files = _files_to_archive(folder)
+        if files == self._unpacked:
             return
         try:
             self._archive.parent.mkdir(parents=True, exist_ok=True)
@@ -66,14 +75,15 @@ class KernelCache(Callback):
             log.warning("The next attempt will compile again: %s.", error)
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
-        self._scratch.close()
+        self._cleanup.close()
 
     def on_exception(self, *args: Any) -> None:
-        self._scratch.close()
+        self._cleanup.close()
 
-    def _archive_for(self, trainer: Trainer) -> Path:
-        """Runs that compile the same graphs share one. Inductor still checks each entry."""
-        device, data = trainer.strategy.root_device, self._config.datamodule
+    def _shared_archive(self, trainer: Trainer) -> Path:
+        """Runs that compile the same graphs share an archive. Inductor still checks each entry."""
+        device = trainer.strategy.root_device
+        data = self._config.datamodule
         settings = self._config.trainer
         name = fingerprint(
             torch.__version__,
@@ -87,6 +97,6 @@ class KernelCache(Callback):
         return cache_root(data) / "compile" / f"{name}.zip"
 
 
-def _files(folder: Path) -> list[Path]:
+def _files_to_archive(folder: Path) -> list[Path]:
     names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return sorted(name for name in names if name.parts[0] not in _LEFT_BEHIND)
+    return sorted(name for name in names if name.parts[0] not in _NOT_ARCHIVED)

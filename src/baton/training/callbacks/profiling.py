@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 
 class Trace(Callback):
+    """Profiles steps 3 to 5 of an attempt, and writes a Chrome trace to `path`."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._profile = profiler.profile(

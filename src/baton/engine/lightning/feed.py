@@ -1,0 +1,99 @@
+"""Hands the loop its batches, and reseeds every generator before each batch's first hook."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES, CombinedLoader
+
+from baton.engine.fit import Fit
+from baton.engine.loaders.common import Batches, ResumableStream, State
+from baton.engine.loaders.indexed import Indexed, can_skip_by_index
+from baton.engine.loaders.iterated import Iterated
+
+
+class Feed(_DataFetcher):
+    """Replaces Lightning's fetcher, which starts the loader at once and from its first batch."""
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__()
+        self._trainer = trainer
+        self.loader: Any = None
+        self._reader: Indexed | Iterated | None = None
+        self._batches: Batches | None = None
+        self._generator_seeds: list[int] = []
+
+    def begin(self, fit: Fit) -> None:
+        self._fit = fit
+
+    def setup(self, combined_loader: CombinedLoader) -> None:
+        """Lightning calls this whenever it has built the training loader."""
+        self._combined_loader = combined_loader
+        members = combined_loader.flattened
+        # A CombinedLoader tells its length only once it has an iterator, which need not have begun.
+        iterator_class = _SUPPORTED_MODES[combined_loader._mode]["iterator"]
+        combined_loader._iterator = iterator_class(members, combined_loader.limits)
+        if combined_loader.iterables is members[0]:
+            self.loader = members[0]
+        else:
+            self.loader = _BatchesOf(combined_loader)
+        # A reloaded loader may have the same generator, which has been reseeded since.
+        self._generator_seeds = getattr(self._reader, "generator_seeds", [])
+        self._reader = self._batches = None
+
+    @property
+    def stream(self) -> ResumableStream | None:
+        """The loader, if it keeps its own position."""
+        if isinstance(self.loader, ResumableStream):
+            return self.loader
+        return None
+
+    @property
+    def reader(self) -> Indexed | Iterated | None:
+        """What keeps the position of any other loader."""
+        if self._reader is None and not self.stream:
+            fit = self._fit
+            datamodule = State(self._trainer.datamodule)
+            arguments = datamodule, fit.seed, fit.data_parallel_rank, fit.attempt.note_change
+            if can_skip_by_index(self.loader):
+                self._reader = Indexed(self.loader, *arguments, self._generator_seeds)
+            else:
+                self._reader = Iterated(self.loader, *arguments)
+        return self._reader
+
+    def begin_epoch(self) -> None:
+        self._batches = None
+
+    def __iter__(self) -> "Feed":
+        return self
+
+    def __next__(self) -> tuple[Any, int, int]:
+        counts = self._trainer.fit_loop.epoch_loop.batch_progress
+        if self._batches is None:
+            self._batches = self._rest_of_epoch(taken=counts.current.ready)
+        with self._trainer.profiler.profile("[_TrainingEpochLoop].train_dataloader_next"):
+            batch, self.done = next(self._batches)
+        self._fit.reseed(counts.total.ready + 1)
+        return batch, counts.current.ready, 0
+
+    def teardown(self) -> None:
+        """Letting go of the iterators ends their workers."""
+        self._reader = self._batches = None
+        if self._combined_loader is not None:
+            self._combined_loader._iterator = None
+
+    def _rest_of_epoch(self, taken: int) -> Batches:
+        if self.reader is None:
+            return iter(self.loader.take, None)
+        trainer = self._trainer
+        return self.reader.epoch(trainer.current_epoch, taken, trainer.num_training_batches)
+
+
+class _BatchesOf:
+    """Several loaders as one iterable of batches, without the indices that Lightning adds."""
+
+    def __init__(self, combined_loader: CombinedLoader) -> None:
+        self._combined_loader = combined_loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, _, _ in self._combined_loader)

@@ -1,0 +1,39 @@
+"""Putting Baton's loop and connectors in the place of Lightning's."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch.loops.utilities import _parse_loop_limits
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+
+from baton.engine.fit import Fit
+from baton.engine.lightning.loop import ResumableLoop
+from baton.engine.lightning.metrics import StepMetrics
+from baton.engine.lightning.restoring import Restorer
+
+
+class _NoSignalHandlers(_SignalConnector):
+    def register_signal_handlers(self) -> None:
+        """Lightning's handlers run collectives, which deadlock ranks that are inside another."""
+
+
+def install(trainer: Any, open_run: Callable[[], Fit]) -> StepMetrics:
+    """Replace the parts of a new Trainer, and return the one that collects the metrics.
+
+    `open_run` is called on every rank early in each `fit`, before any hook.
+    """
+    metrics = StepMetrics(trainer)
+    restorer = Restorer(trainer, open_run)
+    trainer.fit_loop = ResumableLoop(trainer, metrics, restorer)
+    trainer._logger_connector = metrics
+    trainer._checkpoint_connector = restorer
+    trainer._signal_connector = _NoSignalHandlers(trainer)
+    return metrics
+
+
+def max_epochs_of(trainer: Any) -> int:
+    """Return the limit that `fit` will apply, which is 1,000 if the script has set none at all."""
+    _, max_epochs = _parse_loop_limits(
+        trainer.min_steps, trainer.max_steps, trainer.min_epochs, trainer.max_epochs, trainer
+    )
+    return max_epochs
