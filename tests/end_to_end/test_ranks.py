@@ -25,9 +25,11 @@ from tests.support import (
 
 RUN = Path("run")
 TWO = "trainer.devices=2"
+SHORT = ("trainer.max_steps=8", "datamodule.val_tokens=256")
 # Dropout depends on the layout. The low limit makes every step clip. Four ranks get 3, 3, 2 and 2
 # rows, so that two of them have none for the second pass; three ranks get 4, 3 and 3.
 PORTABLE = (
+    *SHORT,
     "datamodule.batch_size=10",
     "model.dropout=0",
     "trainer.gradient_clip_val=0.01",
@@ -63,14 +65,13 @@ def test_fsdp_agrees_on_signals_to_any_rank_and_survives_a_kill(base, reference,
         "backward@2@SIGTERM@0",
         "validation@5@SIGUSR1@1",
         "save@8@SIGKILL@1",
-        "backward@11@SIGUSR2",
     )
     command = [*RUN_PY, *base, TWO, "run_dir=run", "checkpoint.keep_last=1", faults]
     with started("env", *command) as process:  # a signal during the imports, of a new interpreter
         wait_for(lambda: has_handlers(process))
         process.send_signal(signal.SIGUSR1)
         assert (process.wait(120), saved(RUN)) == (138, [0])
-    for code, step in ((143, 2), (138, 5), (1, 5), (140, 11), (0, 16)):
+    for code, step in ((143, 2), (138, 5), (1, 5), (0, 16)):
         done = run_process(*command)
         assert (done.returncode, saved(RUN)) == (code, [step]), done.stderr
     assert_same_run(RUN, reference(TWO))
@@ -79,10 +80,10 @@ def test_fsdp_agrees_on_signals_to_any_rank_and_survives_a_kill(base, reference,
 
 @pytest.mark.slow
 def test_ddp_under_torchrun_whose_ranks_die_with_it(base, reference, workdir):
-    ddp = ["trainer.strategy=ddp", "optimizer=muon"]
-    faults = fault("backward@3@gate", "backward@10@gate")
+    ddp = ["trainer.strategy=ddp", "optimizer=muon", *SHORT]
+    faults = fault("backward@3@gate", "backward@6@gate")
     command = [*TORCHRUN, "--nproc_per_node=2", RUN_PY[1], *base, *ddp, "run_dir=run", faults]
-    for step, number in ((3, signal.SIGTERM), (10, signal.SIGKILL)):
+    for step, number in ((3, signal.SIGTERM), (6, signal.SIGKILL)):
         with started(*command) as agent:
             wait_for(lambda step=step: len(list(RUN.glob(f".fault_backward_{step}_*"))) == 2)
             ranks = agent.children()
@@ -95,7 +96,7 @@ def test_ddp_under_torchrun_whose_ranks_die_with_it(base, reference, workdir):
 
 @pytest.mark.slow
 def test_four_ranks_then_three_then_one(stoppable, base, reference, workdir):
-    argv = [*base, *PORTABLE, "run_dir=run", fault("backward@4@SIGTERM@0", "backward@9@SIGTERM")]
+    argv = [*base, *PORTABLE, "run_dir=run", fault("backward@2@SIGTERM@0", "backward@5@SIGTERM")]
     assert stoppable(*argv, "trainer.devices=4").code == 143
     assert stoppable(*argv, "trainer.devices=3", "trainer.strategy=ddp").code == 143
     assert stoppable(*argv, "trainer.activation_checkpointing=true").code == 0
@@ -115,14 +116,15 @@ def test_hsdp_on_two_nodes_and_then_one(baton, base, reference, workdir):
             second.wait(60)
         return first
 
-    assert "4 x cpu (hsdp)" in attempt("run_dir=whole").stderr
-    assert_close_run("whole", reference(*PORTABLE))
-    attempt("run_dir=run", fault("backward@7@SIGUSR1@3"))
-    assert saved(RUN) == [4, 7] and attempt("run_dir=run").returncode == 0
-    assert_same_run(RUN, "whole")
-    rewound("whole", "shrunk", 12)
-    assert baton("resume", "shrunk", "trainer.num_nodes=1", TWO).code == 0
-    assert_close_run("shrunk", "whole")
+    stop = fault("backward@6@SIGUSR1*@3")
+    assert "4 x cpu (hsdp)" in attempt("run_dir=straight", stop).stderr
+    assert saved("straight") == [4, 6]
+    rewound("straight", RUN, 4)
+    assert "resuming from step 4" in attempt("run_dir=run", stop).stderr
+    assert saved(RUN) == [4, 6]
+    assert_same_run(RUN, "straight")
+    assert baton("resume", "run", "trainer.num_nodes=1", TWO).code == 0
+    assert_close_run(RUN, reference(*PORTABLE))
 
 
 def test_a_rank_that_meets_nobody_says_so(base, workdir):

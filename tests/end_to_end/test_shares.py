@@ -13,17 +13,17 @@ from tests.support import TORCHRUN, free_port, run_process, started, weights
 
 STRATEGIES = ("fsdp", "hsdp", "ddp")
 SHORT = ["experiment=debug", "datamodule.batch_size=4", "datamodule.val_tokens=256"]
-SHORT += ["scheduler=constant", "checkpoint.every_n_steps=1", "trainer.sample_tokens=5"]
+SHORT += ["scheduler=constant", "checkpoint.every_n_steps=1", "trainer.sample_tokens=2"]
 # Wide enough for the tensors to outweigh the small files.
 GPT = [*SHORT, "model.dim=128", "model.mlp_dim=256", "model.n_layers=3", COUNTED]
 UNALIKE = [*SHORT, "+model._target_=tests.shares.Unalike"]
 COMMANDS = {
     f"{name} to {steps}": [*argv, f"run_dir={name}", f"trainer.max_steps={steps}"]
     for name, argv, lengths in (
-        *((name, [*GPT, f"trainer.strategy={name}"], (2, 4)) for name in STRATEGIES),
+        *((name, [*GPT, f"trainer.strategy={name}"], (1, 3)) for name in STRATEGIES),
         ("tuned", [*SHORT, "init_from=hsdp", "optimizer.lr=0"], (1,)),
-        ("whole", UNALIKE, (4,)),
-        ("resumed", UNALIKE, (2, 4)),
+        ("whole", UNALIKE, (3,)),
+        ("resumed", UNALIKE, (1, 3)),
     )
     for steps in lengths
 }
@@ -60,13 +60,13 @@ def verified(command):
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_each_rank_verifies_a_quarter(strategy):
-    quarter = size(f"{strategy}/checkpoints/step_2") / 4
-    assert verified(f"{strategy} to 4") == pytest.approx([quarter] * 4, rel=0.1)
+    quarter = size(f"{strategy}/checkpoints/step_1") / 4
+    assert verified(f"{strategy} to 3") == pytest.approx([quarter] * 4, rel=0.1)
 
 
 @pytest.mark.slow
 def test_so_it_does_of_the_weights_that_a_run_starts_from():
-    quarter = size("hsdp/checkpoints/step_4/model") / 4
+    quarter = size("hsdp/checkpoints/step_3/model") / 4
     assert verified("tuned to 1") == pytest.approx([quarter] * 4, rel=0.25)
     torch.testing.assert_close(weights("tuned"), weights("hsdp"), rtol=0, atol=0)
 

@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Subset
-from torchmetrics import MeanSquaredError
+from torchmetrics import Metric
 
 from baton.api import Trainer
 
@@ -134,6 +134,22 @@ class SavesItsSampler(LightningDataModule):
 class Redrawn(LightningDataModule):
     def train_dataloader(self):
         return DataLoader(Subset(Points(), torch.randperm(ITEMS)), BATCH)
+
+
+class MeanSquaredError(Metric):
+    """The stock one would cost each process of these tests the import of all torchmetrics."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("sum_squared_error", torch.zeros(1), dist_reduce_fx="sum")
+        self.add_state("total", torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, prediction, target):
+        self.sum_squared_error += (prediction - target).square().sum()
+        self.total += target.numel()
+
+    def compute(self):
+        return self.sum_squared_error / self.total
 
 
 class Regressor(LightningModule):

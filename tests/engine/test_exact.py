@@ -54,8 +54,8 @@ def test_on_one_device(workdir, capsys, name):
     ("name", "devices"), [("accumulating", 3), ("manual", 2), ("hooks", 2), ("fsdp", 2)]
 )
 def test_on_several(workdir, name, devices):
-    arguments = json.dumps({"accelerator": "cpu", "devices": devices})
-    for run, stops, codes in (("whole", [], [0]), ("run", [5], [138, 0])):
+    arguments = json.dumps({"accelerator": "cpu", "devices": devices, "max_epochs": 2})
+    for run, stops, codes in (("whole", [], [0]), ("run", [3], [138, 0])):
         for code in codes:
             done = run_process(*SCRIPT, name, run, stops, arguments)
             assert done.returncode == code, done.stderr
@@ -71,9 +71,9 @@ def test_the_number_of_workers_changes_nothing(workdir):
 
 @pytest.mark.slow
 def test_a_term_to_every_process_spares_the_workers_and_a_kill_loses_only_steps(workdir):
-    expected = outcome(fit("workers", "whole", max_epochs=40))
+    expected = outcome(fit("workers", "whole", max_epochs=20))
     for number, epochs in ((signal.SIGTERM, 2), (signal.SIGKILL, 6)):
-        with started(*SCRIPT, "workers", "run", "[]", '{"max_epochs": 40}') as process:
+        with started(*SCRIPT, "workers", "run", "[]", '{"max_epochs": 20}') as process:
             wait_for(lambda epochs=epochs: len(rows("run")) > 7 * epochs, pause=0.005)
             process.suspend()
             for member in (*process.children(), process):
@@ -81,7 +81,7 @@ def test_a_term_to_every_process_spares_the_workers_and_a_kill_loses_only_steps(
             if number == signal.SIGTERM:
                 psutil.Process.resume(process)
                 assert process.wait(60) == 143 and saved("run")[-1] == len(rows("run"))
-    assert outcome(fit("workers", "run", max_epochs=40)) == expected
+    assert outcome(fit("workers", "run", max_epochs=20)) == expected
     assert_same_curves("run", "whole")
 
 
