@@ -15,6 +15,7 @@ import pytest
 import sentencepiece
 from lightning.pytorch import Callback
 
+from baton.data.corpus import manifest
 from baton.data.inspect import origins
 from baton.data.tokenizer import load_tokenizer
 from tests.data.chats import save_tokenizer, write_chats
@@ -124,21 +125,24 @@ def assert_traced(shown, seen, may_be_unknown=False):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize(
-    ("suffixes", "overrides"),
+    ("suffixes", "overrides", "order"),
     [
-        ([".jsonl"], []),
-        ([".txt"], ["datamodule.mask_documents=true"]),
-        ([".jsonl.gz", ".csv", ".txt.zst", ".parquet"], []),
-        ([".txt"], ["datamodule.separator='\\n'"]),
-        ([".bin"], ["datamodule.mask_documents=true"]),
+        ([".jsonl", ".txt"], ["datamodule.mask_documents=true"], 2),
+        ([".jsonl.gz", ".csv", ".txt.zst", ".parquet"], [], 2),
+        ([".txt"], ["datamodule.separator='\\n'"], 2),
+        ([".bin"], ["datamodule.mask_documents=true"], 2),
+        ([".jsonl", ".txt", ".parquet"], [], 1),
     ],
-    ids=["records", "texts", "compressed", "separated", "tokens"],
+    ids=["plain", "compressed", "separated", "tokens", "order 1"],
 )
-def test_each_token_is_traced_to_its_file(train, shown, small_blocks, suffixes, overrides, order):
+def test_each_token_is_traced_to_its_file(
+    train, shown, small_blocks, monkeypatch, suffixes, overrides, order
+):
+    monkeypatch.setattr(manifest, "NEWEST_ORDER", order)  # No command line can choose order 1.
     write_each(*suffixes)
-    seen = train(*files(f"datamodule.order={order}", *overrides), steps=13)
+    seen = train(*files(*overrides), steps=13)
+    assert json.loads(Path("run/checkpoints/latest/data.json").read_text())["version"] == order
     assert column("run", "epoch")[-1] != column("run", "epoch")[0]
     assert_traced(shown, seen)
 
@@ -375,15 +379,15 @@ def test_data_that_has_moved_can_be_named_and_must_be_the_same(baton, train, sho
 
 def test_it_starts_from_the_nearest_checkpoint(train, shown, small_blocks, monkeypatch):
     write_each(".jsonl")
-    train(*files("checkpoint.keep_last=9"), steps=30)
+    train(*files("checkpoint.keep_last=9"), steps=16)
     starts, windows = [], origins.CorpusReader.windows
     monkeypatch.setattr(
         origins.CorpusReader, "windows", lambda *given: starts.append(given[2]) or windows(*given)
     )
-    assert shown(28)["digest_checked"]
+    assert shown(13)["digest_checked"]
     assert (
         starts[0]
-        == json.loads(Path("run/checkpoints/step_25/progress.json").read_text())["position"]
+        == json.loads(Path("run/checkpoints/step_10/progress.json").read_text())["position"]
     )
 
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from baton.data import notes
-from baton.data.corpus import blocks, held_out, parts, text_source, token_source
+from baton.data import notes, orders
+from baton.data.corpus import parts, text_source, token_source
 from baton.data.formats import parquet, readers
 from baton.data.sampling import order
 from baton.runs.migrations import order_1
-from baton.storage import hub
+from baton.storage import hub_datasets
 from tests.hub_stand_in import HubStandIn
 
 
@@ -24,14 +24,14 @@ def cache_dir(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.Monk
 @pytest.fixture
 def small_blocks(monkeypatch: pytest.MonkeyPatch) -> None:
     """Gives a few kilobytes of text the many blocks, parts and windows of a large corpus."""
-    for module in (blocks, order_1):
-        monkeypatch.setattr(module, "BLOCK_CHARS", 400)
+    monkeypatch.setattr(orders, "BLOCK_CHARS", 200)
+    monkeypatch.setattr(order_1, "BLOCK_CHARS", 400)
     monkeypatch.setattr(order, "WINDOW_BLOCKS", 8)
     monkeypatch.setattr(order, "MOST_LANES", 4)
-    monkeypatch.setattr(held_out, "PLACES", 4)
+    monkeypatch.setattr(orders, "HELD_OUT_PLACES", 4)
     monkeypatch.setattr(text_source, "SLOW_PART_BYTES", 5000)
     monkeypatch.setattr(readers, "PIECE_CHARS", 100)
-    monkeypatch.setattr(parquet, "PART_BYTES", 2000)
+    monkeypatch.setattr(parquet, "SECTION_BYTES", 2000)
     monkeypatch.setattr(order_1, "ROW_GROUP_STRETCH", 3)
     for module in (token_source, order_1):
         monkeypatch.setattr(module, "BLOCK_TOKENS", 100)
@@ -39,7 +39,7 @@ def small_blocks(monkeypatch: pytest.MonkeyPatch) -> None:
 
 @pytest.fixture
 def stand_in(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[HubStandIn]:
-    monkeypatch.setattr(hub, "FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr(hub_datasets, "FIRST_BACKOFF_SECONDS", 0.001)
     with HubStandIn() as server:
         server.redirect(monkeypatch, tmp_path)
         yield server

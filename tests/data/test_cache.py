@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -70,6 +71,13 @@ def test_a_claim_lasts_while_its_holder_lives(tmp_path, monkeypatch):
 
 def test_an_earlier_releases_cache_is_used_and_left_alone(tmp_path, cache_dir, monkeypatch):
     config = files_config(write(tmp_path / "a.csv", make_texts(60)))
+    one_at_a_time, put = threading.Lock(), DiskCache.put
+
+    def put_alone(*arguments):  # Two threads that write at once would start a second file.
+        with one_at_a_time:
+            put(*arguments)
+
+    monkeypatch.setattr(DiskCache, "put", put_alone)
     reference = digests(config)
     for folder in cache_dir.iterdir():  # it had one file a shard, of the same format
         assert not list(folder.glob("*.2.cache"))

@@ -13,8 +13,9 @@ import torch
 from transformers import AutoTokenizer
 
 from baton.config.schema import DataConfig, SourceConfig
-from baton.data import notes
+from baton.data import notes, rows
 from baton.data.chat.template import DEFAULT_TEMPLATE, TRAINING_DAY, ChatTemplate
+from baton.data.chat_rows import ChatRows
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from tests.data.chats import (
@@ -195,6 +196,26 @@ def test_every_form_in_every_format_gives_the_same_batches(tmp_path, suffix):
         assert digests(chat_config(path, text_field=field), 5) == expected, name
 
 
+class QuizRows(ChatRows):
+    def fields(self, names):
+        return ["q", "a"]
+
+    def read(self, record):
+        return super().read({"prompt": record["q"], "completion": record["a"]})
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
+def test_a_new_kind_of_row_is_one_class_that_every_format_serves(tmp_path, monkeypatch, suffix):
+    monkeypatch.setitem(rows.ROW_KINDS, "quiz", QuizRows)
+    chats = make_chats(40, turns=1)
+    expected = digests(
+        chat_config(write_chats(tmp_path / "a.jsonl", chats), mask_documents=True), 5
+    )
+    records = [{"q": question["content"], "a": answer["content"]} for question, answer in chats]
+    path = save_records(tmp_path / f"quiz.{suffix}", records)
+    assert digests(chat_config(path, rows="quiz", mask_documents=True), 5) == expected
+
+
 def test_a_system_prompt_a_history_and_another_field_are_read(tmp_path):
     system, chats = {"role": "system", "content": "Be brief."}, make_chats(30)
     expected = digests(
@@ -243,7 +264,7 @@ def test_a_malformed_one_is_named_by_file_and_line(tmp_path, small_blocks, recor
 @pytest.mark.parametrize("bad", [HELLO[:1], HELLO[::-1]])
 @pytest.mark.parametrize(
     ("suffix", "place"),
-    [("json", "line 242: in record 21,"), ("parquet", "row 21:"), ("csv", "line 22:")],
+    [("json", "record 21:"), ("parquet", "row 21:"), ("csv", "line 22:")],
 )
 def test_so_it_is_in_other_formats(tmp_path, suffix, place, bad):
     records = [{"messages": bad if number == 20 else HELLO} for number in range(200)]

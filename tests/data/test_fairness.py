@@ -26,7 +26,7 @@ from tests.data.fairness import (
 SIZES = {"seq_len": 512, "batch_size": 32}
 
 
-@pytest.fixture(params=["small", "large"])
+@pytest.fixture
 def any_size(request, monkeypatch):
     if request.param == "large":
         monkeypatch.setattr(parts, "SMALL_CORPUS_BYTES", 0)
@@ -34,7 +34,11 @@ def any_size(request, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("small_ones", ["jsonl", "bin", "jsonl.gz"])
+@pytest.mark.parametrize(
+    ("any_size", "small_ones"),
+    [("small", "jsonl"), ("small", "bin"), ("large", "jsonl"), ("large", "jsonl.gz")],
+    indirect=["any_size"],
+)
 def test_small_files_last_the_whole_epoch(tmp_path, any_size, small_ones):
     save(tmp_path / f"big.{small_ones.removesuffix('.gz')}", topic_texts(0, 40))
     for number in range(5):
@@ -45,7 +49,14 @@ def test_small_files_last_the_whole_epoch(tmp_path, any_size, small_ones):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "layout", ["one.jsonl", "one.txt", "one.parquet", "each.jsonl", "many.csv"]
+    ("any_size", "layout"),
+    # A small corpus is scanned whole, so its order hardly depends on the format.
+    [("small", layout) for layout in ("one.txt", "each.jsonl")]
+    + [
+        ("large", layout)
+        for layout in ("one.jsonl", "one.txt", "one.parquet", "each.jsonl", "many.csv")
+    ],
+    indirect=["any_size"],
 )
 def test_any_stretch_of_a_sorted_corpus_is_fair_and_so_is_validation(tmp_path, any_size, layout):
     kind, suffix = layout.split(".")

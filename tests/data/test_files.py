@@ -1,3 +1,5 @@
+import ast
+import gzip
 import logging
 import os
 import shutil
@@ -9,11 +11,13 @@ import pytest
 import tokenizers
 
 from baton.config.schema import DataConfig
-from baton.data.corpus.files import File
+from baton.data import formats
 from baton.data.corpus.manifest import pin_corpus
-from baton.data.corpus.splits import find_splits
 from baton.data.formats import readers
+from baton.data.formats.base import Format
+from baton.data.formats.file import File
 from baton.data.inspect.documents import documents, documents_at
+from baton.data.orders import data_order
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from tests.data.corpora import digests, file_bytes, files_config, make_texts, opened, take, write
@@ -30,14 +34,37 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("suffix", ["txt", "jsonl", "csv"])
-@pytest.mark.parametrize("saved_as", SAVED_AS)
-def test_files_as_people_save_them(small_blocks, tmp_path, suffix, saved_as):
+def test_files_as_people_save_them(small_blocks, tmp_path, suffix):
     clean = write(tmp_path / "clean" / f"a.{suffix}", TEXTS)
-    folder = tmp_path / "mes données [1]"
-    write(folder / f"A b.{suffix.upper()}", SAVED_AS[saved_as](clean.read_bytes().decode()))
-    write(folder / f"._a.{suffix}", b"\x00\x05\x16\x07")
-    write(folder / ".git" / "notes.txt", b"hidden")
-    assert digests(files_config(folder), 120) == digests(files_config(clean), 120)
+    expected = digests(files_config(clean), 120)
+    for saved_as, encode in SAVED_AS.items():
+        folder = tmp_path / saved_as / "mes données [1]"
+        write(folder / f"A b.{suffix.upper()}", encode(clean.read_bytes().decode()))
+        write(folder / f"._a.{suffix}", b"\x00\x05\x16\x07")
+        write(folder / ".git" / "notes.txt", b"hidden")
+        assert digests(files_config(folder), 120) == expected, saved_as
+
+
+class Literals(Format):
+    name = "Python literals"
+    suffixes = (".literals",)
+
+    def records(self, reader):
+        with reader.open_text() as stream:
+            for line in reader.lines(stream):
+                yield ast.literal_eval(line)
+
+
+def test_a_new_format_is_one_class_that_is_named_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "FORMATS", (*formats.FORMATS, Literals()))
+    content = "".join(f"{ {'text': text}!r}\n" for text in TEXTS).encode()
+    write(tmp_path / "new" / "a.literals.gz", gzip.compress(content))
+    expected = digests(files_config(write(tmp_path / "a.jsonl", TEXTS)))
+    assert digests(files_config(tmp_path / "new")) == expected
+    with pytest.raises(InputError, match=r"b\.literals, line 61: there is no field 'text'"):
+        take(files_config(write(tmp_path / "b.literals", content + b"{'id': 1}")), 1)
+    with pytest.raises(InputError, match="No files matched"):  # Old runs keep their files.
+        take(files_config(tmp_path / "new", order=1), 1)
 
 
 @pytest.mark.parametrize(
@@ -66,12 +93,11 @@ def test_dialects(tmp_path, name, content):
     ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", b"fine\n" * 9000 + b"caf\xe9\n", "line 9001.*0xe9.*datamodule.encoding"),
-        ("a.txt", "no mark".encode("utf-16-le"), "line 1.*UTF-16"),
+        ("a.txt", b"fine\n" * 9000 + b"caf\xe9\n", "0xe9 after .*caf.*datamodule.encoding"),
+        ("a.txt", "no mark".encode("utf-16-le"), "UTF-16"),
         ("a.txt", b"ok\n" + b"x" * (2 << 20), "line 2.*limit of 1 MB"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "line 3: broken JSON"),
         ("a.jsonl", b'{"id": 1, "body": "a"}\n', "line 1.*'id', 'body'.*text_field"),
@@ -80,10 +106,12 @@ def test_dialects(tmp_path, name, content):
         ("a.jsonl.xz", file_bytes("a.jsonl.xz", TEXTS)[:-9], "ended before"),
         ("a.arrow", file_bytes("a.arrow", TEXTS)[:-99], "Expected to be able to read"),
         ("a.jsonl", b'{"text": [5, 6]}\n', "token ids.*numpy.save"),
-        ("a.tar.gz", file_bytes("a.txt.gz", ["\0" * 512]), "archive: unpack"),
+        ("a.tar.gz", file_bytes("a.txt.gz", ["\0" * 512]), "is not text. Unpack it"),
         ("a.pt", b"PK\x03\x04", "numpy.save"),
         ("a.bin", b"PK\x03\x04" * 99, "torch.save"),
         ("a.jsonl.gz", file_bytes("a.jsonl.gz", TEXTS)[:-99], "Truncated"),
+        ("a.json", b'[{"text": "a"},\n 7]', "record 2: .*not a JSON object"),
+        ("a.csv", b"text,text\na,b\n", "line 1.*more than once"),
         ("a.csv", b"id;body\n1;a\n", "line 1.*'id', 'body'"),
         ("a.csv", b"id,text\n1,a\n2,b, c\n", "line 3.*3 fields"),
         ("a.csv", b'id,text\n1,"open\n2,b\n', "line 2: broken CSV"),
@@ -176,7 +204,7 @@ def test_a_token_file_cut_short_just_after_its_check_is_refused(tmp_path, monkey
 
 def test_order_1_holds_out_whole_files_of_the_standard_library():
     config = DataConfig(seq_len=16, order=1)
-    files = find_splits(config)["train"]
+    files = data_order(1).find_splits(config)["train"]
     assert len(files) > 300
     assert not [file for file in files if "site-packages" in file.name]
     held_out = list(documents(config, BYTES, pin_corpus(config, BYTES), "validation"))

@@ -13,8 +13,8 @@ import xxhash
 
 from baton.cancellation import heartbeat
 from baton.data.corpus import hashing
-from baton.data.corpus.files import File
 from baton.data.corpus.manifest import pin_corpus
+from baton.data.formats.file import File
 from baton.data.tokenizer import load_tokenizer
 from baton.engine.watchdog import Watchdog
 from baton.errors import InputError, Interrupted

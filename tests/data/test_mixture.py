@@ -80,17 +80,19 @@ def test_a_source_gives_what_it_would_alone_and_an_epoch_waits_for_the_slowest(c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", [1, 19, 20, 21, 45])
-def test_any_position_resumes_on_any_ranks_with_no_cache(config, tmp_path, step):
-    reference = take(config, step + 25)
-    position = json.loads(json.dumps(reference[step - 1].position))
-    cold = replace(config, cache_dir=str(tmp_path / "cold"))
-    cold.mixture = dict(reversed(config.mixture.items()))
-    ranks = [take(cold, 25, position=position, rank=rank, world_size=4) for rank in range(4)]
-    for whole, *shares in zip(reference[step:], *ranks, strict=True):
-        assert torch.equal(whole.tokens, torch.cat([share.tokens for share in shares]))
-        assert whole.sources == sum((share.sources for share in shares), ())
-        assert all(share.position == whole.position for share in shares)
+def test_any_position_resumes_on_any_ranks_with_no_cache(config, tmp_path):
+    with opened(config) as module:
+        reference = [module.next_batch() for _ in range(70)]
+    for step, world in ((1, 2), (19, 1), (20, 4), (21, 1), (45, 2)):
+        position = json.loads(json.dumps(reference[step - 1].position))
+        cold = replace(config, cache_dir=str(tmp_path / f"cold_{step}"))
+        cold.mixture = dict(reversed(config.mixture.items()))
+        resumed = {"pin": module.pin, "position": position, "world_size": world}
+        ranks = [take(cold, 25, rank=rank, **resumed) for rank in range(world)]
+        for whole, *shares in zip(reference[step : step + 25], *ranks, strict=True):
+            assert torch.equal(whole.tokens, torch.cat([share.tokens for share in shares]))
+            assert whole.sources == sum((share.sources for share in shares), ())
+            assert all(share.position == whole.position for share in shares)
 
 
 def test_a_source_of_weight_0_is_validated_on_whole(config):

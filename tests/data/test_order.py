@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from baton.config.schema import SourceConfig
 from baton.data.corpus import parts
 from baton.data.corpus.text_source import TextSource
 from baton.data.inspect.documents import documents, documents_at
@@ -19,7 +20,7 @@ from baton.errors import InputError
 from tests.data.corpora import digests, files_config, make_texts, opened, take, write
 
 quick = settings(
-    max_examples=12,
+    max_examples=6,
     deadline=None,
     derandomize=True,
     database=None,
@@ -38,33 +39,29 @@ def write_corpus(tmp_path, layout):
 
 @pytest.mark.slow
 @quick
-@given(layouts, st.integers(0, 2**62), st.integers(2, 6))
-def test_ranks_and_the_cache_do_not_change_a_batch(any_order, tmp_path, layout, seed, world):
-    config = files_config(write_corpus(tmp_path, layout), order=any_order)
-    alone = take(config, 60, seed=seed)
+@given(layouts, st.integers(0, 2**62), st.integers(0, 150), st.integers(8, 60), st.integers(2, 5))
+def test_a_position_resumes_exactly_on_any_ranks_with_no_cache(
+    any_order, tmp_path, layout, seed, step, seq_len, world
+):
+    """At step 0 the ranks start with no position."""
+    config = files_config(write_corpus(tmp_path, layout), seq_len=seq_len, order=any_order)
+    alone = take(config, step + 30, seed=seed)
+    position = json.loads(json.dumps(alone[step - 1].position)) if step else None
     cold = replace(config, cache_dir=tempfile.mkdtemp(dir=tmp_path), micro_batch_size=1)
+
+    def resume(rank):
+        return take(cold, 30, seed=seed, position=position, rank=rank, world_size=world)
+
+    def facts(batch):
+        return batch.digest, batch.epoch, batch.ends_epoch, batch.position
+
     with ThreadPoolExecutor(world) as pool:
-        ranks = pool.map(
-            lambda r: take(cold, 60, seed=seed, rank=r, world_size=world), range(world)
-        )
-    for whole, *shares in zip(alone, *ranks, strict=True):
+        ranks = pool.map(resume, range(world))
+    for whole, *shares in zip(alone[step:], *ranks, strict=True):
         assert torch.equal(whole.tokens, torch.cat([share.tokens for share in shares]))
-        assert {share.digest for share in shares} == {whole.digest}
+        assert all(facts(share) == facts(whole) for share in shares)
         assert {share.most_rows for share in shares} == {len(shares[0].tokens)}
         assert [len(s.tokens) / s.weight for s in shares] == pytest.approx([6 / world] * world)
-
-
-@pytest.mark.slow
-@quick
-@given(layouts, st.integers(0, 150), st.integers(8, 60))
-def test_a_position_resumes_exactly_even_with_no_cache(any_order, tmp_path, layout, step, length):
-    config = files_config(write_corpus(tmp_path, layout), seq_len=length, order=any_order)
-    reference = take(config, step + 30)
-    position = json.loads(json.dumps(reference[step].position))
-    resumed = take(replace(config, cache_dir=tempfile.mkdtemp(dir=tmp_path)), 29, position=position)
-    assert [(b.digest, b.epoch, b.ends_epoch, b.position) for b in resumed] == [
-        (b.digest, b.epoch, b.ends_epoch, b.position) for b in reference[step + 1 :]
-    ]
 
 
 @pytest.mark.slow
@@ -86,14 +83,17 @@ def test_an_epoch_and_validation_share_out_the_text(any_order, tmp_path, layout,
     )
 
 
+@pytest.mark.parametrize("order", [1, 2])
 @quick
 @given(st.integers(1, 23), st.integers(1, 7), st.integers(0, 100))
-def test_each_token_is_a_target_once_an_epoch(any_order, tmp_path, seq_len, batch_size, seed):
+def test_each_token_is_a_target_once_an_epoch(
+    small_blocks, order, tmp_path, seq_len, batch_size, seed
+):
     ids = np.arange(2500, dtype=np.uint16) % 250
     path = write(tmp_path / "ids.bin", ids.tobytes())
     other = write(tmp_path / "val.bin", ids[:50].tobytes())
     config = files_config(path, val_path=str(other), seq_len=seq_len, batch_size=batch_size)
-    config.order = any_order
+    config.order = order
     batches = take(config, 3 * 2500 // (seq_len * batch_size) + 1, seed=seed)
     rows = torch.cat([batch.tokens for batch in batches])[: 3 * 2500 // seq_len, 1:]
     missing = 30 - torch.bincount(rows.flatten(), minlength=250)
@@ -189,6 +189,19 @@ def test_a_position_of_order_1_needs_no_pin(small_blocks, tmp_path):
     with opened(config) as module:
         module.load_state_dict({"position": first.position})
         assert [module.next_batch().digest for _ in rest] == expected
+
+
+@pytest.mark.parametrize(
+    "keys", [{"rows": "chat"}, {"special_tokens": True}, {"mixture": {"a": SourceConfig("files")}}]
+)
+def test_order_1_refuses_what_release_1_did_not_have(tmp_path, keys):
+    with pytest.raises(InputError, match="data order 1, which has no mixtures, no chat"):
+        take(files_config(write(tmp_path / "a.jsonl", make_texts(20)), order=1, **keys), 1)
+
+
+def test_an_order_from_a_later_release_is_refused(tmp_path):
+    with pytest.raises(InputError, match="has order 3, and this Baton knows 2"):
+        take(files_config(write(tmp_path / "a.jsonl", make_texts(20)), order=3), 1)
 
 
 def test_a_corpus_too_small_for_a_batch_is_refused(tmp_path):

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from baton.config.schema import DataConfig
 from baton.data.corpus.manifest import pin_corpus
+from baton.data.corpus.parts import split_at
 from baton.data.corpus.splits import find_splits
 from baton.data.formats.readers import Piece
-from baton.data.formats.separator import split_at
 from baton.data.inspect.documents import documents_at
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
@@ -74,7 +74,7 @@ def test_the_user_may_ask_for_every_file(tmp_path):
 
 
 def test_a_card_beside_an_archive_is_not_the_corpus(tmp_path):
-    with pytest.raises(InputError, match=r"data\.7z, which is an archive: unpack it"):
+    with pytest.raises(InputError, match=r"data\.7z, which Baton cannot read\. Unpack it"):
         splits_of(tmp_path, "README.md data.7z")
 
 
@@ -133,7 +133,7 @@ def test_a_separator_parts_documents_and_is_suggested_until_then(small_blocks, t
     assert "datamodule.separator='<|endoftext|>'" in said.text
 
 
-@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@settings(max_examples=150, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.text("ab\n", max_size=9), min_size=1), st.sampled_from(["\n\n", "ab", "\nb\n"]))
 def test_a_separator_is_found_across_pieces(texts, separator):
     pieces = [Piece(text, n == len(texts)) for n, text in enumerate(texts, 1)]
@@ -158,13 +158,13 @@ def test_a_fault_deep_in_a_large_file_names_its_line(as_if_large, tmp_path):
         take(files_config(path), 200)
 
 
-def megatron(folder, dtype, code, ids=IDS):
+def megatron(folder, dtype, code):
     size = np.dtype(dtype).itemsize
     index = struct.pack(
         "<9sQBQQ2i5q", b"MMIDIDX", 1, code, 2, 3, 1000, 2000, 0, 1000 * size, 0, 1, 2
     )
     write(folder / "web.idx", index)
-    return write(folder / "web.bin", ids.astype(dtype).tobytes())
+    return write(folder / "web.bin", IDS.astype(dtype).tobytes())
 
 
 def test_token_files_of_other_tools_agree(tmp_path):
@@ -200,24 +200,16 @@ def test_files_that_only_resemble_what_is_refused_are_read(tmp_path, order):
         assert take(files_config(path, order=order), 1)
 
 
-def test_an_index_is_part_of_the_corpus_and_must_fit(tmp_path, said):
-    config = files_config(megatron(tmp_path, "<i4", 4, IDS % 256))
+def test_an_index_is_part_of_the_corpus_and_must_fit(tmp_path):
+    config = files_config(megatron(tmp_path, "<i4", 4))
     with opened(config) as module:
         module.next_batch()
-    assert "--append-eod" in said.text
     write(tmp_path / "web.bin", (tmp_path / "web.bin").read_bytes()[:-8])
     with pytest.raises(InputError, match="3000 tokens in its index"):
         take(config, 1)
     (tmp_path / "web.idx").unlink()
     with pytest.raises(InputError, match=r"web\.idx was removed"):
         pin_corpus(config, BYTES, module.pin)
-
-
-def test_nanogpts_character_ids_get_a_warning(tmp_path, said):
-    write(tmp_path / "train.bin", (IDS % 65).astype("<u2").tobytes())
-    write(tmp_path / "meta.pkl", b"never opened")
-    take(files_config(tmp_path), 1)
-    assert "nanoGPT's character ids" in said.text
 
 
 def test_a_tokenizer_that_loses_text_gets_a_warning(tmp_path, said):

@@ -11,6 +11,7 @@ from baton.data import tokenizer as module
 from baton.data.tokenizer import load_tokenizer, warn_if_lossy
 from baton.errors import InputError
 from baton.inference.scoring import SAMPLE_CHARS, excerpts
+from baton.runs.migrations.order_1 import Order1
 from tests.models.tiny import save_tiny
 
 WORDS = "the heron counted stones by weir and went Home Price: <b>9</b> 7 0x41".split()  # noqa: SIM905
@@ -99,11 +100,11 @@ def test_a_pair_of_another_kind_is_refused(tmp_path, kind):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"tokenizer.model": "IQ== 0\nIg== 1\n"}, "is a tiktoken file"),
+        ({"tokenizer.model": "IQ== 0\nIg== 1\n"}, "If it is a tiktoken file"),
         ({"tokenizer.model": "damaged"}, "is no SentencePiece model"),
         ({"a.model": "", "b.model": ""}, "several tokenizers"),
         ({"vocab.json": '{"model": 0}'}, "with a merges.txt beside it"),
-        ({"vocab.txt": "[SEP]\n"}, "does not say how to split"),
+        ({"vocab.txt": "[SEP]\n"}, "holds no tokenizer"),
     ],
 )
 def test_other_files_are_refused_by_name(tmp_path, files, message):
@@ -131,7 +132,7 @@ def test_text_spells_a_special_token_only_as_in_release_1(tmp_path, model):
     made.add_special_tokens(["</s>", "<pad>"])
     made.add_tokens(["heron"])
     new = loaded(made, tmp_path)
-    old = new.as_release_1()
+    old = Order1().adapt_tokenizer(new)
     assert old.encode("a </s>") == made.encode("a </s>").ids
     assert new.eos_id not in new.encode("a </s>")
     assert new.encode("a heron") == made.encode("a heron").ids
@@ -143,7 +144,7 @@ def test_other_tokenizers_are_as_in_release_1(tmp_path):
     assert plain.cache_key == "728fd0929dfd93c9"
     assert [array.tolist() for array in plain.encode_arrays(["é", ""])] == [[195, 169], []]
     bpe = loaded(trained(tokenizers.ByteLevelBPETokenizer), tmp_path)
-    assert bpe.as_release_1() is bpe
+    assert Order1().adapt_tokenizer(bpe).cache_key == bpe.cache_key
 
 
 def test_a_copy_finds_no_special_token_either(tmp_path):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from transformers import AutoTokenizer, GenerationConfig
 
 from baton import api
+from baton.data.corpus import manifest
 from tests.data.chats import (
     BOS,
     EOS,
@@ -120,10 +121,17 @@ def test_the_export_of_a_base_model_has_the_template_it_was_taught(baton, workdi
 
 
 @pytest.mark.parametrize(
-    ("key", "expected"),
-    [("special_tokens=true", [BOS, TURN]), ("special_tokens=false", [BOS]), ("order=1", [])],
+    ("key", "order", "expected"),
+    [
+        ("special_tokens=true", 2, [BOS, TURN]),
+        ("special_tokens=false", 2, [BOS]),
+        ("special_tokens=false", 1, []),
+    ],
 )
-def test_a_prompt_has_the_special_tokens_that_training_had(baton, workdir, key, expected):
+def test_a_prompt_has_the_special_tokens_that_training_had(
+    baton, workdir, monkeypatch, key, order, expected
+):
+    monkeypatch.setattr(manifest, "NEWEST_ORDER", order)
     path = write(workdir / "a.jsonl", [f"<|turn|>stone {n}" for n in range(200)])
     tokenizer = save_tokenizer(workdir / "tokenizer", adds_bos=True)
     keys = [f"datamodule.{each}" for each in (f"path={path}", f"tokenizer={tokenizer}", key)]
@@ -146,7 +154,6 @@ def test_a_prompt_has_the_special_tokens_that_training_had(baton, workdir, key, 
     ("override", "message"),
     [
         ("datamodule.special_tokens=true", "special_tokens is for text"),
-        ("datamodule.order=1", "has no chat"),
         ("+model._target_=tests.own_code.mine.Net", "rows=chat, but model takes no `positions`"),
     ],
 )

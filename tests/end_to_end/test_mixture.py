@@ -57,7 +57,7 @@ def test_it_is_logged_by_source_and_resumes_exactly(stoppable, mixed):
 
 @pytest.mark.slow
 def test_two_ranks_with_masks_give_one_ranks_curves(baton, mixed):
-    argv = [*mixed, "model.dropout=0", "datamodule.mask_documents=true"]
+    argv = [*mixed, "model.dropout=0", "datamodule.mask_documents=true", "trainer.max_steps=10"]
     for ranks in (1, 2):
         assert baton(*argv, f"trainer.devices={ranks}", f"run_dir=on_{ranks}").code == 0
     assert losses("on_2") == pytest.approx(losses("on_1"), abs=1e-4)
@@ -106,7 +106,7 @@ def test_plan_says_how_often_each_source_is_repeated(baton, mixed):
         ("datamodule.phases={from_step:3}", "phases"),
         ("datamodule.mixture.web.path=nowhere", "datamodule.mixture.web: No files matched"),
         ("datamodule.text_field=body", "each source has its own"),
-        ("datamodule.order=1", "no mixtures"),
+        ("datamodule.order=1", "only for runs that began with it"),
         ("datamodule.phases=[{from_step:3,weights:{wbe:1}}]", "names wbe"),
         ("datamodule.phases=[{from_step:3,weights:{web:0}}]", "no source a weight"),
         ("datamodule.phases=[{from_step:3,weights:{web:2,code:-1}}]", "at least 0"),
@@ -120,32 +120,30 @@ def test_mistakes_are_named(baton, mixed, override, message):
     assert result.code == 2 and message in result.err, result.err
 
 
-def test_a_run_keeps_its_order_and_order_1_repeats_an_old_run(baton, workdir):
+def test_a_run_that_began_on_order_1_keeps_it(baton, workdir):
     fixture = ROOT / "tests" / "fixtures" / "format_1"
     expected = column(fixture / "expected", "batch_digest")
-    here = [
-        f"datamodule.path={fixture / 'corpus.jsonl'}",
-        "trainer.devices=1",
-        "trainer.max_time=null",
-    ]
-    for name in ("stated", "lost", "again", "anew"):
-        shutil.copytree(fixture / "run", name, symlinks=True)
-    assert "datamodule.order" in baton("resume", "stated", *here, "datamodule.order=2").err
-    shutil.rmtree("lost/checkpoints")
-    for name in ("again", "anew"):
-        config = Path(name, "config.yaml").read_bytes()
-        shutil.rmtree(name)
-        Path(name).mkdir()
-        Path(name, "config.yaml").write_bytes(config)
-    for name, *more in (
-        ["stated", "datamodule.order=1"],
-        ["lost"],
-        ["again", "datamodule.order=1"],
-    ):
-        assert baton("resume", name, *here, *more).code == 0
-        assert column(name, "batch_digest") == expected
-    assert baton("resume", "anew", *here).code == 0
-    pins = (
-        Path(name, "checkpoints/latest/data.json") for name in ("stated", "lost", "again", "anew")
-    )
-    assert [json.loads(pin.read_text())["version"] for pin in pins] == [1, 1, 1, 2]
+    corpus = f"datamodule.path={fixture / 'corpus.jsonl'}"
+    here = [corpus, "trainer.devices=1", "trainer.max_time=null"]
+
+    def order_of(run):
+        return json.loads(Path(run, "checkpoints/latest/data.json").read_text())["version"]
+
+    shutil.copytree(fixture / "run", "run", symlinks=True)
+    assert "datamodule.order" in baton("resume", "run", *here, "datamodule.order=2").err
+    shutil.rmtree("run/checkpoints")
+    assert baton("resume", "run", *here).code == 0
+    assert column("run", "batch_digest") == expected and order_of("run") == 1
+
+    # Its stored config now names the order, as those that release 2 stored do.
+    assert "  order: 1\n" in Path("run/config.yaml").read_text()
+    assert baton("resume", "run").code == 0
+    assert "(as in metrics.csv)" in baton("batch", "run", "--step", len(expected)).out
+    result = baton("branch", "run", "branch.step=2", "optimizer.lr=0.01", "run_dir=branch")
+    assert result.code == 0, result.err
+    assert column("branch", "batch_digest") == expected and order_of("branch") == 1
+
+    # A run that release 1 never began has nothing to keep.
+    Path("anew").mkdir()
+    shutil.copy(fixture / "run" / "config.yaml", "anew")
+    assert baton("resume", "anew", *here).code == 0 and order_of("anew") == 2

@@ -22,7 +22,6 @@ from baton.cli.flags import require_positive
 from baton.config.parse import absolute, data_paths
 from baton.config.schema import Config
 from baton.data import notes
-from baton.data.chat import packing as chat_packing
 from baton.data.inspect.transcript import escaped, read_batch
 from baton.data.sampling import mixture
 from baton.errors import BatonError, InputError
@@ -46,71 +45,92 @@ class Flags:
 
 def run(args: Flags) -> None:
     require_positive(args, "step")
-    run, step = Run(Path(absolute(args.run))), args.step
+    step = args.step
+    run = Run(Path(absolute(args.run)))
     if (run.path / MANIFEST).exists():
         raise InputError(f"{run} is a checkpoint. Give its run's directory.")
-    _refuse_past_end(run, stored := config_of_run(run), step)
+    stored = config_of_run(run)
+    _refuse_past_end(run, stored, step)
     _move_data(stored, args.paths or [])
-    # Their totals would be of what is read here, and not of the run.
-    chat_packing.log.disabled = notes.log.disabled = True
+
+    # The data's log would give totals of what is read here, and not of what the run has read.
+    notes.log.disabled = True
     try:
-        reading = reading_before(run, step, stored)
-        config, tokenizer = reading.config, reading.tokenizer
-        data = config.datamodule
-        tokens, rows = read_batch(data, config.seed, tokenizer, reading.pin, reading.position)
+        cursor = reading_before(run, step, stored)
+        data = cursor.config.datamodule
+        tokenizer = cursor.tokenizer
+        seed = cursor.config.seed
+        tokens, sequences = read_batch(data, seed, tokenizer, cursor.pin, cursor.position)
     except InputError as error:
         for key, path in data_paths(stored).items():
             if path and path in str(error) and "No files matched" in str(error):
                 raise InputError(f"{error} If the data has moved, add {key}=PATH.") from None
         raise
     finally:
-        chat_packing.log.disabled = notes.log.disabled = False
-    is_checked = _check(run, step, digest := mixture.digest(data, tokens))
+        notes.log.disabled = False
+
+    digest = mixture.digest(data, tokens)
+    is_checked = _check_digest(run, step, digest)
     if args.json:
-        head = {"step": step, "digest": digest, "digest_checked": is_checked}
-        print(json.dumps(head | {"sequences": [row.to_json(tokenizer) for row in rows]}))
+        result = {
+            "step": step,
+            "digest": digest,
+            "digest_checked": is_checked,
+            "sequences": [sequence.to_json(tokenizer) for sequence in sequences],
+        }
+        print(json.dumps(result))
         return
     verdict = "as in metrics.csv" if is_checked else "unchecked"
-    print(f"step {step}: {len(rows)} x {data.seq_len} tokens, digest {digest} ({verdict})")
-    for number, row in enumerate(rows):
-        print(f"\n== sequence {number}, source {escaped(row.source)}")
-        print(*row.lines(tokenizer), sep="\n")
+    print(f"step {step}: {len(sequences)} x {data.seq_len} tokens, digest {digest} ({verdict})")
+    for number, sequence in enumerate(sequences):
+        print(f"\n== sequence {number}, source {escaped(sequence.source)}")
+        for line in sequence.lines(tokenizer):
+            print(line)
 
 
-def _move_data(config: Config, words: list[str]) -> None:
-    """The run knows its files by their content, so it checks those at the new place."""
+def _move_data(config: Config, assignments: list[str]) -> None:
+    """Apply each KEY=PATH to the config. The run's manifest then checks the files at that path."""
     keys = [key for key, path in data_paths(config).items() if path]
-    for word in words:
-        key, _, path = word.partition("=")
-        if not (key in keys and path):
-            allowed = f"Only these can be set: {', '.join(keys)}." if keys else "It takes no path."
-            raise InputError(f"{word} does not say where this run's data is. {allowed}")
+    for assignment in assignments:
+        key, _, path = assignment.partition("=")
+        if key not in keys or not path:
+            problem = f"{assignment} does not say where this run's data is."
+            if not keys:
+                raise InputError(f"{problem} It takes no path.")
+            raise InputError(f"{problem} Only these can be set: {', '.join(keys)}.")
         prefix, _, name = key.rpartition(".")
         setattr(config.datamodule.corpora()[prefix], name, absolute(path))
 
 
 def _refuse_past_end(run: Run, config: Config, step: int) -> None:
-    """A mistyped step would otherwise walk through the data for hours."""
-    limits, saved = config.trainer, saved_steps(run.checkpoints)
-    last = limits.max_steps
-    with suppress(OSError, ValueError, TypeError):  # none is saved, or it is damaged
-        if saved[max(saved)].progress().at_end(limits.max_steps, limits.max_epochs):
-            last = max(saved)
-    if last is not None and 0 <= last < step:
-        raise InputError(f"--step {step} is past the end of {run}, whose last step is {last}.")
+    """Refuse a step after the run's last, since a mistyped one would read data for hours."""
+    limits = config.trainer
+    last_step = limits.max_steps
+    checkpoints = saved_steps(run.checkpoints)
+    if checkpoints:
+        newest = max(checkpoints)
+        with suppress(OSError, ValueError, TypeError):  # The checkpoint may be damaged.
+            if checkpoints[newest].progress().at_end(limits.max_steps, limits.max_epochs):
+                last_step = newest
+    if last_step is not None and 0 <= last_step < step:
+        raise InputError(f"--step {step} is past the end of {run}, whose last step is {last_step}.")
 
 
-def _check(run: Run, step: int, digest: str) -> bool:
-    """Whether the run has logged a digest for the step. It raises if that is another."""
+def _check_digest(run: Run, step: int, digest: str) -> bool:
+    """Return whether the run has logged a digest for the step, and raise if that is another one."""
     digests = {int(row["step"]): row.get("batch_digest") for row in metrics.read_rows(run.metrics)}
-    if not (logged := digests.get(step)):
-        why = "has no digest for" if step <= max(digests, default=0) else "has not reached"
-        log.warning("The digest is unchecked: metrics.csv %s step %d.", why, step)
-    elif logged != digest:
+    logged = digests.get(step)
+    if not logged:
+        if step <= max(digests, default=0):
+            log.warning("The digest is unchecked: metrics.csv has no digest for step %d.", step)
+        else:
+            log.warning("The digest is unchecked: metrics.csv has not reached step %d.", step)
+        return False
+    if logged != digest:
         raise BatonError(
             f"The batch rebuilt for step {step} is not the one that {run} trained on: its digest "
             f"is {digest}, and metrics.csv has {escaped(logged)}. Most likely config.yaml or "
             "metrics.csv was edited, the data changed before a checkpoint recorded it, or the run "
             "used another version of Baton or `tokenizers`."
         )
-    return bool(logged)
+    return True

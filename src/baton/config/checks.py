@@ -4,6 +4,7 @@ import math
 import operator
 import re
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from baton.config import trainer_arguments
@@ -52,6 +53,7 @@ def check(config: Config) -> None:
             "Set it (trainer.max_epochs can still end the run sooner), or use scheduler=constant."
         )
     _check_data(config.datamodule)
+    _check_order(config)
     for name, node in own_nodes(config).items():
         if not (isinstance(node, dict) and isinstance(node.get("_target_"), str)):
             raise InputError(f"{name} needs a `_target_` that names its class.")
@@ -142,8 +144,16 @@ def _check_data(data: DataConfig) -> None:
         if corpus.rows == "chat" and (corpus.separator or corpus.special_tokens):
             name = "separator" if corpus.separator else "special_tokens"
             raise InputError(f"{prefix}.{name} is for text, and {prefix}.rows=chat reads messages.")
-        if data.order == 1 and (corpus.rows == "chat" or corpus.special_tokens):
-            raise InputError("datamodule.order=1 has no chat and no special tokens: leave it out.")
+
+
+def _check_order(config: Config) -> None:
+    """Refuse the retired data order, except in a stored run or in a branch of one."""
+    is_stored = config.run_dir and Path(config.run_dir, "config.yaml").exists()
+    if config.datamodule.order == 1 and not (is_stored or config.branch.parent):
+        raise InputError(
+            "datamodule.order=1 is only for runs that began with it. Leave it out for a new run, "
+            "and continue an old one with `baton resume RUN`."
+        )
 
 
 def _check_mixture(data: DataConfig) -> None:
@@ -159,8 +169,6 @@ def _check_mixture(data: DataConfig) -> None:
                 f"datamodule.{name} is set, but in a mixture each source has its own. Choose "
                 f"datamodule=mixture, and set datamodule.mixture.NAME.{name}."
             )
-    if data.order == 1:
-        raise InputError("datamodule.order=1 has no mixtures: leave it out.")
     for name in data.mixture:
         if not re.fullmatch(r"[\w-]+", name):  # it names keys, columns and curves
             raise InputError(f"datamodule.mixture: name {name!r} with letters, digits, _ and -.")

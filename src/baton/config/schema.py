@@ -179,7 +179,7 @@ class DataConfig(CorpusConfig):
     mixture: dict[str, SourceConfig] = key({}, "Sources by name: a corpus's keys, and a `weight`.")
     phases: list[Phase] = key([], "Changes of the weights, each with `from_step` and `weights`.")
     order: int | None = key(
-        None, "The rules that order the data; null is the run's own, or 2.", at_least=1, at_most=2
+        None, "The version of the data order, which a run fills in itself.", at_least=1, at_most=2
     )
     open_files: int | None = key(
         None, "Files or row groups read side by side; null is 8 to 64, by their size.", at_least=1

@@ -1,5 +1,6 @@
 """What the datamodule hands to a step."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.config.schema import DataConfig
-from baton.data.corpus.blocks import BEGINS, UNSCORED, Tokens
+from baton.data.corpus.blocks import BEGINS, FLAGS, UNSCORED, Tokens
 from baton.models.loss import IGNORE
 
 AnyBatch = TypeVar("AnyBatch", "Batch", "ValidationBatch")
@@ -18,20 +19,20 @@ AnyBatch = TypeVar("AnyBatch", "Batch", "ValidationBatch")
 
 @dataclass
 class Batch:
+    """This rank's rows of one global batch. It unpacks as `inputs, targets = batch`."""
+
     tokens: Tensor  # (this rank's rows, seq_len + 1)
-    epoch: int  # From 0: the epoch in which the batch was completed.
-    ends_epoch: bool  # The next batch belongs to a later epoch.
-    digest: str  # Of the global batch, so the same on every rank and at any world size.
-    position: dict[str, Any]  # Where the stream stands after this batch.
-    # Where the batch does not divide, the last ranks have one row fewer.
-    weight: float = 1.0  # This rank's rows, against the mean of all ranks.
-    most_rows: int = 0  # Of any rank.
-    # With masks, each input's place in its document: a 0 begins one.
-    positions: Tensor | None = None
-    sources: tuple[str, ...] = ()  # In a mixture, each row's.
-    # With conversations: which targets are scored, and how many are in the global batch.
-    scored: Tensor | None = None
-    global_targets: int = 0
+    epoch: int  # The epoch in which the batch was completed, from 0.
+    ends_epoch: bool  # Whether the next batch belongs to a later epoch.
+    digest: str  # Of the global batch, so it is the same on every rank and at any world size.
+    position: dict[str, Any]  # Where the data stands after this batch.
+    # Where the batch does not divide among the ranks, the last ranks have one row fewer.
+    weight: float = 1.0  # This rank's number of rows, divided by the mean of all ranks.
+    most_rows: int = 0  # The number of rows on the first rank.
+    positions: Tensor | None = None  # With document masks, each input's place in its document.
+    sources: tuple[str, ...] = ()  # In a mixture, the source of each row.
+    scored: Tensor | None = None  # Which targets count in the loss, if not all of them do.
+    global_targets: int = 0  # How many targets count in the whole global batch.
 
     @property
     def inputs(self) -> Tensor:
@@ -39,12 +40,12 @@ class Batch:
 
     @property
     def targets(self) -> Tensor:
-        """-100 where one is not scored."""
-        shifted = self.tokens[:, 1:]
-        return shifted if self.scored is None else torch.where(self.scored, shifted, IGNORE)
+        """The token after each input, or -100 where that is not scored."""
+        if self.scored is None:
+            return self.tokens[:, 1:]
+        return torch.where(self.scored, self.tokens[:, 1:], IGNORE)
 
     def __getitem__(self, index: int) -> Tensor:
-        """So that `inputs, targets = batch` serves for training as it does for validation."""
         return (self.inputs, self.targets)[index]
 
     def to(self, device: torch.device) -> "Batch":
@@ -53,7 +54,7 @@ class Batch:
 
 @dataclass
 class ValidationBatch:
-    """With masks or a mixture, in place of the pair `inputs, targets`. It unpacks as that does."""
+    """What validation yields with masks or a mixture. It unpacks as `inputs, targets = batch`."""
 
     inputs: Tensor
     targets: Tensor
@@ -67,50 +68,68 @@ class ValidationBatch:
         return _moved(self, device)
 
 
-def as_tensors(rows: Tokens, config: DataConfig) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Packed rows' ids; with masks their inputs' positions; with chat, which targets count."""
-    if not config.masked_by:
-        return torch.from_numpy(rows.astype(np.int64)), None, None
-    ids, places = (rows & ~(BEGINS | UNSCORED)).astype(np.int64), np.arange(rows.shape[1] - 1)
-    positions = places - np.maximum.accumulate(places * (rows[:, :-1] >= BEGINS), axis=1)
-    scored = torch.from_numpy(is_scored(rows)) if config.has_chat else None
-    return torch.from_numpy(ids), torch.from_numpy(positions), scored
+def ids_of(sequences: Tokens) -> Tensor:
+    return torch.from_numpy((sequences & ~FLAGS).astype(np.int64))
 
 
-def is_scored(rows: Tokens) -> NDArray[np.bool_]:
-    return ~(rows[:, 1:] & UNSCORED).astype(bool)
+def positions_of(sequences: Tokens) -> Tensor:
+    """Return each input's distance from the start of its document, or else of its sequence."""
+    columns = np.arange(sequences.shape[1] - 1)
+    begins = (sequences[:, :-1] & BEGINS) != 0
+    document_starts = np.maximum.accumulate(np.where(begins, columns, 0), axis=1)
+    return torch.from_numpy(columns - document_starts)
+
+
+def scored_targets(sequences: Tokens) -> NDArray[np.bool_]:
+    return ~(sequences[:, 1:] & UNSCORED).astype(bool)
 
 
 class ValidationBatches:
-    """As many on every rank: sharded ranks must run each forward together."""
+    """This rank's validation batches.
 
-    def __init__(self, config: DataConfig, rank: int, world_size: int, scores_all: bool) -> None:
-        """`scores_all` replaces a batch of padding alone, whose mean loss is not a number."""
-        self._config, self._rank, self._world_size = config, rank, world_size
-        self._scores_all = scores_all
+    Every rank has the same number of them, because sharded ranks must run each forward pass
+    together. So a rank's last batch may be padding alone. Its mean loss would not be a number, and
+    `avoid_empty` puts the first sequence in its place.
+    """
+
+    def __init__(self, config: DataConfig, rank: int, world_size: int, avoid_empty: bool) -> None:
+        self._config = config
+        self._rank = rank
+        self._world_size = world_size
+        self._avoid_empty = avoid_empty
         self._batches: list[ValidationBatch] = []
 
     def add(self, source: str, sequences: Tokens, rows_a_batch: int) -> None:
-        count, ranks = len(sequences), self._world_size
-        rows = np.full((-(-count // ranks) * ranks, sequences.shape[1]), UNSCORED, np.uint32)
-        rows[:count] = sequences
-        ids, positions, _ = as_tensors(rows & ~UNSCORED, self._config)
-        inputs, targets = ids[:, :-1], ids[:, 1:].where(torch.from_numpy(is_scored(rows)), IGNORE)
-        for chosen in torch.arange(self._rank, len(rows), ranks).split(rows_a_batch):
-            if self._scores_all and chosen[0] >= count:
-                chosen = torch.zeros(1, dtype=torch.long)
-            places = None if positions is None else positions[chosen]
-            self._batches.append(ValidationBatch(inputs[chosen], targets[chosen], places, source))
+        """Add this rank's share of one source's sequences."""
+        padded_count = math.ceil(len(sequences) / self._world_size) * self._world_size
+        padded = np.full((padded_count, sequences.shape[1]), UNSCORED, np.uint32)
+        padded[: len(sequences)] = sequences
+        ids = ids_of(padded)
+        inputs = ids[:, :-1]
+        targets = torch.where(torch.from_numpy(scored_targets(padded)), ids[:, 1:], IGNORE)
+        positions = positions_of(padded) if self._config.masked_by else None
+
+        own_rows = torch.arange(self._rank, padded_count, self._world_size)
+        for rows in own_rows.split(rows_a_batch):
+            if self._avoid_empty and rows[0] >= len(sequences):
+                rows = torch.zeros(1, dtype=torch.long)
+            batch = ValidationBatch(inputs[rows], targets[rows], source=source)
+            if positions is not None:
+                batch.positions = positions[rows]
+            self._batches.append(batch)
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[ValidationBatch | tuple[Tensor, Tensor]]:
-        is_plain = not (self._config.mixture or self._config.masked_by)
-        return ((each.inputs, each.targets) if is_plain else each for each in self._batches)
+        if self._config.mixture or self._config.masked_by:
+            return iter(self._batches)
+        return ((batch.inputs, batch.targets) for batch in self._batches)
 
 
 def _moved(batch: AnyBatch, device: torch.device) -> AnyBatch:
-    tensors = {name: value for name, value in vars(batch).items() if isinstance(value, Tensor)}
-    moved: dict[str, Any] = {k: v.to(device, non_blocking=True) for k, v in tensors.items()}
+    moved: dict[str, Any] = {}
+    for name, value in vars(batch).items():
+        if isinstance(value, Tensor):
+            moved[name] = value.to(device, non_blocking=True)
     return replace(batch, **moved)

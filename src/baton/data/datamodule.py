@@ -1,23 +1,28 @@
 """The LightningDataModule: this rank's rows of each global batch, made ahead by a thread."""
 
 import logging
+import math
 import queue
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningDataModule
 
 from baton.cancellation import CancelScope, heartbeat, parallel_map, spawn
 from baton.config.schema import DataConfig
-from baton.data.batches import Batch, ValidationBatches, as_tensors, is_scored
+from baton.data.batches import Batch, ValidationBatches, ids_of, positions_of, scored_targets
 from baton.data.corpus.blocks import Tokens
 from baton.data.corpus.manifest import CorpusManifest, naming, pin_corpus
+from baton.data.orders import version_of
+from baton.data.rows import masks_targets
 from baton.data.sampling import mixture
 from baton.data.sampling.mixture import GlobalBatch
+from baton.data.sampling.order import DataPosition
+from baton.data.sampling.packing import Sequences
 from baton.data.sampling.stream import CorpusReader, lookahead_batches, open_streams
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
@@ -25,11 +30,21 @@ from baton.errors import InputError
 log = logging.getLogger(__name__)
 
 
-class TextDataModule(LightningDataModule):
-    """Batches that depend only on seed, corpus, tokenizer, `seq_len` and `batch_size`.
+class _ReadyBatch(NamedTuple):
+    """A global batch that has been cut down to this rank's rows, and two facts about all of it."""
 
-    To resume, pass a run's `pin` and the `position` of the last batch that it trained on.
-    `max_steps` only lets the log say how often a mixture's sources will be repeated.
+    own: GlobalBatch
+    digest: str
+    global_targets: int
+
+
+class TextDataModule(LightningDataModule):
+    """Batches that depend only on the seed, the corpus, the tokenizer, `seq_len` and `batch_size`.
+
+    Args:
+        pin: The manifest of the run to resume. Without it, the corpus is pinned as it is now.
+        position: To resume, the `position` of the last batch that the run trained on.
+        max_steps: Only lets the log say how often a mixture's sources will be repeated.
     """
 
     def __init__(
@@ -39,7 +54,7 @@ class TextDataModule(LightningDataModule):
         *,
         tokenizer: Tokenizer | None = None,
         pin: CorpusManifest | None = None,
-        position: dict[str, Any] | None = None,
+        position: DataPosition | None = None,
         rank: int = 0,
         world_size: int = 1,
         max_steps: int | None = None,
@@ -50,40 +65,47 @@ class TextDataModule(LightningDataModule):
                 f"datamodule.batch_size={config.batch_size} has too few sequences for "
                 f"{world_size} ranks, each of which needs one."
             )
-        self._most_rows = -(-config.batch_size // world_size)
-        self.config, self.seed, self.rank, self.world_size = config, seed, rank, world_size
+        self.config = config
+        self.seed = seed
+        self.rank = rank
+        self.world_size = world_size
         self.tokenizer = tokenizer or load_tokenizer(config.tokenizer)
-        self._max_steps, self._chooses_order = max_steps, not (pin or config.order)
-        self.pin = pin or self._pin_for(position)
         self.position = position  # After the last batch that a Trainer took.
-        self.scores_every_batch = False  # For a module that takes each validation batch's mean.
+        self.scores_every_batch = False  # Set for a module that takes each validation batch's mean.
+        # A script's own Trainer stores a position and no manifest, so the position names the order.
+        self._follows_position = not pin and not config.order
+        self.pin = pin or self._pin_corpus()
+
+        self._max_steps = max_steps
+        self._most_rows = math.ceil(config.batch_size / world_size)
+        self._masks_targets = masks_targets(config)
         self._scope = CancelScope()
-        self._ready: queue.Queue[tuple[GlobalBatch, str, int]] = queue.Queue(
-            lookahead_batches(config)
-        )
-        self._next: tuple[GlobalBatch, str, int] | None = None
-        self._validation: Future[dict[str, Tokens]] = Future()
         self._producer: Future[None] | None = None
+        self._ready: queue.Queue[_ReadyBatch] = queue.Queue(lookahead_batches(config))
+        self._next: _ReadyBatch | None = None
+        self._validation: Future[dict[str, Tokens]] = Future()
 
     def __str__(self) -> str:
-        """Lightning's would open the loaders to measure them, and training's has no end."""
+        # Lightning's own would open the loaders to measure them, and the training one has no end.
         return f"TextDataModule({self.config})"
 
     def train_dataloader(self) -> "TrainingBatches":
         return TrainingBatches(self)
 
     def val_dataloader(self) -> ValidationBatches:
-        if not (self._producer or self._validation.done()):  # This needs no training text.
+        if not self._producer and not self._validation.done():
+            # Validation alone must not start the producer, which would read training text.
             self._validation.set_result(_validation_sequences(self._open()))
         rows = min(self._most_rows, self.config.micro_batch_size or self._most_rows)
-        ranks = self.rank, self.world_size
-        batches = ValidationBatches(self.config, *ranks, self.scores_every_batch)
+        batches = ValidationBatches(
+            self.config, self.rank, self.world_size, self.scores_every_batch
+        )
         for source, sequences in self._validation.result().items():
             batches.add(source, sequences, rows)
         return batches
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """The place moves when a batch is used, and not when it is read ahead."""
+        # The position moves when a batch is used, and not when it is read ahead.
         if isinstance(batch, Batch):
             self.position = batch.position
         return batch
@@ -92,26 +114,28 @@ class TextDataModule(LightningDataModule):
         return {"position": self.position}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._producer and state_dict["position"] != self.position:
+        position = state_dict["position"]
+        if self._producer and position != self.position:
             raise InputError("This TextDataModule has begun reading. Resume with a new one.")
-        self.position = state_dict["position"]
-        if (
-            self._chooses_order
-            and self.position
-            and "order" not in self.position
-            and self.pin["version"] > 1
-        ):
-            self.pin, self._validation = self._pin_for(self.position), Future()
+        self.position = position
+        if self._follows_position and position and version_of(position) != self.pin["version"]:
+            self.pin = self._pin_corpus()
+            self._validation = Future()
 
     def wait(self, timeout: float | None) -> bool:
-        """Whether the next batch and the validation set are ready; raises if they never will be."""
-        self._producer = self._producer or self._scope.spawn(self._produce)
+        """Return whether the next batch and the validation set are ready within `timeout`.
+
+        This starts the reading, and raises its error if they never will be ready.
+        """
+        if not self._producer:
+            self._producer = self._scope.spawn(self._produce)
+        seconds = 0.25 if timeout is None else timeout
         while self._next is None:
-            has_ended = self._producer.done()
+            has_failed = self._producer.done()
             try:
-                self._next = self._ready.get(not has_ended, 0.25 if timeout is None else timeout)
+                self._next = self._ready.get(block=not has_failed, timeout=seconds)
             except queue.Empty:
-                if has_ended:
+                if has_failed:  # Its error comes only after all the batches that it did make.
                     self._producer.result()
                 if timeout is not None:
                     return False
@@ -120,36 +144,51 @@ class TextDataModule(LightningDataModule):
     def next_batch(self) -> Batch:
         self.wait(None)
         assert self._next
-        (batch, digest, targets), self._next = self._next, None
-        # Torch is used here only: the background thread has not chosen this rank's GPU.
-        tokens, positions, scored = as_tensors(batch.tokens, self.config)
-        if torch.cuda.is_initialized():
-            tokens = tokens.pin_memory()
-            positions, scored = (x if x is None else x.pin_memory() for x in (positions, scored))
-        share = len(tokens) * self.world_size / self.config.batch_size, self._most_rows
-        place = batch.epoch, batch.ends_epoch, digest, batch.position
-        return Batch(tokens, *place, *share, positions, tuple(batch.sources), scored, targets)
+        own, digest, global_targets = self._next
+        self._next = None
+        # The tensors are made here, because the background thread has not chosen this rank's GPU.
+        batch = Batch(
+            tokens=_pinned(ids_of(own.tokens)),
+            epoch=own.epoch,
+            ends_epoch=own.ends_epoch,
+            digest=digest,
+            position=own.position,
+            weight=len(own.tokens) * self.world_size / self.config.batch_size,
+            most_rows=self._most_rows,
+            sources=tuple(own.sources),
+            global_targets=global_targets,
+        )
+        if self.config.masked_by:
+            batch.positions = _pinned(positions_of(own.tokens))
+        if self._masks_targets:
+            batch.scored = _pinned(torch.from_numpy(scored_targets(own.tokens)))
+        return batch
 
     def close(self) -> None:
+        """Stop the background threads."""
         self._scope.cancel()
 
-    def _pin_for(self, position: dict[str, Any] | None) -> CorpusManifest:
-        """A script may have stored a position and no pin. Those of order 1 name no order."""
-        order = self.config.order or (position.get("order", 1) if position else None)
-        return pin_corpus(replace(self.config, order=order), self.tokenizer)
+    def _pin_corpus(self) -> CorpusManifest:
+        config = self.config
+        if self._follows_position and self.position:
+            config = replace(config, order=version_of(self.position))
+        return pin_corpus(config, self.tokenizer)
 
     def _open(self) -> dict[str, CorpusReader]:
         return open_streams(self.config, self.tokenizer, self.pin)
 
     def _produce(self) -> None:
+        """Make the validation set, and then fill the queue of batches for ever."""
+
+        def open_source(name: str, position: DataPosition | None) -> Sequences:
+            return streams[name].sequences(self.seed, position)
+
         try:
             streams = self._open()
             for stream in streams.values():
                 stream.downloader.started = self.position is not None
-            batches = mixture.batches(
-                self.config, lambda name, at: streams[name].sequences(self.seed, at), self.position
-            )
-            surveys = spawn(lambda: self._introduce(streams))
+            batches = mixture.batches(self.config, open_source, self.position)
+            surveys = spawn(lambda: self._log_sources(streams))
             if not self._validation.done():
                 self._validation.set_result(_validation_sequences(streams))
         except Exception as error:
@@ -160,28 +199,48 @@ class TextDataModule(LightningDataModule):
         for batch in batches:
             for stream in streams.values():
                 stream.downloader.started = True
-            ids, digest = batch.tokens, mixture.digest(self.config, batch.tokens)
-            targets = int(is_scored(ids).sum()) if self.config.has_chat else ids[:, 1:].size
-            rows, more = divmod(len(ids), self.world_size)
-            ours = slice(*(rank * rows + min(rank, more) for rank in (self.rank, self.rank + 1)))
-            batch.tokens, batch.sources = batch.tokens[ours].copy(), batch.sources[ours]
-            while True:
-                heartbeat()
-                with suppress(queue.Full):
-                    self._ready.put((batch, digest, targets), timeout=0.2)
-                    break
+            self._enqueue(self._own_rows(batch))
 
-    def _introduce(self, streams: dict[str, CorpusReader]) -> None:
-        for name, stream in streams.items() if self.rank == 0 and self.pin["version"] > 1 else ():
+    def _own_rows(self, batch: GlobalBatch) -> _ReadyBatch:
+        tokens = batch.tokens
+        global_targets = tokens[:, 1:].size
+        if self._masks_targets:
+            global_targets = int(scored_targets(tokens).sum())
+        # The first ranks each take one of the rows that are left over.
+        rows, left_over = divmod(len(tokens), self.world_size)
+        start = self.rank * rows + min(self.rank, left_over)
+        end = (self.rank + 1) * rows + min(self.rank + 1, left_over)
+        own = replace(batch, tokens=tokens[start:end].copy(), sources=batch.sources[start:end])
+        return _ReadyBatch(own, mixture.digest(self.config, tokens), global_targets)
+
+    def _enqueue(self, batch: _ReadyBatch) -> None:
+        while True:
+            heartbeat()
+            with suppress(queue.Full):
+                self._ready.put(batch, timeout=0.2)
+                return
+
+    def _log_sources(self, streams: dict[str, CorpusReader]) -> None:
+        """Log each source's share of a mixture, and what a survey finds wrong with it."""
+        if self.rank != 0:
+            return
+        for name, stream in streams.items():
             size = None
-            if stream.is_trained_on and (name or self.position is None):
+            # A resumed run on one corpus has been surveyed before, and has no shares to log.
+            is_worth_a_survey = stream.is_trained_on and (name or self.position is None)
+            if is_worth_a_survey and stream.data_order.reads_ahead:
                 with naming(name):
                     size = stream.survey().tokens
                     stream.mention_narrow_order()
             if name:
-                log.info(
-                    "%s: %s.", name, mixture.describe(self.config, self._max_steps, name, size)
-                )
+                shares = mixture.describe(self.config, self._max_steps, name, size)
+                log.info("%s: %s.", name, shares)
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    if torch.cuda.is_initialized():
+        return tensor.pin_memory()
+    return tensor
 
 
 def _validation_sequences(streams: dict[str, CorpusReader]) -> dict[str, Tokens]:
@@ -189,19 +248,23 @@ def _validation_sequences(streams: dict[str, CorpusReader]) -> dict[str, Tokens]
         with naming(name):
             return name, streams[name].validation_sequences()
 
-    return dict(parallel_map(read, streams, 4))
+    return dict(parallel_map(read, streams, threads=4))
 
 
 class TrainingBatches:
-    """An endless `ResumableStream`: a new iterator goes on from the last one."""
+    """An endless `ResumableStream`. A new iterator goes on where the last one stopped."""
 
     def __init__(self, module: TextDataModule) -> None:
-        self.wait, self._next_batch = module.wait, module.next_batch
+        self._module = module
         self.patience_seconds = 60 * module.config.retry_minutes
 
+    def wait(self, timeout: float | None) -> bool:
+        return self._module.wait(timeout)
+
     def take(self) -> tuple[Batch, bool]:
-        return (batch := self._next_batch()), batch.ends_epoch
+        batch = self._module.next_batch()
+        return batch, batch.ends_epoch
 
     def __iter__(self) -> Iterator[Batch]:
         while True:
-            yield self._next_batch()
+            yield self._module.next_batch()

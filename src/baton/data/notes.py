@@ -7,9 +7,9 @@ from collections import Counter
 log = logging.getLogger(__name__)
 
 _said: set[str] = set()
-_COUNTED = {
-    "skipped": "Skipped %d empty or null texts%s",
-    "mended": "Replaced %d broken characters (halves of surrogate pairs) by U+FFFD%s",
+_TALLY_MESSAGES = {
+    "skipped": "Skipped %d empty or null texts",
+    "mended": "Replaced %d broken characters (halves of surrogate pairs) by U+FFFD",
 }
 
 
@@ -19,20 +19,32 @@ def say_once(level: int, message: str) -> None:
         log.log(level, "%s", message)
 
 
+def counted(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
+
+
 class Tally:
-    """Logs a count whenever it has doubled, and at the end."""
+    """Counts the texts that were skipped or mended."""
 
     def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
         self._reported: Counter[str] = Counter()
         self._lock = threading.Lock()
 
-    def add(self, **counts: int) -> None:
+    def add(self, skipped: int, mended: int) -> None:
         with self._lock:
-            self.counts.update(counts)
+            self._counts.update(skipped=skipped, mended=mended)
 
     def report(self, is_final: bool) -> None:
-        for kind, message in _COUNTED.items():
-            if self.counts[kind] > self._reported[kind] * (1 if is_final else 2):
-                self._reported[kind] = self.counts[kind]
-                log.info(message, self.counts[kind], "" if is_final else " so far")
+        """Log each count that has doubled since it was logged, or at the end any that has grown."""
+        for kind, message in _TALLY_MESSAGES.items():
+            count = self._counts[kind]
+            if is_final and count > self._reported[kind]:
+                log.info(message, count)
+            elif count > 2 * self._reported[kind]:
+                log.info(f"{message} so far", count)
+            else:
+                continue
+            self._reported[kind] = count

@@ -1,1 +1,1 @@
-"""Conversations: their layouts, chat templates and packing."""
+"""Conversations: the layouts of their records, and chat templates."""

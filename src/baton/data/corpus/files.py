@@ -1,230 +1,162 @@
-"""Finding a corpus's files, and telling their formats from their names."""
+"""Finding the local files that a path or a glob stands for."""
 
 import glob
 import logging
 import os
 import re
-import sys
 import sysconfig
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator
+from pathlib import Path
 
-import xxhash
-
-from baton.cancellation import heartbeat
+from baton.data.formats import FORMATS, format_for_name
+from baton.data.formats.file import CONVERT_IT, UNREADABLE_NAME, File
 from baton.data.notes import say_once
 from baton.errors import InputError
 
-COMPRESSIONS = {
-    ".gz": "gzip",
-    ".zst": "zstd",
-    ".zstd": "zstd",
-    ".bz2": "bz2",
-    ".lz4": "lz4",
-    ".xz": "xz",
-    ".lzma": "xz",
-}
-FORMATS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst", ".raw", ".tokens"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather"), "arrow"),
-    **dict.fromkeys((".bin", ".npy", ".ds"), "tokens"),
-}
-_NEW_IN_ORDER_2 = (".xz", ".lzma", ".arrow", ".feather", ".ds")
-_WAYS_OUT = {
-    r"\.(zip|7z|rar|tar|tgz)(\.\w+)?": "an archive: unpack it",
-    r"\.(pt|pth|pkl|npz|h5|hdf5|safetensors)": "a stored array: write its ids with numpy.save",
-    r"\.(mds|tfrecords?|avro|orc|xlsx?|db|sqlite)(\.\w+)?": "a table: convert it to Parquet",
-    r"\.(pdf|docx?|epub|warc)(\.gz)?": "a document format: extract its text",
-    r"\.idx": "an index: name the .bin beside it",
-}
 _CARD = re.compile(
-    r"(^|/)(readme|licen[cs]e|changelog|(md5|sha\d*|check)sums?)(\.(md|txt|rst))?$", re.I
+    r"(^|/)(readme|licen[cs]e|changelog|(md5|sha\d*|check)sums?)(\.(md|txt|rst))?$", re.IGNORECASE
 )
 _METADATA = re.compile(
     r"(^|/)((dataset_(infos?|dict)|state|meta(data)?|manifest|index|vocab|special_tokens_map"
     r"|tokenizer(_config)?)\.json|merges\.txt|cache-\w+\.arrow)$"
 )
+_HIDDEN = re.compile(r"\.|__MACOSX$")
 # Third-party code, tests that are broken on purpose, and generated tables.
 _NOT_STDLIB = re.compile(
     r"(site|dist)-packages|tests?$|idlelib|lib2to3|encodings|pydoc_data|config-|_sysconfig|__py"
 )
 
 
-@dataclass
-class File:
-    name: str  # Relative to the corpus, so that a moved corpus is the same corpus.
-    location: str  # A path or a URL.
-    size: int
-    modified: int = 0
-    digest: str | None = None  # Of the content, once the corpus has been pinned.
-    piece_bytes: int | None = None  # If it is larger, the digest is that of its pieces' hashes.
-    index: "File | None" = None  # Megatron's, beside a token file.
-
-    @property
-    def remote(self) -> bool:
-        return self.location.startswith(("http://", "https://"))
-
-    @property
-    def compression(self) -> str | None:
-        return COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())
-
-    @property
-    def format(self) -> str:
-        return known_format(self.name) or "text"
-
-    def __str__(self) -> str:
-        return self.location
-
-    def content_digest(self, hash_span: Callable[..., str]) -> str:
-        """`hash_span` takes the start and the length of a piece, or nothing for the whole."""
-        if not self.piece_bytes or self.size <= self.piece_bytes:
-            return hash_span()
-        starts = range(0, self.size, self.piece_bytes)
-        hashes = "".join(hash_span(start, self.piece_bytes) for start in starts)
-        return xxhash.xxh3_64_hexdigest(hashes.encode())
-
-    def hash_content(self, start: int = 0, length: int = sys.maxsize) -> str:
-        hasher = xxhash.xxh3_64()
-        try:
-            with Path(self.location).open("rb") as stream:
-                stream.seek(start)
-                while chunk := stream.read(min(length, 1 << 20)):
-                    heartbeat()
-                    hasher.update(chunk)
-                    length -= len(chunk)
-        except OSError as error:
-            raise InputError(f"Cannot read {self}: {error.strerror}.") from error
-        return hasher.hexdigest()
-
-    def check_unchanged(self) -> None:
-        """Keep the text of a file that was edited during a run out of the run and the cache."""
-        if self.remote:
-            return
-        now = describe(self.location, self.name)
-        if (now.size, now.modified) != (self.size, self.modified):
-            if now.size != self.size or (
-                self.digest and self.digest != self.content_digest(self.hash_content)
-            ):
-                raise InputError(f"{self} was edited while the run was reading it. Restore it.")
-            self.modified = now.modified
-
-
 def is_local(path: str) -> bool:
-    """Whether `path` means files rather than a Hub dataset's id."""
+    """Return whether `path` means local files, and not the id of a Hub dataset."""
     return path.startswith(("/", ".", "~")) or glob.has_magic(path) or Path(path).exists()
 
 
-def find_files(path: str, order: int | None = None) -> list[File]:
-    """The data files of a file, folder or glob, sorted by name. Hidden files are passed over.
+def find_files(path: str) -> list[File]:
+    """Return the data files of a file, folder or glob, sorted by name.
 
-    A run of order 1 finds what release 1 did, and so goes on with the files that it pinned.
+    Hidden files, dataset cards and metadata are left out. So are the files in a folder whose format
+    is unknown, while such a file is read as text if `path` itself names or matches it.
     """
-    root = Path(path).expanduser().absolute()
-    if root.is_file():
-        return [describe(str(root), root.name)]
-    # A name that exists is not a pattern, whatever brackets it has.
-    while not root.exists():
-        root = root.parent
-    pattern = str(Path(path).expanduser().absolute().relative_to(root))
-    names: set[str] = set()
-    unknown: set[str] = set()
-    for match in glob.glob(pattern, root_dir=root, recursive=True):  # noqa: PTH207
-        if not (root / match).is_dir():
-            names.add(match)
-            continue
-        for name in _walk(root, match):
-            is_known = known_format(name) and not (
-                order == 1 and name.lower().endswith(_NEW_IN_ORDER_2)
-            )
-            (names if is_known else unknown).add(name)
-    if order != 1:
-        if cards := about_the_data(names, has_others=any(map(way_out, unknown))):
-            names -= cards
-            some = ", ".join(sorted(cards)[:3]) + ", ..." * (len(cards) > 3)
-            say_once(logging.INFO, f"{path}: left out as cards or metadata: {some}")
-        indexes = {name.removesuffix(".bin") + ".idx" for name in names if name.endswith(".bin")}
-        names, unknown = names - indexes, unknown - indexes
-    files = [describe(str(root / name), name) for name in sorted(names)]
-    _mention_unread(path, files, [root / name for name in sorted(unknown - names)])
+    root, matched, in_folders = expand(path)
+    names = matched | {name for name in in_folders if format_for_name(name)}
+    unread = in_folders - names
+
+    has_unreadable_data = any(UNREADABLE_NAME.search(name) for name in unread)
+    left_out = _cards_and_metadata(names, has_unreadable_data)
+    if left_out:
+        examples = ", ".join(sorted(left_out)[:3])
+        if len(left_out) > 3:
+            examples += ", ..."
+        say_once(logging.INFO, f"{path}: left out as cards or metadata: {examples}")
+    indexes = {_index_of(name) for name in names if name.endswith(".bin")}
+
+    files = describe_files(path, root, names - left_out - indexes, unread - indexes)
+    for file in files:
+        if file.location.endswith(".bin") and Path(_index_of(file.location)).is_file():
+            file.index = File.local(_index_of(file.location), _index_of(file.name))
     return files
 
 
-def way_out(name: str) -> str | None:
-    """For a format that is not read: what it is, and what to do."""
-    ways = (way for end, way in _WAYS_OUT.items() if re.search(end + "$", name, re.I))
-    return None if known_format(name) else next(ways, None)
+def expand(path: str) -> tuple[Path, set[str], set[str]]:
+    """Return a root folder, the files that `path` matches, and the files in the folders it matches.
+
+    The files' names are relative to the root.
+    """
+    whole = Path(path).expanduser().absolute()
+    if whole.is_file():
+        return whole.parent, {whole.name}, set()
+    # A folder that exists is not a pattern, whatever brackets its name has.
+    root = whole
+    while not root.exists():
+        root = root.parent
+    pattern = str(whole.relative_to(root))
+    matched = set()
+    in_folders: set[str] = set()
+    for match in glob.glob(pattern, root_dir=root, recursive=True):  # noqa: PTH207
+        if (root / match).is_dir():
+            in_folders.update(_walk(root, match, _HIDDEN))
+        else:
+            matched.add(match)
+    return root, matched, in_folders
 
 
-def _mention_unread(path: str, files: list[File], unread: list[Path]) -> None:
-    refused = [file for file in unread if way_out(file.name)]
-    why = f"{refused[0].name}, which is {way_out(refused[0].name)}" if refused else ""
+def describe_files(path: str, root: Path, names: set[str], unread: set[str]) -> list[File]:
+    """Return the files called `names`, and tell the user of the `unread` ones that `path` holds."""
+    files = [File.local(str(root / name), name) for name in sorted(names)]
+    unreadable = sorted(name for name in unread if UNREADABLE_NAME.search(name))
     if files and unread:
-        size = sum(file.stat().st_size for file in refused if file.exists())
-        level = logging.WARNING if size > sum(file.size for file in files) else logging.INFO
-        example = why if level == logging.WARNING else unread[0].name
-        say_once(
-            level, f"{path}: passed over {len(unread)} files of other types, such as {example}."
-        )
-    elif refused:
-        raise InputError(f"No files matched {path}. It holds {why}.")
+        paths = [root / name for name in unreadable]
+        unreadable_bytes = sum(each.stat().st_size for each in paths if each.exists())
+        message = f"{path}: passed over {len(unread)} files of other types, such as"
+        if unreadable_bytes > sum(file.size for file in files):  # Those may be the real corpus.
+            say_once(logging.WARNING, f"{message} {unreadable[0]}. {CONVERT_IT}")
+        else:
+            say_once(logging.INFO, f"{message} {min(unread)}.")
+    if files:
+        return files
+
+    message = f"No files matched {path}."
+    if unreadable:
+        message += f" It holds {unreadable[0]}, which Baton cannot read. {CONVERT_IT}"
     elif unread:
-        raise InputError(
-            f"No files matched {path}. It holds {unread[0].name}, but in a folder only "
-            f"{', '.join(FORMATS)} are read. A glob such as 'FOLDER/**/*.py' reads others as text."
+        suffixes = ", ".join(suffix for each in FORMATS for suffix in each.suffixes)
+        message += (
+            f" It holds {min(unread)}, but in a folder only {suffixes} are read. "
+            "A glob such as 'FOLDER/**/*.py' reads others as text."
         )
-    elif not files:
-        hint = f" For Megatron's prefix, name {path}.bin." if Path(f"{path}.bin").exists() else ""
-        raise InputError(f"No files matched {path}.{hint}")
+    elif Path(f"{path}.bin").exists():
+        message += f" For Megatron's prefix, name {path}.bin."
+    raise InputError(message)
 
 
 def python_stdlib() -> list[File]:
     root = Path(sysconfig.get_path("stdlib"))
     names = sorted(name for name in _walk(root, ".", _NOT_STDLIB) if name.endswith(".py"))
-    return [describe(str(root / name), name) for name in names]
+    return [File.local(str(root / name), name) for name in names]
 
 
-def _walk(
-    root: Path, folder: str, skip: re.Pattern[str] = re.compile(r"\.|__MACOSX$")
-) -> Iterator[str]:
+def _walk(root: Path, folder: str, skip: re.Pattern[str]) -> Iterator[str]:
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.")
 
-    seen = set()
+    visited = set()
     for parent, folders, names in os.walk(root / folder, onerror=refuse, followlinks=True):
         here = Path(parent)
-        seen.add(here.resolve())
-        # A link back to a folder that was read already would never end.
+        visited.add(here.resolve())
+        # Following a link back to a folder that was visited would never end.
         folders[:] = sorted(
-            name for name in folders if not skip.match(name) and (here / name).resolve() not in seen
+            name
+            for name in folders
+            if not skip.match(name) and (here / name).resolve() not in visited
         )
         relative = here.relative_to(root)
-        yield from (str(relative / name) for name in names if not skip.match(name))
+        for name in names:
+            if not skip.match(name):
+                yield str(relative / name)
 
 
-def known_format(name: str) -> str | None:
-    stem, dot, suffix = name.lower().rpartition(".")
-    return known_format(stem) if dot + suffix in COMPRESSIONS else FORMATS.get(dot + suffix)
-
-
-def about_the_data(names: set[str], has_others: bool = False) -> set[str]:
-    """Cards, licences and metadata. Among notes in Markdown, a README is one more note."""
+def _cards_and_metadata(names: set[str], has_unreadable_data: bool) -> set[str]:
+    """Return the names of the files that describe the data, and are not part of it."""
     metadata = {name for name in names if _METADATA.search(name)}
     cards = {name for name in names if _CARD.search(name)}
-    rest = names - metadata - cards
-    if not (rest or has_others):
+    data = names - metadata - cards
+    if not data and not has_unreadable_data:
+        # There is nothing else, so these files are what the user meant.
         return metadata if cards else set()
-    has_records = any(known_format(name) not in ("text", None) for name in rest)
-    has_notes = any(name.lower().endswith(".md") or not known_format(name) for name in rest)
-    return metadata if has_notes and not has_records else metadata | cards
+
+    has_records = False
+    has_notes = False
+    for name in data:
+        known = format_for_name(name)
+        if known and not known.is_plain_text:
+            has_records = True
+        if not known or name.lower().endswith(".md"):
+            has_notes = True
+    if has_notes and not has_records:
+        return metadata  # Among notes or source code, a README is one more document.
+    return metadata | cards
 
 
-def describe(location: str, name: str) -> File:
-    try:
-        status = Path(location).stat()
-    except OSError as error:
-        raise InputError(f"Cannot read {location}: {error.strerror}.") from error
-    return File(name, location, status.st_size, status.st_mtime_ns)
+def _index_of(token_file: str) -> str:
+    return token_file.removesuffix(".bin") + ".idx"

@@ -1,66 +1,143 @@
-"""The content hashes of local files. What has been read is kept, however the reading ends."""
+"""Identifying local files by their content, and saying how they have changed."""
 
 import json
 import logging
 import time
+from functools import partial
+from typing import Any
 
 from baton.data.corpus.cache import DiskCache, fingerprint
-from baton.data.corpus.files import File
+from baton.data.formats.file import File
 
 log = logging.getLogger(__name__)
 
 # A hash cannot be stored half-way, so a larger file is hashed as pieces of this size.
 PIECE_BYTES = 1 << 30
 SAVE_SECONDS = 10.0
+MOST_FILES_IN_A_MANIFEST = 2000
+
+# A split's entry in a manifest. `digest` covers all its files. `files` has each file's hash, unless
+# there are too many: those are then in the cache. `piece_bytes` says how large files were hashed.
+Identity = dict[str, Any]
+
+
+def identify(files: list[File], records: DiskCache, pinned: Identity | None) -> Identity:
+    """Hash a split's files, in the same way as `pinned` was made if that is given."""
+    files = _with_indexes(files)
+    with Hashes(files, records) as known:
+        piece_bytes = pinned.get("piece_bytes") if pinned else known.usual_piece_bytes()
+        hashes = {file.name: known.digest(file, piece_bytes) for file in files}
+    identity: Identity = {"digest": fingerprint(hashes)}
+    if piece_bytes:
+        identity["piece_bytes"] = piece_bytes
+    if len(hashes) <= MOST_FILES_IN_A_MANIFEST:
+        identity["files"] = hashes
+    elif records.get(identity["digest"]) is None:
+        records.put_json(identity["digest"], hashes)
+    return identity
+
+
+def matches(files: list[File], records: DiskCache, pinned: Identity) -> bool:
+    """Return whether the files are those of `pinned`. Hashing stops at the first that is not."""
+    files = _with_indexes(files)
+    expected = _file_hashes(pinned, records)
+    if expected and expected.keys() != {file.name for file in files}:
+        return False
+    with Hashes(files, records) as known:
+        for file in files:
+            digest = known.digest(file, pinned.get("piece_bytes"))
+            if expected and digest != expected[file.name]:
+                return False
+    return bool(fingerprint({file.name: file.digest for file in files}) == pinned["digest"])
+
+
+def describe_changes(before: Identity, after: Identity, records: DiskCache) -> str:
+    """Say which files differ between two identities. A split that is absent has an empty one."""
+    old = _file_hashes(before, records)
+    new = _file_hashes(after, records)
+    if before and not old:
+        return "its files differ"
+    changes = [f"{name} was edited" for name in old if name in new and new[name] != old[name]]
+    changes += [f"{name} was removed" for name in old if name not in new]
+    changes += [f"{name} was added" for name in new if name not in old]
+    if len(changes) > 5:
+        changes[5:] = [f"and {len(changes) - 5} more"]
+    return ", ".join(changes)
+
+
+def _file_hashes(identity: Identity, records: DiskCache) -> dict[str, str]:
+    if not identity:
+        return {}
+    return identity.get("files") or records.get_json(identity["digest"]) or {}
+
+
+def _with_indexes(files: list[File]) -> list[File]:
+    return files + [file.index for file in files if file.index]
 
 
 class Hashes:
-    """A context that knows the hashes of `files`. An untouched file is read only once."""
+    """Hashes files, and keeps the hashes in the cache so that an untouched file is read only once.
+
+    Progress is saved every few seconds and on leaving the `with` block, so hashing that is stopped
+    or killed loses little.
+    """
 
     def __init__(self, files: list[File], records: DiskCache) -> None:
-        self._files, self._records = files, records
+        self._files = files
+        self._records = records
         self._key = fingerprint(files[0].location, files[-1].location)
         self._known: dict[str, str] = {}
         for record in records.get_all(self._key):
             self._known |= json.loads(record)
         self._unsaved: dict[str, str] = {}
-        self._saved_at, self._announced = time.monotonic(), False
+        self._saved_at = time.monotonic()
+        self._has_announced = False
 
     def __enter__(self) -> "Hashes":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: object) -> None:
         self._save()
 
     def usual_piece_bytes(self) -> int | None:
-        """None if an earlier release hashed the large files whole: its tokens lie by that name."""
-        large = [file for file in self._files if file.size > PIECE_BYTES]
-        return None if all(_stamp(file) in self._known for file in large) else PIECE_BYTES
+        """Return the piece size for a new manifest, or None to hash each file whole.
 
-    def of(self, file: File, piece_bytes: int | None) -> str:
+        If the cache has whole-file hashes of all large files, then it keeps their tokens under the
+        name that those hashes give.
+        """
+        large = [file for file in self._files if file.size > PIECE_BYTES]
+        if all(_stamp(file) in self._known for file in large):
+            return None
+        return PIECE_BYTES
+
+    def digest(self, file: File, piece_bytes: int | None) -> str:
+        """Return a file's digest, and note it on the file for `File.check_unchanged`."""
         file.piece_bytes = piece_bytes
-        file.digest = file.content_digest(lambda *span: self._of_span(file, *span))
+        file.digest = file.content_digest(partial(self._hash_span, file))
         return file.digest
 
-    def _of_span(self, file: File, *span: int) -> str:
-        if known := self._known.get(stamp := _stamp(file, *span)):
-            return known
-        # A file written this instant could be written again with the same time stamp.
+    def _hash_span(self, file: File, *span: int) -> str:
+        stamp = _stamp(file, *span)
+        if stamp in self._known:
+            return self._known[stamp]
+        # A file that was written this instant could be written again with the same time stamp.
         is_settled = abs(time.time_ns() - file.modified) > 50_000_000
         digest = file.hash_content(*span)
         if is_settled:
             self._unsaved[stamp] = digest
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
             self._save()
-            if not self._announced:
-                total, self._announced = sum(each.size for each in self._files), True
-                log.info("Reading %.3g GB once, to identify the corpus.", total / 1e9)
+            if not self._has_announced:
+                self._has_announced = True
+                gigabytes = sum(each.size for each in self._files) / 1e9
+                log.info("Reading %.3g GB once, to identify the corpus.", gigabytes)
         return digest
 
     def _save(self) -> None:
         if self._unsaved:
             self._records.put_json(self._key, self._unsaved)
-        self._unsaved, self._saved_at = {}, time.monotonic()
+        self._unsaved = {}
+        self._saved_at = time.monotonic()
 
 
 def _stamp(file: File, *span: int) -> str:

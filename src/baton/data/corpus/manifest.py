@@ -1,35 +1,41 @@
-"""Pinning a corpus, so that every attempt of a run reads the same text."""
+"""Pinning a corpus in a manifest, so that every attempt of a run reads the same text."""
 
 import json
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from baton.config.schema import CorpusConfig, DataConfig
+from baton.data.corpus import hashing
 from baton.data.corpus.cache import DiskCache, cache_root, fingerprint
-from baton.data.corpus.files import File, is_local
-from baton.data.corpus.hashing import Hashes
-from baton.data.corpus.splits import find_splits
+from baton.data.corpus.files import is_local
+from baton.data.corpus.source import Split
+from baton.data.corpus.splits import Splits
+from baton.data.formats.file import File
+from baton.data.orders import ORDERS, data_order
+from baton.data.rows import row_kind
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
-from baton.storage import hub
+from baton.storage import hub_datasets
+from baton.storage.hub import HubUnreachable
 
 log = logging.getLogger(__name__)
 
-# A change to blocks or their order is a new order, and the runs of each earlier one keep theirs.
-NEWEST_ORDER = 2
-MOST_FILES_IN_A_PIN = 2000
+NEWEST_ORDER = max(ORDERS)
+
+# A checkpoint stores the manifest as `data.json`, with these keys:
+#   version          the data order
+#   tokenizer        the tokenizer's fingerprint
+#   local            for each local split, a `hashing.Identity`
+#   revision, hub    the Hub's commit, and the name and size of each split's files there
+#   val_tokens       how much text was held out for
+#   sources          in a mixture, one manifest for each source, in place of the three above
+# A kind of row may add keys of its own.
 CorpusManifest = dict[str, Any]
-
-
-@dataclass
-class Split:
-    files: list[File]
-    digest: str
 
 
 def pin_corpus(
@@ -39,197 +45,191 @@ def pin_corpus(
     *,
     preparing: bool = False,
 ) -> CorpusManifest:
-    """Identify a run's data, or check that it is still what the pin `previous` identified.
+    """Return the manifest of a run's data, or check that the data still matches `previous`.
 
-    A pin holds the order under `version`, the Hub's commit and files under `revision` and `hub`,
-    and the content hashes of local files under `local`. A mixture's holds one such pin for each
-    of its `sources`.
+    With `preparing`, the Hub is asked for its newest revision even if one was prepared before.
     """
-    order = previous["version"] if previous else config.order or NEWEST_ORDER
-    pin: CorpusManifest = {"version": order, "tokenizer": tokenizer.fingerprint}
-    if order > NEWEST_ORDER:
-        raise InputError(
-            f"The run's data has order {order}, and this Baton knows {NEWEST_ORDER}. "
-            "Resume it with the version that started it."
-        )
+    version = config.order or NEWEST_ORDER
+    if previous:
+        version = previous["version"]
+    order = data_order(version)
+    order.check(config)
     if previous and previous["tokenizer"] != tokenizer.fingerprint:
         raise InputError(
             f"The tokenizer {config.tokenizer} is not the one that the run started with. "
             "Restore that one (each checkpoint holds a copy), or start another run."
         )
+    manifest: CorpusManifest = {"version": version, "tokenizer": tokenizer.fingerprint}
     if config.mixture:
-        before = previous["sources"] if previous else {}
-        pin["sources"] = {}
-        if not previous:
-            refuse_leaks(config)
-        for name, source in config.sources().items():
-            with naming(name):
-                pin["sources"][name] = pin_corpus(
-                    source, tokenizer, before.get(name), preparing=preparing
-                )
-        return pin
-    config = replace(config, order=order)
-    if order > 1:  # what is held out follows it, and must not when a program scores less
-        pin["val_tokens"] = config.val_tokens
-    pin["local"] = _identify(find_splits(config), config, previous)
+        manifest["sources"] = _pin_sources(config, tokenizer, previous, preparing)
+        return manifest
+
+    splits = order.find_splits(config)
     if previous:
-        _refuse_changes(previous["local"], pin["local"], config)
+        _refuse_changes(splits, config, previous)
         return previous
-    if config.rows == "chat":
-        pin["splitting"] = tokenizer.chat_splitting
+    if order.holds_out_by_val_tokens:
+        # The held-out text must not change when a later program scores fewer or more tokens.
+        manifest["val_tokens"] = config.val_tokens
+    manifest["local"] = _identify(splits, config, {})
+    manifest |= row_kind(config).manifest_entries(tokenizer)
     if config.source == "huggingface" and not is_local(str(config.path)):
-        pin |= _list_on_hub(config, _records(config), preparing)
-    return pin
+        manifest |= _list_on_hub(config, preparing)
+    return manifest
+
+
+def _pin_sources(
+    config: DataConfig, tokenizer: Tokenizer, previous: CorpusManifest | None, preparing: bool
+) -> dict[str, CorpusManifest]:
+    earlier = {}
+    if previous:
+        earlier = previous["sources"]
+    else:
+        refuse_leaks(config)
+    manifests = {}
+    for name, source in config.sources().items():
+        with naming(name):
+            manifests[name] = pin_corpus(source, tokenizer, earlier.get(name), preparing=preparing)
+    return manifests
 
 
 def refuse_leaks(config: DataConfig) -> None:
-    """What one source of a mixture is scored on, another must not train on."""
-    trained: dict[Path, str] = {}
-    scored: dict[Path, str] = {}
+    """Raise if one source of a mixture would train on a file that another validates on."""
+    order = data_order(config.order or NEWEST_ORDER)
+    trained_by: dict[Path, str] = {}
+    scored_by: dict[Path, str] = {}
     for name, source in config.sources().items():
         with naming(name):
-            for split, files in find_splits(source).items():
-                kind = trained if split == "train" and config.trains_on(name) else scored
-                kind.update(
-                    {Path(file.location).resolve(): name for file in files if split != "test"}
-                )
-    for path in sorted(trained.keys() & scored.keys()):
+            splits = order.find_splits(source)
+        for split in ("train", "validation"):
+            paths = {Path(file.location).resolve(): name for file in splits.get(split, [])}
+            if split == "train" and config.trains_on(name):
+                trained_by |= paths
+            else:
+                scored_by |= paths
+    leaked = trained_by.keys() & scored_by.keys()
+    if leaked:
+        path = min(leaked)
         raise InputError(
-            f"The source {trained[path]} would train on {path}, which {scored[path]} validates on. "
-            f"Move it, or leave it out with datamodule.mixture.{trained[path]}.test_path=."
+            f"The source {trained_by[path]} would train on {path}, which {scored_by[path]} "
+            "validates on. Move it, or leave it out with "
+            f"datamodule.mixture.{trained_by[path]}.test_path=."
         )
 
 
-def pins_by_source(pin: CorpusManifest) -> dict[str, CorpusManifest]:
-    return dict(pin.get("sources") or {"": pin})
+def pins_by_source(manifest: CorpusManifest) -> dict[str, CorpusManifest]:
+    """Return each source's manifest. Without a mixture, the one source has the name ""."""
+    return dict(manifest.get("sources") or {"": manifest})
 
 
 @contextmanager
 def naming(source: str) -> Iterator[None]:
-    """Make an error's advice name the keys of that source of a mixture."""
+    """Make an `InputError` that is raised inside name this source of a mixture, and its keys."""
     try:
         yield
     except InputError as error:
-        if source and "datamodule.mixture." not in str(error):
-            own = "|".join(declared.name for declared in fields(CorpusConfig))
-            words = re.sub(
-                rf"datamodule\.({own})\b", rf"datamodule.mixture.{source}.\1", str(error)
-            )
-            error.args = (
-                words if words != str(error) else f"datamodule.mixture.{source}: {words}",
-            )
+        original = str(error)
+        if source and "datamodule.mixture." not in original:
+            prefix = f"datamodule.mixture.{source}"
+            corpus_keys = "|".join(declared.name for declared in fields(CorpusConfig))
+            message = re.sub(rf"datamodule\.({corpus_keys})\b", rf"{prefix}.\1", original)
+            if message == original:
+                message = f"{prefix}: {original}"
+            error.args = (message,)
         raise
 
 
-def open_splits(config: DataConfig, pin: CorpusManifest) -> dict[str, Split]:
-    """The files of `train`, and of `validation` where there is one, as found from here."""
-    splits = {name: hub_split(config, pin, name) for name in pin.get("hub", {}) if name != "test"}
-    found = find_splits(replace(config, order=pin["version"]))
-    _refuse_changes(pin["local"], _identify(found, config, pin), config)
-    return splits | {name: Split(found[name], of["digest"]) for name, of in pin["local"].items()}
+def open_splits(config: DataConfig, manifest: CorpusManifest) -> dict[str, Split]:
+    """Return the `train` split, and `validation` if there is one, checked against the manifest."""
+    splits = {}
+    for name in manifest.get("hub", {}):
+        if name != "test":
+            splits[name] = hub_split(config, manifest, name)
+    local = data_order(manifest["version"]).find_splits(config)
+    _refuse_changes(local, config, manifest)
+    for name, identity in manifest["local"].items():
+        splits[name] = Split(local[name], identity["digest"])
+    return splits
 
 
-def is_same_corpus(config: DataConfig, pin: CorpusManifest) -> bool:
-    """Whether the local files are those of `pin`. It stops at the first that is not."""
-    if config.mixture:
-        sources = config.sources().items()
-        return all(is_same_corpus(each, pin["sources"][name]) for name, each in sources)
-    splits = find_splits(replace(config, order=pin["version"]))
-    if splits.keys() - {"test"} != pin["local"].keys():
-        return False
-    for split, pinned in pin["local"].items():
-        files, then = _with_indexes(splits[split]), _pinned_hashes(pinned, config)
-        if then and then.keys() != {file.name for file in files}:
-            return False
-        with Hashes(files, _records(config)) as hashes:
-            for file in files:
-                digest = hashes.of(file, pinned.get("piece_bytes"))
-                if then and digest != then[file.name]:
-                    return False
-        if fingerprint({file.name: file.digest for file in files}) != pinned["digest"]:
-            return False
-    return True
-
-
-def hub_split(config: DataConfig, pin: CorpusManifest, name: str) -> Split:
-    dataset, commit, listing = str(config.path), pin["revision"], pin["hub"][name]
-    files = [File(path, hub.file_url(dataset, commit, path), size) for path, size in listing]
+def hub_split(config: DataConfig, manifest: CorpusManifest, name: str) -> Split:
+    dataset = str(config.path)
+    commit = manifest["revision"]
+    listing = manifest["hub"][name]
+    files = [
+        File(path, hub_datasets.file_url(dataset, commit, path), size) for path, size in listing
+    ]
     return Split(files, fingerprint(dataset, commit, listing))
 
 
+def is_same_corpus(config: DataConfig, manifest: CorpusManifest) -> bool:
+    """Return whether the config's local files are those of the manifest, wherever they lie."""
+    if config.mixture:
+        return all(
+            is_same_corpus(source, manifest["sources"][name])
+            for name, source in config.sources().items()
+        )
+    splits = data_order(manifest["version"]).find_splits(config)
+    if splits.keys() - {"test"} != manifest["local"].keys():
+        return False
+    return all(
+        hashing.matches(splits[name], _records(config), identity)
+        for name, identity in manifest["local"].items()
+    )
+
+
 def _records(config: DataConfig) -> DiskCache:
+    """Return the part of the cache that holds files' hashes and the Hub's listings."""
     return DiskCache(cache_root(config), "listings")
 
 
-def _list_on_hub(config: DataConfig, records: DiskCache, preparing: bool) -> CorpusManifest:
-    splits = (config.train_split, config.val_split, config.test_split)
-    key = fingerprint(config.path, config.config, config.revision, splits)
-    versions = [{"number": 0} | json.loads(record) for record in records.get_all(key)]
-    known = max(versions, key=lambda record: record["number"], default=None)
-    # What was prepared is used without asking, because the job may have no network.
-    if known and known["prepared"] and not preparing:
-        return dict(known["listing"])
+def _identify(
+    splits: Splits, config: DataConfig, pinned: dict[str, hashing.Identity]
+) -> dict[str, hashing.Identity]:
+    records = _records(config)
+    names = sorted(splits.keys() - {"test"})
+    return {name: hashing.identify(splits[name], records, pinned.get(name)) for name in names}
+
+
+def _refuse_changes(splits: Splits, config: DataConfig, manifest: CorpusManifest) -> None:
+    pinned = manifest["local"]
+    found = _identify(splits, config, pinned)
+    for name in sorted(pinned.keys() | found.keys()):
+        before = pinned.get(name, {})
+        after = found.get(name, {})
+        if before.get("digest") != after.get("digest"):
+            changes = hashing.describe_changes(before, after, _records(config))
+            raise InputError(
+                f"The {name} data has changed since the run started: {changes}. Restore it. To use "
+                "it as it is now, give another run_dir=, or `baton eval` --data; a branch needs it "
+                "under another path."
+            )
+
+
+def _list_on_hub(config: DataConfig, preparing: bool) -> CorpusManifest:
+    """Return the manifest's `revision` and `hub`, from the Hub or else from the cache."""
+    records = _records(config)
+    split_names = (config.train_split, config.val_split, config.test_split)
+    key = fingerprint(config.path, config.config, config.revision, split_names)
+    # The cache does not return values in order, so each listing is stored with a serial number.
+    stored = [{"number": 0} | json.loads(record) for record in records.get_all(key)]
+    newest = max(stored, key=lambda record: record["number"], default=None)
+    if newest and newest["prepared"] and not preparing:
+        return dict(newest["listing"])  # The Hub is not asked, because the job may have no network.
+
     try:
-        listing = hub.list_dataset(config)
-    except hub.HubUnreachable:
-        if not known:
+        listing = hub_datasets.list_dataset(config)
+    except HubUnreachable:
+        if not newest:
             raise
-        listing = known["listing"]
+        listing = newest["listing"]
         log.info(
             "The Hub cannot be reached; using the revision %s from the cache", listing["revision"]
         )
-    if not known or (known["listing"], known["prepared"]) != (listing, preparing):
-        number = known["number"] + 1 if known else 1
-        records.put_json(key, {"listing": listing, "prepared": preparing, "number": number})
+    record = {"listing": listing, "prepared": preparing, "number": 1}
+    if newest:
+        if newest["listing"] == listing and newest["prepared"] == preparing:
+            return listing
+        record["number"] = newest["number"] + 1
+    records.put_json(key, record)
     return listing
-
-
-def _identify(
-    splits: dict[str, list[File]], config: DataConfig, pin: CorpusManifest | None
-) -> dict[str, Any]:
-    """Each split's digest and, to name what changes, its files' hashes, made as `pin`'s were."""
-    records, identities = _records(config), {}
-    for split in sorted(splits.keys() - {"test"}):
-        files = _with_indexes(splits[split])
-        with Hashes(files, records) as known:
-            pinned = pin and pin["local"].get(split)
-            piece_bytes = pinned.get("piece_bytes") if pinned else known.usual_piece_bytes()
-            hashes = {file.name: known.of(file, piece_bytes) for file in files}
-        identity: dict[str, Any] = {"digest": fingerprint(hashes)}
-        if piece_bytes:
-            identity["piece_bytes"] = piece_bytes
-        if len(hashes) <= MOST_FILES_IN_A_PIN:
-            identity["files"] = hashes
-        elif records.get(identity["digest"]) is None:
-            records.put_json(identity["digest"], hashes)
-        identities[split] = identity
-    return identities
-
-
-def _with_indexes(files: list[File]) -> list[File]:
-    return files + [file.index for file in files if file.index]
-
-
-def _pinned_hashes(pinned: dict[str, Any], config: DataConfig) -> dict[str, str]:
-    if not pinned:
-        return {}
-    return pinned.get("files") or _records(config).get_json(pinned["digest"]) or {}
-
-
-def _refuse_changes(pinned: dict[str, Any], found: dict[str, Any], config: DataConfig) -> None:
-    for split in sorted(pinned.keys() | found.keys()):
-        then, now = pinned.get(split, {}), found.get(split, {})
-        if then.get("digest") == now.get("digest"):
-            continue
-        old, new = _pinned_hashes(then, config), _pinned_hashes(now, config)
-        changes = [f"{name} was edited" for name in old if new.get(name, old[name]) != old[name]]
-        changes += [f"{name} was removed" for name in old if name not in new]
-        changes += [f"{name} was added" for name in new if name not in old]
-        if then and not old:
-            changes = ["its files differ"]
-        more = f", and {len(changes) - 5} more" if len(changes) > 5 else ""
-        raise InputError(
-            f"The {split} data has changed since the run started: {', '.join(changes[:5])}{more}. "
-            "Restore it. To use it as it is now, give another run_dir=, or `baton eval` --data; "
-            "a branch needs it under another path."
-        )

@@ -1,171 +1,262 @@
-"""How a split's files fall into units and parts.
+"""How a split's files fall into units and parts, and how a part is read.
 
-A unit is a file, or a bundle of small ones. A part is a stretch of a unit that is read from its
-start: some row groups of a Parquet file, some lines of a large plain one, or all of any other.
+A unit is a file, or a bundle of small files. A part is a stretch of a unit that is read from its
+start: a section of a Parquet file, some lines of a large plain file, or all of any other unit.
 """
 
-from collections.abc import Callable, Generator, Iterator
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from baton.config.schema import DataConfig
-from baton.data.chat.conversations import Malformed
-from baton.data.corpus.files import File
-from baton.data.formats.opening import open_bytes
-from baton.data.formats.readers import LONGEST_RECORD, Bookmark, Piece, Reader, marked_encoding
-from baton.data.formats.separator import split_at
-from baton.data.formats.wikitext import join_articles
+from baton.data.formats import format_of
+from baton.data.formats.file import File
+from baton.data.formats.readers import (
+    LONGEST_RECORD,
+    FileReader,
+    Piece,
+    Remember,
+    Section,
+    marked_encoding,
+    too_long,
+)
+from baton.data.rows import row_kind
 from baton.errors import InputError
-from baton.storage.hub import Downloader
-
-if TYPE_CHECKING:
-    from baton.data.formats.parquet import ParquetText
+from baton.storage.hub_datasets import Downloader
 
 FILES_A_BUNDLE = 64
 SMALL_FILE_BYTES = 1 << 20
-# A smaller corpus is scanned whole, so its order does not depend on how its files were saved.
+# A corpus up to this size is scanned whole, so its order does not depend on how it was saved.
 SMALL_CORPUS_BYTES = 256 << 20
 SPAN_BYTES = 2 << 20
 _COMPRESSION_RATIO = 3
-Remember = Callable[[str, Callable[[], bytes]], bytes]
+
+
+class Bookmark(NamedTuple):
+    """A place in a part. The cache stores one for each block."""
+
+    file: int = 0  # The file's index in its unit.
+    offset: int = 0  # What `tell` returned for the decoded text.
+    line: int = 0
+
+
+class PartReader:
+    """Iterates over the rows of a part's files, with None for each empty row."""
+
+    def __init__(self, readers: list[FileReader], start: Bookmark) -> None:
+        self._readers = readers
+        self._index = start.file
+        self.current.offset = start.offset or self.current.offset
+        self.current.number = start.line
+
+    @property
+    def current(self) -> FileReader:
+        """The reader of the file that the last row came from."""
+        return self._readers[self._index]
+
+    def bookmark(self) -> Bookmark:
+        """Return where the next row starts. This is valid only if the unit takes bookmarks."""
+        if self.current.stream is None:
+            return Bookmark(self._index + 1)
+        return Bookmark(self._index, self.current.stream.tell(), self.current.number)
+
+    def __iter__(self) -> Iterator[Piece | None]:
+        for index in range(self._index, len(self._readers)):
+            self._index = index
+            with self.current.naming_errors():
+                yield from format_of(self.current.file).pieces(self.current)
 
 
 class Parts:
+    """The units and parts of a split.
+
+    Args:
+        by_format: Ignore the files' sizes. Plain text files are then bundled, and only a format
+            with sections has several parts.
+        remember: Where a format may cache what it has found out about a file.
+    """
+
     def __init__(
         self,
         files: list[File],
         config: DataConfig,
         downloader: Downloader,
+        by_format: bool,
         remember: Remember = lambda key, make: make(),
     ) -> None:
-        self._config, self._downloader, self._remember = config, downloader, remember
-        self.parquet = lru_cache(maxsize=512)(self._open_parquet)
-        # The Hub's files are not read in order to size them, and a local copy is treated alike.
-        self._goes_by_format = config.order == 1 or config.source == "huggingface"
-        total = sum(map(_text_bytes, files))
-        self.is_small = not self._goes_by_format and total <= SMALL_CORPUS_BYTES
-        small = [f for f in files if self._is_bundled(f)]
-        bundles = max(1, len(small) // FILES_A_BUNDLE) if small else 0
-        self.units = [small[index::bundles] for index in range(bundles)]
-        self.units += [[f] for f in files if not self._is_bundled(f)]
-        self._spans = lru_cache(maxsize=512)(self._count_spans)
+        self._config = config
+        self._rows = row_kind(config)
+        self._downloader = downloader
+        self._by_format = by_format
+        self._remember = remember
+        self._sections = lru_cache(maxsize=512)(self._list_sections)
+        self._span_count = lru_cache(maxsize=512)(self._count_spans)
+
+        self.is_small = not by_format and sum(map(_text_bytes, files)) <= SMALL_CORPUS_BYTES
+        self.units: list[list[File]] = []
+        bundled = [file for file in files if self._is_bundled(file)]
+        if bundled:
+            bundles = max(1, len(bundled) // FILES_A_BUNDLE)
+            self.units += [bundled[index::bundles] for index in range(bundles)]
+        self.units += [[file] for file in files if not self._is_bundled(file)]
 
     def count(self, unit: int) -> int:
-        return len(self.parquet(unit).parts) if self.is_parquet(unit) else self._spans(unit)
+        """Return how many parts a unit has."""
+        if self.has_sections(unit):
+            return len(self._sections(unit))
+        return self._span_count(unit)
 
     def unit_size(self, unit: int) -> int:
-        """A guess at its text's bytes, from the sizes of its files alone."""
+        """Estimate the bytes of text in a unit, from the sizes of its files alone."""
         return sum(map(_text_bytes, self.units[unit]))
 
     def sizes(self, unit: int) -> list[int]:
-        """A better guess, for each part."""
-        if self.is_parquet(unit):
-            return self.parquet(unit).sizes
-        return [self.unit_size(unit) // self.count(unit)] * self.count(unit)
+        """Estimate the bytes of text in each part of a unit. This may open the file."""
+        if self.has_sections(unit):
+            return [section.text_bytes for section in self._sections(unit)]
+        count = self.count(unit)
+        return [self.unit_size(unit) // count] * count
+
+    def has_sections(self, unit: int) -> bool:
+        return format_of(self.units[unit][0]).has_sections
 
     def may_divide(self, unit: int) -> bool:
-        """Whether it may have several parts. This opens no file."""
-        [file, *more] = self.units[unit]
-        is_large = (
-            not (more or self._goes_by_format or self.is_small) and file.size >= 2 * SPAN_BYTES
-        )
-        return self.is_parquet(unit) or (is_large and self.takes_bookmarks(unit))
-
-    def is_parquet(self, unit: int) -> bool:
-        return self.units[unit][0].format == "parquet"
+        """Return whether a unit may have several parts, without opening a file."""
+        if self.has_sections(unit):
+            return True
+        files = self.units[unit]
+        if self._by_format or self.is_small or len(files) > 1:
+            return False
+        return files[0].size >= 2 * SPAN_BYTES and self.takes_bookmarks(unit)
 
     def takes_bookmarks(self, unit: int) -> bool:
-        is_plain = self._config.rows != "wikitext" and not self._config.separator
-        return is_plain and not any(
-            file.remote
-            or file.compression
-            or file.format not in ("text", "jsonl")
-            or _may_be_array(file)
+        """Return whether reading can begin at any block of the unit."""
+        if self._rows.joins_lines or self._config.separator:
+            return False
+        return all(
+            not file.remote and not file.compression and format_of(file).can_start_at_any_line(file)
             for file in self.units[unit]
         )
 
-    def reader(self, unit: int, part: int, start: Bookmark) -> Reader:
-        files, count, span = self.units[unit], self.count(unit), None
-        if count > 1:
-            span = range(
-                *(_line_start(files[0], files[0].size * n // count) for n in (part, part + 1))
-            )
-        return Reader(files, self._config, self._downloader, start, span)
+    def reader(
+        self, unit: int, part: int, start: Bookmark | None = None, wants_few_rows: bool = False
+    ) -> PartReader:
+        """Open a part's rows as the files hold them, before any are joined or separated."""
+        readers = [self._file_reader(unit, file) for file in self.units[unit]]
+        first = readers[0]
+        count = self.count(unit)
+        if self.has_sections(unit):
+            first.section = self._sections(unit)[part]
+            first.wants_few_rows = wants_few_rows
+        elif count > 1:
+            span_start = _next_line_start(first.file, first.file.size * part // count)
+            span_end = _next_line_start(first.file, first.file.size * (part + 1) // count)
+            first.span = range(span_start, span_end)
+            first.offset = span_start
+        return PartReader(readers, start or Bookmark())
 
-    def pieces(self, unit: int, part: int) -> Iterator[Piece | None]:
-        """The documents that start in a part; None for each empty one."""
-        pieces = self._documents(unit, part)
-        return split_at(self._config.separator, pieces) if self._config.separator else pieces
+    def pieces(self, unit: int, part: int) -> Iterable[Piece | None]:
+        """Return the documents that start in a part, with None for each empty one."""
+        pieces: Iterable[Piece | None] = self.reader(unit, part)
+        if self._rows.joins_lines:
+            is_first = part == 0 and not any(self.count(earlier) for earlier in range(unit))
+            following = self._rows_after(unit, part)
+            pieces = self._rows.join_lines(pieces, following, is_first, self.units[unit][0])
+        if self._config.separator:
+            pieces = split_at(self._config.separator, pieces)
+        return pieces
 
-    def locate(self, unit: int, part: int, check: Callable[[str], object]) -> None:
-        """Have the reader name the file and line of the first row that `check` refuses."""
-        rows = self._rows(unit, part)
-        assert isinstance(rows, Generator)
-        for piece in filter(None, rows):
-            try:
+    def check_rows(self, unit: int, part: int, check: Callable[[str], None]) -> None:
+        """Call `check` on each row. If it raises `Malformed`, name that row's file and line."""
+        reader = self.reader(unit, part)
+        for piece in filter(None, reader):
+            with reader.current.naming_errors():
                 check(piece.text)
-            except Malformed as error:
-                rows.throw(error)
 
-    def _documents(self, unit: int, part: int) -> Iterator[Piece | None]:
-        if self._config.rows != "wikitext":
-            return self._rows(unit, part)
-        following = (
-            row
-            for later in range(unit, len(self.units))
-            for index in range(part + 1 if later == unit else 0, self.count(later))
-            for row in self._rows(later, index, glance=True)
-        )
-        is_first = part == 0 and not any(self.count(earlier) for earlier in range(unit))
-        return join_articles(self._rows(unit, part), following, is_first, str(self.units[unit][0]))
+    def _rows_after(self, unit: int, part: int) -> Iterator[Piece | None]:
+        first_part = part + 1
+        for later_unit in range(unit, len(self.units)):
+            for later_part in range(first_part, self.count(later_unit)):
+                yield from self.reader(later_unit, later_part, wants_few_rows=True)
+            first_part = 0
 
-    def _rows(self, unit: int, part: int, glance: bool = False) -> Iterator[Piece | None]:
-        if self.is_parquet(unit):
-            return self.parquet(unit).rows(part, glance)
-        return iter(self.reader(unit, part, Bookmark()))
+    def _file_reader(self, unit: int, file: File) -> FileReader:
+        def remember(key: str, make: Callable[[], bytes]) -> bytes:
+            if len(self.units[unit]) > 1:
+                key = f"{key}/{file.name}"
+            return self._remember(f"{key}/{unit}", make)
+
+        return FileReader(file, self._config, self._rows, self._downloader, remember)
 
     def _is_bundled(self, file: File) -> bool:
-        if self._config.rows == "wikitext" or file.format == "parquet":
+        if self._rows.joins_lines or format_of(file).has_sections:
             return False
-        if self._goes_by_format:
-            return file.format == "text"
+        if self._by_format:
+            return format_of(file).is_plain_text
         return self.is_small or file.size < SMALL_FILE_BYTES
 
+    def _list_sections(self, unit: int) -> list[Section]:
+        [file] = self.units[unit]
+        reader = self._file_reader(unit, file)
+        with reader.naming_errors():
+            return format_of(file).sections(reader)
+
     def _count_spans(self, unit: int) -> int:
+        # Spans are cut at the byte of a line end, and only in UTF-8 is that sure to be a line end.
         if not self.may_divide(unit) or self._config.encoding:
             return 1
         [file] = self.units[unit]
-        with open_bytes(file, self._downloader) as stream:  # in UTF-16, a line's end is not a byte
-            is_utf_8 = marked_encoding(stream.read(4)) in (None, "utf-8-sig")
-        return file.size // SPAN_BYTES if is_utf_8 else 1
-
-    def _open_parquet(self, unit: int) -> "ParquetText":
-        from baton.data.formats.parquet import ParquetText, read_footer  # Arrow is slow to import.
-
-        [file] = self.units[unit]
-        footer = partial(
-            self._remember, f"footer/{unit}", lambda: read_footer(file, self._downloader)
-        )
-        return ParquetText(file, footer, self._config, self._downloader)
+        with file.open(self._downloader) as stream:
+            if marked_encoding(stream.read(4)) not in (None, "utf-8-sig"):
+                return 1
+        return file.size // SPAN_BYTES
 
 
-def _may_be_array(file: File) -> bool:
-    return file.name.lower().endswith(".json")
+def split_at(separator: str, pieces: Iterable[Piece | None]) -> Iterator[Piece | None]:
+    """End a document at each `separator`, which is dropped along with the line ends around it."""
+    separator = separator.replace("\\n", "\n").replace(
+        "\\t", "\t"
+    )  # A shell leaves these as typed.
+    pending = ""  # The end of the last piece, which may turn out to be the start of a separator.
+    is_in_document = False
+    mended = 0
+    for piece in pieces:
+        if piece is None:
+            yield None
+            continue
+        mended += piece.mended
+        texts = (pending + piece.text).split(separator)
+        for number, text in enumerate(texts, 1):
+            if not is_in_document:
+                text = text.lstrip("\n")
+            ends_document = number < len(texts) or piece.ends_document
+            if ends_document:
+                certain = text.rstrip("\n")
+                pending = ""
+            else:
+                certain = text[: -len(separator)].rstrip("\n")
+                pending = text[len(certain) :]
+            if certain or (ends_document and is_in_document):
+                yield Piece(certain, ends_document, mended)
+                is_in_document = not ends_document
+                mended = 0
 
 
 def _text_bytes(file: File) -> int:
-    return file.size * (_COMPRESSION_RATIO if file.compression or file.format == "parquet" else 1)
+    # A format with sections compresses them itself.
+    if file.compression or format_of(file).has_sections:
+        return file.size * _COMPRESSION_RATIO
+    return file.size
 
 
-def _line_start(file: File, offset: int) -> int:
-    """The first one at or after `offset`."""
-    if not offset:
+def _next_line_start(file: File, offset: int) -> int:
+    """Return the offset of the first line that starts at or after `offset`."""
+    if offset == 0:
         return 0
     with Path(file.location).open("rb") as stream:
         stream.seek(offset - 1)
-        if len(line := stream.readline(LONGEST_RECORD)) == LONGEST_RECORD:
-            raise InputError(
-                f"{file}: a line is longer than the limit of {LONGEST_RECORD >> 20} MB."
-            )
-    return offset - 1 + len(line)
+        rest_of_line = stream.readline(LONGEST_RECORD)
+    if len(rest_of_line) == LONGEST_RECORD:
+        raise InputError(f"{file}: {too_long('a line')}.")
+    return offset - 1 + len(rest_of_line)

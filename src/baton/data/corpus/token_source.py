@@ -1,35 +1,47 @@
-"""Token files that were made elsewhere, read in place."""
+"""A split of token files that were made elsewhere. They are read in place, with no cache."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from baton.config.schema import DataConfig
-from baton.data.corpus.blocks import BLOCK_CHARS, Tokens, token_dtype
-from baton.data.corpus.files import File
+from baton.data.corpus.blocks import Tokens, token_dtype
 from baton.data.corpus.source import MOST_UNITS_AT_ONCE, Address, HeldOut
-from baton.data.formats.token_files import read_layout
+from baton.data.formats.file import File
+from baton.data.formats.token_files import TokenFileHeader
 from baton.data.notes import Tally
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 
-CHARS_A_TOKEN = 4  # Makes a window hold about as many tokens as one of text does.
-BLOCK_TOKENS = BLOCK_CHARS // CHARS_A_TOKEN
+# A `Source` measures in characters. At this rate a window holds about as many tokens as text does.
+CHARS_A_TOKEN = 4
+BLOCK_TOKENS = 64 << 10
 
 
 class TokenSource:
-    """Reads one block at a time, straight from the files: they need no cache."""
+    """A `Source` in which each file is a unit with one part."""
 
     marks_starts = False
+    width = 1
 
-    def __init__(self, files: list[File], config: DataConfig, tokenizer: Tokenizer) -> None:
-        self._files, self._config, self._tokenizer = files, config, tokenizer
-        self._layouts = [read_layout(file, config, tokenizer) for file in files]
-        self.units, self.width, self.tally = len(files), 1, Tally()
-        self.unit_sizes: Sequence[int] = [each.length * CHARS_A_TOKEN for each in self._layouts]
+    def __init__(
+        self,
+        files: list[File],
+        headers: list[TokenFileHeader],
+        config: DataConfig,
+        tokenizer: Tokenizer,
+    ) -> None:
+        self._files = files
+        self._headers = headers
+        self._config = config
+        self._tokenizer = tokenizer
+        self.units = len(files)
+        self.unit_sizes: Sequence[int] = [header.length * CHARS_A_TOKEN for header in headers]
         self.block_size = BLOCK_TOKENS * CHARS_A_TOKEN
         self.is_small = self.units <= MOST_UNITS_AT_ONCE
+        self.tally = Tally()
         self.held_out: Callable[[], HeldOut] = dict
 
     def may_divide(self, unit: int) -> bool:
@@ -39,12 +51,15 @@ class TokenSource:
         return [self.unit_sizes[unit]]
 
     def block_sizes(self, unit: int, part: int) -> NDArray[np.int32]:
-        left = np.arange(self._layouts[unit].length, 0, -BLOCK_TOKENS)
-        return np.array(left.clip(max=BLOCK_TOKENS) * CHARS_A_TOKEN, np.int32)
+        remaining = np.arange(self._headers[unit].length, 0, -BLOCK_TOKENS)
+        return np.array(remaining.clip(max=BLOCK_TOKENS) * CHARS_A_TOKEN, np.int32)
 
     def block_chars(self, address: Address) -> int | None:
-        left = self._layouts[address[0]].length - address[2] * BLOCK_TOKENS
-        return min(left, BLOCK_TOKENS) * CHARS_A_TOKEN if left > 0 else None
+        unit, _, block = address
+        remaining = self._headers[unit].length - block * BLOCK_TOKENS
+        if remaining <= 0:
+            return None
+        return min(remaining, BLOCK_TOKENS) * CHARS_A_TOKEN
 
     def is_slow_to_scan(self, unit: int, part: int) -> bool:
         return False
@@ -59,28 +74,38 @@ class TokenSource:
         return [self._read(address, self._held(address), BLOCK_TOKENS) for address in addresses]
 
     def held_out_tokens(self) -> Iterator[Tokens]:
-        return (self._read(address, 0, self._held(address)) for address in self.held_out())
+        for address in self.held_out():
+            yield self._read(address, 0, self._held(address))
 
     def _held(self, address: Address) -> int:
-        """Validation takes a block's first tokens."""
-        return -(-self.held_out().get(address, (0, 0))[0] // CHARS_A_TOKEN)
+        """Return how many tokens validation takes from the start of a block."""
+        least_chars, _ = self.held_out().get(address, (0, 0))
+        return math.ceil(least_chars / CHARS_A_TOKEN)
 
     def _read(self, address: Address, start: int, end: int) -> Tokens:
-        unit, first = address[0], address[2] * BLOCK_TOKENS
-        start, end = first + start, first + end
-        file, layout, dtype = self._files[unit], self._layouts[unit], token_dtype(self._tokenizer)
-        if (length := min(end, layout.length) - start) <= 0:
+        """Return the tokens from `start` to `end` of a block."""
+        unit, _, block = address
+        file = self._files[unit]
+        header = self._headers[unit]
+        dtype = token_dtype(self._tokenizer)
+        first = block * BLOCK_TOKENS + start
+        count = min(block * BLOCK_TOKENS + end, header.length) - first
+        if count <= 0:
             return np.empty(0, dtype)
+
         file.check_unchanged()
-        offset = layout.offset + start * layout.dtype.itemsize
-        # Not mapped: touching the map of a file that has been cut short kills the process.
-        ids = np.fromfile(file.location, layout.dtype, count=length, offset=offset)
-        if len(ids) < length:
+        offset = header.offset + first * header.dtype.itemsize
+        # No memory map, because touching the map of a file that was cut short kills the process.
+        ids = np.fromfile(file.location, header.dtype, count=count, offset=offset)
+        if len(ids) < count:
             raise InputError(f"{file} was cut short while the run was reading it. Restore it.")
-        if (wrong := np.flatnonzero((ids < 0) | (ids >= self._tokenizer.vocab_size))).size:
+
+        vocab_size = self._tokenizer.vocab_size
+        wrong = np.flatnonzero((ids < 0) | (ids >= vocab_size))
+        if wrong.size:
             raise InputError(
-                f"{file}, token {start + wrong[0]}: the id {ids[wrong[0]]} is outside the "
-                f"vocabulary of {self._config.tokenizer}, which has {self._tokenizer.vocab_size} "
-                "tokens. Set datamodule.tokenizer to the one that made the file."
+                f"{file}, token {first + wrong[0]}: the id {ids[wrong[0]]} is outside the "
+                f"vocabulary of {self._config.tokenizer}, which has {vocab_size} tokens. "
+                "Set datamodule.tokenizer to the one that made the file."
             )
         return ids.astype(dtype, copy=False)

@@ -1,121 +1,128 @@
-"""Reading the text or the conversations of a Parquet file, a few row groups at a time."""
+"""Parquet, which is read a few row groups at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from baton.config.schema import DataConfig
-from baton.data.chat.conversations import Malformed, read_conversation
-from baton.data.corpus.files import File
-from baton.data.formats.fields import IF_CHAT, IF_IDS, table_fields
-from baton.data.formats.readers import LONGEST_RECORD, Piece, piece_of
+from baton.data.formats import readers
+from baton.data.formats.arrow import table_fields
+from baton.data.formats.base import Format
+from baton.data.formats.readers import FileReader, Section
 from baton.errors import InputError
-from baton.storage.hub import Downloader, RemoteFile
+from baton.storage.hub_datasets import RemoteFile
 
-PART_BYTES = 1 << 20
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
-
-
-def read_footer(file: File, downloader: Downloader) -> bytes:
-    """The file's metadata, which is worth caching: it may take several requests to fetch."""
-    sink = pa.BufferOutputStream()
-    with _open(file, downloader, ahead=0) as stream:
-        pq.read_metadata(stream).write_metadata_file(sink)
-    return bytes(sink.getvalue())
+# Row groups are joined into sections of at least this size, so that each is worth a request.
+SECTION_BYTES = 1 << 20
 
 
-class RowGroup(NamedTuple):
-    number: int
-    first_row: int
-    text_bytes: int
+class Parquet(Format):
+    """pyarrow is imported inside the functions, since that is slow and most commands need none."""
 
+    name = "Parquet"
+    suffixes = (".parquet", ".pq")
+    has_sections = True
 
-class ParquetText:
-    """A file's row groups, joined into parts that are large enough to be worth a request.
-
-    It keeps no footer: those of the files that are read side by side can take gigabytes.
-    """
-
-    def __init__(
-        self, file: File, footer: Callable[[], bytes], config: DataConfig, downloader: Downloader
-    ) -> None:
-        self._file, self._config, self._downloader = file, config, downloader
-        self._footer = footer
-        metadata = pq.read_metadata(pa.BufferReader(footer()))
-        schema = metadata.schema.to_arrow_schema()
-        self._fields = table_fields(file, schema.names, config)
-        kind = schema.field(field := self._fields[0]).type
-        is_text = (kind.value_type if pa.types.is_dictionary(kind) else kind) in _TEXT_TYPES
-        if not (is_text or config.rows == "chat"):
-            advice = f". {IF_CHAT}" if "struct" in str(kind) else IF_IDS * ("list" in str(kind))
-            raise InputError(f"{file}: the field '{field}' is {kind}, not text{advice}.")
-        self._columns = [  # A nested field has one for each of its leaves.
-            number
-            for number, column in enumerate(metadata.schema)
-            if column.path in self._fields
-            or (config.rows == "chat" and column.path.split(".")[0] in self._fields)
-        ]
-        self.parts: list[list[RowGroup]] = []
-        self.sizes: list[int] = []
-        row = 0
-        for number, group in enumerate(map(metadata.row_group, range(metadata.num_row_groups))):
+    def sections(self, reader: FileReader) -> list[Section]:
+        footer = _footer(reader)
+        _, columns = _used_columns(reader, footer)
+        sections: list[Section] = []
+        first_row = 0
+        for number in range(footer.num_row_groups):
+            group = footer.row_group(number)
             if not group.num_rows:
                 continue
-            if not self.parts or self.sizes[-1] >= PART_BYTES:
-                self.parts.append([])
-                self.sizes.append(0)
-            size = sum(group.column(each).total_uncompressed_size for each in self._columns)
-            self.parts[-1].append(RowGroup(number, row, size))
-            self.sizes[-1] += size
-            row += group.num_rows
+            size = _text_bytes(group, columns)
+            if sections and sections[-1].text_bytes < SECTION_BYTES:
+                last = sections[-1]
+                sections[-1] = Section(
+                    [*last.groups, number], last.first_row, last.text_bytes + size
+                )
+            else:
+                sections.append(Section([number], first_row, size))
+            first_row += group.num_rows
+        return sections
 
-    def rows(self, part: int, glance: bool = False) -> Iterator[Piece | None]:
-        """A part's texts. With `glance`, only the first few are likely to be wanted."""
-        metadata, groups = pq.read_metadata(pa.BufferReader(self._footer())), self.parts[part]
-        is_chat, field = self._config.rows == "chat", self._config.text_field
-        last = metadata.row_group(groups[-1].number).column(self._columns[-1])
-        end = (last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size
-        with _open(self._file, self._downloader, 1 << (16 if glance else 21), end) as stream:
-            # Page by page: a single row group may be larger than memory.
-            table = pq.ParquetFile(stream, metadata=metadata, buffer_size=1 << 16, pre_buffer=False)
-            for number, row, text_bytes in groups:
-                row_bytes = text_bytes / metadata.row_group(number).num_rows
-                if row_bytes > LONGEST_RECORD:
-                    raise self._too_long(row + 1)
-                batch_rows = max(1, min(256, int(PART_BYTES / (row_bytes + 1))))
-                for batch in table.iter_batches(
-                    batch_rows, [number], self._fields, use_threads=False
-                ):
-                    for value in (batch if is_chat else batch.column(0)).to_pylist():
-                        row += 1
-                        try:
-                            text = read_conversation(value, field) if is_chat else value
-                            if text and len(text) > LONGEST_RECORD:
-                                raise self._too_long(row)
-                            yield (piece_of if is_chat else Piece)(text) if text else None
-                        except Malformed as error:
-                            raise InputError(f"{self._file}, row {row}: {error}.") from error
+    def records(self, reader: FileReader) -> Iterator[dict[str, Any]]:
+        from pyarrow.parquet import ParquetFile
 
-    def _too_long(self, row: int) -> InputError:
-        limit = LONGEST_RECORD >> 20
-        return InputError(
-            f"{self._file}, row {row}: the text is longer than the limit of {limit} MB."
-        )
+        section = reader.section
+        assert section is not None
+        reader.counts = "row"
+        reader.number = section.first_row
+        footer = _footer(reader)
+        fields, columns = _used_columns(reader, footer)
+
+        last_chunk = footer.row_group(section.groups[-1]).column(columns[-1])
+        last_chunk_start = last_chunk.dictionary_page_offset or last_chunk.data_page_offset
+        section_end = last_chunk_start + last_chunk.total_compressed_size
+        ahead = 64 << 10 if reader.wants_few_rows else 2 << 20
+        with _open(reader, ahead, section_end) as stream:
+            # These options read page by page: a single row group may be larger than memory.
+            table = ParquetFile(stream, metadata=footer, buffer_size=1 << 16, pre_buffer=False)
+            for number in section.groups:
+                group = footer.row_group(number)
+                row_bytes = _text_bytes(group, columns) / group.num_rows
+                if row_bytes > readers.LONGEST_RECORD:
+                    reader.number += 1
+                    raise readers.too_long("the text")
+                batch_rows = max(1, min(256, int(SECTION_BYTES / (row_bytes + 1))))
+                for batch in table.iter_batches(batch_rows, [number], fields, use_threads=False):
+                    for record in batch.to_pylist():
+                        reader.number += 1
+                        yield record
+
+
+def _footer(reader: FileReader) -> Any:
+    """Return the file's metadata.
+
+    It is cached on disk, because fetching it may take several requests. It is not kept in memory,
+    because the footers of the files that are read side by side can take gigabytes.
+    """
+    import pyarrow
+    from pyarrow.parquet import read_metadata
+
+    def fetch() -> bytes:
+        sink = pyarrow.BufferOutputStream()
+        with _open(reader, ahead=0) as stream:
+            read_metadata(stream).write_metadata_file(sink)
+        return bytes(sink.getvalue())
+
+    return read_metadata(pyarrow.BufferReader(reader.remember("footer", fetch)))
+
+
+def _used_columns(reader: FileReader, footer: Any) -> tuple[list[str], list[int]]:
+    """Return the fields that are used, and the numbers of their columns.
+
+    A nested field has one column for each of its leaves.
+    """
+    schema = footer.schema.to_arrow_schema()
+    fields = table_fields(reader, schema)
+    columns = []
+    for number, column in enumerate(footer.schema):
+        is_leaf_of_field = column.path.split(".")[0] in fields
+        if column.path in fields or (is_leaf_of_field and reader.rows.is_structured):
+            columns.append(number)
+    if not columns:
+        # Text was expected, and the field is nested. Reading a row raises the error that says so.
+        columns = [0]
+    return fields, columns
+
+
+def _text_bytes(group: Any, columns: list[int]) -> int:
+    return sum(group.column(column).total_uncompressed_size for column in columns)
 
 
 @contextmanager
-def _open(
-    file: File, downloader: Downloader, ahead: int, until: int | None = None
-) -> Iterator[Any]:
+def _open(reader: FileReader, ahead: int, until: int | None = None) -> Iterator[Any]:
+    import pyarrow
+
+    file = reader.file
     try:
-        with (
-            RemoteFile(file.location, file.size, downloader, ahead, until)
-            if file.remote
-            else pa.OSFile(file.location)
-        ) as stream:
+        if file.remote:
+            stream = RemoteFile(file.location, file.size, reader.downloader, ahead, until)
+        else:
+            stream = pyarrow.OSFile(file.location)
+        with stream:
             yield stream
-    except (pa.ArrowException, OSError, UnicodeError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {file} as Parquet: {error}") from error

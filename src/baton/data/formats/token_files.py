@@ -1,6 +1,5 @@
-"""Where a token file's ids are, and of what type: from its header, its index or the config."""
+"""Files of token ids: where a file's ids are, and of what type."""
 
-import logging
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,51 +7,59 @@ from pathlib import Path
 import numpy as np
 
 from baton.config.schema import DataConfig
-from baton.data.corpus.files import File
-from baton.data.notes import say_once
-from baton.data.tokenizer import Tokenizer
+from baton.data.formats.base import Format
+from baton.data.formats.file import File
 from baton.errors import InputError
 
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # By the header's magic number.
-_MEGATRON = struct.Struct("<9sQBQ")  # magic, version, the ids' type, sequences
-_LITGPT = struct.Struct("<7sQBQ")  # magic, version, the ids' type, tokens
-_CODED_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # Both number them so.
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, documents
+_LITGPT_HEADER = struct.Struct("<7sQBQ")  # magic, version, type code, tokens
+# Megatron and litgpt use the same type codes.
+_DTYPES_BY_CODE = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 @dataclass
 class TokenFileHeader:
     dtype: np.dtype[np.integer]
-    offset: int
-    length: int
+    offset: int  # In bytes, of the first id.
+    length: int  # In ids.
 
 
-def read_layout(file: File, config: DataConfig, tokenizer: Tokenizer) -> TokenFileHeader:
+class TokenFormat(Format):
+    """Ids that were made elsewhere. A format with another header overrides `read_header`."""
+
+    name = "tokens"
+    suffixes: tuple[str, ...] = (".bin", ".npy", ".ds")
+
+    def read_header(self, file: File, config: DataConfig, vocab_size: int) -> TokenFileHeader:
+        """Find the ids in a file. All tools use the suffix .bin, so the content must decide."""
+        head = read_head(file)
+        header = (
+            numpy_header(file, head)
+            or _megatron_header(file)
+            or _litgpt_header(file, head)
+            or llmc_header(file, head)
+        )
+        if header:
+            return header
+        _refuse_containers(file, head)
+        header = bare_header(file, config)
+        for wider in ("int64", "uint32"):
+            refuse_wider_ids(file, head, header, wider, vocab_size)
+        return header
+
+
+def read_head(file: File) -> bytes:
     if file.remote or file.compression:
         raise InputError(f"{file}: a token file must be local and not compressed.")
     with Path(file.location).open("rb") as stream:
-        head = stream.read(1 << 14)
-    _warn_of_own_vocabulary(file, config)
-    if head.startswith(np.lib.format.MAGIC_PREFIX):
-        return _array(file)
-    if file.index:
-        return _megatron(file, file.index, tokenizer.eos_id)
-    if head.startswith(b"LITPKDS") and config.order != 1:  # which took this header for ids
-        _, _, code, length = _LITGPT.unpack(head.ljust(_LITGPT.size)[: _LITGPT.size])
-        return _whole(file, TokenFileHeader(_coded(file, code), _LITGPT.size, length), "header")
-    magic, _, length = struct.unpack_from("<3I", head.ljust(12))
-    if file.size >= _LLMC_HEADER_BYTES and magic in _LLMC_DTYPES:
-        return _whole(
-            file,
-            TokenFileHeader(np.dtype(_LLMC_DTYPES[magic]), _LLMC_HEADER_BYTES, length),
-            "header",
-        )
-    if config.order != 1:
-        _refuse_other_formats(file, head)
-    return _bare(file, head, config, tokenizer.vocab_size)
+        return stream.read(16 << 10)
 
 
-def _array(file: File) -> TokenFileHeader:
+def numpy_header(file: File, head: bytes) -> TokenFileHeader | None:
+    if not head.startswith(np.lib.format.MAGIC_PREFIX):
+        return None
     try:
         array = np.lib.format.open_memmap(file.location, mode="r")
     except (ValueError, EOFError) as error:
@@ -62,80 +69,94 @@ def _array(file: File) -> TokenFileHeader:
     return TokenFileHeader(array.dtype, array.offset, array.size)
 
 
-def _megatron(file: File, index: File, eos_id: int) -> TokenFileHeader:
+def llmc_header(file: File, head: bytes) -> TokenFileHeader | None:
+    if file.size < _LLMC_HEADER_BYTES:
+        return None
+    magic, _, length = struct.unpack_from("<3I", head)
+    if magic not in _LLMC_DTYPES:
+        return None
+    header = TokenFileHeader(np.dtype(_LLMC_DTYPES[magic]), _LLMC_HEADER_BYTES, length)
+    _check_size(file, header, "header")
+    return header
+
+
+def _litgpt_header(file: File, head: bytes) -> TokenFileHeader | None:
+    if not head.startswith(b"LITPKDS"):
+        return None
+    _, _, code, length = _LITGPT_HEADER.unpack_from(head.ljust(_LITGPT_HEADER.size))
+    header = TokenFileHeader(_dtype_of_code(file, code), _LITGPT_HEADER.size, length)
+    _check_size(file, header, "header")
+    return header
+
+
+def _megatron_header(file: File) -> TokenFileHeader | None:
+    index = file.index
+    if index is None:
+        return None
+    start = _MEGATRON_HEADER.size
     with Path(index.location).open("rb") as stream:
-        magic, _, code, count = _MEGATRON.unpack(stream.read(_MEGATRON.size).ljust(_MEGATRON.size))
-    start = _MEGATRON.size + 8
+        magic, _, code, count, _ = _MEGATRON_HEADER.unpack(stream.read(start).ljust(start))
+    # The header is followed by each sequence's length (4 bytes), and then by each one's offset (8).
     if magic != b"MMIDIDX\0\0" or index.size < start + 12 * count:
         raise InputError(
             f"{index} is not a whole index in Megatron's `mmap` format. If {file.name} holds bare "
             "ids, move the index away and set datamodule.token_dtype."
         )
-    dtype, length, last_document = _coded(index, code), 0, 0
-    if count:  # the lengths come first, and then where each sequence starts
-        [last_document] = np.fromfile(index.location, "<i4", 1, offset=start + 4 * (count - 1))
-        [last_start] = np.fromfile(index.location, "<i8", 1, offset=start + 12 * count - 8)
-        length = int(last_start) // dtype.itemsize + int(last_document)
-    layout = _whole(file, TokenFileHeader(dtype, 0, length), "index")
-    if count > 1 and last_document:
-        [last] = np.fromfile(file.location, dtype, 1, offset=file.size - dtype.itemsize)
-        if last != eos_id:
-            say_once(
-                logging.WARNING,
-                f"The documents of {file} do not end with the tokenizer's end-of-text ({eos_id}), "
-                "so they run into each other. Megatron adds it with --append-eod.",
-            )
-    return layout
+    header = TokenFileHeader(_dtype_of_code(index, code), offset=0, length=0)
+    if count:
+        [last_length] = np.fromfile(index.location, "<i4", 1, offset=start + 4 * (count - 1))
+        [last_offset] = np.fromfile(index.location, "<i8", 1, offset=start + 12 * count - 8)
+        header.length = int(last_offset) // header.dtype.itemsize + int(last_length)
+    _check_size(file, header, "index")
+    return header
 
 
-def _bare(file: File, head: bytes, config: DataConfig, vocab_size: int) -> TokenFileHeader:
+def bare_header(file: File, config: DataConfig) -> TokenFileHeader:
+    """Describe a file that holds nothing but ids of `datamodule.token_dtype`."""
     dtype = np.dtype(config.token_dtype).newbyteorder("<")
     if file.size % dtype.itemsize:
         raise InputError(f"{file}: {file.size} bytes are not a whole number of {dtype.name} ids.")
-    # Read as narrower ones, wide ids would pass for valid ids with a small one after each.
-    for wider, size in (("int64", 8), ("uint32", 4))[config.order == 1 :]:
-        if size <= dtype.itemsize or file.size % size or len(head) < 32 * size:
-            continue
-        ids = np.frombuffer(head, f"<u{size}")
-        are_mostly_low = np.median(ids >> 16) == 0 and ids.max() < 1 << 19
-        fit_the_vocabulary = ids.max() < vocab_size and config.order != 1
-        if ids.any() and (are_mostly_low or fit_the_vocabulary):
-            raise InputError(
-                f"{file} seems to hold {8 * size}-bit ids. Set datamodule.token_dtype={wider}."
-            )
     return TokenFileHeader(dtype, 0, file.size // dtype.itemsize)
 
 
-def _refuse_other_formats(file: File, head: bytes) -> None:
-    folder, kind = Path(file.location).parent, None
+def refuse_wider_ids(
+    file: File, head: bytes, header: TokenFileHeader, wider: str, vocab_size: int
+) -> None:
+    """Raise if the file seems to hold ids of the type `wider`.
+
+    Read as a narrower type, such ids would pass for valid ids with a small id after each.
+    """
+    size = np.dtype(wider).itemsize
+    if size <= header.dtype.itemsize or file.size % size or len(head) < 32 * size:
+        return
+    ids = np.frombuffer(head, f"<u{size}")
+    are_mostly_low = np.median(ids >> 16) == 0 and ids.max() < 1 << 19
+    if ids.any() and (are_mostly_low or ids.max() < vocab_size):
+        raise InputError(
+            f"{file} seems to hold {8 * size}-bit ids. Set datamodule.token_dtype={wider}."
+        )
+
+
+def _refuse_containers(file: File, head: bytes) -> None:
+    """Raise for a file whose own bookkeeping would be trained on as if it were ids."""
+    path = Path(file.location)
     if head.startswith(b"PK\x03\x04"):
         kind = "an archive, as torch.save and numpy.savez write"
-    elif file.name.rpartition("/")[2].startswith("chunk-") and (folder / "index.json").exists():
+    elif path.name.startswith("chunk-") and path.with_name("index.json").exists():
         kind = "a chunk of litdata"
-    if kind:
-        raise InputError(f"{file} is {kind}. Load it with its library, and numpy.save the ids.")
+    else:
+        return
+    raise InputError(f"{file} is {kind}. Load it with its library, and numpy.save the ids.")
 
 
-def _warn_of_own_vocabulary(file: File, config: DataConfig) -> None:
-    side_file = Path(file.location).with_name("meta.pkl")
-    if not Path(config.tokenizer).is_absolute() and side_file.exists():
-        say_once(
-            logging.WARNING,
-            f"By {side_file}, these are nanoGPT's character ids, and not those of the tokenizer "
-            f"{config.tokenizer}: prompts and samples will be garbled. Train on the text instead, "
-            "as with datamodule.path=input.txt.",
-        )
-
-
-def _coded(file: File, code: int) -> np.dtype[np.integer]:
-    if code not in _CODED_DTYPES:
+def _dtype_of_code(file: File, code: int) -> np.dtype[np.integer]:
+    if code not in _DTYPES_BY_CODE:
         raise InputError(f"{file}: its type number {code} is not that of integer ids.")
-    return np.dtype(_CODED_DTYPES[code])
+    return np.dtype(_DTYPES_BY_CODE[code])
 
 
-def _whole(file: File, layout: TokenFileHeader, where: str) -> TokenFileHeader:
-    if file.size != layout.offset + layout.length * layout.dtype.itemsize:
+def _check_size(file: File, header: TokenFileHeader, where: str) -> None:
+    if file.size != header.offset + header.length * header.dtype.itemsize:
         raise InputError(
-            f"{file}: its size does not fit the {layout.length} tokens in its {where}."
+            f"{file}: its size does not fit the {header.length} tokens in its {where}."
         )
-    return layout

@@ -1,20 +1,27 @@
 """Whole documents, for scoring a model."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 
 from baton.config.schema import DataConfig
 from baton.data.chat.conversations import Conversation
-from baton.data.corpus.files import File, find_files
-from baton.data.corpus.manifest import CorpusManifest, hub_split, pin_corpus, pins_by_source
+from baton.data.corpus.manifest import (
+    NEWEST_ORDER,
+    CorpusManifest,
+    hub_split,
+    pin_corpus,
+    pins_by_source,
+)
 from baton.data.corpus.parts import Parts
-from baton.data.corpus.splits import find_splits
 from baton.data.corpus.text_source import TextSource
+from baton.data.formats import holds_tokens
+from baton.data.formats.file import File
+from baton.data.orders import DataOrder, data_order
+from baton.data.rows import row_kind
 from baton.data.sampling.stream import CorpusReader
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
-from baton.storage.hub import Downloader
+from baton.storage.hub_datasets import Downloader
 
 Document = str | Conversation
 
@@ -22,7 +29,7 @@ Document = str | Conversation
 def documents(
     config: DataConfig, tokenizer: Tokenizer, pin: CorpusManifest, split: str
 ) -> Iterator[Document]:
-    """The documents of a run's `validation` (held out or not) or `test` split, in all sources."""
+    """Yield the documents of a run's `validation` (held out or not) or `test` split."""
     for name in config.sources():
         yield from source_documents(config, tokenizer, pin, split, name)
 
@@ -30,48 +37,59 @@ def documents(
 def source_documents(
     mixture: DataConfig, tokenizer: Tokenizer, pins: CorpusManifest, split: str, name: str
 ) -> Iterator[Document]:
-    texts = _texts(mixture, tokenizer, pins, split, name)
-    return map(json.loads, texts) if mixture.sources()[name].rows == "chat" else texts
-
-
-def _texts(
-    mixture: DataConfig, tokenizer: Tokenizer, pins: CorpusManifest, split: str, name: str
-) -> Iterator[str]:
+    """Yield the documents of that split of one source of a run."""
     pin = pins_by_source(pins)[name]
     config = replace(mixture.sources()[name], order=pin["version"])
-    path = config.val_path if split == "validation" else config.test_path
-    if path:
-        yield from _read(find_files(path, config.order), config)
-    elif split in pin.get("hub", {}):
-        # Through the cache, so that a node with no network can score what training fetched.
-        remote = hub_split(config, pin, split)
-        downloader = Downloader(config.retry_minutes)
-        yield from TextSource(remote, config, tokenizer, downloader).documents()
-    elif files := find_splits(config).get(split):
-        yield from _read(files, config)
-    elif split == "validation":
-        pin = pin_corpus(config, tokenizer, pin)
+    texts = _texts_of_split(config, tokenizer, pin, split)
+    if texts is None and split == "validation":
+        pin_corpus(config, tokenizer, pin)  # Refuses another tokenizer, or changed files.
         stream = CorpusReader(config, tokenizer, pin, is_trained_on=mixture.trains_on(name))
-        if not isinstance(source := stream.train, TextSource):
-            raise _not_text(stream.splits["train"].files[0])
-        for block in source.held_out_blocks():
-            yield from block.documents
-    else:
-        whose = f"The source {name}" if name else "The run's data"
-        raise InputError(f"{whose} has no {split} split. Name files with --data PATH.")
+        texts = _held_out_texts(stream)
+    if texts is None:
+        owner = f"The source {name}" if name else "The run's data"
+        raise InputError(f"{owner} has no {split} split. Name files with --data PATH.")
+    return map(row_kind(config).for_scoring, texts)
 
 
 def documents_at(path: str, config: DataConfig) -> Iterator[Document]:
-    """The documents of a file, folder or glob. A text file is one document, whatever it holds."""
-    if config.rows == "chat":
-        return map(json.loads, _read(find_files(path), config))
-    return _read(find_files(path), replace(config, rows="documents"))
+    """Yield the documents of a file, folder or glob. A text file is always one document."""
+    if row_kind(config).joins_lines:
+        config = replace(config, rows="documents")
+    order = data_order(config.order or NEWEST_ORDER)
+    return map(row_kind(config).for_scoring, _read(order.find_files(path), config, order))
 
 
-def _read(files: list[File], config: DataConfig) -> Iterator[str]:
-    if tokens := [file for file in files if file.format == "tokens"]:
-        raise _not_text(tokens[0])
-    parts = Parts(files, config, Downloader(config.retry_minutes))
+def _texts_of_split(
+    config: DataConfig, tokenizer: Tokenizer, pin: CorpusManifest, split: str
+) -> Iterator[str] | None:
+    """Return the documents of a split's own files, or None if it has no files."""
+    order = data_order(pin["version"])
+    path = config.val_path if split == "validation" else config.test_path
+    if path:
+        return _read(order.find_files(path), config, order)
+    if split in pin.get("hub", {}):
+        # This reads through the cache, so that a node with no network can score what was fetched.
+        downloader = Downloader(config.retry_minutes)
+        source = order.open_text(hub_split(config, pin, split), config, tokenizer, downloader)
+        return source.documents()
+    files = order.find_splits(config).get(split)
+    if files:
+        return _read(files, config, order)
+    return None
+
+
+def _held_out_texts(stream: CorpusReader) -> Iterator[str]:
+    if not isinstance(stream.train, TextSource):
+        raise _not_text(stream.splits["train"].files[0])
+    for block in stream.train.held_out_blocks():
+        yield from block.documents
+
+
+def _read(files: list[File], config: DataConfig, order: DataOrder) -> Iterator[str]:
+    for file in files:
+        if holds_tokens(file):
+            raise _not_text(file)
+    parts = Parts(files, config, Downloader(config.retry_minutes), order.divides_by_format(config))
     texts = []
     for unit in range(len(parts.units)):
         for part in range(parts.count(unit)):

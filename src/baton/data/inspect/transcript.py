@@ -10,60 +10,72 @@ import numpy as np
 
 from baton.cancellation import CancelScope
 from baton.config.schema import DataConfig
-from baton.data.corpus.blocks import BEGINS, UNSCORED, Tokens
+from baton.data.corpus.blocks import BEGINS, FLAGS, UNSCORED, Tokens
 from baton.data.corpus.manifest import CorpusManifest
-from baton.data.inspect.block_files import UNKNOWN, Files
-from baton.data.inspect.origins import FLAGS, NO_FILE, Origins
+from baton.data.inspect.origins import NO_FILE, UNKNOWN, Files, Origins
+from baton.data.notes import counted
 from baton.data.sampling import mixture
 from baton.data.sampling.order import DataPosition
 from baton.data.sampling.packing import Sequences
 from baton.data.sampling.stream import open_streams
 from baton.data.tokenizer import Tokenizer
 
-_NOT_SCORED = -100  # The loss's own constant would import torch.
-_OPEN, _CLOSE = "⟦", "⟧"  # Around a special token, and escaped anywhere else.
+_NOT_SCORED = -100  # Importing the loss's own constant would import torch.
+# These brackets stand around a special token, and are escaped anywhere else.
+_OPEN = "⟦"
+_CLOSE = "⟧"
 
 
 @dataclass
-class Row:
+class TracedSequence:
     tokens: Tokens  # (seq_len + 1), with their flags
     source: str
-    files: Files  # each token's
+    files: Files  # The file of each token.
 
     def to_json(self, tokenizer: Tokenizer) -> dict[str, Any]:
         ids = (self.tokens & ~FLAGS).astype(np.int64)
-        spans, end = [], 0
+        spans = []
+        start = 0
         for file, run in groupby(self.files):
-            start, end = end, end + len([*run])
-            spans += [{"file": file, "start": start, "end": end}] * (file != NO_FILE)
+            end = start + len(list(run))
+            if file != NO_FILE:
+                spans.append({"file": file, "start": start, "end": end})
+            start = end
         return {
             "tokens": ids[:-1].tolist(),
             "targets": np.where(self.tokens & UNSCORED, _NOT_SCORED, ids)[1:].tolist(),
             "text": tokenizer.decode(ids[:-1].tolist()),
             "source": self.source,
-            "files": [*dict.fromkeys(filter(None, self.files))],
+            "files": list(dict.fromkeys(filter(None, self.files))),
             "spans": spans,
             "document_starts": np.flatnonzero(self.tokens[:-1] & BEGINS).tolist(),
         }
 
     def lines(self, tokenizer: Tokenizer) -> Iterator[str]:
-        """All text stands behind a bar, so none can pass for a heading or a mark."""
-        ids, unscored = (self.tokens & ~FLAGS).tolist(), (self.tokens & UNSCORED).astype(bool)
+        """Yield a heading for each file and document, and under it the text.
+
+        All text stands behind a bar, so that none can pass for a heading or for the margin.
+        """
+        ids = (self.tokens & ~FLAGS).tolist()
+        unscored = (self.tokens & UNSCORED).astype(bool).tolist()
         begins = (self.tokens & BEGINS).astype(bool)
-        parts = list(zip(self.files, np.cumsum(begins).tolist(), strict=True))
-        for (file, _), run in groupby(range(len(ids)), parts.__getitem__):
-            places = [*run]
-            if file == NO_FILE and unscored[places[0]]:
-                yield f"-- padding: {len(places):,} token{'s' * (len(places) > 1)}, unscored"
+        documents = np.cumsum(begins).tolist()
+        margin_width = len("unscored") if any(unscored) else 0
+
+        for (file, _), run in groupby(range(len(ids)), lambda i: (self.files[i], documents[i])):
+            indexes = list(run)
+            if file == NO_FILE and unscored[indexes[0]]:
+                yield f"-- padding: {counted(len(indexes), 'token')}, unscored"
                 continue
-            name = "file unknown" if file is UNKNOWN else escaped(file or "start of the run")
-            yield f"-- {name}{' (new document)' * int(begins[places[0]])}"
-            for is_unscored, stretch in groupby(places, unscored.__getitem__):
-                margin = "unscored" * int(is_unscored)
-                text = _spelled([ids[place] for place in stretch], tokenizer)
-                # Only at a stretch's end can a new line on the screen not stand for one.
-                for line in re.sub(r"\n\Z", r"\\n", text).split("\n"):
-                    yield f"{margin:{8 * unscored.any()}} | {line}".removesuffix(" " * (not line))
+            yield _heading(file, begins[indexes[0]])
+            for is_unscored, stretch in groupby(indexes, lambda i: unscored[i]):
+                margin = ("unscored" if is_unscored else "").ljust(margin_width)
+                text = _spelled([ids[index] for index in stretch], tokenizer)
+                # The screen starts a new line after a stretch anyway, which would hide a real one.
+                if text.endswith("\n"):
+                    text = text[:-1] + r"\n"
+                for line in text.split("\n"):
+                    yield f"{margin} | {line}" if line else f"{margin} |"
 
 
 def read_batch(
@@ -72,35 +84,41 @@ def read_batch(
     tokenizer: Tokenizer,
     pin: CorpusManifest,
     position: DataPosition | None,
-) -> tuple[Tokens, list[Row]]:
-    """The batch that follows `position`."""
+) -> tuple[Tokens, list[TracedSequence]]:
+    """Return the tokens of the batch that follows `position`, and where each sequence is from."""
     origins: dict[str, Origins] = {}
 
-    def of_ids(name: str, at: DataPosition | None) -> Sequences:
-        return Sequences(streams[name].windows(seed, at), seed, at)  # with no window made ahead
+    def open_ids(name: str, start: DataPosition | None) -> Sequences:
+        # `CorpusReader.sequences` would also make the next window, which is not needed.
+        return Sequences(streams[name].windows(seed, start), seed, start)
 
-    def of_numbers(name: str, at: DataPosition | None) -> Sequences:
-        return origins.setdefault(name, Origins(streams[name], seed, at)).sequences()
+    def open_numbers(name: str, start: DataPosition | None) -> Sequences:
+        origins[name] = Origins(streams[name], seed, start)
+        return origins[name].sequences()
 
     with CancelScope():
         streams = open_streams(config, tokenizer, pin)
-        batch = next(mixture.batches(config, of_ids, position))
-        numbers = (next(mixture.batches(config, of_numbers, position)).tokens & ~FLAGS).tolist()
-        names = batch.sources or [""] * config.batch_size
-        return batch.tokens, [
-            Row(tokens, name or config.path or config.source, [*map(origins[name].file_of, row)])
-            for tokens, name, row in zip(batch.tokens, names, numbers, strict=True)
-        ]
+        batch = next(mixture.batches(config, open_ids, position))
+        numbers = next(mixture.batches(config, open_numbers, position)).tokens & ~FLAGS
+        sequences = []
+        for row, name in enumerate(batch.sources or [""] * config.batch_size):
+            files = [origins[name].file_of(number) for number in numbers[row].tolist()]
+            source = name or config.path or config.source
+            sequences.append(TracedSequence(batch.tokens[row], source, files))
+    return batch.tokens, sequences
 
 
 def escaped(text: str, kept: str = "") -> str:
-    r"""With no character that a terminal obeys or hides. From `\x80` on, `\x` is a lone byte."""
+    r"""Escape each character that a terminal would obey or hide, except for those in `kept`.
+
+    `\x80` to `\xff` always mean a lone byte, so the characters in that range are written with `\u`.
+    """
 
     def escape(found: re.Match[str]) -> str:
         char = found[0]
-        if char in kept or (char.isprintable() and char not in f"\\{_OPEN}{_CLOSE}"):
+        if char in kept or (char.isprintable() and char not in ("\\", _OPEN, _CLOSE)):
             return char
-        if "\udc80" <= char <= "\udcff":
+        if "\udc80" <= char <= "\udcff":  # how `surrogateescape` represents a byte
             return f"\\x{ord(char) - 0xDC00:02x}"
         if "\x80" <= char <= "\xff":
             return f"\\u{ord(char):04x}"
@@ -109,11 +127,25 @@ def escaped(text: str, kept: str = "") -> str:
     return re.sub(r"[^ -~]|\\", escape, text)
 
 
+def _heading(file: str | None, begins_document: bool) -> str:
+    if file is UNKNOWN:
+        heading = "-- file unknown"
+    elif file == NO_FILE:
+        heading = "-- start of the run"
+    else:
+        heading = f"-- {escaped(file)}"
+    if begins_document:
+        heading += " (new document)"
+    return heading
+
+
 def _spelled(ids: list[int], tokenizer: Tokenizer) -> str:
-    specials = {number: token for token, number in tokenizer.markers.ids.items()}
-    return "".join(
-        "".join(f"{_OPEN}{escaped(specials[number])}{_CLOSE}" for number in run)
-        if are_special
-        else escaped(tokenizer.spell([*run]).decode(errors="surrogateescape"), kept="\t\n")
-        for are_special, run in groupby(ids, specials.__contains__)
-    )
+    specials = {token_id: token for token, token_id in tokenizer.markers.ids.items()}
+    texts = []
+    for are_special, run in groupby(ids, lambda token_id: token_id in specials):
+        if are_special:
+            texts += [f"{_OPEN}{escaped(specials[token_id])}{_CLOSE}" for token_id in run]
+        else:
+            text = tokenizer.spell(list(run)).decode(errors="surrogateescape")
+            texts.append(escaped(text, kept="\t\n"))
+    return "".join(texts)

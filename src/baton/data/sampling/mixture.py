@@ -1,10 +1,10 @@
 """Global batches: which source gives each sequence. A run with one corpus is a mixture of one."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise, repeat
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -14,119 +14,137 @@ from baton.data.corpus.blocks import BEGINS, Tokens
 from baton.data.sampling.order import DataPosition
 from baton.data.sampling.packing import Sequences
 
-_ONE = 1 << 40  # A sequence, in the whole numbers that keep the schedule exact.
-# In a position, where a branch has moved the batches: the epoch that the run takes itself to be in.
+_ONE = 1 << 40  # One sequence, in the whole numbers that keep the schedule exact.
+# A position has this key where a branch has moved it: the epoch that the run believes it is in.
 COUNTED_EPOCH = "counted_epoch"
+
+# Takes a source's name and its position, and returns its sequences from there on.
+OpenSource = Callable[[str, DataPosition | None], Sequences]
 
 
 @dataclass
 class GlobalBatch:
     tokens: Tokens  # (batch_size, seq_len + 1)
     epoch: int
-    position: dict[str, Any]
+    position: DataPosition  # After this batch.
     ends_epoch: bool = False
-    sources: list[str] = field(default_factory=list)  # In a mixture, each row's.
+    sources: list[str] = field(default_factory=list)  # In a mixture, the source of each row.
 
 
 def batches(
-    config: DataConfig,
-    open_source: Callable[[str, DataPosition | None], Sequences],
-    position: DataPosition | None,
+    config: DataConfig, open_source: OpenSource, position: DataPosition | None
 ) -> Iterator[GlobalBatch]:
-    """The sources that the first batch needs are opened at once, and work in the background."""
-    position = position and dict(position)
-    counted = position.pop(COUNTED_EPOCH, None) if position else None
+    """Return the endless batches after `position`.
+
+    The sources that the first batch needs are opened at once, so that they can start their work.
+    """
+    counted_epoch = None
+    if position:
+        position = dict(position)
+        counted_epoch = position.pop(COUNTED_EPOCH, None)
     if config.mixture:
         mixture = Mixture(config, open_source, position)
-        return _with_ends(map(mixture.take, repeat(config.batch_size)), counted)
-    return _with_ends(_plain(open_source("", position), config.batch_size), counted)
+        return _with_epoch_ends(map(mixture.take, repeat(config.batch_size)), counted_epoch)
+    sequences = open_source("", position)
+    return _with_epoch_ends(_batches_of_one_source(sequences, config.batch_size), counted_epoch)
 
 
 def digest(config: DataConfig, tokens: Tokens) -> str:
-    """A global batch's `batch_digest`."""
-    return xxhash.xxh3_64_hexdigest((tokens & ~BEGINS if config.masked_by else tokens).tobytes())
+    """Return a global batch's `batch_digest`, which document masks do not change."""
+    if config.masked_by:
+        tokens = tokens & ~BEGINS
+    return xxhash.xxh3_64_hexdigest(tokens.tobytes())
 
 
 def first_position(config: DataConfig) -> DataPosition:
-    """A mixture's."""
-    counts = {
-        name: dict.fromkeys(sorted(config.mixture), 0)
-        for name in ("sequences", "owed", "epochs_before")
+    """Return a mixture's position before its first batch."""
+    names = sorted(config.mixture)
+    return {
+        "order": 2,
+        "step": 0,
+        "epoch": 0,
+        "sources": {},  # The own position of each source that has been read.
+        "sequences": dict.fromkeys(names, 0),  # How many each source has given.
+        "owed": dict.fromkeys(names, 0),  # How far each is behind its share, in units of `_ONE`.
+        "epochs_before": dict.fromkeys(names, 0),  # Each one's epoch when the run's epoch began.
     }
-    return {"order": 2, "step": 0, "epoch": 0, "sources": {}, **counts}
 
 
 class Mixture:
-    """A position holds each source's own, and how far each is behind its share."""
+    """Interleaves the sources by the weights of the current phase."""
 
     def __init__(
-        self,
-        config: DataConfig,
-        open_source: Callable[[str, DataPosition | None], Sequences],
-        position: DataPosition | None,
+        self, config: DataConfig, open_source: OpenSource, position: DataPosition | None
     ) -> None:
-        self._phases, self._open_source = config.shares(), open_source
-        self.position = position or first_position(config)
+        self._shares_from_step = config.shares()
+        self._open_source = open_source
+        self._position = position or first_position(config)
+        self._shares: dict[str, float] = {}
         self._sources: dict[str, Sequences] = {}
         self._begin_phase()
 
     def take(self, size: int) -> GlobalBatch:
-        before = self.position
-        if before["step"] + 1 in self._phases:
+        before = self._position
+        step = before["step"] + 1
+        if step in self._shares_from_step:
             self._begin_phase()
         owed = dict(before["owed"])
         names = schedule(self._shares, owed, size)
         counts = Counter(names)
-        by_source = np.concatenate(
-            [self._sources[name].take(counts[name]) for name in sorted(counts)]
-        )
-        tokens = np.empty_like(by_source)
-        tokens[sorted(range(size), key=names.__getitem__)] = by_source
-        # The run's epoch ends once every source in use has ended one of its own.
-        epochs = before["epochs_before"] | {
-            name: self._sources[name].epoch for name in self._shares
-        }
-        has_ended = all(epochs[name] > before["epochs_before"][name] for name in self._shares)
-        self.position = before | {
-            "step": before["step"] + 1,
-            "epoch": before["epoch"] + has_ended,
-            "epochs_before": epochs if has_ended else before["epochs_before"],
-            "sources": before["sources"] | {name: self._sources[name].position for name in counts},
-            "sequences": {
-                name: so_far + counts[name] for name, so_far in before["sequences"].items()
-            },
-            "owed": owed,
-        }
-        return GlobalBatch(tokens, self.position["epoch"], self.position, sources=names)
+
+        # Take each source's sequences in one go, and then move them to their scheduled rows.
+        taken = np.concatenate([self._sources[name].take(counts[name]) for name in sorted(counts)])
+        tokens = np.empty_like(taken)
+        tokens[sorted(range(size), key=lambda row: names[row])] = taken
+
+        after: DataPosition = before | {"step": step, "owed": owed}
+        after["sources"] = before["sources"] | {n: self._sources[n].position for n in counts}
+        after["sequences"] = {n: total + counts[n] for n, total in before["sequences"].items()}
+        # The run's epoch ends once every source in use has ended an epoch of its own.
+        epochs = {name: source.epoch for name, source in self._sources.items()}
+        if all(epoch > before["epochs_before"][name] for name, epoch in epochs.items()):
+            after["epoch"] += 1
+            after["epochs_before"] = before["epochs_before"] | epochs
+        self._position = after
+        return GlobalBatch(tokens, after["epoch"], after, sources=names)
 
     def _begin_phase(self) -> None:
-        first = max(step for step in self._phases if step <= self.position["step"] + 1)
-        self._shares = {name: share for name, share in self._phases[first].items() if share}
-        self._sources = {
-            name: self._sources.get(name)
-            or self._open_source(name, self.position["sources"].get(name))
-            for name in self._shares
-        }
+        """Open the sources that the next step's phase uses, and let go of the others."""
+        next_step = self._position["step"] + 1
+        first_step = max(step for step in self._shares_from_step if step <= next_step)
+        shares = self._shares_from_step[first_step]
+        self._shares = {name: share for name, share in shares.items() if share}
+        sources = {}
+        for name in self._shares:
+            position = self._position["sources"].get(name)
+            sources[name] = self._sources.get(name) or self._open_source(name, position)
+        self._sources = sources
 
 
 def schedule(shares: dict[str, float], owed: dict[str, int], count: int) -> list[str]:
-    """The sources of the next sequences, none of which is ever a whole one from its share.
+    """Return the sources of the next `count` sequences, and bring `owed` up to date.
 
-    This is Tijdeman's rule for the chairman assignment problem: of those that are owed enough,
-    take the one that would first be owed too much. `owed` is brought up to date.
+    No source is ever a whole sequence away from its share. This is Tijdeman's rule for the chairman
+    assignment problem: of the sources that are owed enough, take the one that would first be owed
+    too much.
     """
     names = sorted(shares)
     rates = [max(1, round(shares[name] * _ONE)) for name in names]
-    rates[rates.index(max(rates))] += _ONE - sum(rates)
-    debts, enough = [owed[name] for name in names], _ONE // max(2, 2 * len(names) - 2)
+    rates[rates.index(max(rates))] += _ONE - sum(rates)  # The largest absorbs the rounding.
+    debts = [owed[name] for name in names]
+    enough = _ONE // max(2, 2 * len(names) - 2)
     chosen = []
     for _ in range(count):
-        best, soonest = -1, float("inf")
+        best = None
+        soonest = math.inf
         for index, rate in enumerate(rates):
-            debts[index] = debt = debts[index] + rate
-            if debt >= enough and (deadline := (_ONE - enough - debt) / rate) < soonest:
-                best, soonest = index, deadline
-        if best < 0:  # the debt is to a source that has been switched off
+            debts[index] += rate
+            if debts[index] >= enough:
+                deadline = (_ONE - enough - debts[index]) / rate
+                if deadline < soonest:
+                    best = index
+                    soonest = deadline
+        if best is None:  # What is owed is owed to a source that has been switched off.
             best = debts.index(max(debts))
         debts[best] -= _ONE
         chosen.append(names[best])
@@ -135,45 +153,61 @@ def schedule(shares: dict[str, float], owed: dict[str, int], count: int) -> list
 
 
 def sequences_by_source(config: DataConfig, first_step: int, last_step: float) -> dict[str, float]:
-    """How many each gives in those steps, to within one. `last_step` may be infinite."""
-    phases, totals = config.shares(), dict.fromkeys(config.sources(), 0.0)
-    for start, end in pairwise([*phases, float("inf")]):
+    """Return how many sequences each source gives in those steps, to within one.
+
+    `last_step` may be infinite.
+    """
+    phases = config.shares()
+    totals = dict.fromkeys(config.sources(), 0.0)
+    for start, end in pairwise([*phases, math.inf]):
         steps = min(end, last_step + 1) - max(start, first_step)
         for name, share in phases[int(start)].items():
-            totals[name] += share * steps * config.batch_size if share and steps > 0 else 0
+            if share and steps > 0:
+                totals[name] += share * steps * config.batch_size
     return totals
 
 
 def describe(config: DataConfig, max_steps: int | None, name: str, size: int | None) -> str:
-    """A source's shares, and how often the run will go through its `size` tokens."""
+    """Describe a source's shares, and how often the run will go through its `size` tokens."""
     if not config.trains_on(name):
         return "validation only"
-    words = ", then ".join(
-        f"{shares[name]:.1%}" + (f" from step {step:,}" if step > 1 else "")
-        for step, shares in config.shares().items()
-    )
+    shares = ""
+    for step, phase in config.shares().items():
+        if step == 1:
+            shares += f"{phase[name]:.1%}"
+        else:
+            shares += f", then {phase[name]:.1%} from step {step:,}"
     if size is None:
-        return f"{words}; its size is not known"
+        return f"{shares}; its size is not known"
     if max_steps is None:
-        return f"{words}; it has about {size:,} tokens"
+        return f"{shares}; it has about {size:,} tokens"
     tokens = sequences_by_source(config, 1, max_steps)[name] * config.seq_len
     epochs = tokens / max(1, size)
-    repeats = f"{epochs:,.1f} epochs, so it is repeated" if epochs > 1 else f"{epochs:.2g} epochs"
-    return f"{words}; {tokens:,.0f} of about {size:,} tokens: {repeats}"
+    usage = f"{shares}; {tokens:,.0f} of about {size:,} tokens"
+    if epochs > 1:
+        return f"{usage}: {epochs:,.1f} epochs, so it is repeated"
+    return f"{usage}: {epochs:.2g} epochs"
 
 
-def _plain(source: Sequences, size: int) -> Iterator[GlobalBatch]:
+def _batches_of_one_source(sequences: Sequences, size: int) -> Iterator[GlobalBatch]:
     while True:
-        tokens = source.take(size)
-        yield GlobalBatch(tokens, source.epoch, source.position or {})
+        tokens = sequences.take(size)
+        yield GlobalBatch(tokens, sequences.epoch, sequences.position or {})
 
 
-def _with_ends(batches: Iterator[GlobalBatch], counted: int | None) -> Iterator[GlobalBatch]:
-    """From the epoch `counted`, so that a branch neither misses an epoch's end nor repeats it."""
+def _with_epoch_ends(
+    batches: Iterator[GlobalBatch], counted_epoch: int | None
+) -> Iterator[GlobalBatch]:
+    """Set `ends_epoch` on each batch, by looking at the next.
+
+    A branch that has moved in its data counts from `counted_epoch` until the data has caught up,
+    so that it neither misses the end of an epoch nor repeats one.
+    """
     for batch, following in pairwise(batches):
-        epoch = batch.epoch if counted is None else counted
+        epoch = batch.epoch if counted_epoch is None else counted_epoch
         batch.ends_epoch = following.epoch > epoch
-        counted = epoch if batch.epoch < epoch and not batch.ends_epoch else None
-        if counted is not None:
-            batch.position = batch.position | {COUNTED_EPOCH: counted}
+        counted_epoch = None
+        if batch.epoch < epoch and not batch.ends_epoch:
+            counted_epoch = epoch
+            batch.position = batch.position | {COUNTED_EPOCH: epoch}
         yield batch

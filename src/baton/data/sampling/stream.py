@@ -1,52 +1,73 @@
-"""A pinned corpus opened for reading: what training and `baton prepare` have in common."""
+"""A pinned corpus, opened for reading: what training and `baton prepare` have in common."""
 
+import json
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from baton.cancellation import prefetched
 from baton.config.schema import DataConfig
-from baton.data.chat.packing import no_replies, pack_whole
-from baton.data.corpus import held_out
-from baton.data.corpus.blocks import UNSCORED, Tokens
-from baton.data.corpus.manifest import CorpusManifest, Split, naming, open_splits, pins_by_source
-from baton.data.corpus.source import HeldOut, Source, front_to_back
-from baton.data.corpus.survey import Survey, survey
+from baton.data.corpus.blocks import DocumentBlock, Tokens
+from baton.data.corpus.manifest import CorpusManifest, naming, open_splits, pins_by_source
+from baton.data.corpus.source import Source, Split, evenly_spaced, front_to_back, total_chars
 from baton.data.corpus.text_source import TextSource
-from baton.data.corpus.token_source import TokenSource
-from baton.data.formats.fields import not_records
+from baton.data.corpus.token_source import CHARS_A_TOKEN, TokenSource
+from baton.data.formats import format_of, holds_tokens
 from baton.data.notes import say_once
-from baton.data.sampling.order import MOST_LANES, DataPosition, Order
-from baton.data.sampling.packing import Packing, Sequences, ShuffleWindow, join, mark_after
+from baton.data.orders import data_order
+from baton.data.rows import row_kind
+from baton.data.sampling.order import MOST_LANES, DataPosition, LanePlanner
+from baton.data.sampling.packing import (
+    Packing,
+    Sequences,
+    ShuffleWindow,
+    join_blocks,
+    mark_after_eos,
+)
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
-from baton.runs.migrations import order_1
-from baton.storage.hub import Downloader
+from baton.storage.hub_datasets import Downloader
+
+T = TypeVar("T")
 
 LOOKAHEAD_TOKENS = 2 << 20
+_SURVEYED_PLACES = 8
+_SURVEYED_CHARS = 64 << 10  # At each place.
+
+
+@dataclass
+class Survey:
+    """The size of a training split, estimated from a few places in it."""
+
+    chars: int
+    tokens: int
 
 
 def lookahead_batches(config: DataConfig) -> int:
-    """How many batches wait ready."""
+    """Return how many batches are made ahead of training."""
     return max(2, min(256, LOOKAHEAD_TOKENS // (config.batch_size * config.seq_len)))
 
 
 def open_streams(
     config: DataConfig, tokenizer: Tokenizer, pin: CorpusManifest, threads: int = 2
 ) -> dict[str, "CorpusReader"]:
+    """Open each source by its name. Without a mixture, the one source has the name ""."""
     pins = pins_by_source(pin)
     return {
-        name: CorpusReader(each, tokenizer, pins[name], threads, name, config.trains_on(name))
-        for name, each in config.sources().items()
+        name: CorpusReader(source, tokenizer, pins[name], threads, name, config.trains_on(name))
+        for name, source in config.sources().items()
     }
 
 
 class CorpusReader:
+    """One corpus, or one source of a mixture, under the data order that its manifest names."""
+
     def __init__(
         self,
         config: DataConfig,
@@ -56,84 +77,86 @@ class CorpusReader:
         name: str = "",
         is_trained_on: bool = True,
     ) -> None:
-        self.config = config = replace(config, order=pin["version"])
-        if "splitting" in pin:
-            tokenizer = tokenizer.with_chat_splitting(pin["splitting"])
-        self._tokenizer = tokenizer.as_release_1() if config.order == 1 else tokenizer
-        self._threads, self.name, self.is_trained_on = threads, name, is_trained_on
+        self.config = replace(config, order=pin["version"])
+        self.data_order = data_order(pin["version"])
+        self.rows = row_kind(self.config)
+        self.name = name
+        self.is_trained_on = is_trained_on
         self.downloader = Downloader(config.retry_minutes)
-        self.splits = open_splits(config, pin)
-        self.sources = {split: self._open(files) for split, files in self.splits.items()}
-        self.train = self.sources["train"]
-        self.survey: Callable[[], Survey] = _once(self._survey)
-        if "validation" not in self.splits:
-            self.train.held_out = _once(lambda: self._held_out(pin))
+        tokenizer = self.rows.pinned_tokenizer(tokenizer, pin)
+        self._tokenizer = self.data_order.adapt_tokenizer(tokenizer)
+        self._key_prefix = f"datamodule.mixture.{name}" if name else "datamodule"
 
-    def order(self, seed: int) -> Order:
-        return Order(self.train, seed, self.config.open_files)
+        self.splits = open_splits(self.config, pin)
+        self.sources = {key: self._open(split, threads) for key, split in self.splits.items()}
+        self.train = self.sources["train"]
+        self.survey = _once(self._survey)
+        if "validation" not in self.splits:
+            self.train.held_out = _once(
+                lambda: self.data_order.held_out(self.train, self.config, pin, is_trained_on)
+            )
+
+    def order(self, seed: int) -> LanePlanner:
+        """Return the lanes of the training split, by which work on it can be sized and divided."""
+        return LanePlanner(self.train, seed, self.config.open_files)
 
     def packing(self, seed: int) -> Packing:
-        planner = order_1.Order1(self.train, seed) if self.config.order == 1 else self.order(seed)
-        return Packing(self.train, planner, self.config, self._tokenizer.eos_id, seed, self.name)
+        planner = self.data_order.planner(self.train, self.config, seed)
+        return Packing(self.train, planner, self.rows, self._tokenizer.eos_id, seed, self.name)
 
     def windows(self, seed: int, position: DataPosition | None) -> Iterator[ShuffleWindow]:
         with naming(self.name):
             yield from self.packing(seed).windows(position)
 
     def sequences(self, seed: int, position: DataPosition | None) -> Sequences:
+        """Return the training sequences after `position`."""
         windows = self.windows(seed, position)
-        # What was prepared for a run of order 1 does not reach a window further.
-        return Sequences(windows if self.config.order == 1 else prefetched(windows), seed, position)
+        if self.data_order.reads_ahead:
+            windows = prefetched(windows)
+        return Sequences(windows, seed, position)
 
     def validation_sequences(self) -> Tokens:
-        """Those that hold `val_tokens` of the validation text, evenly spaced where it has more."""
-        tokens, seq_len, most = (
-            self.validation_tokens(),
-            self.config.seq_len,
-            self.config.val_tokens,
-        )
-        if self.config.rows == "chat":
-            rows, _ = pack_whole(tokens, seq_len, self._tokenizer.eos_id, "validation")
-            if not (count := min(len(rows), -(-most // seq_len))):
-                raise no_replies(seq_len, "to validate on")
-            return rows[np.arange(count) * len(rows) // count]
-        scored = min(len(tokens) - 1, most)
-        count = -(-scored // seq_len)
-        starts = np.arange(count) * max(count, (len(tokens) - 1) // seq_len) // count * seq_len
-        rows = tokens.take(starts[:, None] + np.arange(seq_len + 1), mode="clip")
-        rows[-1, scored - (count - 1) * seq_len + 1 :] = UNSCORED
-        return rows
+        packer = self.rows.packer(self._tokenizer.eos_id, self.train.marks_starts, self.name)
+        return packer.validation_sequences(self.validation_tokens())
 
     def validation_tokens(self) -> Tokens:
-        """End-of-text, then the validation split's first `val_tokens`, or all that is held out."""
-        source, blocks = self.sources.get("validation"), []
-        wanted = self.config.val_tokens if source or self.config.order == 1 else 1 << 62
-        found = self.train.held_out_tokens()
-        if source:
-            found = (source.tokens([address])[0] for address in front_to_back(source))
-        for block in found:
-            blocks.append(block if self.config.rows == "chat" else block[:wanted])
-            if (wanted := wanted - len(blocks[-1])) <= 0:
+        """Return end-of-text, then the validation split's first tokens or those held out."""
+        is_held_out = "validation" not in self.sources
+        split = "train" if is_held_out else "validation"
+        source = self.sources[split]
+        wanted: float = self.config.val_tokens
+        if is_held_out:
+            available = source.held_out_tokens()
+            if self.data_order.holds_out_by_val_tokens:
+                wanted = math.inf
+        else:
+            available = (source.tokens([address])[0] for address in front_to_back(source))
+
+        blocks = []
+        for block in available:
+            if self.rows.can_be_cut and len(block) > wanted:
+                block = block[: int(wanted)]
+            blocks.append(block)
+            wanted -= len(block)
+            if wanted <= 0:
                 break
         if not sum(map(len, blocks)):
-            file = self.splits["validation" if source else "train"].files[0]
             raise InputError(
-                f"There is no text to validate on: {file} is empty or too small. "
-                f"Set {self._prefix}.val_path to files that hold some."
+                f"There is no text to validate on: {self.splits[split].files[0]} is empty or too "
+                f"small. Set {self._key_prefix}.val_path to files that hold some."
             )
-        end_of_text = np.array([self._tokenizer.eos_id], np.uint32)
+
+        eos_id = self._tokenizer.eos_id
         masks = self.config.mask_documents
-        tokens = join(end_of_text, blocks, masks and not source).astype("<u4")
-        if masks and not (source or self.train).marks_starts:
-            mark_after(tokens, self._tokenizer.eos_id)
+        # A validation split's blocks follow each other, while held-out ones come from all over.
+        head = np.array([eos_id], np.uint32)
+        tokens = join_blocks(head, blocks, mark_starts=masks and is_held_out).astype("<u4")
+        if masks and not source.marks_starts:
+            mark_after_eos(tokens, eos_id)
         return tokens
 
-    def _survey(self) -> Survey:
-        """It also warns of what looks like a mistake."""
-        is_cheap = self.train.is_small or self.order(0).width >= MOST_LANES
-        return survey(self.train, self.config, self._tokenizer, 8 if is_cheap else 1, self._prefix)
-
     def mention_narrow_order(self) -> None:
+        """Tell the user if the corpus's parts are so large that it gets fewer lanes."""
         width = self.order(0).width
         if width < min(MOST_LANES, self.train.units) and not self.train.is_small:
             say_once(
@@ -142,36 +165,71 @@ class CorpusReader:
                 "in kind, raise datamodule.open_files, which delays the first step.",
             )
 
-    @property
-    def _prefix(self) -> str:
-        return f"datamodule.mixture.{self.name}" if self.name else "datamodule"
+    def _survey(self) -> Survey:
+        """Estimate the training split's size, and warn of what looks like a mistake in it."""
+        source = self.train
+        has_small_parts = source.is_small or self.order(0).width >= MOST_LANES
+        places = _SURVEYED_PLACES if has_small_parts else 1
+        if not isinstance(source, TextSource):
+            chars = total_chars(source, evenly_spaced(source, places))
+            return Survey(chars, chars // CHARS_A_TOKEN)
 
-    def _held_out(self, pin: CorpusManifest) -> HeldOut:
-        if self.config.order == 1:
-            return order_1.held_out(self.train)
-        share = held_out.SHARE if self.is_trained_on else 1
-        return held_out.choose(self.train, pin["val_tokens"], share, self.order(0).width)
+        def make() -> bytes:
+            return json.dumps(_survey_text(source, places)).encode()
 
-    def _open(self, split: Split) -> Source:
-        tokens = [file for file in split.files if file.format == "tokens"]
-        if tokens and self.config.rows == "chat":
-            raise not_records(tokens[0])
-        if len(tokens) == len(split.files):
-            return TokenSource(tokens, self.config, self._tokenizer)
-        if tokens:
-            text = next(file for file in split.files if file.format != "tokens")
+        found = json.loads(source.remember(f"survey/{source.encoder.survey_key}", make))
+        source.encoder.warn(found, self._key_prefix)
+        return Survey(found["chars"], found["tokens"])
+
+    def _open(self, split: Split, threads: int) -> Source:
+        order = self.data_order
+        token_files = [file for file in split.files if holds_tokens(file)]
+        text_files = [file for file in split.files if not holds_tokens(file)]
+        if not token_files:
+            return order.open_text(split, self.config, self._tokenizer, self.downloader, threads)
+        if self.rows.is_structured:
+            raise format_of(token_files[0]).has_no_records(token_files[0], self.config.rows)
+        if text_files:
             raise InputError(
-                f"{tokens[0]} holds tokens and {text} holds text. Choose one kind with a glob."
+                f"{token_files[0]} holds tokens and {text_files[0]} holds text. "
+                "Choose one kind with a glob."
             )
-        kind = order_1.Text1 if self.config.order == 1 else TextSource
-        return kind(split, self.config, self._tokenizer, self.downloader, self._threads)
+        vocab_size = self._tokenizer.vocab_size
+        headers = [order.token_header(file, self.config, vocab_size) for file in token_files]
+        return TokenSource(token_files, headers, self.config, self._tokenizer)
 
 
-def _once(make: Callable[[], Any]) -> Callable[[], Any]:
-    lock, made = threading.Lock(), cache(make)
+def _survey_text(source: TextSource, place_count: int) -> dict[str, Any]:
+    """Tokenize a sample, and return the split's estimated size and the encoder's findings."""
+    places = evenly_spaced(source, place_count)
+    chars = total_chars(source, places)
+    documents: list[str] = []
+    tokens = 0
+    for address in dict.fromkeys(places):
+        unit, _, _ = address
+        if not source.part_sizes(unit) or not source.block_chars(address):
+            continue
+        sample = []
+        room = _SURVEYED_CHARS
+        for text in source.text(address).documents:
+            if room <= 0:
+                break
+            sample.append(text[:room] if source.rows.can_be_cut else text)
+            room -= len(text)
+        tokens += source.encoder.trained_tokens(source.tokenize(DocumentBlock(sample), address))
+        documents += sample
+    sample_chars = max(1, sum(map(len, documents)))
+    size = {"chars": chars, "tokens": chars * tokens // sample_chars}
+    return size | source.encoder.examine(documents)
 
-    def get() -> Any:
+
+def _once(make: Callable[[], T]) -> Callable[[], T]:
+    """Cache a function's result. Unlike `functools.cache` alone, this lets only one thread work."""
+    lock = threading.Lock()
+    cached = cache(make)
+
+    def get() -> T:
         with lock:
-            return made()
+            return cached()
 
     return get

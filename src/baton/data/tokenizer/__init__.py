@@ -24,137 +24,257 @@ from baton.data.tokenizer.files import (
     GENERIC_CLASSES,
     Spec,
     adding_first,
+    cached_folder,
+    hub_folder,
     read_tokenizer,
 )
-from baton.data.tokenizer.hub import cached_folder, hub_folder
-from baton.data.tokenizer.markers import Markers, hidden_names, renamed
+from baton.data.tokenizer.markers import PLAIN_TOKEN_FLAGS, Markers, hidden_names, renamed
 from baton.data.tokenizer.settings import Roles, TokenizerSettings
 from baton.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# From this share of lost text on, the user is told.
-NOTABLE_LOSS = 0.005
-# The parts of a `tokenizer.json` that are saved again, but play no part in Baton's ids.
-_FINISHING = ("post_processor", "padding", "truncation")
+NOTABLE_LOSS = 0.005  # The user is warned if the tokenizer loses this share of the text.
+# The parts of a `tokenizer.json` that are saved again, but have no effect on Baton's ids.
+_FINISHING_PARTS = ("post_processor", "padding", "truncation")
+# The options by which a family's class in `transformers` decides how to split text.
 _SPLITTING_OPTIONS = ("tokenizer_class", "legacy", "add_prefix_space", "do_lower_case")
-_FALLBACK = re.compile("<0x[0-9A-F]{2}>")
+_FALLBACK_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Tokenizer:
-    """Text to ids and back. It adds no special tokens, and finds none unless asked to."""
+    """Text to ids and back. It adds no special tokens, and finds none in a text unless asked to.
+
+    The methods that change it return a copy.
+
+    Attributes:
+        bos_id: The token that the model expects before a text, if it expects one.
+        fingerprint: Identifies the tokenizer in a run's manifest.
+        cache_key: Identifies the ids that `encode` gives, in the token cache.
+    """
 
     finds_specials = False
 
     def __init__(self, spec: Spec, roles: Roles, settings: TokenizerSettings | None = None) -> None:
-        """`spec` is the content of a `tokenizer.json`; `roles` names at least the `eos_token`."""
-        eos = roles["eos_token"]
-        added = [
-            token | {"special": True} if token["content"] == eos else token
-            for token in spec.get("added_tokens", [])
-        ]
-        self._settings = settings or TokenizerSettings()
-        self._finishing = {part: spec[part] for part in _FINISHING if spec.get(part)}
-        spec = spec | dict.fromkeys(_FINISHING) | {"added_tokens": added}
-        # Our own serialisation, so that the fingerprint outlives an upgrade of `tokenizers`.
-        self._json = json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
+        """`spec` is the content of a `tokenizer.json`, and `roles` names at least `eos_token`."""
         self.roles = roles
+        self._settings = settings or TokenizerSettings()
+        self._finishing = {part: spec[part] for part in _FINISHING_PARTS if spec.get(part)}
+        eos = roles["eos_token"]
+        spec = spec | dict.fromkeys(_FINISHING_PARTS)
+        spec["added_tokens"] = [dict(token) for token in spec.get("added_tokens", [])]
+        for token in spec["added_tokens"]:
+            if token["content"] == eos:
+                token["special"] = True
+        # Baton serialises it itself, so that the fingerprint outlives an upgrade of `tokenizers`.
+        self._json = json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
         self._is_bytes = spec == _byte_spec()
-        self._backend = _backend(self._json)
+        self._backend = _load_backend(self._json)
+
         vocabulary = self._backend.get_vocab()
         if eos not in vocabulary:
             raise ValueError(f"its `eos_token`, {eos}, is not in its vocabulary.")
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.eos_id: int = vocabulary[eos]
+        self.bos_id = _id_added_first(self._finishing.get("post_processor"))
+        self._unk_id = spec["model"].get("unk_id", vocabulary.get(spec["model"].get("unk_token")))
         self.fingerprint: str = xxhash.xxh3_64_hexdigest(f"{self.eos_id} {self._json}".encode())
-        # None unless the model expects one before a text.
-        self.bos_id = _added_first(self._finishing.get("post_processor"))
-        model = spec["model"]
-        self._unk_id = model.get("unk_id", vocabulary.get(model.get("unk_token")))
-        # The stored spec stays as it is: runs are tied to its fingerprint.
+
+        # Some models have special tokens in their own vocabulary, and would find them in any text.
+        # Those are hidden from the encoder only, because runs are tied to the spec's fingerprint.
         self._encoder = self._backend
-        self.cache_key: str = self.fingerprint  # names the ids that `encode` gives
-        if spelled := self._spelled_specials(spec, vocabulary):
-            hidden = renamed(spec, hidden_names(spelled, self.fingerprint))
-            self._encoder = _backend(json.dumps(hidden))
-            self.cache_key = xxhash.xxh3_64_hexdigest(f"{self.fingerprint} {spelled}".encode())
+        self.cache_key: str = self.fingerprint
+        spellable = self._spellable_specials(spec, vocabulary)
+        if spellable:
+            guarded = renamed(spec, hidden_names(spellable, self.fingerprint))
+            self._encoder = _load_backend(json.dumps(guarded))
+            self.cache_key = xxhash.xxh3_64_hexdigest(f"{self.fingerprint} {spellable}".encode())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        # A backend's copy forgets this.
-        self._backend.encode_special_tokens = self._encoder.encode_special_tokens = True
+        # A backend forgets this setting when it is copied or pickled.
+        self._backend.encode_special_tokens = True
+        self._encoder.encode_special_tokens = True
 
     @cached_property
     def markers(self) -> Markers:
-        """For text in which special tokens are meant as such."""
-        spec, vocabulary = json.loads(self._json), self._backend.get_vocab()
+        """The encoder for text in which special tokens are meant as such."""
+        spec = json.loads(self._json)
+        vocabulary = self._backend.get_vocab()
         ids = {token: vocabulary[token] for token in self._specials(spec, vocabulary)}
         return Markers(spec, ids, self.fingerprint)
 
     @cached_property
     def chat_splitting(self) -> Spec:
-        """How `apply_chat_template` splits text: a family's class overrides `tokenizer.json`."""
+        """How `apply_chat_template` splits text, where a family's class overrides the spec."""
         if self._settings.options.get("tokenizer_class") in GENERIC_CLASSES:
             return {}
-        if not (backend := getattr(self.as_exported(), "backend_tokenizer", None)):
+        backend = getattr(self.as_exported(), "backend_tokenizer", None)
+        if not backend:
             return {}
-        theirs = json.loads(backend.to_str())
-        return {part: theirs[part] for part in ("normalizer", "pre_tokenizer")}
+        spec = json.loads(backend.to_str())
+        return {"normalizer": spec["normalizer"], "pre_tokenizer": spec["pre_tokenizer"]}
 
     @cached_property
     def chat_markers(self) -> Markers:
-        return self.markers.splitting_as(self.chat_splitting)
-
-    def with_chat_splitting(self, parts: Spec) -> "Tokenizer":
-        """A run pins it, since another version of `transformers` may split differently."""
-        changed = copy.copy(self)
-        changed.chat_splitting, changed.chat_markers = parts, self.markers.splitting_as(parts)
-        return changed
-
-    def as_exported(self) -> Any:
-        """What `AutoTokenizer` makes of an export. It adds and finds special tokens."""
-        from transformers import AutoTokenizer
-
-        with TemporaryDirectory() as folder:
-            self.save(Path(folder))
-            return AutoTokenizer.from_pretrained(folder)
+        """The encoder for what a chat template has rendered."""
+        return self.markers.with_splitting(self.chat_splitting)
 
     @property
     def chat_template(self) -> str | None:
         return self._settings.chat_templates.get("default")
 
+    def with_chat_splitting(self, splitting: Spec) -> "Tokenizer":
+        """Use a run's stored `chat_splitting`, which another `transformers` might not give."""
+        changed = copy.copy(self)
+        changed.chat_splitting = splitting
+        changed.chat_markers = self.markers.with_splitting(splitting)
+        return changed
+
     def with_chat_template(self, template: str) -> "Tokenizer":
         templates = self._settings.chat_templates | {"default": template}
-        return self._with(replace(self._settings, chat_templates=templates))
+        return self._with_settings(replace(self._settings, chat_templates=templates))
 
     def with_room_for(self, context: int) -> "Tokenizer":
-        """With a `model_max_length`, if it has one, that cuts off no text of this length."""
-        if (self._settings.options.get("model_max_length") or context) >= context:
+        """Raise `model_max_length`, if there is one, so that it cuts off no text of this length."""
+        limit = self._settings.options.get("model_max_length")
+        if not limit or limit >= context:
             return self
-        return self._with(self._settings.with_options({"model_max_length": context}))
+        return self._with_settings(self._settings.with_options({"model_max_length": context}))
 
     def finding_specials(self, finds: bool) -> "Tokenizer":
+        """Choose whether a special token's spelling in a text is encoded as that token."""
         changed = copy.copy(self)
         changed.finds_specials = finds
         return changed
 
-    def for_new_model(self, keeps_bos: bool = True, keeps_family: bool = False) -> "Tokenizer":
-        """Without the limits and the closing tokens of the model that it was made for."""
-        settings = TokenizerSettings(chat_templates=self._settings.chat_templates)
-        if keeps_family and self.chat_splitting:  # which also goes by these options
-            options = self._settings.options.items()
-            settings = settings.with_options({k: v for k, v in options if k in _SPLITTING_OPTIONS})
-        changed = self._with(settings)
-        changed._finishing, changed.bos_id = {}, self.bos_id if keeps_bos else None
-        if changed.bos_id is not None:
-            first = adding_first(self._backend.id_to_token(changed.bos_id), changed.bos_id)
-            changed._finishing["post_processor"] = first
+    def unguarded(self) -> "Tokenizer":
+        """Let the model find the special tokens of its own vocabulary in any text."""
+        changed = copy.copy(self)
+        changed._encoder = self._backend
+        changed.cache_key = self.fingerprint
         return changed
 
-    def _with(self, settings: TokenizerSettings) -> "Tokenizer":
+    def for_new_model(self, keeps_bos: bool = True, keeps_family: bool = False) -> "Tokenizer":
+        """Drop the limits and the closing tokens of the model that the tokenizer was made for.
+
+        With `keeps_family`, the options that decide `chat_splitting` are kept.
+        """
+        settings = TokenizerSettings(chat_templates=self._settings.chat_templates)
+        if keeps_family and self.chat_splitting:
+            options = self._settings.options
+            kept = {key: value for key, value in options.items() if key in _SPLITTING_OPTIONS}
+            settings = settings.with_options(kept)
+        changed = self._with_settings(settings)
+        changed._finishing = {}
+        if keeps_bos and self.bos_id is not None:
+            bos = self._backend.id_to_token(self.bos_id)
+            changed._finishing["post_processor"] = adding_first(bos, self.bos_id)
+        else:
+            changed.bos_id = None
+        return changed
+
+    def as_exported(self) -> Any:
+        """Return what `AutoTokenizer` makes of an export. That adds and finds special tokens."""
+        from transformers import AutoTokenizer  # slow to import
+
+        with TemporaryDirectory() as folder:
+            self.save(Path(folder))
+            return AutoTokenizer.from_pretrained(folder)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_document(self, text: str) -> list[int]:
+        """Encode a text with BOS first, if the model expects it."""
+        ids = self.encode(text)
+        if self.bos_id is not None and self.lacks_bos(ids):
+            return [self.bos_id, *ids]
+        return ids
+
+    def lacks_bos(self, ids: Sequence[int] | NDArray[Any]) -> bool:
+        """Return whether the model expects a BOS that the text itself did not spell."""
+        if self.bos_id is None:
+            return False
+        return not (self.finds_specials and self.bos_id in ids[:1])
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Encode on all cores, without holding the interpreter's lock."""
+        if self.finds_specials:
+            encodings = self.markers.encode([self.markers.swap(text) for text in texts])
+        elif self._is_bytes:
+            return [list(text.encode()) for text in texts]
+        else:
+            encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def encode_arrays(self, texts: list[str]) -> list[NDArray[np.unsignedinteger[Any]]]:
+        """Return the ids of `encode_batch` as arrays. Those of `bytes` are read-only uint8."""
+        if self._is_bytes and not self.finds_specials:
+            return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        return [np.array(ids, np.uint32) for ids in self.encode_batch(texts)]
+
+    def lost_share(self, texts: list[str]) -> float:
+        """Return the share of the texts' bytes that are in characters which decoding loses."""
+        if self._is_bytes:
+            return 0.0
+        decoder = self._decoder()
+        lost_bytes = 0
+        for text, ids in zip(texts, self.encode_batch(texts), strict=True):
+            tokens = [self._backend.id_to_token(each) for each in ids if each != self._unk_id]
+            decoded = decoder.decode(tokens)
+            if text not in decoded:
+                missing = _count_characters(text) - _count_characters(decoded)
+                lost_bytes += sum(len(char.encode()) * count for char, count in missing.items())
+        total_bytes = sum(len(text.encode()) for text in texts)
+        return min(1.0, lost_bytes / max(1, total_bytes))
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=False))
+
+    def spell(self, ids: list[int]) -> bytes:
+        """Decode a piece of a text. Unlike `decode`, keep a leading space and half a character."""
+        decoder = self._decoder()
+        tokens = [self._backend.id_to_token(each) or "\ufffd" for each in ids]
+        spelled = b""
+        if "ByteLevel" in str(decoder):
+            byte_of = _byte_alphabet()
+            for token in tokens:
+                if byte_of.keys() >= set(token):
+                    spelled += bytes(byte_of[char] for char in token)
+                else:  # An added token is stored as ordinary text.
+                    spelled += token.encode()
+            return spelled
+        for are_bytes, run in groupby(tokens, lambda token: bool(_FALLBACK_BYTE.fullmatch(token))):
+            if are_bytes:
+                spelled += bytes(int(token[3:5], 16) for token in run)
+            else:  # A decoder strips the space that begins a text, so another token goes first.
+                spelled += decoder.decode(["a", *run])[1:].encode()
+        return spelled
+
+    def save(self, folder: Path) -> None:
+        """Write the files that `load_tokenizer` and `transformers.AutoTokenizer` read."""
+        # The text is edited in place, since parsing it again would hold up every checkpoint.
+        text = self._json
+        for part, value in self._finishing.items():
+            text = text.replace(f'"{part}":null', f'"{part}":{json.dumps(value)}', 1)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_text(text, encoding="utf-8")
+        self._settings.with_options(self.roles).write(folder)
+
+    def _with_settings(self, settings: TokenizerSettings) -> "Tokenizer":
         changed = copy.copy(self)
         changed._settings = settings
         return changed
+
+    def _decoder(self) -> Any:
+        """Return the tokenizer's decoder, or if it was saved with none, the one that it implies."""
+        if self._backend.decoder:
+            return self._backend.decoder
+        decoders = tokenizers.decoders
+        if "ByteLevel" in str(self._backend.pre_tokenizer):
+            return decoders.ByteLevel()
+        return decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
 
     def _specials(self, spec: Spec, vocabulary: dict[str, int]) -> list[str]:
         added = [token["content"] for token in spec["added_tokens"] if token["special"]]
@@ -165,97 +285,20 @@ class Tokenizer:
             if token in vocabulary and not re.fullmatch(r"(?s).|<0x..>", token)
         )
 
-    def _spelled_specials(self, spec: Spec, vocabulary: dict[str, int]) -> list[str]:
-        """The special tokens that the model itself would find in a text."""
-        special = self._specials(spec, vocabulary)
-        if isinstance(spec["model"]["vocab"], list):  # Unigram finds any piece, given a context
-            pieces = {piece for piece, _ in spec["model"]["vocab"]}
-            return [token for token in special if token in pieces]
+    def _spellable_specials(self, spec: Spec, vocabulary: dict[str, int]) -> list[str]:
+        """Return the special tokens that the model itself would find in a text."""
+        specials = self._specials(spec, vocabulary)
+        model_vocabulary = spec["model"]["vocab"]
+        if isinstance(model_vocabulary, list):  # Unigram finds any piece, given the right context.
+            pieces = {piece for piece, _ in model_vocabulary}
+            return [token for token in specials if token in pieces]
         return [
             token
-            for token in special
-            if token in spec["model"]["vocab"]
+            for token in specials
+            if token in model_vocabulary
             and vocabulary[token] != self._unk_id
             and vocabulary[token] in self._backend.encode(f"{token} a {token}").ids
         ]
-
-    def as_release_1(self) -> "Tokenizer":
-        """With the ids that release 1 gave, in which some models found special tokens in text."""
-        if self.cache_key == self.fingerprint:
-            return self
-        old = copy.copy(self)
-        old._encoder, old.cache_key = self._backend, self.fingerprint
-        return old
-
-    def encode(self, text: str) -> list[int]:
-        return self.encode_batch([text])[0]
-
-    def encode_document(self, text: str) -> list[int]:
-        """With BOS first, if the model expects it."""
-        ids = self.encode(text)
-        return [self.bos_id, *ids] if self.bos_id is not None and self.lacks_bos(ids) else ids
-
-    def lacks_bos(self, ids: Sequence[int] | NDArray[Any]) -> bool:
-        return self.bos_id is not None and not (self.finds_specials and self.bos_id in ids[:1])
-
-    def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        """Encode on all cores, without holding the interpreter's lock."""
-        if self.finds_specials:
-            return [each.ids for each in self.markers.encode([*map(self.markers.swap, texts)])]
-        if self._is_bytes:
-            return [list(text.encode()) for text in texts]
-        encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
-
-    def encode_arrays(self, texts: list[str]) -> list[NDArray[np.unsignedinteger[Any]]]:
-        """The ids of `encode_batch`. Those of `bytes` are read-only, and of type uint8."""
-        if self._is_bytes and not self.finds_specials:
-            return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-        return [np.array(ids, np.uint32) for ids in self.encode_batch(texts)]
-
-    def lost_share(self, texts: list[str]) -> float:
-        """The share of the texts' bytes, in characters that decoding does not bring back."""
-        if self._is_bytes:
-            return 0.0
-        decoder = self._backend.decoder or _implied_decoder(self._backend)
-        lost = 0
-        for text, ids in zip(texts, self.encode_batch(texts), strict=True):
-            back = decoder.decode([self._backend.id_to_token(i) for i in ids if i != self._unk_id])
-            if text not in back:
-                missing = _characters(text) - _characters(back)
-                lost += sum(len(char.encode()) * count for char, count in missing.items())
-        return min(1.0, lost / max(1, sum(len(text.encode()) for text in texts)))
-
-    def decode(self, ids: list[int]) -> str:
-        return str(self._backend.decode(list(ids), skip_special_tokens=False))
-
-    def spell(self, ids: list[int]) -> bytes:
-        """A piece of a text. Unlike `decode`, it keeps a leading space and half a character."""
-        decoder = self._backend.decoder or _implied_decoder(self._backend)
-        tokens = [self._backend.id_to_token(i) or "\ufffd" for i in ids]
-        if "ByteLevel" in str(decoder):
-            values = _byte_alphabet()
-            return b"".join(
-                bytes(map(values.__getitem__, token))
-                if values.keys() >= set(token)
-                else token.encode()
-                for token in tokens
-            )
-        return b"".join(
-            bytes(int(token[3:5], 16) for token in run)
-            if are_bytes
-            else decoder.decode(["a", *run])[1:].encode()
-            for are_bytes, run in groupby(tokens, lambda token: bool(_FALLBACK.fullmatch(token)))
-        )
-
-    def save(self, folder: Path) -> None:
-        """Write the files that `load_tokenizer` and `transformers.AutoTokenizer` read."""
-        text = self._json
-        for part, value in self._finishing.items():  # parsing it all again would hold up each save
-            text = text.replace(f'"{part}":null', f'"{part}":{json.dumps(value)}', 1)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(text, encoding="utf-8")
-        self._settings.with_options(self.roles).write(folder)
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -264,7 +307,9 @@ def load_tokenizer(name: str) -> Tokenizer:
         return Tokenizer(_byte_spec(), {"eos_token": END_OF_TEXT})
     path = Path(name).expanduser()
     try:
-        return Tokenizer(*read_tokenizer(path if path.exists() else hub_folder(name)))
+        if not path.exists():
+            path = hub_folder(name)
+        return Tokenizer(*read_tokenizer(path))
     except InputError:
         raise
     except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file.
@@ -272,7 +317,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def is_at_hand(name: str) -> bool:
-    """Whether `load_tokenizer` would need no network."""
+    """Return whether `load_tokenizer` would need no network."""
     return name == "bytes" or Path(name).expanduser().exists() or cached_folder(name) is not None
 
 
@@ -286,49 +331,53 @@ def warn_if_lossy(name: str, share: float) -> None:
         )
 
 
-def _backend(serialised: str) -> Any:
+def _load_backend(serialised: str) -> Any:
     backend = tokenizers.Tokenizer.from_str(serialised)
-    backend.encode_special_tokens = True
+    backend.encode_special_tokens = True  # That is, encode their spelling as ordinary text.
     return backend
 
 
-def _added_first(post_processor: Spec | None) -> int | None:
-    """Tried on a vocabulary of one word, which is quick to load."""
+def _id_added_first(post_processor: Spec | None) -> int | None:
+    """Return the id that a post-processor puts before a text, by trying it on one word."""
     model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
-    trial = _backend(json.dumps({"model": model, "post_processor": post_processor})).encode("a")
-    return int(trial.ids[0]) if trial.special_tokens_mask[0] else None
+    backend = _load_backend(json.dumps({"model": model, "post_processor": post_processor}))
+    encoding = backend.encode("a")
+    if encoding.special_tokens_mask[0]:
+        return int(encoding.ids[0])
+    return None
 
 
-def _implied_decoder(backend: Any) -> Any:
-    """For a tokenizer that was saved with none, though its tokens spell the text all the same."""
-    decoders = tokenizers.decoders
-    if "ByteLevel" in str(backend.pre_tokenizer):
-        return decoders.ByteLevel()
-    return decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
-
-
-def _characters(text: str) -> Counter[str]:
+def _count_characters(text: str) -> Counter[str]:
     return Counter(unicodedata.normalize("NFKC", text))
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level tokens keep printable bytes, and move the others up past 255 in order."""
+    """Return the byte that each character of a byte-level token stands for.
+
+    A printable byte is its own character. The others take the characters from 256 on, in order.
+    """
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    moved = iter(range(256, 512))
-    return {chr(byte if byte in printable else next(moved)): byte for byte in range(256)}
+    substitutes = iter(range(256, 512))
+    alphabet = {}
+    for byte in range(256):
+        code = byte if byte in printable else next(substitutes)
+        alphabet[chr(code)] = byte
+    return alphabet
 
 
-def _byte_spec() -> dict[str, Any]:
-    """A byte-level BPE with no merges, in which a byte's id is its value."""
-    byte_level = {"type": "ByteLevel"} | dict.fromkeys(
-        ("add_prefix_space", "trim_offsets", "use_regex"), False
-    )
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+def _byte_spec() -> Spec:
+    """Return a byte-level BPE with no merges, in which a byte's id is its value."""
+    byte_level = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": False,
+    }
     return {
         "version": "1.0",
         "truncation": None,
         "padding": None,
-        "added_tokens": [{"id": 256, "content": END_OF_TEXT, **flags, "special": True}],
+        "added_tokens": [{"id": 256, "content": END_OF_TEXT, **PLAIN_TOKEN_FLAGS, "special": True}],
         "normalizer": None,
         "pre_tokenizer": byte_level,
         "post_processor": None,

@@ -1,7 +1,10 @@
-"""Reads a tokenizer's files, as their trainers save them, into the form of a `tokenizer.json`."""
+"""Finding a tokenizer's files, here or on the Hub, and reading them as one `tokenizer.json`.
+
+`AutoTokenizer` converts the older formats. It needs a model's config to do so, so the files that a
+trainer saves with no config are read here.
+"""
 
 import json
-import re
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,8 +13,10 @@ from typing import Any
 import tokenizers
 
 from baton.data.tokenizer.settings import (
+    MORE_TEMPLATES,
     NO_FAMILY,
     SETTINGS,
+    TEMPLATE,
     TOKENS_MAP,
     Roles,
     TokenizerSettings,
@@ -19,102 +24,165 @@ from baton.data.tokenizer.settings import (
     read_json_if_any,
 )
 from baton.errors import InputError
+from baton.storage.hub import FetchFailed, Repository
 
-Spec = dict[str, Any]
+Spec = dict[str, Any]  # The content of a `tokenizer.json`, or a part of it.
 
 END_OF_TEXT = "<|endoftext|>"
+GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
-GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
-_SAVE_AS_JSON = "Save it with `tokenizer.save('tokenizer.json')`, and give that file."
+_OLDER_VOCABULARIES = ("vocab.json", "tokenizer.model", "vocab.txt")
+_SETTINGS_FILES = (TOKENS_MAP, SETTINGS, TEMPLATE)
+_SAVE_AS_JSON = "Save the tokenizer as a tokenizer.json, and give that file."
 # What conversions get wrong: white space, case, digits, normalisation and unknown characters.
 _PROBE = "The heron  counted 1234 stones,\n\n\tthen ﬁve: café, 走 and \U0001f9a4."
 
 
-def read_tokenizer(path: Path) -> tuple[Spec, Roles, TokenizerSettings]:
-    """Read a file or a folder. The roles name at least the `eos_token`."""
-    folder = path if path.is_dir() else path.parent
-    settings: dict[str, Any] = {}
-    for name in (TOKENS_MAP, SETTINGS):
-        settings |= {key: value for key, value in read_json_if_any(folder / name).items() if value}
-    spec, named = _read_folder(path, settings) if path.is_dir() else _read_file(path, settings)
+def cached_folder(name: str) -> Path | None:
+    """Return the folder of a Hub tokenizer in the Hub's cache, if its vocabulary is there."""
+    for filename in ("tokenizer.json", *_OLDER_VOCABULARIES):
+        path = Repository(name).cached(filename)
+        if path:
+            return path.parent
+    return None
 
-    settings |= named
-    roles = {role: content_of(settings[role]) for role in _ROLES if role in settings}
+
+def hub_folder(name: str) -> Path:
+    """Return the folder of a Hub tokenizer in the Hub's cache, and fetch what that lacks."""
+    folder = cached_folder(name) or _download(name)
+    # Another program may have cached the vocabulary without the settings.
+    repository = Repository(name, revision=folder.name)
+    repository.complete(folder, *_SETTINGS_FILES)
+    if (folder / TEMPLATE).exists():
+        repository.complete(folder, f"{MORE_TEMPLATES}/")
+    return folder
+
+
+def _download(name: str) -> Path:
+    repository = Repository(name)
+    if not repository.has_valid_name():
+        raise InputError(f"The tokenizer {name} is not `bytes`, a file, a folder or a Hub id.")
+    try:
+        if repository.has("tokenizer.json"):
+            vocabulary = ["tokenizer.json"]
+        else:
+            vocabulary = [*_OLDER_VOCABULARIES, "merges.txt", "config.json"]
+        repository.download_matching(*vocabulary, *_SETTINGS_FILES)
+    except FetchFailed as error:
+        if error.status in (401, 403, 404) and not error.from_cdn:
+            raise InputError(
+                f"The tokenizer {name} is not a folder, and the Hub answers {error.status} for it. "
+                "Check the spelling; for a gated or private model, set HF_TOKEN."
+            ) from error
+        raise InputError(
+            f"Cannot reach the Hugging Face Hub for the tokenizer {name} "
+            f"({error.status or error}). Run `baton prepare` with the same overrides on a machine "
+            "that has a network, or set datamodule.tokenizer to a local folder or to `bytes`."
+        ) from error
+    folder = cached_folder(name)
+    if not folder:
+        raise InputError(f"The Hub repository {name} holds no tokenizer.")
+    return folder
+
+
+def read_tokenizer(path: Path) -> tuple[Spec, Roles, TokenizerSettings]:
+    """Read a tokenizer's file or folder. The roles name at least the `eos_token`."""
+    folder = path if path.is_dir() else path.parent
+    options: dict[str, Any] = {}
+    for name in (TOKENS_MAP, SETTINGS):
+        options |= {key: value for key, value in read_json_if_any(folder / name).items() if value}
+    if path.is_dir():
+        spec, converted_roles = _read_folder(path, options)
+    else:
+        spec, converted_roles = _read_file(path, options)
+
+    options |= converted_roles
+    roles = {role: content_of(options[role]) for role in _ROLES if role in options}
     if "eos_token" not in roles:
         added = {token["content"] for token in spec.get("added_tokens", [])}
-        if not (usual := [token for token in _USUAL_ENDS if token in added]):
+        usual_ends = [token for token in _USUAL_ENDS if token in added]
+        if not usual_ends:
             raise InputError(
                 f"The tokenizer {path} has no end-of-text token to put between documents. "
-                f"Name one as `eos_token` in {folder / 'tokenizer_config.json'}."
+                f"Name one as `eos_token` in {folder / SETTINGS}."
             )
-        roles["eos_token"] = usual[0]
-    kept = TokenizerSettings.read(folder)
-    is_standard = path in (folder, standard := folder / "tokenizer.json") and standard.is_file()
-    if not is_standard:  # its class might convert the files in another way
-        kept = kept.with_options(NO_FAMILY)
-    return spec, roles, kept
+        roles["eos_token"] = usual_ends[0]
+
+    settings = TokenizerSettings.read(folder)
+    standard_file = folder / "tokenizer.json"
+    if not standard_file.is_file() or path not in (folder, standard_file):
+        # The folder's class belongs to other files, or might convert these in another way.
+        settings = settings.with_options(NO_FAMILY)
+    return spec, roles, settings
 
 
 def adding_first(token: str, token_id: int) -> Spec:
-    """A post-processor that puts this token before each text."""
-    first, a, b = (
-        {kind: {"id": name, "type_id": 0}}
-        for kind, name in (("SpecialToken", token), ("Sequence", "A"), ("Sequence", "B"))
-    )
+    """Return a post-processor that puts this token before each text."""
+    special = {"SpecialToken": {"id": token, "type_id": 0}}
+    first_text = {"Sequence": {"id": "A", "type_id": 0}}
+    second_text = {"Sequence": {"id": "B", "type_id": 0}}
     return {
         "type": "TemplateProcessing",
-        "single": [first, a],
-        "pair": [first, a, first, b],
+        "single": [special, first_text],
+        "pair": [special, first_text, special, second_text],
         "special_tokens": {token: {"id": token, "ids": [token_id], "tokens": [token]}},
     }
 
 
-def _read_folder(folder: Path, settings: dict[str, Any]) -> tuple[Spec, Roles]:
+def _read_folder(folder: Path, options: dict[str, Any]) -> tuple[Spec, Roles]:
     if (folder / "tokenizer.json").is_file():
-        return _read_file(folder / "tokenizer.json", settings)
-    if settings.get("tokenizer_class") not in GENERIC_CLASSES or (folder / "config.json").is_file():
+        return _read_file(folder / "tokenizer.json", options)
+
+    names_a_class = options.get("tokenizer_class") not in GENERIC_CLASSES
+    if names_a_class or (folder / "config.json").is_file():
         if (folder / "vocab.json").is_file() or (folder / "vocab.txt").is_file():
             return _convert(folder)
-        if (model := folder / "tokenizer.model").is_file():
-            trainer = _open_sentencepiece(model)
-            # A family's class puts its own normalisation in place of the model's.
-            if _agrees((found := _convert(folder))[0], trainer):
-                return found
-    for pattern in ("tokenizer.model", "*.model", "*vocab.json", "*vocab.txt", "*.tiktoken"):
-        if len(files := sorted(folder.glob(pattern))) > 1:
+        if (folder / "tokenizer.model").is_file():
+            processor = _open_sentencepiece(folder / "tokenizer.model")
+            spec, roles = _convert(folder)
+            # A family's class may put its own normalisation in place of the model's.
+            if _gives_same_ids(spec, processor):
+                return spec, roles
+
+    for pattern in ("tokenizer.model", "*.model", "*vocab.json"):
+        files = sorted(folder.glob(pattern))
+        if len(files) > 1:
             names = ", ".join(file.name for file in files)
             raise InputError(f"{folder} holds several tokenizers ({names}): name the file.")
         if files:
-            return _read_file(files[0], settings)
+            return _read_file(files[0], options)
     raise InputError(
         f"{folder} holds no tokenizer: there is no tokenizer.json, vocab.json or SentencePiece "
         ".model in it. If the file has another name, give the file."
     )
 
 
-def _read_file(path: Path, settings: dict[str, Any]) -> tuple[Spec, Roles]:
-    if path.suffix in (".model", ".tiktoken"):
-        return _read_sentencepiece(path, settings)
-    if path.suffix == ".txt":
-        raise InputError(f"{path} does not say how to split text into words. {_SAVE_AS_JSON}")
-    if isinstance((content := _read_json(path)).get("model"), dict):
+def _read_file(path: Path, options: dict[str, Any]) -> tuple[Spec, Roles]:
+    if path.suffix == ".model":
+        return _read_sentencepiece(path, options)
+    try:
+        content = dict(json.loads(path.read_bytes()))
+    except ValueError as error:
+        raise InputError(f"The tokenizer {path} is not JSON ({error}). {_SAVE_AS_JSON}") from error
+    if isinstance(content.get("model"), dict):
         return content, {}
     merges = path.with_name(path.name.replace("vocab.json", "merges.txt"))
     if merges != path and merges.is_file():
-        return _read_pair(path, merges, settings), {}
+        return _read_vocab_and_merges(path, merges, options), {}
     raise InputError(
         f"{path} is neither a `tokenizers` file nor a vocab.json with a merges.txt beside it. "
         + _SAVE_AS_JSON
     )
 
 
-def _read_pair(vocab_file: Path, merges_file: Path, settings: dict[str, Any]) -> Spec:
-    """The pair has no settings, so only GPT-2's kind can be told from its contents."""
+def _read_vocab_and_merges(vocab_file: Path, merges_file: Path, options: dict[str, Any]) -> Spec:
+    """Read a BPE. These files do not say how to split text, so only GPT-2's kind is accepted."""
     vocabulary, merges = tokenizers.models.BPE.read_file(str(vocab_file), str(merges_file))
-    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    ordinary = alphabet | {left + right for left, right in merges}
-    if not {part for merge in merges for part in merge} <= ordinary <= vocabulary.keys():
+    ordinary = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    ordinary |= {left + right for left, right in merges}
+    merged = {token for merge in merges for token in merge}
+    if not merged <= ordinary <= vocabulary.keys():
         raise InputError(
             f"{vocab_file} is not a byte-level BPE with all 256 bytes, and does not say how else "
             f"to split text. {_SAVE_AS_JSON}"
@@ -122,20 +190,21 @@ def _read_pair(vocab_file: Path, merges_file: Path, settings: dict[str, Any]) ->
     tokenizer = tokenizers.ByteLevelBPETokenizer(vocabulary, merges)
     tokenizer.add_special_tokens(sorted(vocabulary.keys() - ordinary))
     spec = dict(json.loads(tokenizer.to_str()))
-    if settings.get("add_bos_token") and (bos := content_of(settings.get("bos_token"))):
+    bos = content_of(options.get("bos_token"))
+    if bos and options.get("add_bos_token"):
         spec["post_processor"] = adding_first(bos, vocabulary[bos])
     return spec
 
 
-def _read_sentencepiece(path: Path, settings: dict[str, Any]) -> tuple[Spec, Roles]:
-    trainer = _open_sentencepiece(path)
+def _read_sentencepiece(path: Path, options: dict[str, Any]) -> tuple[Spec, Roles]:
+    processor = _open_sentencepiece(path)
     # With no family to go by, `transformers` follows the model's own settings.
-    own = {key: settings[key] for key in settings.keys() - {"tokenizer_class", "auto_map"}}
+    generic = {key: options[key] for key in options.keys() - {"tokenizer_class", "auto_map"}}
     with TemporaryDirectory() as folder:
         shutil.copyfile(path, Path(folder, "tokenizer.model"))
-        Path(folder, "tokenizer_config.json").write_text(json.dumps(own))
+        Path(folder, SETTINGS).write_text(json.dumps(generic))
         spec, roles = _convert(Path(folder))
-    if not _agrees(spec, trainer):
+    if not _gives_same_ids(spec, processor):
         raise InputError(
             f"Baton cannot reproduce the ids of the SentencePiece model {path}. Train a unigram or "
             "bpe model (with normalization_rule_name=identity if it has white space among its "
@@ -147,42 +216,37 @@ def _read_sentencepiece(path: Path, settings: dict[str, Any]) -> tuple[Spec, Rol
 def _open_sentencepiece(path: Path) -> Any:
     from sentencepiece import SentencePieceProcessor
 
-    if re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", content := path.read_bytes()):
-        raise InputError(
-            f"{path} is a tiktoken file, which lacks the pattern that splits text and the special "
-            "tokens. Give the model's tokenizer.json, or make one with "
-            "`transformers.integrations.tiktoken.convert_tiktoken_to_fast`."
-        )
     try:
         return SentencePieceProcessor(model_file=str(path))
     except (OSError, RuntimeError) as error:
-        raise InputError(f"{path} ({len(content):,} bytes) is no SentencePiece model.") from error
+        raise InputError(
+            f"{path} is no SentencePiece model. If it is a tiktoken file, give the model's "
+            "tokenizer.json instead."
+        ) from error
 
 
-def _agrees(spec: Spec, trainer: Any) -> bool:
-    """Whether the conversion gives SentencePiece's ids, also around the user's own symbols."""
-    special = {token["id"] for token in spec["added_tokens"] if token["special"]}
-    symbols = [
-        trainer.id_to_piece(i).replace("▁", " ")
-        for i in range(len(trainer))
-        if trainer.get_score(i) == 0
-        and not (i in special or trainer.is_control(i) or trainer.is_unknown(i))
-        and not trainer.is_byte(i)
-    ]
+def _gives_same_ids(spec: Spec, processor: Any) -> bool:
+    """Return whether a conversion gives SentencePiece's ids, also around a user's own symbols."""
+    special_ids = {token["id"] for token in spec["added_tokens"] if token["special"]}
+    texts = [_PROBE]
+    for piece in range(len(processor)):
+        is_builtin = processor.is_control(piece) or processor.is_unknown(piece)
+        is_builtin = is_builtin or processor.is_byte(piece) or piece in special_ids
+        if processor.get_score(piece) == 0 and not is_builtin:
+            symbol = processor.id_to_piece(piece).replace("▁", " ")
+            texts.append(f"a{symbol}b")
+
     converted = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    # Sorted, since rounding decides between Unigram's equally likely `=`, `==` and `==`, `=`.
-    return all(
-        sorted(converted.encode(text, add_special_tokens=False).ids) == sorted(trainer.encode(text))
-        for text in (_PROBE, *(f"a{symbol}b" for symbol in symbols))
-    )
+    for text in texts:
+        ids = converted.encode(text, add_special_tokens=False).ids
+        # The ids are sorted, since rounding decides between Unigram's equally likely orders.
+        if sorted(ids) != sorted(processor.encode(text)):
+            return False
+    return True
 
 
 def _convert(folder: Path) -> tuple[Spec, Roles]:
-    from transformers import AutoTokenizer  # Slow, but it converts the older formats.
+    from transformers import AutoTokenizer  # slow to import
 
     converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     return json.loads(converted.backend_tokenizer.to_str()), converted.special_tokens_map
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes()))

@@ -10,70 +10,103 @@ import tokenizers
 
 from baton.data.tokenizer.files import Spec
 
+PLAIN_TOKEN_FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+# A pre-tokenizer that cuts a text such as `<0x41>` in two.
+_CUT_BYTE_NAMES = {
+    "type": "Split",
+    "pattern": {"Regex": "(?<=<0)x(?=[0-9A-F]{2}>)"},
+    "behavior": "MergedWithNext",
+    "invert": False,
+}
+
 
 class Markers:
-    """An encoder that finds a special token only where `swap` has put its hidden name."""
+    """An encoder that finds a special token only where `swap` has put the token's hidden name.
+
+    Args:
+        ids: The id of each special token.
+        salt: Makes the hidden names ones that no text has by chance.
+    """
 
     def __init__(self, spec: Spec, ids: dict[str, int], salt: str) -> None:
-        """`ids` are the special tokens'."""
-        self.ids, hidden = ids, hidden_names(ids, salt)
-        self._swapped = hidden | {name: token for token, name in hidden.items()}
-        self._any, self.hidden_pattern = _any_of(self._swapped), _any_of(hidden.values())
-        self._spec, self._hidden, self._salt = spec, hidden, salt
+        self.ids = ids
+        self._spec = spec
+        self._salt = salt
+        self._hidden = hidden_names(ids, salt)
+        self.hidden_pattern = _any_of(self._hidden.values())
+        self._swaps = self._hidden | {name: token for token, name in self._hidden.items()}
+        self._swap_pattern = _any_of(self._swaps)
+
+    def with_splitting(self, splitting: Spec) -> "Markers":
+        """Return these markers with another `normalizer` and `pre_tokenizer`."""
+        if not splitting:
+            return self
+        return Markers(self._spec | splitting, self.ids, self._salt)
+
+    def swap(self, text: str) -> str:
+        """Turn each special token into its hidden name, and each hidden name into its token."""
+        return self._swap_pattern.sub(lambda found: self._swaps[found[0]], text)
+
+    def encode(self, swapped: list[str]) -> list[Any]:
+        """Return an encoding of each text, which has `ids`, and `offsets` in characters."""
+        return list(self._backend.encode_batch(swapped, add_special_tokens=False))
 
     @cached_property
     def _backend(self) -> Any:
-        spec, ids, hidden = self._spec, self.ids, self._hidden
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        # `transformers` also finds those that only have a role, such as `eos_token`.
-        added: dict[str, Spec]
-        added = {t: {"id": i, "content": t, "special": True} | flags for t, i in ids.items()}
-        added |= {token["content"]: token for token in spec["added_tokens"]}
-        spec = spec | {"added_tokens": sorted(added.values(), key=lambda token: token["id"])}
-        return tokenizers.Tokenizer.from_str(json.dumps(renamed(spec, hidden)))
-
-    def splitting_as(self, parts: Spec) -> "Markers":
-        """With another normaliser and pre-tokenizer."""
-        return Markers(self._spec | parts, self.ids, self._salt) if parts else self
-
-    def swap(self, text: str) -> str:
-        """Each special token becomes its hidden name, and each hidden name the token's letters."""
-        return self._any.sub(lambda found: self._swapped[found[0]], text)
-
-    def encode(self, swapped: list[str]) -> list[Any]:
-        """Each has `ids`, and `offsets` in characters."""
-        return list(self._backend.encode_batch(swapped, add_special_tokens=False))
+        # `transformers` also finds a token that has a role, such as `eos_token`, but was not added.
+        added: dict[str, Spec] = {
+            token: {"id": token_id, "content": token, "special": True, **PLAIN_TOKEN_FLAGS}
+            for token, token_id in self.ids.items()
+        }
+        added |= {token["content"]: token for token in self._spec["added_tokens"]}
+        spec = self._spec | {"added_tokens": sorted(added.values(), key=lambda token: token["id"])}
+        return tokenizers.Tokenizer.from_str(json.dumps(renamed(spec, self._hidden)))
 
 
 def hidden_names(tokens: Iterable[str], salt: str) -> dict[str, str]:
-    """Between two private-use characters, which JSON and normalisers leave alone."""
+    """Name each token between private-use characters, which JSON and normalisers leave alone."""
     return {token: f"\U000f0000{salt}{number}\U000f0001" for number, token in enumerate(tokens)}
 
 
 def renamed(spec: Spec, names: dict[str, str]) -> Spec:
-    """`spec` with some tokens under other names. Removing them would shift other ids."""
+    """Return `spec` with some tokens under other names. Removing them would shift other ids."""
+
+    def rename(token: str) -> str:
+        return names.get(token, token)
+
+    spec = dict(spec)
+    spec["added_tokens"] = [
+        token | {"content": rename(token["content"])} for token in spec["added_tokens"]
+    ]
     model = dict(spec["model"])
-    if isinstance(model["vocab"], list):
-        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
-        if model.get("byte_fallback"):  # it looks `<0x41>` up by name, so cut that text in two
-            cut: Spec = {"type": "Split", "pattern": {"Regex": "(?<=<0)x(?=[0-9A-F]{2}>)"}}
-            cut |= {"behavior": "MergedWithNext", "invert": False}
-            steps = [spec.get("pre_tokenizer"), cut]
-            sequence = {"type": "Sequence", "pretokenizers": [step for step in steps if step]}
-            spec = spec | {"pre_tokenizer": sequence}
+    spec["model"] = model
+    if isinstance(model["vocab"], list):  # Unigram
+        model["vocab"] = [[rename(piece), score] for piece, score in model["vocab"]]
+        if model.get("byte_fallback"):
+            # Unigram looks its fallback bytes up by name, so those cannot be renamed.
+            steps = [step for step in (spec.get("pre_tokenizer"), _CUT_BYTE_NAMES) if step]
+            spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
     else:
-        model["vocab"] = {names.get(token, token): i for token, i in model["vocab"].items()}
-    if unknown := model.get("unk_token"):
-        model["unk_token"] = names.get(unknown, unknown)
+        model["vocab"] = {rename(token): token_id for token, token_id in model["vocab"].items()}
+    if model.get("unk_token"):
+        model["unk_token"] = rename(model["unk_token"])
     if "merges" in model:
-        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-        prefix = model.get("continuing_subword_prefix") or ""
-        model["merges"] = [
-            (a, b) for a, b in pairs if names.keys().isdisjoint((a, b, a + b.removeprefix(prefix)))
-        ]
-    added = [t | {"content": names.get(t["content"], t["content"])} for t in spec["added_tokens"]]
-    return spec | {"model": model, "added_tokens": added}
+        model["merges"] = _merges_without(model, names)
+    return spec
+
+
+def _merges_without(model: Spec, tokens: dict[str, str]) -> list[tuple[str, str]]:
+    """Return a BPE model's merges, except for those that use or make one of `tokens`."""
+    prefix = model.get("continuing_subword_prefix") or ""
+    kept = []
+    for merge in model["merges"]:
+        left, right = merge.split(" ") if isinstance(merge, str) else merge
+        if tokens.keys().isdisjoint((left, right, left + right.removeprefix(prefix))):
+            kept.append((left, right))
+    return kept
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+    """Return a pattern that matches the longest of `texts`, or with no texts never matches."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

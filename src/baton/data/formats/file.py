@@ -1,0 +1,146 @@
+"""One file of a corpus: where it is, how to open it, and the hash of its content."""
+
+import io
+import lzma
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import xxhash
+from backports import zstd
+
+from baton.cancellation import heartbeat
+from baton.errors import InputError
+from baton.storage.hub_datasets import Downloader, RemoteFile
+
+COMPRESSIONS = {
+    ".gz": "gzip",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".bz2": "bz2",
+    ".lz4": "lz4",
+    ".xz": "xz",
+    ".lzma": "xz",
+}
+READ_ERRORS = (OSError, EOFError, lzma.LZMAError, zstd.ZstdError)
+# The names of files that often hold a dataset, but in a form that Baton cannot read.
+UNREADABLE_NAME = re.compile(
+    r"\.(zip|7z|rar|tar|tgz|mds|tfrecords?|avro|orc|xlsx?|db|sqlite)(\.\w+)?$"
+    r"|\.(pdf|docx?|epub|warc)(\.gz)?$"
+    r"|\.(pt|pth|pkl|npz|h5|hdf5|safetensors|idx)$",
+    re.IGNORECASE,
+)
+CONVERT_IT = "Unpack it, convert it to JSON Lines or Parquet, or write token ids with numpy.save."
+# Large dumps are made with `zstd --long=31`, which a decoder refuses unless it expects that.
+_ANY_ZSTD_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+
+
+@dataclass
+class File:
+    name: str  # Relative to the corpus, so that a moved corpus is the same corpus.
+    location: str  # A path or a URL.
+    size: int
+    modified: int = 0
+    digest: str | None = None  # The hash of the content, once the corpus has been pinned.
+    piece_bytes: int | None = None  # A file larger than this is hashed in pieces of this size.
+    index: "File | None" = None  # The .idx that Megatron writes beside a token file.
+
+    @classmethod
+    def local(cls, location: str, name: str) -> "File":
+        try:
+            status = Path(location).stat()
+        except OSError as error:
+            raise InputError(f"Cannot read {location}: {error.strerror}.") from error
+        return cls(name, location, status.st_size, status.st_mtime_ns)
+
+    @property
+    def remote(self) -> bool:
+        return self.location.startswith(("http://", "https://"))
+
+    @property
+    def compression(self) -> str | None:
+        return COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())
+
+    def __str__(self) -> str:
+        return self.location
+
+    @contextmanager
+    def open(self, downloader: Downloader, end: int | None = None) -> Iterator[io.BufferedReader]:
+        """Open the decompressed bytes. With `end`, a local file seems to stop at that offset."""
+        raw: Any
+        if self.remote:
+            raw = RemoteFile(self.location, self.size, downloader, ahead=512 << 10)
+        elif end is None:
+            raw = io.FileIO(self.location)
+        else:
+            raw = _TruncatedFile(self.location, end)
+        with raw, io.BufferedReader(_decompressed(raw, self.compression), 1 << 16) as stream:
+            yield stream
+
+    def content_digest(self, hash_span: Callable[..., str]) -> str:
+        """Return the hash of the file, or for a large file the hash of its pieces' hashes.
+
+        `hash_span` hashes the piece with a given start and length, or with no arguments the file.
+        """
+        if not self.piece_bytes or self.size <= self.piece_bytes:
+            return hash_span()
+        starts = range(0, self.size, self.piece_bytes)
+        hashes = "".join(hash_span(start, self.piece_bytes) for start in starts)
+        return xxhash.xxh3_64_hexdigest(hashes.encode())
+
+    def hash_content(self, start: int = 0, length: int = sys.maxsize) -> str:
+        hasher = xxhash.xxh3_64()
+        try:
+            with Path(self.location).open("rb") as stream:
+                stream.seek(start)
+                while chunk := stream.read(min(length, 1 << 20)):
+                    heartbeat()
+                    hasher.update(chunk)
+                    length -= len(chunk)
+        except OSError as error:
+            raise InputError(f"Cannot read {self}: {error.strerror}.") from error
+        return hasher.hexdigest()
+
+    def check_unchanged(self) -> None:
+        """Raise if the file was edited since it was pinned, before new text reaches the cache."""
+        if self.remote:
+            return
+        current = File.local(self.location, self.name)
+        if (current.size, current.modified) == (self.size, self.modified):
+            return
+        is_edited = current.size != self.size
+        if self.digest and not is_edited:
+            is_edited = self.digest != self.content_digest(self.hash_content)
+        if is_edited:
+            raise InputError(f"{self} was edited while the run was reading it. Restore it.")
+        self.modified = current.modified
+
+
+def _decompressed(raw: Any, compression: str | None) -> Any:
+    # These decoders were chosen because each reports a file that was cut short. Arrow's zstd
+    # decoder cannot be given a window size, and Arrow has none for xz.
+    if compression is None:
+        return raw
+    if compression == "xz":
+        return lzma.LZMAFile(raw)
+    if compression == "zstd":
+        return zstd.ZstdFile(raw, options=_ANY_ZSTD_WINDOW)
+    import pyarrow  # slow to import
+
+    return pyarrow.CompressedInputStream(pyarrow.PythonFile(raw, "r"), compression)
+
+
+class _TruncatedFile(io.FileIO):
+    """A file that seems to stop at `end`, when it is read through a buffer."""
+
+    def __init__(self, path: str, end: int) -> None:
+        super().__init__(path)
+        self._end = end
+
+    def readinto(self, buffer: Any) -> int | None:
+        remaining = max(0, self._end - self.tell())
+        return super().readinto(memoryview(buffer)[:remaining])

@@ -1,0 +1,62 @@
+"""JSON Lines, and a `.json` file that holds one array of records."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from baton.data.formats import readers
+from baton.data.formats.base import Format
+from baton.data.formats.file import File
+from baton.data.formats.readers import FileReader, Malformed
+
+
+class JsonLines(Format):
+    name = "JSON"
+    suffixes = (".jsonl", ".ndjson", ".json")
+
+    def records(self, reader: FileReader) -> Iterator[dict[str, Any]]:
+        may_be_array = ".json." in f"{reader.file.name.lower()}." and not reader.offset
+        with reader.open_text() as stream:
+            for line in reader.lines(stream):
+                line = line.lstrip("\ufeff")  # Files joined by `cat` keep their byte-order marks.
+                if not line or line.isspace():
+                    continue
+                if may_be_array and line.lstrip().startswith("["):
+                    yield from _array(reader, line + stream.read(readers.LONGEST_RECORD + 1))
+                    return
+                may_be_array = False
+                yield _as_record(_parse(reader, line))
+
+    def can_start_at_any_line(self, file: File) -> bool:
+        return not file.name.lower().endswith(".json")
+
+    def may_be_one_document(self, file: File) -> bool:
+        return file.name.endswith(".json")
+
+
+def _array(reader: FileReader, text: str) -> Iterator[dict[str, Any]]:
+    if len(text) > readers.LONGEST_RECORD:
+        raise readers.too_long("the JSON array, which JSON Lines could replace,")
+    values = _parse(reader, text)
+    reader.counts = "record"
+    for number, value in enumerate(values, 1):
+        reader.number = number
+        yield _as_record(value)
+
+
+def _parse(reader: FileReader, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        reader.number += min(error.lineno - 1, text.rstrip().count("\n"))
+        raise Malformed(
+            f"broken JSON ({error.msg}, column {error.colno}). Each line must hold one object"
+        ) from error
+    except (RecursionError, ValueError) as error:
+        raise Malformed(f"broken JSON ({error})") from error
+
+
+def _as_record(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise Malformed("the record is not a JSON object")
+    return value

@@ -1,0 +1,115 @@
+"""`datamodule.rows`: all that depends on what a row of the data is, such as text or a conversation.
+
+To add a kind of row, write a class with the members of `RowKind` in a file beside `chat_rows.py`,
+name it in `ROW_KINDS`, and allow its name among the choices of `rows` in the config's schema.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from baton.config.schema import DataConfig
+from baton.data.chat_rows import ChatRows
+from baton.data.corpus.blocks import DocumentBlock, Tokens
+from baton.data.formats.file import File
+from baton.data.formats.readers import Piece
+from baton.data.sampling.packing import PackedWindow
+from baton.data.text_rows import TextRows, WikiTextRows
+from baton.data.tokenizer import Tokenizer
+
+
+class Encoder(Protocol):
+    """Turns blocks of documents into the tokens that are cached."""
+
+    key: str  # Names those tokens in the cache, so it covers all that changes them.
+    survey_key: str  # The same for the results of `trained_tokens` and `examine`.
+    dtype: np.dtype[Any]
+    marks_starts: bool  # Whether the tokens carry `BEGINS`.
+
+    def encode(self, block: DocumentBlock) -> Tokens:
+        """Return the block's tokens. Raise `Malformed` for a document that cannot be encoded."""
+
+    def trained_tokens(self, tokens: Tokens) -> int:
+        """Return how many of these tokens will find a place in a sequence."""
+
+    def examine(self, documents: list[str]) -> dict[str, Any]:
+        """Return, for JSON, what looks like a mistake in a sample that was just encoded."""
+
+    def warn(self, findings: dict[str, Any], prefix: str) -> None:
+        """Log what `examine` found. `prefix` is that of the corpus's keys in the config."""
+
+
+class Packer(Protocol):
+    """Turns tokens into sequences of `seq_len + 1`. A stored position relies on how it does so."""
+
+    def pack(
+        self, carry: Tokens, blocks: list[Tokens], key: tuple[int, int, int], ends_epoch: bool
+    ) -> PackedWindow:
+        """Pack a window's blocks after the last one's `carry`. `key` is (seed, epoch, window)."""
+
+    def check_epoch(self, tokens: int) -> None:
+        """Raise or warn if an epoch of this many tokens is too small."""
+
+    def validation_sequences(self, tokens: Tokens) -> Tokens:
+        """Return evenly spaced sequences that hold `val_tokens` of these tokens."""
+
+
+class RowKind(Protocol):
+    """Between a record and its tokens, a document of any kind is one string."""
+
+    is_structured: bool  # Whether a row has several or nested fields, and so needs a record.
+    joins_lines: bool  # Whether a row is only a line, which `join_lines` joins into documents.
+    can_be_cut: bool  # Whether a part of a document is of use without the rest.
+    masks_targets: bool  # Whether some tokens are `UNSCORED`.
+
+    def __init__(self, config: DataConfig) -> None: ...
+
+    def fields(self, names: list[str]) -> list[str]:
+        """Return the fields of a table that `read` uses. Raise `Malformed` if any is missing."""
+
+    def parse_cell(self, text: str) -> Any:
+        """Return the value of a field in a format that has only text, such as CSV."""
+
+    def read(self, record: dict[str, Any]) -> str | None:
+        """Return a record's document, or None to skip it. Raise `Malformed` for a bad record."""
+
+    def join_lines(
+        self,
+        lines: Iterable[Piece | None],
+        following: Iterable[Piece | None],
+        is_first: bool,
+        file: File,
+    ) -> Iterator[Piece | None]:
+        """Yield the documents that start in a part's `lines`. The last may end in `following`."""
+
+    def for_scoring(self, document: str) -> str | dict[str, Any]:
+        """Return a document as `baton eval` takes it."""
+
+    def manifest_entries(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """Return what a new run must store to get the same tokens when it is resumed."""
+
+    def pinned_tokenizer(self, tokenizer: Tokenizer, manifest: dict[str, Any]) -> Tokenizer:
+        """Return the tokenizer with the stored `manifest_entries` applied."""
+
+    def encoder(self, tokenizer: Tokenizer) -> Encoder: ...
+
+    def packer(self, eos_id: int, marks_starts: bool, source: str) -> Packer:
+        """Return a packer for one pass through the data. `source` is its name in a mixture."""
+
+
+ROW_KINDS: dict[str, type[RowKind]] = {
+    "documents": TextRows,
+    "wikitext": WikiTextRows,
+    "chat": ChatRows,
+}
+
+
+def row_kind(config: DataConfig) -> RowKind:
+    """Return the kind of row of one corpus, or of one source of a mixture."""
+    return ROW_KINDS[config.rows](config)
+
+
+def masks_targets(config: DataConfig) -> bool:
+    """Return whether any source leaves some of its tokens out of the loss."""
+    return any(row_kind(source).masks_targets for source in config.sources().values())
