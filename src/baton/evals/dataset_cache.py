@@ -1,6 +1,7 @@
-"""A task's remote data is fetched once, and then read from Baton's cache with no request.
+"""Fetches a task's remote data once, and from then on reads it from Baton's cache with no request.
 
-`datasets`' own cache asks the Hub first, and for files named by URL it has no offline mode.
+The cache of `datasets` does not do for a node with no network: it asks the Hub first, and it has no
+offline mode for files that are named by URL.
 """
 
 import os
@@ -22,12 +23,15 @@ from baton.storage.atomic import whole_folder
 
 @contextmanager
 def cached_datasets(cache: Path) -> Iterator[None]:
-    """lm-eval has no hook for this, and a task's own code calls `load_dataset` too."""
+    """Inside this block, `datasets.load_dataset` keeps remote datasets in `cache`.
+
+    The function is patched because lm-eval has no hook for it, and tasks' own code calls it too.
+    """
     datasets.disable_progress_bars()
     hub.replace_dataset_locks()
     with (
         patch.object(datasets, "load_dataset", partial(_load, datasets.load_dataset, cache)),
-        # These two ask other hosts, the first even for a local file.
+        # Both features contact hosts other than the Hub, the first even for a local file.
         patch.multiple(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False, USE_PARQUET_EXPORT=False),
     ):
         yield
@@ -35,33 +39,38 @@ def cached_datasets(cache: Path) -> Iterator[None]:
 
 def _load(load_dataset: Any, cache: Path, path: str, *args: Any, **options: Any) -> Any:
     request = repr((path, args, sorted(options.items())))
+    # `path` is a Hub id, a folder, or a format such as "json" whose files are among the options.
     is_local = (path in FILE_FORMATS or Path(path).is_dir()) and "://" not in request
     if is_local or not path or options.get("streaming"):
         return load_dataset(path, *args, **options)
+
     name = f"{Path(path).name}-{fingerprint(request)}"
-    if not (folder := cache / "tasks" / name).exists():
+    folder = cache / "tasks" / name
+    if not folder.exists():  # The cache may be a shared one, which this user can only read.
         folder = writable(cache, "tasks") / name
     if not folder.exists():
         try:
-            fetched = load_dataset(path, *args, **options)
+            dataset = load_dataset(path, *args, **options)
         except ConnectionError as error:
             raise InputError(
                 f"The dataset {path} is not in {cache}, and cannot be fetched: {error}. Run "
                 "`baton prepare` with the same overrides, or `baton eval` with the same tasks, "
                 "on a machine that has a network."
             ) from error
-        _store(fetched, folder)
-    # Otherwise a task's `map` writes its result beside the data.
+        _store(dataset, folder)
+    # Unless a dataset is in memory, a task's `map` writes its result into the dataset's folder.
     return datasets.load_from_disk(str(folder), keep_in_memory=not os.access(folder, os.W_OK))
 
 
 def _store(dataset: Any, folder: Path) -> None:
-    splits = dataset if isinstance(dataset, dict) else {}
-    # An empty split would get no file, and could then not be loaded.
-    shards = {name: 1 for name, split in splits.items() if not len(split)} or None
+    num_shards = None
+    if isinstance(dataset, dict):
+        # By default an empty split gets no file, and can then not be loaded.
+        num_shards = {name: 1 for name, split in dataset.items() if len(split) == 0}
     try:
         with whole_folder(folder, overwrite=False) as partial_folder:
-            dataset.save_to_disk(str(partial_folder), num_shards=shards)
+            dataset.save_to_disk(str(partial_folder), num_shards=num_shards)
     except BatonError:
-        if not folder.exists():  # or else another run has stored it meanwhile
+        # If the folder exists now, another run has stored the same dataset meanwhile.
+        if not folder.exists():
             raise

@@ -1,4 +1,4 @@
-"""Running lm-eval on tasks that are loaded once, for any number of models or steps."""
+"""Runs lm-eval on tasks that are loaded once, for any number of models or training steps."""
 
 import random
 import sys
@@ -22,107 +22,122 @@ from baton.evals.passes import Passes
 from baton.evals.selection import Selection, TaskFailed
 from baton.seeds import seeded
 
-Results = dict[str, Any]  # as lm-eval's `evaluate` returns them
+Results = dict[str, Any]  # What lm-eval's `evaluate` returns.
+
+# The methods of a task that lm-eval calls as it works through the task's documents.
+_TASK_STAGES = ("fewshot_context", "apply_filters", "process_results", "aggregation")
 
 
 class Harness:
-    """It seeds the global generators as lm-eval's command does, and then puts them back."""
+    """A selection of loaded tasks.
+
+    lm-eval draws its few-shot examples from the global random generators. The harness seeds those
+    as lm-eval's command does, and restores them afterwards, so scoring never affects training.
+    """
 
     def __init__(self, selection: Selection, cache: Path) -> None:
         self._limit = selection.limit
         with seeded(defaults.DEFAULT_OTHER_SEED), redirect_stdout(sys.stderr):
             random.seed(defaults.DEFAULT_RANDOM_SEED)
             np.random.seed(defaults.DEFAULT_OTHER_SEED)
-            self._loaded = load_tasks(selection, cache)
-            self._generators = random.getstate(), np.random.get_state()
-        self.names: list[str] = list(self._loaded["tasks"])
-        self._suspect = ""  # the task to blame for a failure
-        self._not_a_tasks: Exception | None = None
+            self._task_dict = load_tasks(selection, cache)
+            # Every evaluation goes on from these states, as if the tasks had just been loaded.
+            self._python_state = random.getstate()
+            self._numpy_state = np.random.get_state()
+        self.names: list[str] = list(self._task_dict["tasks"])
+        self._current_task = ""  # The task to name if lm-eval fails.
+        self._own_error: Exception | None = None
 
     def rehearse(self) -> None:
-        """Take every document through its templates and metrics."""
+        """Take every document through its task's templates and metrics, with no network.
+
+        Raises `TaskFailed` for a task that fails or gives no score.
+        """
         scores = flat_scores(self._evaluate(DryRun(), errors=False))
         for name in self.names:
             if not any(key.startswith(f"{name}/") for key in scores):
                 raise TaskFailed(f"The task {name} gives no score. Check its metric_list.")
 
-    def score(
-        self,
-        passes: Passes,
-        tokenizer: Any,
-        answer: Answer,
-        *,
-        errors: bool,
-    ) -> Results:
-        """`tokenizer` is one of `transformers`. `errors` asks for standard errors too."""
+    def score(self, passes: Passes, tokenizer: Any, answer: Answer, *, errors: bool) -> Results:
+        """Score a network on all the tasks, and return lm-eval's results.
+
+        `passes` gives the sizes of the context and of a batch, and `answer` runs the batches.
+        `tokenizer` is one of `transformers`. With `errors`, the results have standard errors.
+        """
         model = TaskModel(
-            passes, tokenizer, partial(self._ours, answer), partial(self._ours, heartbeat)
+            passes,
+            tokenizer,
+            answer=partial(self._call_own_code, answer),
+            heartbeat=partial(self._call_own_code, heartbeat),
         )
         return self._evaluate(model, errors)
 
     def _evaluate(self, model: Any, errors: bool) -> Results:
         options = {"limit": self._limit, "log_samples": False}
-        options |= {} if errors else {"bootstrap_iters": 0}
-        with seeded(defaults.DEFAULT_OTHER_SEED), redirect_stdout(sys.stderr), self._heartbeats():
-            random.setstate(self._generators[0])
-            np.random.set_state(self._generators[1])
-            for task in self._loaded["tasks"].values():
+        if not errors:
+            options["bootstrap_iters"] = 0
+        with seeded(defaults.DEFAULT_OTHER_SEED), redirect_stdout(sys.stderr), self._patched():
+            random.setstate(self._python_state)
+            np.random.set_state(self._numpy_state)
+            for task in self._task_dict["tasks"].values():
                 task.set_fewshot_seed(defaults.DEFAULT_OTHER_SEED)
             try:
-                results: Results = evaluate(lm=model, task_dict=self._loaded, **options)
+                results: Results = evaluate(lm=model, task_dict=self._task_dict, **options)
             except Exception as error:
-                if isinstance(error, BatonError | MemoryError) or error is self._not_a_tasks:
+                if isinstance(error, BatonError | MemoryError) or error is self._own_error:
                     raise
-                raise TaskFailed.of(self._suspect, error) from error
+                raise TaskFailed.of(self._current_task, error) from error
         return results
 
-    def _ours(self, call: Callable[..., Any], *args: Any) -> Any:
+    def _call_own_code(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call Baton's code from inside lm-eval, so that no task is blamed for its errors."""
         try:
-            return call(*args)
+            return function(*args)
         except Exception as error:
-            self._not_a_tasks = error
+            self._own_error = error
             raise
 
     @contextmanager
-    def _heartbeats(self) -> Iterator[None]:
-        """lm-eval has no hook in its loops over the documents, which can take a minute."""
+    def _patched(self) -> Iterator[None]:
+        """Give lm-eval's loops over the documents a heartbeat, and make them quiet and quick.
 
-        def noting(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._suspect = name
-            self._ours(heartbeat)
+        Those loops can take a minute, and have no hook through which a signal could stop them.
+        """
+
+        def run_stage(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._current_task = name
+            self._call_own_code(heartbeat)
             return method(*args, **kwargs)
 
         with ExitStack() as stack:
-            for name, task in self._loaded["tasks"].items():
-                for method in (
-                    "fewshot_context",
-                    "apply_filters",
-                    "process_results",
-                    "aggregation",
-                ):
-                    noted = partial(noting, name, getattr(task, method))
-                    stack.enter_context(patch.object(task, method, noted))
+            for name, task in self._task_dict["tasks"].items():
+                for stage in _TASK_STAGES:
+                    wrapped = partial(run_stage, name, getattr(task, stage))
+                    stack.enter_context(patch.object(task, stage, wrapped))
             stack.enter_context(patch.object(lm_eval.api.task, "tqdm", lambda items, **_: items))
-            # It would compile a template again for each document.
+            # lm-eval would compile each Jinja template again for every document.
             compile_once = lru_cache(1024)(utils.env.from_string)
             stack.enter_context(patch.object(utils.env, "from_string", compile_once))
             yield
 
 
 def flat_scores(results: Results) -> dict[str, float]:
-    """By `task/metric`, with `/filter` after it where the task has named one."""
+    """Return the scores by `task/metric`, or by `task/metric/filter` if the filter has a name."""
     scores = {}
     for task, values in results["results"].items():
         for key, value in values.items():
-            metric, _, chosen = key.partition(",")
-            if (
-                chosen
-                and not metric.endswith("_stderr")
-                and isinstance(value, int | float | np.number)
-            ):
-                scores[f"{task}/{metric}" + f"/{chosen}" * (chosen != "none")] = float(value)
+            # A score's key is "metric,filter". The other keys, such as "alias", have no comma.
+            metric, _, filter_name = key.partition(",")
+            is_number = isinstance(value, int | float | np.number)
+            if not filter_name or metric.endswith("_stderr") or not is_number:
+                continue
+            name = f"{task}/{metric}"
+            if filter_name != "none":
+                name += f"/{filter_name}"
+            scores[name] = float(value)
     return scores
 
 
 def table(results: Results) -> str:
+    """Return the results as the table that lm-eval's command prints."""
     return str(utils.make_table(results)).rstrip()

@@ -1,4 +1,4 @@
-"""Which tasks to score, and how. It is checked before torch or lm-eval is imported."""
+"""The user's choice of tasks. It is checked before torch or lm-eval is imported."""
 
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -15,20 +15,23 @@ class TaskFailed(InputError):
 
     @classmethod
     def of(cls, name: str, error: BaseException) -> "TaskFailed":
+        """Describe, in one line, an error that the task `name` raised."""
         reason = " ".join(str(error).split())[:400]
         return cls(f"The task {name} cannot be used. {type(error).__name__}: {reason}")
 
 
 @dataclass(frozen=True)
 class Selection:
-    tasks: tuple[str, ...]  # names, patterns, and paths of YAML files
-    include_path: str | None = None
-    num_fewshot: int | None = None  # None is each task's own
-    limit: float | None = None  # documents of each task, or below 1 a share of them
+    """Which tasks to score, and on how many documents."""
+
+    tasks: tuple[str, ...]  # Names, patterns, and paths of YAML files.
+    include_path: str | None = None  # A folder of the user's own tasks.
+    num_fewshot: int | None = None  # None leaves each task its own number of examples.
+    limit: float | None = None  # A number of documents for each task, or below 1 a share of them.
 
 
 def callback_nodes(config: Config) -> dict[str, dict[str, Any]]:
-    """Those that score tasks, by their keys."""
+    """Return the config of each callback that scores tasks, by its key: `callbacks.NAME`."""
     return {
         f"callbacks.{name}": node
         for name, node in config.callbacks.items()
@@ -41,21 +44,26 @@ def is_task_file(name: str) -> bool:
 
 
 def task_names(tasks: Any) -> tuple[str, ...]:
-    """From a list, or from text with commas."""
-    listed = tasks if isinstance(tasks, list | tuple) else str(tasks or "").split(",")
-    return tuple(dict.fromkeys(filter(None, (str(name).strip() for name in listed))))
+    """Return the distinct names in a list, or in a text that separates them with commas."""
+    if not isinstance(tasks, list | tuple):
+        tasks = str(tasks or "").split(",")
+    names = [str(name).strip() for name in tasks]
+    return tuple(dict.fromkeys(name for name in names if name))
 
 
 def select(
     prefix: str, tasks: Any, include_path: Any = None, num_fewshot: Any = None, limit: Any = None
 ) -> Selection:
-    """`prefix` is what the user writes before an option's name."""
-    if not (names := task_names(tasks)):
+    """Check the user's options, and return them as a `Selection`.
+
+    `prefix` is what the user writes before an option's name, such as `--`. Errors quote it.
+    """
+    names = task_names(tasks)
+    if not names:
         raise InputError(f"{prefix}tasks names no task.")
     if num_fewshot is not None and not (type(num_fewshot) is int and num_fewshot >= 0):
         raise InputError(f"{prefix}num_fewshot must be 0 or more, not {num_fewshot}.")
-    is_number = type(limit) in (int, float)
-    if limit is not None and not (is_number and (0 < limit < 1 or (limit > 0 and limit % 1 == 0))):
+    if limit is not None and not _is_count_or_share(limit):
         raise InputError(
             f"{prefix}limit must be a number of documents, or a share below 1, not {limit}."
         )
@@ -65,3 +73,9 @@ def select(
             "clone pip install -e '.[eval]'."
         )
     return Selection(names, include_path and str(include_path), num_fewshot, limit)
+
+
+def _is_count_or_share(limit: Any) -> bool:
+    if type(limit) not in (int, float) or limit <= 0:
+        return False
+    return bool(limit < 1 or limit % 1 == 0)

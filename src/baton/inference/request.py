@@ -1,4 +1,4 @@
-"""What is asked of `predict_step`, and what it answers. It is checked before torch is imported."""
+"""A request to generate text, and its completions. It is checked before torch is imported."""
 
 import math
 import re
@@ -7,46 +7,50 @@ from dataclasses import dataclass, field
 
 from baton.errors import InputError
 
-# C0 and C1 controls but tab and newline, and the marks that reorder a line.
+# The C0 and C1 controls except tab and newline, and the marks that reorder a line's text.
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Python keeps the undecodable bytes of a command's arguments as lone surrogates.
+_SURROGATES = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
 class Request:
-    """A batch for `Trainer.predict`: prompts, and how to continue them."""
+    """Prompts, and how to continue them. A value that is out of range raises `InputError`."""
 
     prompts: list[str]
     max_tokens: int = 128
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
+    temperature: float = 1.0  # 0 is greedy decoding.
+    top_k: int = 0  # 0 turns it off.
     top_p: float = 1.0
     seed: int = 0
-    context: int | None = None  # None is the model's own
+    context: int | None = None  # None takes the model's own context length.
     batch_size: int = 16
-    stop_at_end_of_text: bool = True  # and at the model's other stop tokens
-    fused: bool = False  # has no effect: there is one forward pass
-    # Called with (prompt's index, new text), prompt after prompt, at least once for each.
+    stop_at_end_of_text: bool = True  # This covers the model's other stop tokens too.
+    # Receives a prompt's index and its new text: prompt after prompt, and at least once for each.
     on_text: Callable[[int, str], None] | None = None
-    chat: bool = False  # each prompt is a user's message, for the model's chat template
+    chat: bool = False  # Treat each prompt as a user's message, for the model's chat template.
     system: str | None = None
     # The messages before each prompt, oldest first, each with a `role` and a `content`.
     history: list[dict[str, str]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        for name, allowed, rule in (
+        rules = (
             ("max_tokens", self.max_tokens >= 0, "0 or more"),
             ("temperature", 0 <= self.temperature < math.inf, "a finite number, 0 or more"),
             ("top_k", self.top_k >= 0, "0 or more"),
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("context", self.context is None or self.context >= 1, "1 or more"),
             ("batch_size", self.batch_size >= 1, "1 or more"),
-        ):
-            if not allowed:
+        )
+        for name, is_valid, rule in rules:
+            if not is_valid:
                 raise InputError(f"{name} must be {rule}, not {getattr(self, name)}.")
+
         if isinstance(self.prompts, str):
             self.prompts = [self.prompts]
         for prompt in self.prompts:
             _check_text("prompt", prompt)
+
         if (self.system is not None or self.history) and not self.chat:
             raise InputError("system and history belong to a conversation: add chat=True.")
         if self.system is not None:
@@ -60,17 +64,19 @@ class Request:
 def _check_text(what: str, text: object) -> None:
     if not isinstance(text, str):
         raise InputError(f"A {what} must be text, not {type(text).__name__}.")
-    if re.search("[\ud800-\udfff]", text):  # how Python keeps undecodable arguments
+    if _SURROGATES.search(text):
         raise InputError(f"The {what} {text[:60]!a} is not valid UTF-8.")
 
 
 @dataclass
 class Completion:
+    """A prompt, and the text that the model added to it."""
+
     prompt: str
     completion: str = ""
-    tokens: list[int] = field(default_factory=list)  # the new ids, without the stop token
+    tokens: list[int] = field(default_factory=list)  # The new ids, without the stop token.
 
 
 def printable(text: str) -> str:
-    """`text` with the characters that a terminal would obey written as escapes."""
+    """Return `text` with an escape in place of each character that a terminal would obey."""
     return CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -1,4 +1,7 @@
-"""Scores documents: every token but a document's first counts once, or a conversation's replies."""
+"""Measures a model's loss on documents.
+
+Every token of a text counts once, except the first. In a conversation only the replies count.
+"""
 
 import math
 import random
@@ -16,75 +19,75 @@ from baton.errors import BatonError, InputError
 from baton.inference.sampling import for_varying_lengths
 from baton.models.loss import IGNORE
 
-# Tokens in a forward pass, unless one window is longer.
+# The most tokens in a forward pass, by the type of device. A longer window gets a pass of its own.
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
-# The most logits to hold at once.
+# The most logits to hold in memory at once.
 MOST_LOGITS = 2**27
-# Characters that show how much text a tokenizer loses, and the length of each excerpt.
-SAMPLE_CHARS, EXCERPT_CHARS = 1 << 19, 4096
+# The size of the sample that shows how much text a tokenizer loses, and of each excerpt in it.
+SAMPLE_CHARS = 2**19
+EXCERPT_CHARS = 4096
 
-# (inputs, targets), each (B, T), to the summed loss of the targets that are not IGNORE.
+# Takes inputs and targets of shape (B, T), and sums the loss of the targets that are not IGNORE.
 SummedLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass
 class ScoringWindow:
+    """A piece of a document that fits the model's context."""
+
     inputs: Tensor
     targets: Tensor
-    text_bytes: float  # its share of the document
+    text_bytes: float  # The window's share of the document's bytes.
 
 
 @dataclass
 class Score:
-    loss: float  # nats a token
+    loss: float  # In nats per token.
     perplexity: float
     bits_per_byte: float
     tokens: int
 
 
 def scored_text(document: Document) -> str:
+    """Return the part of a document that counts: all of a text, or a conversation's replies."""
     if isinstance(document, str):
         return document
-    replies = (m for m in document["messages"] if m["role"] == "assistant" and m.get("weight") != 0)
-    return "".join(message["content"] for message in replies)
+    return "".join(
+        message["content"]
+        for message in document["messages"]
+        if message["role"] == "assistant" and message.get("weight") != 0
+    )
 
 
 def excerpts(documents: list[str]) -> list[str]:
-    """All of a small text, or a fixed random sample of a large one."""
-    if (total := sum(map(len, documents))) <= SAMPLE_CHARS:
+    """Return the documents whole if they are short, or else a fixed random sample of their text."""
+    total_chars = sum(len(text) for text in documents)
+    if total_chars <= SAMPLE_CHARS:
         return documents
     places = [(text, start) for text in documents for start in range(0, len(text), EXCERPT_CHARS)]
-    chosen = random.Random(0).sample(places, math.ceil(len(places) * SAMPLE_CHARS / total))
+    count = math.ceil(len(places) * SAMPLE_CHARS / total_chars)
+    chosen = random.Random(0).sample(places, count)
     return [text[start : start + EXCERPT_CHARS] for text, start in chosen]
 
 
 def windows(
     tokens: Tensor, labels: Tensor, text_bytes: int, context: int, stride: int
 ) -> Iterator[ScoringWindow]:
-    """A window starts every `stride` tokens, and scores only what no earlier window has."""
+    """Cut a document into windows of `context` tokens, which start `stride` tokens apart.
+
+    `labels` are the tokens, with IGNORE for those that do not count. Where windows overlap, the
+    earlier one scores the targets.
+    """
     total = len(tokens) - 1
-    start = scored = 0
+    start = 0
+    scored = 0
     while scored < total:
         stop = min(start + context, total)
         targets = labels[start + 1 : stop + 1].clone()
         targets[: scored - start] = IGNORE
         yield ScoringWindow(tokens[start:stop], targets, text_bytes * (stop - scored) / total)
-        start, scored = start + stride, stop
-
-
-def batches(
-    all_windows: Iterable[ScoringWindow], most_tokens: int
-) -> Iterator[list[ScoringWindow]]:
-    batch: list[ScoringWindow] = []
-    longest = 0
-    for window in all_windows:
-        longest = max(longest, len(window.inputs))
-        if batch and longest * (len(batch) + 1) > most_tokens:
-            yield batch
-            batch, longest = [], len(window.inputs)
-        batch.append(window)
-    if batch:
-        yield batch
+        start += stride
+        scored = stop
 
 
 @torch.inference_mode()
@@ -100,44 +103,78 @@ def score(
     advance: Callable[[float], None] = lambda text_bytes: None,
     template: ChatTemplate | None = None,
 ) -> Score:
-    """Score the documents, and tell `advance` of each piece of text that is done."""
+    """Return the score of a model, given as its `summed_loss`, on all the documents together.
 
-    def tokens_and_labels(document: Document) -> tuple[Tensor, Tensor]:
-        if isinstance(document, str):
-            return (tokens := torch.tensor(list(encode(document)), dtype=torch.long)), tokens
-        assert template
-        try:
-            [(ids, is_reply)] = template.encode([document])
-        except Malformed as error:
-            opening = next((m["content"] for m in document["messages"] if m["role"] == "user"), "")
-            raise InputError(f"In the conversation that asks {opening[:60]!r}, {error}.") from error
-        tokens = torch.from_numpy(ids).long()
-        return tokens, tokens.where(torch.from_numpy(is_reply), IGNORE)
+    `encode` tokenizes texts, and `template` conversations. After each batch, `advance` receives
+    the number of bytes of text that the batch covered.
+    """
 
-    all_windows = (
-        window
-        # Like lengths together need little padding.
-        for each in sorted(documents, key=lambda document: len(str(document)))
-        for window in windows(
-            *tokens_and_labels(each), len(scored_text(each).encode()), context, stride
-        )
-    )
-    nats, tokens, text_bytes = 0.0, 0, 0.0
-    for batch in batches(all_windows, BATCH_TOKENS[device.type]):
+    def all_windows() -> Iterator[ScoringWindow]:
+        # Documents of like length need little padding when they share a batch.
+        for document in sorted(documents, key=lambda document: len(str(document))):
+            tokens, labels = _tokens_and_labels(document, encode, template)
+            text_bytes = len(scored_text(document).encode())
+            yield from windows(tokens, labels, text_bytes, context, stride)
+
+    total_nats = 0.0
+    total_tokens = 0
+    total_bytes = 0.0
+    for batch in _batches(all_windows(), BATCH_TOKENS[device.type]):
         # Attention is causal, so padding on the right changes nothing before it.
         inputs = pad_sequence([window.inputs for window in batch], batch_first=True)
-        targets = pad_sequence([window.targets for window in batch], True, IGNORE)
-        nats += summed_loss(inputs.to(device), targets.to(device)).item()
-        if not math.isfinite(nats):
+        targets = pad_sequence(
+            [window.targets for window in batch], batch_first=True, padding_value=IGNORE
+        )
+        total_nats += summed_loss(inputs.to(device), targets.to(device)).item()
+        if not math.isfinite(total_nats):
             raise BatonError("The model's loss is not finite: its weights have diverged.")
-        tokens += int((targets != IGNORE).sum())
-        text_bytes += (done := sum(window.text_bytes for window in batch))
-        advance(done)
-    if not tokens:
+        total_tokens += int((targets != IGNORE).sum())
+        batch_bytes = sum(window.text_bytes for window in batch)
+        total_bytes += batch_bytes
+        advance(batch_bytes)
+    if not total_tokens:
         raise InputError(
             "There is nothing to score: no document has two tokens, or a scored reply."
         )
-    loss = nats / tokens
+    loss = total_nats / total_tokens
     return Score(
-        loss, math.exp(min(loss, 700)), nats / math.log(2) / (text_bytes or math.nan), tokens
+        loss=loss,
+        perplexity=math.exp(min(loss, 700)),  # `exp` overflows a little above 700.
+        # Empty replies have end-of-turn tokens to score, but no bytes.
+        bits_per_byte=total_nats / math.log(2) / (total_bytes or math.nan),
+        tokens=total_tokens,
     )
+
+
+def _tokens_and_labels(
+    document: Document, encode: Callable[[str], Iterable[int]], template: ChatTemplate | None
+) -> tuple[Tensor, Tensor]:
+    if isinstance(document, str):
+        tokens = torch.tensor(list(encode(document)), dtype=torch.long)
+        return tokens, tokens
+    assert template
+    try:
+        [(ids, is_reply)] = template.encode([document])
+    except Malformed as error:
+        questions = (turn["content"] for turn in document["messages"] if turn["role"] == "user")
+        opening = next(questions, "")
+        raise InputError(f"In the conversation that asks {opening[:60]!r}, {error}.") from error
+    tokens = torch.from_numpy(ids).long()
+    return tokens, tokens.where(torch.from_numpy(is_reply), IGNORE)
+
+
+def _batches(
+    all_windows: Iterable[ScoringWindow], most_tokens: int
+) -> Iterator[list[ScoringWindow]]:
+    """Group the windows, in order, so that a padded batch has at most `most_tokens` tokens."""
+    batch: list[ScoringWindow] = []
+    longest = 0
+    for window in all_windows:
+        longest = max(longest, len(window.inputs))
+        if batch and longest * (len(batch) + 1) > most_tokens:
+            yield batch
+            batch = []
+            longest = len(window.inputs)
+        batch.append(window)
+    if batch:
+        yield batch
