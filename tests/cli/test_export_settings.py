@@ -14,6 +14,7 @@ from baton import api
 from baton.config.schema import Config, DataConfig
 from baton.data.tokenizer import load_tokenizer
 from baton.inference.run_settings import run_settings
+from baton.models.hf.portable import portable_config
 from baton.models.hf.settings import ModelSettings
 from baton.storage import hub
 from tests.hub_stand_in import HubStandIn
@@ -48,7 +49,7 @@ def ok(baton, workdir):
 @pytest.fixture
 def train(ok, workdir):
     data = ["datamodule=files", f"datamodule.path={write_corpus(workdir)}", "datamodule.seq_len=16"]
-    short = ["trainer.max_steps=2", "checkpoint.every_n_steps=1", "trainer.sample_tokens=2"]
+    short = ["trainer.max_steps=1", "trainer.sample_tokens=0"]
     return lambda run, *more: ok("experiment=debug", *data, *short, f"run_dir={run}", *more)
 
 
@@ -71,7 +72,8 @@ def behaviour(folder):
 
 def assert_copy(folder, original):
     assert behaviour(folder) == behaviour(original)
-    assert read(folder) == read(original)
+    assert read(folder) == portable_config(read(original))
+    assert read(folder).items() >= read(original).items()
     ours, theirs = (load_file(Path(each, "model.safetensors")) for each in (folder, original))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)  # the dtypes too
 
@@ -82,14 +84,17 @@ def test_an_untouched_model_changes_only_its_dtype_and_only_if_asked(ok):
     assert_copy("same", BASE)
     ok("export", BASE, "wide", "--dtype", "float32")
     assert behaviour("wide") == behaviour(BASE)
-    assert read("wide") == read(BASE) | {"dtype": "float32"}
+    old_names = {"torch_dtype": "float32", "rope_theta": 10_000, "rope_scaling": None}
+    assert read("wide") == read(BASE) | {"dtype": "float32"} | old_names
     assert {t.dtype for t in load_file("wide/model.safetensors").values()} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_an_untouched_smollm2_instruct_is_the_same_model(ok):
     files = smollm2("HuggingFaceTB/SmolLM2-135M-Instruct").source
     ok("export", files.name, "same")
     assert_copy("same", files.weights()[0].parent)
+    assert read("same") == files.config  # Version 4 wrote it, so it needs no other keys.
 
 
 @pytest.mark.slow
@@ -99,7 +104,8 @@ def test_a_resumed_fine_tune_of_a_fine_tune_needs_neither_base(ok, train, family
     expected, model = behaviour(BASE), ["model=transformers"] * (family == "gpt2")
     train("first", "init_from=base", *model)
     shutil.rmtree(BASE)
-    train("second", "init_from=first", "checkpoint.keep_last=2", *model)
+    two_saves = ["trainer.max_steps=2", "checkpoint.every_n_steps=1", "checkpoint.keep_last=2"]
+    train("second", "init_from=first", *two_saves, "trainer.sample_tokens=2", *model)
     rewound("second", "resumed", step=1)
     for gone in ("first", "second"):
         shutil.rmtree(gone)

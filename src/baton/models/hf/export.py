@@ -14,8 +14,11 @@ from torch import Tensor, nn
 from baton.models.gpt import GPT
 from baton.models.hf.files import CONFIG, GENERATION_CONFIG, WEIGHTS, read_json
 from baton.models.hf.llama import cannot_export, parameter_name, write_config
+from baton.models.hf.portable import portable_config
 from baton.models.hf.settings import ModelSettings
 from baton.models.hf.weights import real_shape
+
+_TOKEN_ID_KEYS = ("bos_token_id", "eos_token_id")
 
 
 def write_model(
@@ -42,19 +45,24 @@ def write_gpt(
 
     `untouched` are the files that the GPT was read from, if their tensors are to stay as they are.
     """
-    ids = {key: settings.generation.get(key) for key in ("bos_token_id", "eos_token_id")}
-    config = settings.config or write_config(gpt.config, settings.context) | ids
-    tensors: dict[str, Tensor]
+    config = dict(settings.config)
+    if not config:  # The GPT was trained from scratch.
+        config = write_config(gpt.config, settings.context)
+        config |= {key: settings.generation.get(key) for key in _TOKEN_ID_KEYS}
+
+    tensors: dict[str, Tensor] = {}
     if untouched:
-        tensors = {name: value for path in untouched for name, value in load_file(path).items()}
+        for path in untouched:
+            tensors |= load_file(path)
     else:
-        tensors = {
-            parameter_name(name): tensor[: real_shape(gpt, name)[0]].cpu()
-            for name, tensor in gpt.state_dict().items()
-        }
-        keys = config.keys() & {"dtype", "torch_dtype"} or {"torch_dtype"}
-        config = config | dict.fromkeys(keys, str(gpt.embedding.dtype).removeprefix("torch."))
-    write_json(folder / CONFIG, config)
+        for name, tensor in gpt.state_dict().items():
+            rows_without_padding = real_shape(gpt, name)[0]
+            tensors[parameter_name(name)] = tensor[:rows_without_padding].cpu()
+        # Version 5 calls this key `dtype`, and version 4 `torch_dtype`.
+        dtype_key = "dtype" if "dtype" in config else "torch_dtype"
+        config[dtype_key] = str(gpt.embedding.dtype).removeprefix("torch.")
+
+    write_json(folder / CONFIG, portable_config(config))
     write_json(folder / GENERATION_CONFIG, settings.generation)
     with writing_weights(folder):
         save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
@@ -63,14 +71,33 @@ def write_gpt(
 
 def write_transformers(folder: Path, model: Any, settings: ModelSettings) -> str:
     """Write a `transformers` model into `folder`, and return the name of its family."""
-    # The model's config already has the other settings, with any key that the run changed.
+    # Training may have added a stop token. The model's own config is right in all other keys.
     stated = settings.config or settings.generation
-    model.config.update({k: stated[k] for k in ("bos_token_id", "eos_token_id") if k in stated})
+    model.config.update({key: stated[key] for key in _TOKEN_ID_KEYS if key in stated})
     with writing_weights(folder):
-        model.save_pretrained(folder)
-    derived = {} if settings.config else read_json(folder / GENERATION_CONFIG)
-    write_json(folder / GENERATION_CONFIG, derived | settings.generation)
+        model.save_pretrained(folder, state_dict=_state_dict_as_published(model))
+    write_json(folder / CONFIG, portable_config(read_json(folder / CONFIG)))
+
+    generation = settings.generation
+    if not settings.config:  # With no base model, start from what `transformers` has just derived.
+        generation = read_json(folder / GENERATION_CONFIG) | generation
+    write_json(folder / GENERATION_CONFIG, generation)
     return type(model.config).__name__.removesuffix("Config")
+
+
+def _state_dict_as_published(model: nn.Module) -> dict[str, Tensor]:
+    """Return the weights of a `transformers` model, with its vision tower's under their old names.
+
+    `save_pretrained` gives all other weights their published names, and splits fused experts. But
+    version 5 dropped a level from a tower such as Gemma 3's, and puts it back only in a model that
+    came from `from_pretrained`. Version 4 would fill the tower with random numbers.
+    """
+    state = model.state_dict()
+    for prefix, module in model.named_modules():
+        if type(module).__name__ in ("SiglipVisionModel", "CLIPVisionModel"):
+            for name in module.state_dict():
+                state[f"{prefix}.vision_model.{name}"] = state.pop(f"{prefix}.{name}")
+    return state
 
 
 @contextmanager

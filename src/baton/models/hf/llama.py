@@ -1,4 +1,8 @@
-"""Our config and parameter names, to and from those of `transformers`. Imports no torch."""
+"""Translates the GPT's config and parameter names to and from those of Llama and Qwen3.
+
+These are the two families of `transformers` that the GPT reproduces exactly. This module imports no
+torch, so that a model can be checked before a job is submitted.
+"""
 
 import re
 from typing import Any
@@ -8,13 +12,13 @@ from baton.errors import InputError
 
 ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 
-# What `transformers` assumes when config.json is silent.
+# The values that `transformers` assumes for keys that a config.json leaves out.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "qwen3": {"max_position_embeddings": 32768, "head_dim": 128, "num_key_value_heads": 32},
 }
 
-# Options that our network does not have, each with the value that turns it off.
+# Options that the GPT does not have, each with the value that turns it off.
 FIXED_OPTIONS = {
     "hidden_act": "silu",
     "attention_bias": False,
@@ -25,9 +29,10 @@ FIXED_OPTIONS = {
     "partial_rotary_factor": 1.0,
     "is_causal": True,
     "quantization_config": None,
-    "auto_map": None,  # the model brings its own code
+    "auto_map": None,  # A model with this key brings its own code.
 }
 
+# Each size in Baton's `ModelConfig`, with its key in config.json.
 SIZES = {
     "vocab_size": "vocab_size",
     "dim": "hidden_size",
@@ -38,6 +43,7 @@ SIZES = {
     "mlp_dim": "intermediate_size",
 }
 
+# The GPT's modules, with their names in `transformers`. All but three belong to a block.
 PARAMETERS = {
     "embedding": "model.embed_tokens",
     "head": "lm_head",
@@ -57,7 +63,7 @@ PARAMETERS = {
 
 
 class UnsupportedModel(InputError):
-    """A sound model that our network cannot reproduce exactly. It can still be a baseline."""
+    """A valid model that the GPT cannot reproduce exactly. `transformers` may still run it."""
 
     def __init__(self, name: str, feature: str) -> None:
         super().__init__(
@@ -75,61 +81,70 @@ def cannot_export(what: str) -> InputError:
 
 
 def parameter_name(ours: str) -> str:
-    """What `transformers` calls one of `GPT`'s parameters."""
-    ours = ours.removesuffix(".weight")
-    if match := re.fullmatch(r"blocks\.(\d+)\.(.+)", ours):
-        return f"model.layers.{match[1]}.{PARAMETERS[match[2]]}.weight"
-    return f"{PARAMETERS[ours]}.weight"
+    """Return the name that `transformers` gives to the GPT's parameter `ours`."""
+    module = ours.removesuffix(".weight")
+    in_block = re.fullmatch(r"blocks\.(\d+)\.(.+)", module)
+    if in_block:
+        layer, part = in_block.groups()
+        return f"model.layers.{layer}.{PARAMETERS[part]}.weight"
+    return f"{PARAMETERS[module]}.weight"
 
 
 def has_counterpart(ours: str) -> bool:
-    return re.sub(r"^blocks\.\d+\.|\.weight$", "", ours) in PARAMETERS
+    """Return whether `transformers` has the parameter `ours`. It lacks those of users' parts."""
+    module = re.sub(r"^blocks\.\d+\.", "", ours).removesuffix(".weight")
+    return module in PARAMETERS
 
 
 def read_config(name: str, theirs: dict[str, Any]) -> tuple[ModelConfig, int]:
-    """The shape and the context length that the config.json of the model `name` describes."""
+    """Return the GPT's config and the context length that the config.json `theirs` describes.
+
+    Raises `UnsupportedModel` if the GPT cannot reproduce the model, and `InputError` if the file is
+    faulty. `name` is the model's name, for those messages.
+    """
     family = str(theirs.get("model_type"))
     if family not in ARCHITECTURES:
         raise UnsupportedModel(name, f"model_type={family}")
     theirs = DEFAULTS[family] | theirs
     try:
+        # Version 5 keeps RoPE's settings in `rope_parameters`. Version 4 has the scaling in
+        # `rope_scaling` and the rest at the top level. Version 5 reads both, in this order.
         rope = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
         _refuse_options(name, theirs | rope)
-        theirs["num_key_value_heads"] = (
-            theirs.get("num_key_value_heads") or theirs["num_attention_heads"]
-        )
-        theirs["head_dim"] = (
-            theirs.get("head_dim") or theirs["hidden_size"] // theirs["num_attention_heads"]
-        )
+        if not theirs.get("num_key_value_heads"):
+            theirs["num_key_value_heads"] = theirs["num_attention_heads"]
+        if not theirs.get("head_dim"):
+            theirs["head_dim"] = theirs["hidden_size"] // theirs["num_attention_heads"]
         for key in (*SIZES.values(), "max_position_embeddings"):
             if not isinstance(theirs[key], int) or theirs[key] < 1:
                 raise ValueError(f"{key} is {theirs[key]!r}")
+        context = theirs["max_position_embeddings"]
         config = ModelConfig(
             **{ours: theirs[key] for ours, key in SIZES.items()},
             tie_embeddings=bool(theirs.get("tie_word_embeddings")),
             qk_norm=family == "qwen3",
             rope_theta=float((theirs | rope).get("rope_theta", 10_000)),
-            rope_scaling=_read_rope_scaling(name, rope, theirs["max_position_embeddings"]),
+            rope_scaling=_read_rope_scaling(name, rope, context),
             norm_eps=float(theirs.get("rms_norm_eps", 1e-6)),
         )
     except KeyError as error:
         raise InputError(f"The config.json of {name} lacks {error}.") from error
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(f"The config.json of {name} has a wrong value: {error}.") from error
-    return config, theirs["max_position_embeddings"]
+    return config, context
 
 
 def _refuse_options(name: str, theirs: dict[str, Any]) -> None:
     for option, off in FIXED_OPTIONS.items():
         if theirs.get(option) not in (None, off):
             raise UnsupportedModel(name, f"{option}={theirs[option]}")
-    for option, only in (
-        ("layer_types", "full_attention"),
-        ("architectures", ARCHITECTURES[theirs["model_type"]]),
-    ):
-        for value in theirs.get(option) or []:
-            if value.lower() != only.lower():  # early models say "LLaMA"
-                raise UnsupportedModel(name, f"{option}={value}")
+    for layer_type in theirs.get("layer_types") or []:
+        if layer_type != "full_attention":
+            raise UnsupportedModel(name, f"layer_types={layer_type}")
+    expected = ARCHITECTURES[theirs["model_type"]]
+    for architecture in theirs.get("architectures") or []:
+        if architecture.lower() != expected.lower():  # Early models write "LLaMA".
+            raise UnsupportedModel(name, f"architectures={architecture}")
 
 
 def _read_rope_scaling(name: str, rope: dict[str, Any], context: int) -> RopeScaling | None:
@@ -147,14 +162,16 @@ def _read_rope_scaling(name: str, rope: dict[str, Any], context: int) -> RopeSca
 
 
 def write_config(config: ModelConfig, context: int) -> dict[str, Any]:
-    """The shape's part of a config.json, in the spelling that both `transformers` 4 and 5 read."""
+    """Return the keys of a config.json that describe the GPT, as `transformers` 4 and 5 read them.
+
+    The family is Qwen3 if the GPT has `qk_norm`, and otherwise Llama.
+    """
     family = "qwen3" if config.qk_norm else "llama"
     if family == "llama" and config.dim % config.n_heads:
         raise InputError(
             f"transformers' Llama needs model.dim ({config.dim}) to be a multiple of "
             f"model.n_heads ({config.n_heads}), so this model cannot be exported."
         )
-    scaling = config.rope_scaling
     return {
         "architectures": [ARCHITECTURES[family]],
         "model_type": family,
@@ -164,13 +181,18 @@ def write_config(config: ModelConfig, context: int) -> dict[str, Any]:
         "max_position_embeddings": context,
         "rms_norm_eps": config.norm_eps,
         "rope_theta": config.rope_theta,
-        "rope_scaling": scaling
-        and {
-            "rope_type": "llama3",
-            "factor": scaling.factor,
-            "low_freq_factor": scaling.low_freq_factor,
-            "high_freq_factor": scaling.high_freq_factor,
-            "original_max_position_embeddings": scaling.original_context,
-        },
+        "rope_scaling": _write_rope_scaling(config.rope_scaling),
         "tie_word_embeddings": config.tie_embeddings,
+    }
+
+
+def _write_rope_scaling(scaling: RopeScaling | None) -> dict[str, Any] | None:
+    if scaling is None:
+        return None
+    return {
+        "rope_type": "llama3",
+        "factor": scaling.factor,
+        "low_freq_factor": scaling.low_freq_factor,
+        "high_freq_factor": scaling.high_freq_factor,
+        "original_max_position_embeddings": scaling.original_context,
     }
