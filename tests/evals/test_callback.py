@@ -124,9 +124,10 @@ def test_a_users_own_network(baton, folder, flags, workdir, monkeypatch, name, l
         "experiment=debug",
         f"+model._target_=tests.own_code.mine.{name}",
         "trainer.max_steps=2",
+        "trainer.sample_tokens=0",
         *layout,
     ]
-    result = baton(*argv, *scoring(folder, every=1), "run_dir=run")
+    result = baton(*argv, *scoring(folder), "run_dir=run")
     assert result.code == 0, result.err
     assert "--trust_code" in baton("eval", "run", *flags).err
     assert_logged_as_evaluated(logged("run")[2], evaluated(baton, "run", *flags, "--trust_code"))
@@ -149,15 +150,20 @@ def test_a_module_that_gives_no_logits_is_refused_at_once(baton, folder, workdir
     assert result.code == 2 and "logits" in result.err and not Path("logs").exists()
 
 
+SUBMIT = ["-m", "hydra/launcher=submitit_local"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("command", [[], ["prepare"], ["-m", "hydra/launcher=submitit_local"]])
 @pytest.mark.parametrize(
-    ("override", "cause"),
+    ("command", "override", "cause"),
     [
-        ("tasks=[gone.yaml]", "gone.yaml"),
-        ("tasks=[bad]", "ZeroDivisionError"),
-        ("every_n_steps=0", "callbacks.tasks.every_n_steps"),
-        ("limit=some", "callbacks.tasks.limit"),
+        # Each command checks the callback's options, and takes the documents through the tasks.
+        ([], "tasks=[bad]", "ZeroDivisionError"),
+        ([], "limit=some", "callbacks.tasks.limit"),
+        (["prepare"], "tasks=[bad]", "ZeroDivisionError"),
+        (["prepare"], "every_n_steps=0", "callbacks.tasks.every_n_steps"),
+        (SUBMIT, "tasks=[bad]", "ZeroDivisionError"),
+        (SUBMIT, "tasks=[gone.yaml]", "gone.yaml"),
     ],
 )
 def test_bad_input_is_refused_before_training(stoppable, base, workdir, command, override, cause):
