@@ -137,7 +137,8 @@ def test_release_1_has_order_1(compare):
     make("resumed", 1, {"datamodule.order": 1}, seed=1)
     assert changes(compare()) == [{}]
     make("new", 2)
-    assert changes(compare()) == [{"datamodule.order": 1}, {"datamodule.order": 2}]
+    orders = [(group["changes"], group["averaged"]) for group in compare()]
+    assert orders == [({"datamodule.order": 1}, 2), ({"datamodule.order": 2}, 1)]
     (stored,) = compare(ROOT / "tests/fixtures/format_1/run")
     assert (stored["mean"], stored["details"][0]["tokens"]) == (None, 960)
 

@@ -1,33 +1,38 @@
 """A comparison as a figure: each group's mean curve, in a band of one standard deviation."""
 
 import logging
+import math
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+from numpy.typing import NDArray
 
-from baton.analysis.curves import Curve, Numbers, curve_of, mean_of
-from baton.analysis.groups import SeedGroup, changed_keys
-from baton.analysis.labels import assignments, plain, short_names
+from baton.analysis.groups import SeedGroup, changed_keys, have_different_validations
 from baton.analysis.run_summary import RunSummary
+from baton.analysis.table import assignments, printable, short_names
 from baton.errors import InputError
+from baton.runs.metrics import Row, Unreadable
 
 log = logging.getLogger(__name__)
 
+Numbers = NDArray[np.float64]
+Line = tuple[Numbers, Numbers]  # x and y
+
 # Okabe and Ito's colours, less the yellow. The markers tell the lines apart in grey as well.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "osD^vPX"
-_LEFT_OUT: dict[str, Any] = {"linestyle": (0, (3, 2)), "linewidth": 0.8}
-_OTHERS: dict[str, Any] = {"color": "0.78", "linewidth": 0.6, "zorder": 0.9}
-_STYLE: Any = {
+_LEFT_OUT_STYLE: dict[str, Any] = {"linestyle": (0, (3, 2)), "linewidth": 0.8}
+_UNCOLOURED_STYLE: dict[str, Any] = {"color": "0.78", "linewidth": 0.6, "zorder": 0.9}
+_FIGURE_STYLE: Any = {
     "font.size": 9,
     "legend.fontsize": 8,
-    "pdf.fonttype": 42,  # publishers refuse Type 3
+    "pdf.fonttype": 42,  # TrueType, since publishers refuse Type 3 fonts
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -38,11 +43,22 @@ _STYLE: Any = {
 }
 _X_LABELS = {"steps": "Steps", "tokens": "Tokens", "flops": "Training FLOPs"}
 _Y_LABELS = {"val/loss": "Validation loss", "train/loss": "Training loss"}
-_STEEP_SHARE = 0.2
+_MOST_POINTS = 400
+_MOST_MARKERS = 8
+_STEEP_SHARE = 0.2  # the first part of each curve, which the vertical axis need not fit
+
+
+class Curve(NamedTuple):
+    """One run's metric. Each point is the mean of `rows_per_point` rows of `metrics.csv`."""
+
+    steps: Numbers
+    x: Numbers
+    y: Numbers
+    rows_per_point: int
 
 
 def save_plot(path: Path, groups: list[SeedGroup], metric: str, axis: str, zoom: bool) -> None:
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_FIGURE_STYLE):
         figure = draw(groups, metric, axis, zoom)
         try:
             figure.savefig(path, dpi=300, bbox_inches="tight")
@@ -51,99 +67,232 @@ def save_plot(path: Path, groups: list[SeedGroup], metric: str, axis: str, zoom:
 
 
 def draw(groups: list[SeedGroup], metric: str, axis: str, zoom: bool) -> Figure:
-    curves = _curves(groups, metric, axis)
-    x_label = _X_LABELS.get(axis) or _rescale_time(curves)
-    figure = Figure(figsize=(6.2, 3.8))  # no pyplot, so no display
+    """Draw `metric` against `axis`: steps, tokens, flops or time.
+
+    The first groups get colours, and the rest are grey. With `zoom`, the vertical axis leaves out
+    the curves' steep start.
+    """
+    curves = _read_curves(groups, metric, axis)
+    if axis == "time":
+        curves, unit = _in_a_fitting_time_unit(curves)
+        x_label = f"Training time ({unit})"
+    else:
+        x_label = _X_LABELS[axis]
+    y_label = _Y_LABELS.get(metric, printable(metric))
+    rows_per_point = max(curve.rows_per_point for curve in curves.values())
+    if rows_per_point > 1:
+        y_label += f" (means of {rows_per_point} rows)"
+
+    figure = Figure(figsize=(6.2, 3.8))  # made without pyplot, so that it needs no display
     axes = figure.subplots()
-    names = short_names(changed_keys(groups))
-    drawn = [group for group in groups if any(member in curves for member in group.members)]
-    has_texts = len({letter for group in drawn for letter in group.validations}) > 1
-    means, left_out, counts = [], [], list[int]()
-    for group, colour, marker in zip(drawn, COLOURS, _MARKERS, strict=False):
-        seeds = [curves[member] for member in group.averaged if member in curves]
-        x, y, spread = mean_of(seeds) if seeds else np.empty((3, 0))
-        label = ", ".join(assignments(group.changes, names)) or (
-            "baseline" if names else plain(metric)
-        )
-        label += f" [text {','.join(group.validations)}]" * (has_texts and bool(group.validations))
-        marks = np.unique(np.linspace(len(x) - 1, 0, min(len(x), 8)).round().astype(int)).tolist()
-        style = {"marker": marker, "markersize": 3.2, "markevery": marks, "linewidth": 1.3}
-        axes.plot(x, y, color=colour, label=label, zorder=3 - len(counts) / 10, **style)
-        axes.fill_between(x, y - spread, y + spread, color=colour, alpha=0.2, linewidth=0)
-        means += [(x, y - spread), (x, y + spread)] * bool(seeds)
-        counts.append(len(seeds))
-        for curve in (curves[m] for m in group.members if m.left_out and m in curves):
-            dot = "." if len(curve.x) == 1 else ""
-            axes.plot(curve.x, curve.y, color=colour, marker=dot, **_LEFT_OUT)
-            left_out.append((curve.x, curve.y))
-    for group in drawn[len(COLOURS) :]:
-        if seeds := [curves[member] for member in group.averaged if member in curves]:
-            axes.plot(*mean_of(seeds)[:2], **_OTHERS)
-    if more := len(drawn[len(COLOURS) :]):
-        axes.plot([], [], label=f"{more} more", **_OTHERS)
-    if left_out:
-        axes.plot([], [], color="0.3", label="a run that is not averaged", **_LEFT_OUT)
-    smoothed = max(curve.rows_a_point for curve in curves.values())
-    y_label = _Y_LABELS.get(metric, plain(metric)) + f" (means of {smoothed} rows)" * (smoothed > 1)
-    axes.set_ylabel(y_label, parse_math=False)
     axes.set_xlabel(x_label)
-    _frame(axes, means or left_out, axis, zoom)
-    _legend(axes, counts)
+    axes.set_ylabel(y_label, parse_math=False)
+
+    drawn = [group for group in groups if _curves_of(group.members, curves)]
+    coloured = drawn[: len(_COLOURS)]
+    labels = _labels(drawn, short_names(changed_keys(groups)), metric)
+    band_edges: list[Line] = []
+    left_out: list[Line] = []
+    for rank, group in enumerate(coloured):
+        band_edges += _draw_mean(axes, _curves_of(group.averaged, curves), rank, labels[rank])
+        not_averaged = [member for member in group.members if member.left_out]
+        left_out += _draw_left_out(axes, _curves_of(not_averaged, curves), rank)
+    _draw_uncoloured(axes, drawn[len(_COLOURS) :], curves)
+    if left_out:
+        axes.plot([], [], color="0.3", label="a run that is not averaged", **_LEFT_OUT_STYLE)
+
+    _fit_axes(axes, band_edges or left_out, axis, zoom)
+    _add_legend(axes, [len(_curves_of(group.averaged, curves)) for group in coloured])
     return figure
 
 
-def _curves(groups: list[SeedGroup], metric: str, axis: str) -> dict[RunSummary, Curve]:
-    members = [member for group in groups for member in group.members if member.value is not None]
-    shown = {str(member.run.path) for member in members}
-
-    def shared_steps(member: RunSummary) -> int:
-        """A branch would hide its parent's line."""
-        origin = member.run.origin()
-        return origin["step"] if origin and origin["parent"] in shown else 0
-
-    curves = {m: curve for m in members if (curve := curve_of(m, axis, shared_steps(m)))}
+def _read_curves(groups: list[SeedGroup], metric: str, axis: str) -> dict[RunSummary, Curve]:
+    runs = [member for group in groups for member in group.members if member.value is not None]
+    paths = {str(run.run.path) for run in runs}
+    curves = {}
+    for run in runs:
+        # A branch starts where it leaves its parent, whose line it would otherwise hide.
+        origin = run.run.origin()
+        first_step = 0
+        if origin and origin["parent"] in paths:
+            first_step = origin["step"]
+        curve = _read_curve(run, axis, first_step)
+        if curve:
+            curves[run] = curve
     if not curves:
         raise InputError(f"There is nothing to plot: no run has {metric} with its {axis}.")
-    if lost := [plain(str(member.run)) for member in members if member not in curves]:
-        log.warning("Not plotted, for lack of %s against %s: %s", metric, axis, " ".join(lost))
+    missing = [printable(str(run.run)) for run in runs if run not in curves]
+    if missing:
+        log.warning("Not plotted, for lack of %s against %s: %s", metric, axis, " ".join(missing))
     return curves
 
 
-def _rescale_time(curves: dict[RunSummary, Curve]) -> str:
+def _read_curve(run: RunSummary, axis: str, first_step: int) -> Curve | None:
+    """Return the curve from its last point at or before `first_step`, or None if it has none."""
+    try:
+        rows = run.logged.rows(run.metric, "tokens", "tokens_per_s")
+    except (Unreadable, OSError):
+        return None
+    rows.sort(key=lambda row: row["step"])
+    points = np.array([_column(rows, "step"), _x(run, rows, axis), _column(rows, run.metric)])
+    points = points[:, np.isfinite(points).all(axis=0)]
+    points_until_first_step = int((points[0] <= first_step).sum())
+    points = points[:, max(0, points_until_first_step - 1) :]
+    count = points.shape[1]
+    if not count:
+        return None
+    rows_per_point = math.ceil(count / _MOST_POINTS)
+    starts = np.arange(0, count, rows_per_point)
+    steps, x, y = np.add.reduceat(points, starts, axis=1) / np.diff([*starts, count])
+    return Curve(steps, x, y, rows_per_point)
+
+
+def _column(rows: list[Row], name: str) -> Numbers:
+    return np.array([row.get(name, math.nan) for row in rows], float)
+
+
+def _x(run: RunSummary, rows: list[Row], axis: str) -> Numbers:
+    """Return each row's place on the horizontal axis, with NaN where that is not known."""
+    if axis == "steps":
+        return _column(rows, "step")
+    if axis == "tokens":
+        return _column(rows, "tokens")
+    if axis == "time":
+        return _training_seconds(run, rows)
+    flops = np.full(len(rows), math.nan)
+    for index, row in enumerate(rows):
+        if run.metric in row and "tokens" in row:
+            flops[index] = run.flops_for(row["tokens"]) or math.nan
+    return flops
+
+
+def _training_seconds(run: RunSummary, rows: list[Row]) -> Numbers:
+    steps = _column(rows, "step")
+    tokens = _column(rows, "tokens")
+    speeds = _column(rows, "tokens_per_s")
+    timed = (speeds > 0) & (tokens > 0)
+    if timed.any():
+        # A row's speed covers the steps since the row before, in the attempt whose work was kept.
+        seconds = np.cumsum(np.diff(tokens[timed], prepend=0) / speeds[timed])
+        return np.array(np.interp(steps, steps[timed], seconds))
+    steps_done = sum(attempt.steps_done for attempt in run.history)
+    seconds_training = sum(attempt.seconds_training for attempt in run.history)
+    return steps * seconds_training / (steps_done or math.nan)
+
+
+def _in_a_fitting_time_unit(curves: dict[RunSummary, Curve]) -> tuple[dict[RunSummary, Curve], str]:
     longest = max(curve.x[-1] for curve in curves.values())
-    unit, seconds = ("h", 3600) if longest > 7200 else ("min", 60) if longest > 300 else ("s", 1)
-    curves |= {member: curve._replace(x=curve.x / seconds) for member, curve in curves.items()}
-    return f"Training time ({unit})"
+    if longest > 7200:
+        unit, seconds = "h", 3600
+    elif longest > 300:
+        unit, seconds = "min", 60
+    else:
+        unit, seconds = "s", 1
+    return {run: curve._replace(x=curve.x / seconds) for run, curve in curves.items()}, unit
 
 
-def _frame(axes: Axes, lines: list[tuple[Numbers, Numbers]], axis: str, zoom: bool) -> None:
+def _curves_of(runs: list[RunSummary], curves: dict[RunSummary, Curve]) -> list[Curve]:
+    return [curves[run] for run in runs if run in curves]
+
+
+def _mean_and_spread(curves: list[Curve]) -> tuple[Numbers, Numbers, Numbers]:
+    """Return x, the mean and the standard deviation at each step, over the curves that reach it."""
+    steps = np.unique(np.concatenate([curve.steps for curve in curves]))
+    x = np.ma.masked_invalid([np.interp(steps, c.steps, c.x, np.nan, np.nan) for c in curves])
+    y = np.ma.masked_invalid([np.interp(steps, c.steps, c.y, np.nan, np.nan) for c in curves])
+    spread = np.zeros(len(steps))
+    if len(curves) > 1:
+        spread = y.std(axis=0, ddof=1).filled(0)
+    return x.mean(axis=0).filled(), y.mean(axis=0).filled(), spread
+
+
+def _labels(groups: list[SeedGroup], names: dict[str, str], metric: str) -> list[str]:
+    default = "baseline" if names else printable(metric)
+    names_the_text = have_different_validations(groups)
+    labels = []
+    for group in groups:
+        label = ", ".join(assignments(group.changes, names)) or default
+        if names_the_text and group.validations:
+            label += f" [text {','.join(group.validations)}]"
+        labels.append(label)
+    return labels
+
+
+def _draw_mean(axes: Axes, seeds: list[Curve], rank: int, label: str) -> list[Line]:
+    """Draw the line and the band of the group at `rank`, and return the band's two edges."""
+    style: dict[str, Any] = {
+        "color": _COLOURS[rank],
+        "marker": _MARKERS[rank],
+        "markersize": 3.2,
+        "linewidth": 1.3,
+        "zorder": 3 - rank / 10,  # a better group lies on top
+    }
+    if not seeds:  # the legend must still say which group the dashed lines belong to
+        axes.plot([], [], label=label, **style)
+        return []
+    x, y, spread = _mean_and_spread(seeds)
+    # Spaced from the end, so that the last point always has a marker.
+    marked = np.linspace(len(x) - 1, 0, min(len(x), _MOST_MARKERS)).round().astype(int)
+    axes.plot(x, y, label=label, markevery=np.unique(marked).tolist(), **style)
+    axes.fill_between(x, y - spread, y + spread, color=_COLOURS[rank], alpha=0.2, linewidth=0)
+    return [(x, y - spread), (x, y + spread)]
+
+
+def _draw_left_out(axes: Axes, curves: list[Curve], rank: int) -> list[Line]:
+    for curve in curves:
+        marker = "." if len(curve.x) == 1 else ""  # a line of one point would be invisible
+        axes.plot(curve.x, curve.y, color=_COLOURS[rank], marker=marker, **_LEFT_OUT_STYLE)
+    return [(curve.x, curve.y) for curve in curves]
+
+
+def _draw_uncoloured(axes: Axes, groups: list[SeedGroup], curves: dict[RunSummary, Curve]) -> None:
+    for group in groups:
+        seeds = _curves_of(group.averaged, curves)
+        if seeds:
+            x, y, _ = _mean_and_spread(seeds)
+            axes.plot(x, y, **_UNCOLOURED_STYLE)
+    if groups:
+        axes.plot([], [], label=f"{len(groups)} more", **_UNCOLOURED_STYLE)
+
+
+def _fit_axes(axes: Axes, lines: list[Line], axis: str, zoom: bool) -> None:
     ends = [x[-1] for x, _ in lines]
-    if max(ends) > 10 * min(ends) > 0:  # runs of very different sizes
+    if max(ends) > 10 * min(ends) > 0:  # the runs have very different lengths
         axes.set_xscale("log")
     else:
         axes.set_xlim(left=0)
         if axis in ("steps", "tokens"):
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.locator_params(axis="x", integer=True)
+    if not zoom or any(len(x) == 1 for x, _ in lines):
+        return
     # The first steps' fall would squeeze the differences between the ends into a few pixels.
     late = np.concatenate([y[x >= _STEEP_SHARE * x[-1]] for x, y in lines])
-    if zoom and (margin := 0.05 * np.ptp(late)) and min(len(x) for x, _ in lines) > 1:
+    margin = 0.05 * np.ptp(late)
+    if margin:
         axes.set_ylim(late.min() - margin, late.max() + margin)
 
 
-def _legend(axes: Axes, counts: list[int]) -> None:
-    """Inside if it is small, and otherwise below. `counts` are each coloured group's seeds."""
+def _add_legend(axes: Axes, seed_counts: list[int]) -> None:
+    """A small legend goes inside the axes, and a large one below them."""
+    # matplotlib labels a line that was given no label `_child0`, `_child1` and so on.
     lines = [line for line in axes.lines if not str(line.get_label()).startswith("_child")]
     labels = [str(line.get_label()) for line in lines]
-    title = f"Mean ± s.d. of {counts[0]} seeds" if counts[0] > 1 else None
-    if len(set(counts)) > 1:
-        labels[: len(counts)] = [f"{a} (n={n})" for a, n in zip(labels, counts, strict=False)]
+    title = None
+    if len(set(seed_counts)) > 1:
         title = "Mean ± s.d. of n seeds"
+        for index, count in enumerate(seed_counts):
+            labels[index] += f" (n={count})"
+    elif seed_counts[0] > 1:
+        title = f"Mean ± s.d. of {seed_counts[0]} seeds"
+
+    longest = max(len(label) for label in labels)
     place: dict[str, Any] = {"loc": "best", "edgecolor": "none", "framealpha": 0.9}
-    if len(labels) > 5 or max(map(len, labels)) > 40:
+    if len(labels) > 5 or longest > 40:
         place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "frameon": False}
-        place["ncols"] = 2 if max(map(len, labels)) <= 36 else 1
+        if longest <= 36:
+            place["ncols"] = 2
     labels = [textwrap.fill(label, 90) for label in labels]
     legend = axes.legend(lines, labels, title=title, title_fontsize=8, alignment="left", **place)
     for text in legend.get_texts():
-        text.set_parse_math(False)
+        text.set_parse_math(False)  # a setting may hold dollar signs

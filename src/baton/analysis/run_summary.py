@@ -13,112 +13,173 @@ from baton.models import cost
 from baton.runs.attempts import Attempt
 from baton.runs.directory import Run
 from baton.runs.metrics import MetricsReader, Unreadable
-from baton.runs.stored_config import FILE, stored_config
+from baton.runs.stored_config import FILE as CONFIG_FILE
+from baton.runs.stored_config import stored_config
 
 DEFAULT_METRIC = "val/loss"
 
 
 @dataclass(eq=False)
 class RunSummary:
+    """What `baton compare` knows of one run.
+
+    Attributes:
+        stages: The stages that a branch inherited, and then the run's own. There are none if the
+            run has no readable config.
+        remark: What the config alone does not show, such as that the run was extended.
+        value: The last value of `metric`, which was logged at `step`.
+        left_out: Why the run is not averaged. It is empty for a run that is.
+        validation: A letter that runs share if they were validated on the same tokens.
+    """
+
     run: Run
     history: list[Attempt]
     state: str
     logged: MetricsReader
     metric: str
-    stages: list[Stage] = field(default_factory=list)  # the last is its own; none if not known
+    stages: list[Stage] = field(default_factory=list)
     remark: str = ""
-    value: float | None = None  # the metric's last
-    step: int | None = None  # at which that was logged
+    value: float | None = None
+    step: int | None = None
     tokens: int | None = None
-    left_out: str = ""  # why it is not averaged
-    validation: str = ""  # a letter for what it was validated on
+    left_out: str = ""
+    validation: str = ""
+
+    @property
+    def config(self) -> Config | None:
+        if not self.stages:
+            return None
+        return self.stages[-1].config
 
     @property
     def seed(self) -> int | None:
-        return self.stages[-1].config.seed if self.stages else None
+        return self.config.seed if self.config else None
 
     @property
     def device_hours(self) -> float:
-        """All that its own attempts held, whether or not their steps were kept."""
-        return sum((each.ended - each.started) * each.world_size for each in self.history) / 3600
+        """The time that the run's own attempts held their devices, lost steps included."""
+        seconds = sum((each.ended - each.started) * each.world_size for each in self.history)
+        return seconds / 3600
 
     @property
     def parameters(self) -> int | None:
-        if self.stages and (model := self.stages[-1].config.model).is_stock and model.vocab_size:
-            return cost.parameters(model)
-        return next((each.parameters for each in reversed(self.history) if each.parameters), None)
+        """The size of the model, from its config if that says it, or else as it was counted."""
+        if self.config and self.config.model.is_stock and self.config.model.vocab_size:
+            return cost.parameters(self.config.model)
+        for attempt in reversed(self.history):
+            if attempt.parameters:
+                return attempt.parameters
+        return None
 
     @property
     def flops(self) -> float | None:
-        return self.flops_for(self.tokens) if self.tokens else None
+        if not self.tokens:
+            return None
+        return self.flops_for(self.tokens)
 
     def flops_for(self, tokens: float) -> float | None:
-        """For its first `tokens`. A branch's ancestors may have had another context."""
-        total, first_step = 0.0, 0
+        """Return the cost of the run's first `tokens` tokens, or None if that is not known.
+
+        Each stage is costed by itself, since a branch may have changed the context length.
+        """
+        total = 0.0
+        first_step = 0
         for stage in self.stages:
-            if not (rate := self._flops_per_token(stage.config)):
+            flops_per_token = self._flops_per_token(stage.config)
+            if not flops_per_token:
                 return None
-            data, last_step = stage.config.datamodule, stage.last_step or math.inf
-            taken = min(tokens, (last_step - first_step) * data.batch_size * data.seq_len)
-            total, tokens, first_step = total + rate * taken, tokens - taken, stage.last_step or 0
+            data = stage.config.datamodule
+            steps = (stage.last_step or math.inf) - first_step
+            tokens_of_stage = min(tokens, steps * data.batch_size * data.seq_len)
+            total += flops_per_token * tokens_of_stage
+            tokens -= tokens_of_stage
+            first_step = stage.last_step or 0
         return total or None
 
     def _flops_per_token(self, config: Config) -> int | None:
-        data, model = config.datamodule, config.model
-        has_context = not data.node or "seq_len" in data.node
-        is_known = model.vocab_size and has_context if model.is_stock else self.parameters
-        counted = replace(model, counted_parameters=self.parameters)
-        return cost.flops_per_token(counted, data.seq_len) if is_known else None
+        data = config.datamodule
+        if config.model.is_stock:
+            has_context = not data.node or "seq_len" in data.node
+            if not (config.model.vocab_size and has_context):
+                return None
+        elif not self.parameters:
+            return None
+        counted = replace(config.model, counted_parameters=self.parameters)
+        return cost.flops_per_token(counted, data.seq_len)
 
 
-def read_members(runs: list[Run], metric: str) -> list[RunSummary]:
+def summarize(runs: list[Run], metric: str) -> list[RunSummary]:
+    """Read each run's files. Damage to one of them becomes a remark, and is never an error."""
     histories = {run: run.history.read() for run in runs}
-    states = zip(runs, slurm.summaries(histories), strict=True)
-    return [_read(run, histories[run], status, metric) for run, status in states]
+    statuses = slurm.summaries(histories)
+    return [
+        _summarize_run(run, histories[run], status, metric)
+        for run, status in zip(runs, statuses, strict=True)
+    ]
 
 
-def _read(run: Run, history: list[Attempt], status: dict[str, Any], metric: str) -> RunSummary:
-    state, cause = status["state"], (status["cause"] or "").partition("\n")[0]
-    logged = MetricsReader(run.metrics, state == "finished")
+def _summarize_run(
+    run: Run, history: list[Attempt], status: dict[str, Any], metric: str
+) -> RunSummary:
+    state = status["state"]
+    logged = MetricsReader(run.metrics, is_finished=state == "finished")
     if metric == DEFAULT_METRIC and metric not in logged.names and "val_loss" in logged.names:
-        metric = "val_loss"  # as Lightning's examples spell it
-    member = RunSummary(run, history, state, logged, metric)
+        metric = "val_loss"  # Lightning's examples spell it so, and scripts follow them
+    summary = RunSummary(run, history, state, logged, metric)
     try:
-        member.remark = _take_stages(member)
+        _read_stages(summary)
     except (InputError, OSError, ValueError, TypeError) as error:
-        member.remark = str(error).partition("\n")[0].replace(f"{run.path}/", "")
+        summary.remark = _first_line(str(error)).replace(f"{run.path}/", "")
     try:
-        problem = _take_result(member)
+        _read_result(summary)
     except (Unreadable, OSError) as error:
-        problem = str(error)
-    member.left_out = problem if state == "finished" else f"{state} ({cause})".removesuffix(" ()")
-    return member
+        summary.left_out = str(error)
+    if state != "finished":
+        summary.left_out = state
+        if status["cause"]:
+            summary.left_out += f" ({_first_line(status['cause'])})"
+    return summary
 
 
-def _take_stages(member: RunSummary) -> str:
-    """Returns a remark, if its config does not tell the whole story."""
-    if not (config := stored_config(member.run)):
-        return f"{FILE} is damaged" if (member.run.path / FILE).exists() else ""
-    *earlier, own = lineage.stages_of(member.run, config)
-    inherited = [stage for stage in earlier if not stage.reaches((config.branch.step or 0) + 1)]
-    member.stages = [*inherited, own]
-    return "; ".join(f"extended after step {s.last_step}" for s in earlier[len(inherited) :])
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]
 
 
-def _take_result(member: RunSummary) -> str:
-    """Returns what keeps it from being a finished run's result, if anything does."""
-    rows = member.logged.last_rows(member.metric, "tokens")
+def _read_stages(summary: RunSummary) -> None:
+    config = stored_config(summary.run)
+    if config is None:
+        if (summary.run.path / CONFIG_FILE).exists():
+            summary.remark = f"{CONFIG_FILE} is damaged"
+        return
+    *earlier, own = lineage.stages_of(summary.run, config)
+    first_own_step = (config.branch.step or 0) + 1
+    inherited = [stage for stage in earlier if not stage.reaches(first_own_step)]
+    extended = earlier[len(inherited) :]
+    summary.stages = [*inherited, own]
+    summary.remark = "; ".join(f"extended after step {stage.last_step}" for stage in extended)
+
+
+def _read_result(summary: RunSummary) -> None:
+    """Fill in the last value, and `left_out` if it cannot count as the run's result."""
+    rows = summary.logged.last_rows(summary.metric, "tokens")
     if not rows:
-        return "metrics.csv is missing or has no rows"
-    if math.isfinite(tokens := rows[-1].get("tokens", math.nan)):
-        member.tokens = int(tokens)
+        summary.left_out = "metrics.csv is missing or has no rows"
+        return
+    tokens = rows[-1].get("tokens", math.nan)
+    if math.isfinite(tokens):
+        summary.tokens = int(tokens)
     for row in rows:
-        if member.metric in row:
-            member.value, member.step = row[member.metric], int(row["step"])
-    if member.stages and member.history:
-        end, every = member.history[-1].step, member.stages[-1].config.trainer.log_every_n_steps
-        if rows[-1]["step"] + every <= end:
-            return f"metrics.csv ends at step {rows[-1]['step']:.0f} of {end}"
-    if member.value is None:
-        return f"it logged no {member.metric}"
-    return "" if math.isfinite(member.value) else "diverged"
+        if summary.metric in row:
+            summary.value = row[summary.metric]
+            summary.step = int(row["step"])
+
+    if summary.config and summary.history:
+        last_logged = int(rows[-1]["step"])
+        last_trained = summary.history[-1].step
+        if last_logged + summary.config.trainer.log_every_n_steps <= last_trained:
+            summary.left_out = f"metrics.csv ends at step {last_logged} of {last_trained}"
+            return
+    if summary.value is None:
+        summary.left_out = f"it logged no {summary.metric}"
+    elif not math.isfinite(summary.value):
+        summary.left_out = "diverged"

@@ -1,78 +1,130 @@
-"""A comparison as a table, as JSON and as CSV."""
+"""A comparison in words: as a table, as JSON and as CSV."""
 
 import csv
 import json
+import logging
 import math
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from typing import Any
 
-from baton.analysis.groups import COSTS, SeedGroup, changed_keys
-from baton.analysis.labels import assignments, plain, short_names
+from baton.analysis.groups import COSTS, SeedGroup, changed_keys, have_different_validations
+from baton.analysis.run_summary import RunSummary
 
-_FIGURES = ["mean", "std", "runs", "params", "tokens", "FLOPs", "dev h", "text"]
+log = logging.getLogger(__name__)
+
+_FIGURE_HEADINGS = ["mean", "std", "runs", "params", "tokens", "FLOPs", "dev h"]
+_UNKNOWN = "-"
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
+def printable(value: Any) -> str:
+    """Return a value on one line, with any character that a terminal would obey escaped."""
+    if not isinstance(value, str):
+        value = json.dumps(value, separators=(",", ":"), default=str)
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in value)
+
+
+def short_names(keys: list[str]) -> dict[str, str]:
+    """Shorten `optimizer.lr` to `lr` and `optimizer.name` to `optimizer`, unless two collide."""
+    names = {}
+    for key in keys:
+        name = key.replace("._target_", "").removesuffix(".name")
+        needs_prefix = name.startswith(("branch.", "datamodule.mixture.")) or ".name " in name
+        if not needs_prefix:
+            name = name.rpartition(".")[2]
+        names[key] = name
+    uses = Counter(names.values())
+    return names | {key: key for key, name in names.items() if uses[name] > 1}
+
+
+def assignments(changes: dict[str, Any], names: dict[str, str]) -> list[str]:
+    """Return `name=value` for each key of `names` that `changes` sets."""
+    return [
+        f"{printable(name)}={printable(changes[key])}"
+        for key, name in names.items()
+        if changes.get(key) is not None
+    ]
+
+
+def warn_of_different_validations(runs: list[RunSummary], aspects: list[str]) -> None:
+    """Say in what the validations differ, and name a run for each letter."""
+    runs_by_letter = defaultdict(list)
+    for run in runs:
+        if run.validation:
+            runs_by_letter[run.validation].append(run)
+    lines = [
+        "These runs were validated on different text or tokenizers, so their losses are not "
+        f"comparable. They differ in: {', '.join(aspects)}."
+    ]
+    for letter, (first, *others) in runs_by_letter.items():
+        line = f"  {letter}: {printable(str(first.run))}"
+        if others:
+            line += f" and {len(others)} more"
+        lines.append(line)
+    log.warning("%s", "\n".join(lines))
+
+
 def show_table(groups: list[SeedGroup], metric: str, highest_first: bool) -> None:
-    """The settings are columns if they fit, and otherwise a line above each row."""
-    width, keys = shutil.get_terminal_size().columns, changed_keys(groups)
-    has_texts = len({letter for group in groups for letter in group.validations}) > 1
-    figures = [row if has_texts else row[:-1] for row in (_FIGURES, *map(_figures, groups))]
-    values = [[_cell(group.changes.get(key)) for key in keys] for group in groups]
-    for names in (keys, short_names(keys).values()):
-        settings = [[*map(plain, names)], *values]
-        lines = _aligned([a + b for a, b in zip(settings, figures, strict=True)], len(keys))
-        if fits := max(map(len, lines)) <= width:
-            break
-    header, *rows = lines if fits else [f"  {line}" for line in _aligned(figures, 0)]
-    print(f"Last {plain(metric)}, {'highest' if highest_first else 'lowest'} first\n{header}")
-    for group, row in zip(groups, rows, strict=True):
-        if not fits:
-            typed = {key: key.replace("._target_", "") for key in keys}
-            _wrap(" ".join(assignments(group.changes, typed)) or "baseline", width)
-        print(row)
+    """Print a row for each group. Settings that do not fit in columns go above their row."""
+    width = shutil.get_terminal_size().columns
+    figures = _figure_rows(groups)
+    lines = _lines_with_settings(groups, figures, width)
+    has_setting_columns = lines is not None
+    if lines is None:
+        lines = [f"  {line}" for line in _aligned(figures, text_columns=0)]
+    overrides = {key: key.replace("._target_", "") for key in changed_keys(groups)}
+
+    print(f"Last {printable(metric)}, {'highest' if highest_first else 'lowest'} first")
+    print(lines[0])
+    for group, line in zip(groups, lines[1:], strict=True):
+        if not has_setting_columns:
+            _print_wrapped(" ".join(assignments(group.changes, overrides)) or "baseline", width)
+        print(line)
         for remark in _remarks(group):
-            _wrap(plain(f"  ! {remark}"), width)
-    members = [member for group in groups for member in group.members]
-    total = sum(member.device_hours for member in members)
-    _wrap(f"Costs are means for one run. All the runs took {total:.3g} device hours.", width)
-    if any(member.stages[1:] for member in members):
-        _wrap("A branch's tokens and FLOPs include its parent's; its hours do not.", width)
+            _print_wrapped(f"  ! {printable(remark)}", width)
+
+    runs = [member for group in groups for member in group.members]
+    hours = sum(run.device_hours for run in runs)
+    total = f"Costs are means for one run. All the runs took {hours:.3g} device hours."
+    _print_wrapped(total, width)
+    if any(len(run.stages) > 1 for run in runs):
+        _print_wrapped("A branch's tokens and FLOPs include its parent's; its hours do not.", width)
 
 
 def show_json(groups: list[SeedGroup], metric: str) -> None:
-    text = json.dumps([_summary(group, metric) for group in groups], default=str)
-    # JSON has no word for a setting that is infinite.
+    text = json.dumps([_record(group, metric) for group in groups], default=str)
+    # Strict JSON cannot hold an infinite setting, so read the text again to make that a string.
     print(json.dumps(json.loads(text, parse_constant=str), indent=1))
 
 
 def show_csv(groups: list[SeedGroup], metric: str) -> None:
     keys = changed_keys(groups)
-    names = ["metric", "mean", "std", "averaged", *COSTS, "validation", "runs", "remarks"]
-    rows: list[list[Any]] = [keys + names]
+    columns = ["metric", "mean", "std", "averaged", *COSTS, "validation", "runs", "remarks"]
+    rows: list[list[Any]] = [keys + columns]
     for group in groups:
-        summary = _summary(group, metric) | {
-            "validation": " ".join(group.validations),
-            "runs": " ".join(str(member.run) for member in group.members),
-            "remarks": " | ".join(_remarks(group)),
-        }
-        rows.append([*map(group.changes.get, keys), *map(summary.get, names)])
+        record = _record(group, metric)
+        record["validation"] = " ".join(group.validations)
+        record["runs"] = " ".join(str(member.run) for member in group.members)
+        record["remarks"] = " | ".join(_remarks(group))
+        rows.append([group.changes.get(key) for key in keys] + [record[name] for name in columns])
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([*map(_inert, row)] for row in rows)
+    for row in rows:
+        writer.writerow(_csv_cell(value) for value in row)
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet takes a cell that begins with an apostrophe for text."""
+def _csv_cell(value: Any) -> Any:
     if value is None or type(value) in (int, float):
         return value
-    text = plain(value)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+    text = printable(value)
+    if text.lstrip().startswith(_FORMULA_STARTS):
+        return f"'{text}"  # the apostrophe keeps a spreadsheet from running the text as a formula
+    return text
 
 
-def _summary(group: SeedGroup, metric: str) -> dict[str, Any]:
+def _record(group: SeedGroup, metric: str) -> dict[str, Any]:
     return {
         "changes": group.changes,
         "runs": [str(member.run.path) for member in group.members],
@@ -82,73 +134,134 @@ def _summary(group: SeedGroup, metric: str) -> dict[str, Any]:
         "averaged": len(group.averaged),
         **{name: group.mean_of(name) for name in COSTS},
         "validation": group.validations,
-        "details": [
-            {
-                "run_dir": str(member.run.path),
-                **{name: getattr(member, name) for name in ("seed", "state", "step", *COSTS)},
-                "value": member.value if math.isfinite(member.value or 0) else None,
-                "left_out": member.left_out or None,
-                "validation": member.validation or None,
-            }
-            for member in group.members
-        ],
+        "details": [_details(member) for member in group.members],
     }
 
 
-def _remarks(group: SeedGroup) -> Iterator[str]:
-    furthest = max((member.step or 0 for member in group.averaged), default=0)
+def _details(run: RunSummary) -> dict[str, Any]:
+    value = run.value
+    if value is not None and not math.isfinite(value):
+        value = None
+    return {
+        "run_dir": str(run.run.path),
+        **{name: getattr(run, name) for name in ("seed", "state", "step", *COSTS)},
+        "value": value,
+        "left_out": run.left_out or None,
+        "validation": run.validation or None,
+    }
+
+
+def _remarks(group: SeedGroup) -> list[str]:
+    """Return a line for each run that is left out, ends early, or has a remark of its own."""
+    furthest_step = max((member.step or 0 for member in group.averaged), default=0)
+    lines = []
     for member in group.members:
-        fate = member.left_out and f"not averaged: {member.left_out}"
-        if not fate and member.step != furthest:  # such as one that stopped early
-            fate = "averaged, though it ends sooner"
-        if fate and member.value is not None:
-            fate += f"; {_value(member.value)} at step {member.step}"
-        if remark := "; ".join(filter(None, [member.remark.removesuffix("."), fate])):
-            yield f"{member.run}: {remark}"
+        parts = []
+        if member.remark:
+            parts.append(member.remark.removesuffix("."))
+        if member.left_out or member.step != furthest_step:
+            if member.left_out:
+                parts.append(f"not averaged: {member.left_out}")
+            else:
+                parts.append("averaged, though it ends sooner")
+            if member.value is not None:
+                parts.append(f"{_format_value(member.value)} at step {member.step}")
+        if parts:
+            lines.append(f"{member.run}: {'; '.join(parts)}")
+    return lines
 
 
-def _figures(group: SeedGroup) -> list[str]:
-    parameters, tokens, flops, hours = map(group.mean_of, COSTS)
-    count = len(group.averaged)
-    return [
-        _value(group.mean_of("value")),
-        _value(group.std),
-        f"{count}/{len(group.members)}",
-        _count(parameters),
-        _count(tokens),
-        f"{flops:.1e}".replace("+", "") if flops else "-",
-        "-" if hours is None else f"{hours:,.{0 if hours >= 100 else 1 if hours >= 1 else 3}f}",
-        ",".join(group.validations) or "-",
-    ]
+def _figure_rows(groups: list[SeedGroup]) -> list[list[str]]:
+    """Return the headings of the table's figures, and then a row of them for each group."""
+    rows = [list(_FIGURE_HEADINGS)]
+    for group in groups:
+        rows.append(
+            [
+                _format_value(group.mean_of("value")),
+                _format_value(group.std),
+                f"{len(group.averaged)}/{len(group.members)}",
+                _format_count(group.mean_of("parameters")),
+                _format_count(group.mean_of("tokens")),
+                _format_flops(group.mean_of("flops")),
+                _format_hours(group.mean_of("device_hours")),
+            ]
+        )
+    if have_different_validations(groups):
+        rows[0].append("text")
+        for group, row in zip(groups, rows[1:], strict=True):
+            row.append(",".join(group.validations) or _UNKNOWN)
+    return rows
 
 
-def _value(value: float | None) -> str:
+def _lines_with_settings(
+    groups: list[SeedGroup], figures: list[list[str]], width: int
+) -> list[str] | None:
+    """Put a column for each setting before the figures. Return None if that is too wide."""
+    keys = changed_keys(groups)
+    values = [[_format_setting(group.changes.get(key)) for key in keys] for group in groups]
+    for headings in (keys, short_names(keys).values()):
+        settings = [[printable(heading) for heading in headings], *values]
+        rows = [left + right for left, right in zip(settings, figures, strict=True)]
+        lines = _aligned(rows, text_columns=len(keys))
+        if all(len(line) <= width for line in lines):
+            return lines
+    return None
+
+
+def _format_setting(value: Any) -> str:
     if value is None:
-        return "-"
-    is_plain = value == 0 or 1e-3 <= abs(value) < 1e3
-    return format(value, ".4f" if is_plain else ",.0f" if 1 < abs(value) < 1e9 else ".1e")
+        return _UNKNOWN
+    return printable(value)
 
 
-def _count(count: float | None) -> str:
+def _format_value(value: float | None) -> str:
+    if value is None:
+        return _UNKNOWN
+    if value == 0 or 1e-3 <= abs(value) < 1e3:
+        return f"{value:.4f}"
+    if 1e3 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:.1e}"
+
+
+def _format_count(count: float | None) -> str:
+    """Three digits and a suffix, such as 26.8k."""
     if not count:
-        return "-"
-    count = float(f"{count:.3g}")
-    power = min(4, int(math.log10(abs(count)) // 3))
-    return f"{count / 1000**power:g}{' kMBT'[power]}".strip()
+        return _UNKNOWN
+    rounded = float(f"{count:.3g}")
+    suffixes = ("", "k", "M", "B", "T")
+    thousands = min(len(suffixes) - 1, int(math.log10(abs(rounded)) // 3))
+    return f"{rounded / 1000**thousands:g}{suffixes[thousands]}"
 
 
-def _cell(value: Any) -> str:
-    return "-" if value is None else plain(value)
+def _format_flops(flops: float | None) -> str:
+    if not flops:
+        return _UNKNOWN
+    return f"{flops:.1e}".replace("+", "")
 
 
-def _aligned(table: list[list[str]], words: int) -> list[str]:
-    """The first `words` columns go to the left, and the figures after them to the right."""
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    styles = [f"{'<' if at < words else '>'}{width}" for at, width in enumerate(widths)]
-    return ["  ".join(map(format, row, styles)) for row in table]
+def _format_hours(hours: float | None) -> str:
+    if hours is None:
+        return _UNKNOWN
+    if hours >= 100:
+        return f"{hours:,.0f}"
+    if hours >= 1:
+        return f"{hours:.1f}"
+    return f"{hours:.3f}"
 
 
-def _wrap(text: str, width: int) -> None:
-    """A path or a setting stays whole, so that it can be copied."""
-    whole: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
-    print(textwrap.fill(text, width, subsequent_indent="    ", **whole))
+def _aligned(rows: list[list[str]], text_columns: int) -> list[str]:
+    """Align the first `text_columns` columns to the left, and the rest to the right."""
+    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
+    formats = [f"<{width}" for width in widths[:text_columns]]
+    formats += [f">{width}" for width in widths[text_columns:]]
+    return ["  ".join(map(format, row, formats)) for row in rows]
+
+
+def _print_wrapped(text: str, width: int) -> None:
+    """Lines break only at spaces, so that a path or a setting can be copied whole."""
+    print(
+        textwrap.fill(
+            text, width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+        )
+    )

@@ -1,102 +1,130 @@
-"""What each run was validated on, and a warning where that is not the same for all."""
+"""Which runs were validated on the same tokens, so that their losses can be compared."""
 
-import logging
-from typing import Any
+from typing import Any, NamedTuple
 
-from baton.analysis.labels import plain
 from baton.analysis.run_summary import RunSummary
 from baton.branches.lineage import Stage
 from baton.config.schema import DataConfig
 
-log = logging.getLogger(__name__)
-
-_READING = ("text_field", "rows", "encoding", "delimiter", "separator", "special_tokens")
-# Each as the config says it, and as the pin does if there is one.
-Aspects = dict[str, tuple[Any, Any]]
+# The keys that decide how a file's content becomes text.
+_READING_KEYS = ("text_field", "rows", "encoding", "delimiter", "separator", "special_tokens")
 
 
-def contents(pin: dict[str, Any], key: str) -> str | None:
-    """What the pin says of the local files that a config key names."""
+class _Aspect(NamedTuple):
+    """One thing that a validation loss depends on.
+
+    The pinned content is the better evidence, but only a run with a checkpoint has it.
+    """
+
+    configured: Any
+    pinned: Any = None
+
+
+def label_validations(runs: list[RunSummary], metric: str) -> list[str]:
+    """Set each run's `validation` to a letter that it shares with those validated alike.
+
+    Returns the names of the aspects in which the runs differ, which is empty if they are alike.
+    """
+    aspects = {
+        run: _aspects(run.stages[-1], metric)
+        for run in runs
+        if run.stages and run.value is not None
+    }
+    # A run without checkpoints borrows the content that a run with the same settings has pinned.
+    pinned_by_setting = {}
+    for of_run in aspects.values():
+        for name, aspect in of_run.items():
+            if aspect.pinned:
+                pinned_by_setting[name, repr(aspect.configured)] = aspect.pinned
+
+    kinds: list[dict[str, str]] = []
+    for run, of_run in aspects.items():
+        kind = {}
+        for name, aspect in of_run.items():
+            borrowed = pinned_by_setting.get((name, repr(aspect.configured)))
+            kind[name] = repr(aspect.pinned or borrowed or aspect.configured)
+        if kind not in kinds:
+            kinds.append(kind)
+        run.validation = _letter(kinds.index(kind))
+    if not kinds:
+        return []
+    return [name for name in kinds[0] if len({kind[name] for kind in kinds}) > 1]
+
+
+def pinned_content(pin: dict[str, Any], key: str) -> str | None:
+    """Return what identifies the content at the path in a config key, if the pin has it."""
     if key == "datamodule.tokenizer":
         return pin.get("tokenizer")
     source, _, leaf = key.removeprefix("datamodule.mixture.").rpartition(".")
-    pin = pin.get("sources", {}).get(source, pin)
+    source_pin = _pin_of_source(pin, source)
     splits = ["validation"] if leaf == "val_path" else ["train", "validation"]
-    found = [_text(pin, split) for split in splits]
-    return repr(found) if any(found) else None
+    contents = [_content_of_split(source_pin, split) for split in splits]
+    if not any(contents):
+        return None
+    return repr(contents)
 
 
-def label_validations(members: list[RunSummary], metric: str) -> None:
-    """Runs that were validated alike get the same letter."""
-    aspects = {
-        m: _aspects(m.stages[-1], metric) for m in members if m.stages and m.value is not None
-    }
-    pinned = {
-        (name, repr(said)): found
-        for each in aspects.values()
-        for name, (said, found) in each.items()
-        if found
-    }
-    kinds: dict[tuple[tuple[str, str], ...], list[RunSummary]] = {}
-    for member, each in aspects.items():
-        # Where the checkpoints are gone, another run with the same settings stands in.
-        kind = tuple(
-            (name, repr(found or pinned.get((name, repr(said)), said)))
-            for name, (said, found) in each.items()
-        )
-        kinds.setdefault(kind, []).append(member)
-    lines = []
-    for number, alike in enumerate(kinds.values()):
-        letter = chr(ord("A") + number % 26) + str(number // 26 or "")
-        for member in alike:
-            member.validation = letter
-        more = f" and {len(alike) - 1} more" if alike[1:] else ""
-        lines.append(f"\n  {letter}: {plain(str(alike[0].run))}{more}")
-    if len(kinds) > 1:
-        first, *others = map(dict, kinds)
-        differing = [name for name in first if any(first[name] != each[name] for each in others)]
-        log.warning(
-            "These runs were validated on different text or tokenizers, so their losses are not "
-            "comparable. They differ in: %s.%s",
-            ", ".join(differing),
-            "".join(lines),
-        )
+def _letter(number: int) -> str:
+    """A to Z, and then A1, B1 and so on."""
+    lap, place = divmod(number, 26)
+    return chr(ord("A") + place) + str(lap or "")
 
 
-def _aspects(stage: Stage, metric: str) -> Aspects:
-    data, pin = stage.config.datamodule, stage.pin
+def _aspects(stage: Stage, metric: str) -> dict[str, _Aspect]:
+    """The keys are the words with which the warning names each aspect."""
+    data = stage.config.datamodule
     shares = {name: round(share, 9) for name, share in data.shares()[1].items() if share}
-    if (source := metric.removeprefix("val/loss/")) in data.mixture:
-        shares = {source: 1.0}
-    sources = {name: each for name, each in data.sources().items() if name in shares}
-    said: Any = [_source_as_said(each) for each in sources.values()]
-    found = pin and [
-        _source_as_pinned(each, pin.get("sources", {}).get(name, pin), data.trains_on(name))
-        for name, each in sources.items()
-    ]
-    if data.node:
-        said = sorted((key, value) for key, value in data.node.items() if "batch" not in key)
+    single_source = metric.removeprefix("val/loss/")
+    if single_source in data.mixture:
+        shares = {single_source: 1.0}
+    sources = {name: source for name, source in data.sources().items() if name in shares}
+
+    configured_text: list[Any]
+    if data.node:  # any argument of a user's datamodule may change the text, but not a batch size
+        configured_text = sorted(item for item in data.node.items() if "batch" not in item[0])
+    else:
+        configured_text = [_configured_text(source) for source in sources.values()]
+    pinned_text = None
+    pinned_tokenizer = None
+    if stage.pin:
+        pinned_tokenizer = stage.pin.get("tokenizer")
+        pinned_text = [
+            _pinned_text(source, _pin_of_source(stage.pin, name), data.trains_on(name))
+            for name, source in sources.items()
+        ]
     return {
-        "the tokenizer": (data.tokenizer, pin and pin.get("tokenizer")),
-        "the validation text": (said, found),
-        "the mixture's first weights": ([*shares.values()], None),
-        "datamodule.val_tokens": (data.val_tokens, None),
-        "datamodule.seq_len": (data.seq_len, None),
+        "the tokenizer": _Aspect(data.tokenizer, pinned_tokenizer),
+        "the validation text": _Aspect(configured_text, pinned_text),
+        "the mixture's first weights": _Aspect(list(shares.values())),
+        "datamodule.val_tokens": _Aspect(data.val_tokens),
+        "datamodule.seq_len": _Aspect(data.seq_len),
     }
 
 
-def _source_as_said(data: DataConfig) -> list[Any]:
+def _configured_text(data: DataConfig) -> list[Any]:
     place = data.val_path or (data.source, data.path, data.config, data.revision, data.val_split)
-    return [place, *(getattr(data, key) for key in _READING)]
+    return [place, *(getattr(data, key) for key in _READING_KEYS)]
 
 
-def _source_as_pinned(data: DataConfig, pin: dict[str, Any], is_trained_on: bool) -> list[Any]:
-    held_out = _text(pin, "train"), pin.get("version"), data.open_files, is_trained_on
-    return [_text(pin, "validation") or held_out, *(getattr(data, key) for key in _READING)]
+def _pinned_text(data: DataConfig, pin: dict[str, Any], is_trained_on: bool) -> list[Any]:
+    text = _content_of_split(pin, "validation")
+    if not text:  # the text is held out of the training split, at places that all of these decide
+        text = _content_of_split(pin, "train"), pin.get("version"), data.open_files, is_trained_on
+    return [text, *(getattr(data, key) for key in _READING_KEYS)]
 
 
-def _text(pin: dict[str, Any], split: str) -> Any:
-    if local := pin.get("local", {}).get(split):
-        return [*local.get("files", {}).values()] or local.get("digest")  # whatever their names
-    listing = pin.get("hub", {}).get(split)
-    return listing and (pin.get("revision"), listing)
+def _pin_of_source(pin: dict[str, Any], name: str) -> dict[str, Any]:
+    """A corpus that is no mixture is its own only source."""
+    source_pin: dict[str, Any] = pin.get("sources", {}).get(name, pin)
+    return source_pin
+
+
+def _content_of_split(pin: dict[str, Any], split: str) -> Any:
+    """Return the hashes of local files, whatever their names, or a Hub commit and its files."""
+    local = pin.get("local", {}).get(split)
+    if local:
+        return list(local.get("files", {}).values()) or local.get("digest")
+    hub_files = pin.get("hub", {}).get(split)
+    if hub_files:
+        return pin.get("revision"), hub_files
+    return None

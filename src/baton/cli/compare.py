@@ -8,6 +8,7 @@ A row has the mean and the sample standard deviation of its finished runs' last 
 Other runs are listed under it, and not averaged. With no DIR it looks where `baton status` does.
 """
 
+import difflib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,8 +16,8 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from baton.analysis import table
-from baton.analysis.groups import higher_is_better, ranked, require_logged
-from baton.analysis.run_summary import DEFAULT_METRIC, read_members
+from baton.analysis.groups import higher_is_better, ranked_groups
+from baton.analysis.run_summary import DEFAULT_METRIC, RunSummary, summarize
 from baton.analysis.validation import label_validations
 from baton.errors import InputError
 from baton.runs import log_dirs
@@ -45,23 +46,34 @@ class Flags:
 def run(args: Flags) -> None:
     if args.json and args.csv:
         raise InputError("Give --json or --csv, not both.")
-    picture = None if args.plot is None else _picture(args.plot)
-    members = read_members(_runs(args.dirs), args.metric)
-    require_logged(members, args.metric)
-    highest_first = higher_is_better(args.metric) if args.best == "auto" else args.best == "max"
-    groups = ranked(members, highest_first)
-    label_validations([member for group in groups for member in group.members], args.metric)
-    if picture:
-        from baton.analysis.plot import save_plot
+    plot_path = None
+    if args.plot is not None:
+        plot_path = _checked_plot_path(args.plot)
+    highest_first = args.best == "max"
+    if args.best == "auto":
+        highest_first = higher_is_better(args.metric)
 
-        save_plot(picture, groups, args.metric, args.x, zoom=not args.no_zoom)
-    if args.json or args.csv:
-        (table.show_json if args.json else table.show_csv)(groups, args.metric)
+    runs = summarize(_find_runs(args.dirs), args.metric)
+    _require_logged(runs, args.metric)
+    groups = ranked_groups(runs, highest_first)
+    best_first = [member for group in groups for member in group.members]
+    differences = label_validations(best_first, args.metric)
+    if differences:
+        table.warn_of_different_validations(best_first, differences)
+
+    if plot_path:
+        from baton.analysis.plot import save_plot  # matplotlib is slow to import
+
+        save_plot(plot_path, groups, args.metric, args.x, zoom=not args.no_zoom)
+    if args.json:
+        table.show_json(groups, args.metric)
+    elif args.csv:
+        table.show_csv(groups, args.metric)
     else:
         table.show_table(groups, args.metric, highest_first)
 
 
-def _picture(name: str) -> Path:
+def _checked_plot_path(name: str) -> Path:
     path = Path(name).expanduser()
     if path.suffix.lower() not in (".png", ".pdf"):
         raise InputError(f"--plot {name} must end in .png or .pdf.")
@@ -70,16 +82,34 @@ def _picture(name: str) -> Path:
     return path
 
 
-def _runs(dirs: list[str]) -> list[Run]:
-    """Each once, by whatever paths it is reached. Files that a glob takes in are passed over."""
+def _find_runs(dirs: list[str]) -> list[Run]:
+    """Return each run once, however many paths lead to it.
+
+    A file among `dirs` is passed over, since a shell's glob may have taken it in.
+    """
     folders: list[str | None] = [name.removeprefix("log_dir=") for name in dirs] or [None]
-    for folder in filter(None, folders):
-        if not log_dirs.log_dir(folder).exists():
-            raise InputError(f"{folder} is not a directory.")
     runs: dict[Path, Run] = {}
-    for found in (found for folder in folders for found in log_dirs.runs_in(folder)):
-        runs.setdefault(found.path.resolve(), found)
+    for folder in folders:
+        if folder and not log_dirs.log_dir(folder).exists():
+            raise InputError(f"{folder} is not a directory.")
+        for found in log_dirs.runs_in(folder):
+            runs.setdefault(found.path.resolve(), found)
     if not runs:
-        roots = (as_typed(log_dirs.log_dir(folder)) for folder in folders)
-        raise InputError(f"No runs under {', '.join(roots)}.")
-    return [*runs.values()]
+        searched = ", ".join(as_typed(log_dirs.log_dir(folder)) for folder in folders)
+        raise InputError(f"No runs under {searched}.")
+    return list(runs.values())
+
+
+def _require_logged(runs: list[RunSummary], metric: str) -> None:
+    """Refuse a metric that no run has. Runs that have logged nothing yet are still listed."""
+    logged = set()
+    for summary in runs:
+        if "step" in summary.logged.names:
+            logged.update(summary.logged.names)
+    names = sorted(logged - {"", "batch_digest"})
+    if not names or any(summary.metric in names for summary in runs):
+        return
+    message = f"No run logged {metric}."
+    for guess in difflib.get_close_matches(metric, names, n=1):
+        message += f" Did you mean {guess}?"
+    raise InputError(table.printable(f"{message} --metric takes {', '.join(names)}."))
