@@ -1,4 +1,5 @@
 import compileall
+import functools
 import gc
 import io
 import os
@@ -118,19 +119,23 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def reference(base, tmp_path_factory, private_cache):
+def shared_run(tmp_path_factory, private_cache):
+    """`shared_run(*argv)` is that command's run. It is made once, and tests must not change it."""
+
+    @functools.cache
+    def run_of(*argv):
+        run = tmp_path_factory.mktemp("reference")
+        result = call_baton(*argv, f"run_dir={run}")
+        assert result.code == 0, result.err
+        return run
+
+    return run_of
+
+
+@pytest.fixture(scope="session")
+def reference(base, shared_run):
     """`reference(*overrides)` is the run of `base` with those overrides, never interrupted."""
-    runs = {}
-
-    def undisturbed(*overrides):
-        if overrides not in runs:
-            run = tmp_path_factory.mktemp("reference")
-            result = call_baton(*base, *overrides, f"run_dir={run}")
-            assert result.code == 0, result.err
-            runs[overrides] = run
-        return runs[overrides]
-
-    return undisturbed
+    return functools.partial(shared_run, *base)
 
 
 @pytest.fixture

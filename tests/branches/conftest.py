@@ -1,7 +1,29 @@
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
+
+from tests.support import mixed_run
+
+# Two passes a step show as much here as the usual six, in a third of the time.
+TWO_PASSES = "datamodule.micro_batch_size=6"
+
+
+@pytest.fixture
+def base(base):
+    return [*base, TWO_PASSES]
+
+
+@pytest.fixture
+def reference(base, shared_run):
+    return partial(shared_run, *base)
+
+
+@pytest.fixture(scope="session")
+def mixed(shared_run, tmp_path_factory):
+    """`mixed(*overrides)` is a shared run on a mixture."""
+    return partial(shared_run, *mixed_run(tmp_path_factory.mktemp("mixture")), TWO_PASSES)
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from tests.branches.watchers import SEQUENCES, sequences, texts
 from tests.data.chats import chat_run
 from tests.evals.examples import parquet
 from tests.hub_stand_in import HubStandIn
-from tests.support import assert_same_run, column, mixed_run, saved, weights
+from tests.support import assert_same_run, column, saved, weights
 
 M, CONSTANT = "tests.own_code.mine", "scheduler=constant"
 STEP_LR = "+scheduler={_target_:torch.optim.lr_scheduler.StepLR,step_size:3,gamma:0.5}"
@@ -111,7 +111,8 @@ def test_another_batch_size_goes_on_with_the_next_sequence_and_counts_its_epochs
     parent, branch, step, size
 ):
     run = parent(SEQUENCES, CONSTANT, "trainer.max_steps=null", "trainer.max_epochs=2")
-    made = branch(run, step, f"datamodule.batch_size={size}", "trainer.log_every_n_steps=1")
+    quiet = ["trainer.log_every_n_steps=1", "checkpoint.every_n_steps=1000"]
+    made = branch(run, step, f"datamodule.batch_size={size}", *quiet)
     ends = [int(column(each, "step")[-1]) for each in (made, run)]
     ours, theirs = sequences(made, step + 1, ends[0]), sequences(run, step + 1, ends[1])
     shared = min(len(ours), len(theirs))
@@ -134,8 +135,8 @@ def test_other_data_is_read_from_its_start(base, parent, baton, branch):
     other = f"datamodule.path={write_lines('other.jsonl', 'z')}"
     made = branch(parent(), 10, other)
     assert "is new to this run" in branch.said
-    assert baton(*base, other, "run_dir=fresh").code == 0
-    assert column(made, "batch_digest")[10:] == column("fresh", "batch_digest")[:6]
+    assert baton(*base, other, "trainer.max_steps=6", "run_dir=fresh").code == 0
+    assert column(made, "batch_digest")[10:] == column("fresh", "batch_digest")
 
 
 def test_the_old_corpus_is_needed_only_for_a_replay(base, baton, branch):
@@ -183,17 +184,6 @@ def test_a_longer_context_begins_with_the_next_window(parent, branch):
     assert column(made, "epoch")[7:] == ["1", "1", "2"]
 
 
-@pytest.fixture
-def mixed(workdir, baton):
-    def train(*overrides, to="parent"):
-        result = baton(*argv, *overrides, f"run_dir={to}")
-        assert result.code == 0, result.err
-        return Path(to)
-
-    argv = mixed_run(workdir)
-    return train
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "phases"),
@@ -204,7 +194,7 @@ def mixed(workdir, baton):
 )
 def test_new_weights_are_a_phase_that_begins_after_the_step(mixed, branch, step, phases):
     made = branch(mixed(), step, "datamodule.mixture.code.weight=9")
-    planned = mixed(f"datamodule.phases=[{phases}]", to="planned")
+    planned = mixed(f"datamodule.phases=[{phases}]")
     assert_same_run(made, planned)
     assert column(made, "tokens/code") == column(planned, "tokens/code")
 

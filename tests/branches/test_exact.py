@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -31,7 +30,6 @@ from tests.support import (
 )
 
 M, CALLBACKS = "tests.own_code.mine", "lightning.pytorch.callbacks"
-Z_LOSS = "+loss={_target_:examples.z_loss.z_loss,weight:0.1}"
 
 
 def contents(run):
@@ -65,15 +63,14 @@ def test_a_checkpoint_is_shared_by_hard_link_or_else_copied(parent, branch, monk
 
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", ["null", "mine"])
-@pytest.mark.parametrize("step", [12, 14])
-def test_a_checkpoint_callback_leaves_the_parents_files_alone(base, baton, branch, folder, step):
+def test_a_checkpoint_callback_leaves_the_parents_files_alone(base, baton, branch, folder):
     saver = f"_target_:{CALLBACKS}.ModelCheckpoint,dirpath:{folder},monitor:val/loss"
-    assert (
-        baton(*base, f"+callbacks.best={{{saver}}}", "trainer.max_steps=14", "run_dir=p").code == 0
-    )
+    result = baton(*base, f"+callbacks.best={{{saver}}}", "trainer.max_steps=14", "run_dir=p")
+    assert result.code == 0, result.err
     before, kept = contents(Path("p")), contents(Path("mine"))
-    branch("p", step, "trainer.max_steps=20")
-    assert contents(Path("p")) == before and contents(Path("mine")).items() >= kept.items()
+    for step in (12, 14):
+        branch("p", step, "trainer.max_steps=20", to=f"at{step}")
+        assert contents(Path("p")) == before and contents(Path("mine")).items() >= kept.items()
 
 
 def test_without_its_averaging_callback_a_run_goes_on_from_the_trained_weights(
@@ -126,7 +123,7 @@ def test_a_damaged_checkpoint_is_passed_over(parent, branch):
 
 @pytest.mark.slow
 def test_the_same_command_resumes_it_after_stops_and_the_parents_deletion(
-    base, stoppable, branch, workdir
+    base, reference, stoppable, branch, workdir
 ):
     """The parent's stops are repeated, since its callback is: in the replay, at N and after it."""
     stops = fault("backward@2@SIGTERM", "validation@5@SIGUSR1", "backward@6@SIGTERM")
@@ -134,8 +131,7 @@ def test_the_same_command_resumes_it_after_stops_and_the_parents_deletion(
         pass
     changes = ["branch.skip_batches=3", "optimizer.lr=0.01", "datamodule.batch_size=8"]
     command = ["branch", "parent", "branch.step=5", *changes]
-    assert stoppable(*base, "run_dir=calm").code == 0
-    whole = branch("calm", 5, *changes)
+    whole = branch(reference(), 5, *changes)
     assert stoppable(*command).code == 143
     shutil.rmtree("parent")
     assert [stoppable(*command).code for _ in range(3)] == [138, 143, 0]
@@ -164,13 +160,13 @@ def test_a_running_parent_can_be_branched(base, branch, reference, workdir):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", [3, 6, 7, 14])
-def test_a_branch_of_a_branch_repeats_it_when_both_ancestors_are_gone(parent, branch, step):
+def test_a_branch_of_a_branch_repeats_it_when_both_ancestors_are_gone(parent, branch):
     changes = ["branch.skip_batches=2", "datamodule.batch_size=6", "branch.cooldown=2"]
     first = branch(run := parent(), 6, *changes, "checkpoint.keep_last=2", to="first")
     shutil.rmtree(run)
-    assert_same_run(branch(first, step), first)
-    assert "warning" not in branch.said.lower()
+    for step in (3, 6, 7, 14):
+        assert_same_run(branch(first, step, to=f"at{step}"), first)
+        assert "warning" not in branch.said.lower()
 
 
 @pytest.mark.slow
@@ -201,12 +197,11 @@ def test_a_branch_keeps_its_length_when_its_parent_is_extended(parent, stoppable
 
 @pytest.mark.slow
 @pytest.mark.parametrize("step", [8, 10])
-def test_ending_at_the_step_gives_back_its_weights(base, baton, parent, branch, step):
-    keeping = ["checkpoint.keep_every_n_steps=2", "run_dir=all"]
-    assert baton(*base, *keeping).code == 0
+def test_ending_at_the_step_gives_back_its_weights(reference, baton, parent, branch, step):
+    keeps_all = reference("checkpoint.keep_every_n_steps=2")
     made = branch(parent(), step, f"trainer.max_steps={step}")
     torch.testing.assert_close(
-        weights(made), weights(f"all/checkpoints/step_{step}"), rtol=0, atol=0
+        weights(made), weights(f"{keeps_all}/checkpoints/step_{step}"), rtol=0, atol=0
     )
     (status,) = json.loads(baton("status", made, "--json").out)
     assert (status["state"], status["step"]) == ("finished", step)
@@ -275,42 +270,32 @@ def test_a_sweep_names_each_branch_and_shows_where_it_came_from(parent, baton, w
     assert len(tables) == 1 and b"branch.cooldown" in stored
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "argv",
-    [
-        ["resume", "parent", "optimizer.lr=0.01", "optimizer.betas=[0.8,0.9]"],
-        ["resume", "parent", "scheduler=constant"],
-        ["resume", "parent", Z_LOSS, "trainer.max_steps=17"],
-        ["resume", "parent", "datamodule.path='my texts.jsonl'", "datamodule.batch_size=4"],
-        ["resume", "parent/checkpoints/step_12"],
-        ["resume", "parent/hpc_ckpt_2.ckpt"],
-    ],
-)
-def test_a_refusal_offers_a_branch_that_works(base, parent, baton, workdir, argv):
-    parent()
-    shutil.copy(base[2].partition("=")[2], "my texts.jsonl")
-    refused = baton(*argv)
-    assert refused.code == 2 and "init_from" not in refused.err
-    offered = shlex.split(refused.err.partition("baton branch")[2])
-    result = baton("branch", *offered, "run_dir=branch")
-    assert result.code == 0, result.err
-    keys = {word.lstrip("+").split("=")[0] for word in offered}
-    assert keys >= {word.lstrip("+").split("=")[0] for word in argv[2:]}
-    assert len(column("branch", "step")) >= 16 + len(argv[2:3])
+@pytest.mark.parametrize("override", ["optimizer.lr=0.01", "scheduler=constant"])
+def test_a_refusal_to_change_a_run_points_to_the_command(parent, baton, override):
+    refused = baton("resume", parent(), override)
+    assert refused.code == 2 and override.partition("=")[0] in refused.err
+    assert "baton branch" in refused.err
 
 
-def test_no_branch_is_offered_that_would_be_refused(base, parent, baton, branch):
+@pytest.mark.parametrize("command", ["resume", "branch"])
+@pytest.mark.parametrize("checkpoint", ["checkpoints/step_12", "hpc_ckpt_2.ckpt"])
+def test_a_checkpoint_is_refused_with_its_run_and_step(parent, baton, command, checkpoint):
+    path = parent() / checkpoint
+    step = path.resolve().name.removeprefix("step_")
+    refused = baton(command, path)
+    assert refused.code == 2 and f"baton branch parent branch.step={step}" in refused.err
+
+
+def test_a_branch_cannot_begin_where_a_callback_stopped_its_parent(base, baton, workdir):
+    assert baton(*base, fault("validated@5@should_stop"), "run_dir=early").code == 0
+    refused = baton("branch", "early", "branch.step=5")
+    assert refused.code == 2 and "A callback stopped" in refused.err
+
+
+def test_a_branch_cannot_take_over_another_branchs_folder(parent, baton, branch):
     made = branch(parent(), 12, "optimizer.lr=0.01")
-    for argv in (
-        ["resume", made, "trainer.max_steps=14"],
-        ["branch", "parent", "branch.step=8", "branch.cooldown=1", f"run_dir={made}"],
-    ):
-        refused = baton(*argv)
-        assert "other settings" in refused.err and "baton branch" not in refused.err
-    assert baton(*base, fault("validated@10@should_stop"), "run_dir=early").code == 0
-    assert "baton branch early branch.step=9 " in baton("resume", "early", "optimizer.lr=1").err
-    assert "A callback stopped" in baton("branch", "early", "branch.step=10").err
+    refused = baton("branch", "parent", "branch.step=8", "branch.cooldown=1", f"run_dir={made}")
+    assert refused.code == 2 and "other settings" in refused.err
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A branch's two callbacks: one checks the replay, and one takes up the changed settings."""
+"""A branch's two callbacks: one checks the replay, and one applies the changed settings."""
 
 import warnings
 from itertools import pairwise
@@ -20,101 +20,127 @@ from baton.training.optim.optimizers import (
 )
 from baton.training.startup import Startup
 
+ParameterGroup = dict[str, Any]
+
 
 class ReplayCheck(Callback):
-    """Holds each replayed step against the parent's row of metrics."""
+    """Compares each replayed step with the batch digest and the loss that the parent logged.
+
+    Another batch is an error. Another loss gets one warning, since other devices round otherwise.
+    """
 
     def __init__(self, logged: dict[int, list[str]]) -> None:
-        self._logged, self._has_warned = logged, False
+        self._digests = {step: digest for step, (digest, _) in logged.items()}
+        self._losses = {step: loss for step, (_, loss) in logged.items()}
+        self._has_warned = False
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
-        digest, _ = self._logged.get(step := trainer.progress.step, ("", ""))
-        if digest and isinstance(batch, Batch) and digest != batch.digest:
+        step = trainer.progress.step
+        expected = self._digests.get(step)
+        if expected and isinstance(batch, Batch) and batch.digest != expected:
             raise BatonError(
                 f"The replay has left the parent's path: step {step}'s batch has the digest "
-                f"{batch.digest}, and the parent's had {digest}. The data is not the same."
+                f"{batch.digest}, and the parent's had {expected}. The data is not the same."
             )
 
     def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
-        _, theirs = self._logged.get(step := trainer.progress.step, ("", ""))
-        ours = trainer.progress.pending_metrics.get("train/loss")
-        if trainer.is_global_zero and theirs and ours is not None and not self._has_warned:
-            self._has_warned = str(ours) != theirs
-            if self._has_warned:
-                trainer.attempt.note_change(
-                    f"The replay is not the parent's bit for bit: step {step} has the loss {ours}, "
-                    f"and had {theirs}. The devices, ranks, code or first weights differ."
-                )
+        if self._has_warned or not trainer.is_global_zero:
+            return
+        step = trainer.progress.step
+        expected = self._losses.get(step)
+        loss = trainer.progress.pending_metrics.get("train/loss")
+        if expected and loss is not None and str(loss) != expected:
+            self._has_warned = True
+            trainer.attempt.note_change(
+                f"The replay is not the parent's bit for bit: step {step} has the loss {loss}, "
+                f"and had {expected}. The devices, ranks, code or first weights differ."
+            )
 
 
 class BranchPoint(Callback):
-    """Edits what was loaded from the parent's checkpoint, which itself stays as it is."""
+    """Applies a branch's changes to the state that is loaded from its parent's checkpoint.
+
+    The checkpoint on disk stays as it is, because the parent shares its files.
+    """
 
     def __init__(self, startup: Startup) -> None:
-        self._startup, self._configs = startup, [*startup.earlier, startup.config]
+        self._startup = startup
+        self._configs = [*startup.earlier, startup.config]
+        self._changes_loss = self._configs[0].loss != self._configs[-1].loss
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        if self._changes_loss:  # so that the refusal below comes first
+        if self._changes_loss:  # a strict load would fail before the clearer refusal below
             module.strict_loading = False
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        startup, progress = self._startup, trainer.progress
         names = [*checkpoint["state_dict"], *module.state_dict()]
         if self._changes_loss and any(name.startswith("own_loss.") for name in names):
             raise InputError("A branch cannot change a loss that has buffers, or change to one.")
-        if startup.moved_to:
-            trainer.datamodule.position = startup.moved_to.more["position"]
-        if startup.validates_anew:
-            progress.best_val_loss = progress.best_step = None
-        for old, new in pairwise(self._configs) if isinstance(module, GPTModule) else ():
-            _retune(checkpoint, module, old, new, progress.step)
-
-    @property
-    def _changes_loss(self) -> bool:
-        return self._configs[0].loss != self._configs[-1].loss
+        if self._startup.moved_to:
+            trainer.datamodule.position = self._startup.moved_to.data.position
+        if self._startup.validates_anew:
+            trainer.progress.best_val_loss = None
+            trainer.progress.best_step = None
+        if isinstance(module, GPTModule):
+            for old, new in pairwise(self._configs):
+                _retune(checkpoint, module, old, new, trainer.progress.step)
 
 
 def _retune(
     checkpoint: dict[str, Any], module: GPTModule, old: Config, new: Config, step: int
 ) -> None:
-    """A loaded optimizer would bring its old rates, and a scheduler its old arguments."""
-    cools = bool(new.branch.cooldown) and new.branch != old.branch
-    settings = with_scaled_rates(old), with_scaled_rates(new)
-    if not cools and (settings[0], old.scheduler) == (settings[1], new.scheduler):
+    """Write the new rates and schedule into `checkpoint`, which would bring the old ones back."""
+    begins_cooldown = bool(new.branch.cooldown) and new.branch != old.branch
+    changes_schedule = old.scheduler != new.scheduler
+    old_settings = with_scaled_rates(old)
+    new_settings = with_scaled_rates(new)
+    if not (begins_cooldown or changes_schedule or old_settings != new_settings):
         return
-    size, groups = new.model.vocab_size or 0, checkpoint["optimizer_states"][0]["param_groups"]
-    before, after = (build_optimizer(module.model, each, size) for each in settings)
-    reached = []
-    for group, was, now in zip(groups, before.param_groups, after.param_groups, strict=False):
-        changed = {k: v for k, v in now.items() if k != "params" and v != was.get(k)}
-        scale, peak = now["lr"] / was["lr"] if was["lr"] else 1, group.get("initial_lr", was["lr"])
-        # In a cooldown the peak is the rate at which that began. Format 1 gives the new one.
-        is_reset = peak in (was["lr"], now["lr"]) or (old.scheduler != new.scheduler and not cools)
-        group["initial_lr"] = now["lr"] if is_reset else peak * scale
+
+    # Two fresh optimizers show how the settings of each parameter group change.
+    vocab_size = new.model.vocab_size or 0
+    old_optimizer = build_optimizer(module.model, old_settings, vocab_size)
+    new_optimizer = build_optimizer(module.model, new_settings, vocab_size)
+    saved_groups = checkpoint["optimizer_states"][0]["param_groups"]
+    for saved, was, now in zip(
+        saved_groups, old_optimizer.param_groups, new_optimizer.param_groups, strict=False
+    ):
+        scale = now["lr"] / was["lr"] if was["lr"] else 1
+        peak = saved.get("initial_lr", was["lr"])
+        is_configured_peak = peak in (was["lr"], now["lr"])
+        if is_configured_peak or (changes_schedule and not begins_cooldown):
+            peak = now["lr"]
+        else:  # an ancestor's cooldown decays from the rate that it began at
+            peak *= scale
         if old.scheduler.node:
-            reached.append(group["lr"] * scale)
+            reached = saved["lr"] * scale
         else:
-            reached.append(
-                group["initial_lr"] * lr_factor(old.scheduler, step, old.trainer.max_steps)
-            )
-        group.update(changed | {"lr": reached[-1]})
-        if "momentum_warmup" in changed:  # an older checkpoint has not counted its steps
-            group["steps"] = step
-        if cools:
-            group["initial_lr"] = reached[-1]
-    state: Any = {"last_epoch": step, "max_steps": "changed"}  # `Schedule` then sets the rates anew
+            reached = peak * lr_factor(old.scheduler, step, old.trainer.max_steps)
+
+        changed = {k: value for k, value in now.items() if k != "params" and value != was.get(k)}
+        saved.update(changed)
+        saved["lr"] = reached
+        saved["initial_lr"] = reached if begins_cooldown else peak
+        if "momentum_warmup" in changed:  # the new warm-up counts from the run's first step
+            saved["steps"] = step
+
     if new.scheduler.node:
-        state = _own_schedule(after, new, step, groups)
+        state = _step_users_scheduler(new_optimizer, new, step, saved_groups)
+    else:  # `Schedule` computes the rates anew when it loads a `max_steps` that is not its own
+        state = {"last_epoch": step, "max_steps": "changed"}
     checkpoint["lr_schedulers"] = [state]
 
 
-def _own_schedule(optimizer: Optimizer, config: Config, step: int, groups: list[Any]) -> Any:
-    """The state of a user's scheduler, and its rates in `groups`, had it run from the start."""
+def _step_users_scheduler(
+    optimizer: Optimizer, config: Config, step: int, saved_groups: list[ParameterGroup]
+) -> Any:
+    """Return the state that a user's scheduler would have at `step`, and put its rates in place."""
     scheduler = build_scheduler(optimizer, config.scheduler, config.trainer.max_steps)
-    if not isinstance(scheduler, ReduceLROnPlateau):  # which goes on from the rate as it is
-        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
-            for _ in range(step):
-                scheduler.step()
-        for group, now in zip(groups, optimizer.param_groups, strict=False):
-            group.update({name: value for name, value in now.items() if name != "params"})
+    if isinstance(scheduler, ReduceLROnPlateau):  # it needs losses, so it keeps the current rate
+        return scheduler.state_dict()
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the optimizer has not stepped
+        for _ in range(step):
+            scheduler.step()
+    for saved, group in zip(saved_groups, optimizer.param_groups, strict=False):
+        saved.update({key: value for key, value in group.items() if key != "params"})
     return scheduler.state_dict()

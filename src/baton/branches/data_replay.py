@@ -1,8 +1,8 @@
-"""Following a run's data from a stored position to any step, with no model."""
+"""Follows a run's data from a stored position to any step, without a model."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 from baton.branches import data_transition, lineage
@@ -25,7 +25,7 @@ from baton.training.startup import pin_inputs
 
 @dataclass(frozen=True)
 class DataCursor:
-    """A run's place in its data, after `step`."""
+    """A run's place in its data after `step`. Before the first step, `position` is None."""
 
     config: Config
     tokenizer: Tokenizer
@@ -36,11 +36,12 @@ class DataCursor:
 
     @classmethod
     def at(cls, checkpoint: Checkpoint, config: Config, tokenizer: Tokenizer) -> "DataCursor":
-        done = checkpoint.progress()
-        place = done.more["position"], done.step, done.ends_epoch
-        return cls(config, tokenizer, checkpoint.pin(), *place)
+        saved = checkpoint.progress()
+        position = saved.data.position
+        return cls(config, tokenizer, checkpoint.pin(), position, saved.step, saved.ends_epoch)
 
     def after(self, steps: int) -> "DataCursor":
+        """Return the cursor that many batches later, which it finds by reading them."""
         if not steps:
             return self
         data = self.config.datamodule
@@ -50,76 +51,88 @@ class DataCursor:
                 data, lambda name, at: streams[name].sequences(self.config.seed, at), self.position
             )
             with progress("Passing over", steps, "batches") as advance:
-                for batch in islice(batches, steps):  # noqa: B007
+                for batch in islice(batches, steps):
+                    last = batch
                     advance(1)
                     heartbeat()
         return replace(
-            self, position=batch.position, step=self.step + steps, ends_epoch=batch.ends_epoch
+            self, position=last.position, step=self.step + steps, ends_epoch=last.ends_epoch
         )
 
     def entering(self, stage: Stage, preparing: bool = False) -> "DataCursor":
-        """The same place, as the stage that begins here sees it."""
-        config, old, new = stage.config, self.config.datamodule, stage.config.datamodule
+        """Return the cursor from which `stage`, which begins after this step, reads its data."""
+        old = self.config.datamodule
+        new = stage.config.datamodule
         pin = stage.pin or data_transition.repin(
             old, self.pin, new, self.tokenizer, preparing=preparing
         )
-        is_new_branch = config.branch != self.config.branch
-        position = self.after(is_new_branch and (config.branch.skip_batches or 0)).position
-        if position and self.position and old.mixture:  # what was passed over counts as no tokens
-            position = position | {"sequences": self.position["sequences"]}
+        position = self.position
+        is_new_branch = stage.config.branch != self.config.branch  # and not an extension
+        if is_new_branch and stage.config.branch.skip_batches:
+            position = self.after(stage.config.branch.skip_batches).position
+            if position and self.position and old.mixture:
+                # Skipped sequences do not count towards any source's tokens.
+                position = position | {"sequences": self.position["sequences"]}
         position = data_transition.carry_over(old, self.pin, new, pin, position, self.step)
         if position and self.position and bool(old.mixture) == bool(new.mixture):
+            # The run's count of epochs goes on from here, wherever in its epoch the data now is.
             epoch: Any = self.position.get(mixture.COUNTED_EPOCH, self.position["epoch"])
             position[mixture.COUNTED_EPOCH] = epoch + self.ends_epoch
-        return DataCursor(config, self.tokenizer, pin, position, self.step)
+        return DataCursor(stage.config, self.tokenizer, pin, position, self.step)
 
 
 def reading_before(
     run: Run, step: int, config: Config | None = None, preparing: bool = False
 ) -> DataCursor:
-    """From which the batch of `step` is the next. `config` stands in for the run's stored one."""
+    """Return the cursor whose next batch is that of `step`.
+
+    `config` stands in for the run's stored one, for example with the new path of moved files.
+    """
     config = config or config_of_run(run)
     if config.datamodule.node:
         raise InputError(
             f"{run} has its own datamodule, {config.datamodule.node['_target_']}, whose batches "
             "Baton cannot make again without training."
         )
-    stages = relocated(lineage.stages_of(run, config))
-    reading = _stored_reading(run, stages, step)
-    first = next(number for number, stage in enumerate(stages) if stage.reaches(reading.step))
-    for stage, following in zip(stages[first:], stages[first + 1 :], strict=False):
+    stages = with_moved_files(lineage.stages_of(run, config))
+    cursor = _stored_cursor(run, stages, before=step)
+    remaining = [stage for stage in stages if stage.reaches(cursor.step)]
+    for stage, following in pairwise(remaining):
         if stage.reaches(step):
             break
-        reading = reading.after((stage.last_step or 0) - reading.step)
-        reading = reading.entering(following, preparing)
-    return reading.after(step - 1 - reading.step)
+        cursor = cursor.after((stage.last_step or 0) - cursor.step)
+        cursor = cursor.entering(following, preparing)
+    return cursor.after(step - 1 - cursor.step)
 
 
-def relocated(stages: list[Stage]) -> list[Stage]:
-    """The earlier ones' files may have moved to where the last one reads."""
-
-    def found(stage: Stage) -> Stage:
-        data = data_transition.relocated(
-            stage.config.datamodule, stage.pin, stages[-1].config.datamodule
-        )
-        return replace(stage, config=replace(stage.config, datamodule=data))
-
-    return [*map(found, stages)]
+def with_moved_files(stages: list[Stage]) -> list[Stage]:
+    """Point the earlier stages at the last stage's files, where theirs have moved there."""
+    newest = stages[-1].config.datamodule
+    updated = []
+    for stage in stages:
+        data = data_transition.relocated(stage.config.datamodule, stage.pin, newest)
+        updated.append(replace(stage, config=replace(stage.config, datamodule=data)))
+    return updated
 
 
-def _stored_reading(run: Run, stages: list[Stage], before: int) -> DataCursor:
-    """That of the nearest whole checkpoint, or of the start. A live run may prune one any time."""
+def _stored_cursor(run: Run, stages: list[Stage], before: int) -> DataCursor:
+    """Return the cursor of the last whole checkpoint before a step, or else that of step 0."""
     tokenizer = None
     for step, checkpoint in saved_steps(run.checkpoints).items():
-        with suppress(OSError, ValueError, InputError):
-            is_needed = step < before or not tokenizer
-            if is_needed and not checkpoint.verify(BY_MANIFEST, weights_only=True):
-                tokenizer = tokenizer or load_tokenizer(str(checkpoint.tokenizer_dir))
-                if step < before:
-                    stage = next(stage for stage in stages if stage.reaches(step))
-                    return DataCursor.at(checkpoint, stage.config, tokenizer)
-    config, pin = stages[0].config, stages[0].pin
+        if step >= before and tokenizer:  # a later checkpoint is needed only for its tokenizer
+            continue
+        with suppress(OSError, ValueError, InputError):  # a live run may prune at any moment
+            damage = checkpoint.verify(BY_MANIFEST, weights_only=True)
+            if damage:
+                continue
+            tokenizer = tokenizer or load_tokenizer(str(checkpoint.tokenizer_dir))
+            if step < before:
+                stage = next(stage for stage in stages if stage.reaches(step))
+                return DataCursor.at(checkpoint, stage.config, tokenizer)
+
+    first = stages[0]
     if tokenizer:
-        return DataCursor(config, tokenizer, pin or pin_corpus(config.datamodule, tokenizer))
-    startup = pin_inputs(config, None, pin=pin)
-    return DataCursor(config, startup.tokenizer(), startup.pin)
+        pin = first.pin or pin_corpus(first.config.datamodule, tokenizer)
+        return DataCursor(first.config, tokenizer, pin)
+    startup = pin_inputs(first.config, None, pin=first.pin)
+    return DataCursor(first.config, startup.tokenizer(), startup.pin)

@@ -1,12 +1,14 @@
-"""Where a branch goes on in its data, when that is not configured as its parent's was.
+"""Where a branch goes on in its data, when that data is configured otherwise than its parent's.
 
-A corpus that the parent read goes on from its place, under any name. Another begins at its start.
+A corpus that the parent read goes on from its place, under any name. A new one begins at its start.
+Throughout, `old` and `pin` are the parent's config and manifest, and `new` is the branch's config.
+A corpus that is not a mixture counts as one source, whose name is empty.
 """
 
 import copy
 import glob
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +28,11 @@ from baton.data.sampling.packing import past_its_window, without_marks
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 
-_CORPUS_KEYS = (*(declared.name for declared in fields(CorpusConfig)), "open_files")
-# They say where text lies, and the pin says what it is.
-_WHERE = (*PATH_KEYS, "revision", "train_split", "val_split", "test_split")
+_CORPUS_KEYS = (*(field.name for field in fields(CorpusConfig)), "open_files")
+# These keys say only where the text lies. The manifest says what the text is.
+_LOCATION_KEYS = (*PATH_KEYS, "revision", "train_split", "val_split", "test_split")
+
+_PinnedSource = tuple[DataConfig, CorpusManifest]
 
 
 def repin(
@@ -39,57 +43,92 @@ def repin(
     *,
     preparing: bool = False,
 ) -> CorpusManifest:
-    """The pin of `new`. What it shares with `old` keeps its revision and its held-out text."""
-    before = [(source, pins_by_source(pin)[name]) for name, source in old.sources().items()]
-
-    def is_unchanged(source: DataConfig, earlier: DataConfig, its_pin: CorpusManifest) -> bool:
-        differing = {k for k in _CORPUS_KEYS if getattr(source, k) != getattr(earlier, k)}
-        has_moved = differing <= {*PATH_KEYS} and not its_pin.get("hub")
-        if (source.order or pin["version"]) != its_pin["version"]:
-            return False
-        return not differing or (has_moved and is_same_corpus(source, its_pin))
-
-    def pin_of(source: DataConfig) -> CorpusManifest:
-        known = next((each for then, each in before if is_unchanged(source, then, each)), None)
-        found = pin_corpus(source, tokenizer, known, preparing=preparing)
-        alike = (each for then, each in before if _text(then, each) == _text(source, found))
-        return found | {k: v for k, v in next(alike, {}).items() if k == "val_tokens"}
-
+    """Return the manifest of `new`. A source of the parent keeps its revision and held-out text."""
     if new.mixture:
         refuse_leaks(new)
+    earlier = list(_pinned_sources(old, pin).values())
     pins = {}
     for name, source in new.sources().items():
         with naming(name):
-            pins[name] = pin_of(source)
-    version = max(each["version"] for each in pins.values())
-    return pins.get("") or {"version": version, "tokenizer": tokenizer.fingerprint, "sources": pins}
+            known = _pin_if_unchanged(source, earlier, pin["version"])
+            source_pin = pin_corpus(source, tokenizer, known, preparing=preparing)
+        pins[name] = _with_earlier_hold_out(source, source_pin, earlier)
+    if not new.mixture:
+        return pins[""]
+    version = max(source_pin["version"] for source_pin in pins.values())
+    return {"version": version, "tokenizer": tokenizer.fingerprint, "sources": pins}
+
+
+def _pinned_sources(config: DataConfig, pin: CorpusManifest) -> dict[str, _PinnedSource]:
+    pins = pins_by_source(pin)
+    return {name: (source, pins[name]) for name, source in config.sources().items()}
+
+
+def _pin_if_unchanged(
+    source: DataConfig, earlier: list[_PinnedSource], parents_order: int
+) -> CorpusManifest | None:
+    """Return the manifest of an earlier source with the same settings, or the same files moved."""
+    for old_source, old_pin in earlier:
+        if (source.order or parents_order) != old_pin["version"]:
+            continue
+        changed = {key for key in _CORPUS_KEYS if getattr(source, key) != getattr(old_source, key)}
+        if not changed:
+            return old_pin
+        may_have_moved = changed <= set(PATH_KEYS) and not old_pin.get("hub")
+        if may_have_moved and is_same_corpus(source, old_pin):
+            return old_pin
+    return None
+
+
+def _with_earlier_hold_out(
+    source: DataConfig, pin: CorpusManifest, earlier: list[_PinnedSource]
+) -> CorpusManifest:
+    """Hold out as much as the parent did of the same text, or the branch would train on it."""
+    for old_source, old_pin in earlier:
+        is_same_text = _training_text(old_source, old_pin) == _training_text(source, pin)
+        if is_same_text:
+            if "val_tokens" in old_pin:
+                return pin | {"val_tokens": old_pin["val_tokens"]}
+            break
+    return pin
 
 
 def relocated(old: DataConfig, pin: CorpusManifest | None, new: DataConfig) -> DataConfig:
-    """`old`, with files that are gone looked for where `new` reads, if they are the same there."""
-    found = copy.deepcopy(old)
-    for prefix, corpus in found.corpora().items():
+    """Return `old` with the paths of `new` for its missing files, if the content there is equal."""
+    candidate = copy.deepcopy(old)
+    new_corpora = new.corpora()
+    for prefix, corpus in candidate.corpora().items():
         for key in PATH_KEYS:
-            place, other = getattr(corpus, key), getattr(new.corpora().get(prefix), key, None)
-            is_local = place and other and Path(place).is_absolute()
-            if is_local and not (Path(place).exists() or glob.glob(place)):  # noqa: PTH207
-                setattr(corpus, key, other)
-    with suppress(InputError):
-        return found if found == old or not pin or is_same_corpus(found, pin) else old
+            new_path = getattr(new_corpora.get(prefix), key, None)
+            if new_path and _is_missing(getattr(corpus, key)):
+                setattr(corpus, key, new_path)
+    with suppress(InputError):  # the new paths cannot be read either
+        if candidate == old or not pin or is_same_corpus(candidate, pin):
+            return candidate
     return old
 
 
-def origins(
+def _is_missing(path: str | None) -> bool:
+    """Only an absolute path is local. Any other names a dataset on the Hub."""
+    if not path or not Path(path).is_absolute():
+        return False
+    return not Path(path).exists() and not glob.glob(path)  # noqa: PTH207
+
+
+def continued_sources(
     old: DataConfig, pin: CorpusManifest, new: DataConfig, new_pin: CorpusManifest
 ) -> dict[str, str]:
-    """For each source of `new` whose training text `old` has too, its name there."""
-    before = {k: _text(source, pins_by_source(pin)[k]) for k, source in old.sources().items()}
-    found = {}
-    for name, source in new.sources().items():
-        text = _text(source, pins_by_source(new_pin)[name])
-        if alike := [each for each in before if before[each] == text]:
-            found[name] = name if name in alike else alike[0]
-    return found
+    """Map each source of `new` whose training text the parent had to its name in the parent."""
+    old_texts = {name: _training_text(*each) for name, each in _pinned_sources(old, pin).items()}
+    old_names = {}
+    for name, (source, source_pin) in _pinned_sources(new, new_pin).items():
+        text = _training_text(source, source_pin)
+        alike = [old_name for old_name, old_text in old_texts.items() if old_text == text]
+        if name in alike:
+            old_names[name] = name
+        elif alike:
+            old_names[name] = alike[0]
+    return old_names
 
 
 def carry_over(
@@ -100,45 +139,63 @@ def carry_over(
     position: DataPosition | None,
     step: int,
 ) -> DataPosition | None:
-    """The position in `new` after `step`, from that in `old`."""
-    places, renamed = {}, origins(old, pin, new, new_pin)
-    before = position["sources"] if position and old.mixture else {"": position}
-    for name, origin in renamed.items():
-        if (place := before.get(origin)) is None:
-            continue  # it has not been read yet
-        place = {key: value for key, value in place.items() if key != mixture.COUNTED_EPOCH}
-        pins = pins_by_source(pin)[origin], pins_by_source(new_pin)[name]
-        if old.seq_len != new.seq_len or _holds_out(pins[0]) != _holds_out(pins[1]):
-            place = past_its_window(place)  # which would now be cut into other sequences
-        places[name] = place if new.mask_documents else without_marks(place)
+    """Translate the parent's `position` after `step` into a position in `new`.
+
+    Returns None if `new` is a single corpus that is to be read from its start.
+    """
+    old_names = continued_sources(old, pin, new, new_pin)
+    old_places = {"": position}
+    if position and old.mixture:
+        old_places = position["sources"]
+
+    places = {}
+    for name, old_name in old_names.items():
+        old_place = old_places.get(old_name)
+        if old_place is None:  # the parent has not read this source yet
+            continue
+        place = {key: value for key, value in old_place.items() if key != mixture.COUNTED_EPOCH}
+        held_out_before = _holds_out(pins_by_source(pin)[old_name])
+        holds_out_now = _holds_out(pins_by_source(new_pin)[name])
+        if old.seq_len != new.seq_len or held_out_before != holds_out_now:
+            # The current window would be cut into other sequences, and so repeat some text.
+            place = past_its_window(place)
+        if not new.mask_documents:
+            place = without_marks(place)
+        places[name] = place
     if not new.mixture:
         return places.get("")
-    start: DataPosition = mixture.first_position(new) | {"step": step, "sources": places}
-    start["epochs_before"] |= {name: place["epoch"] for name, place in places.items()}
-    if not (position and old.mixture):
-        return start
-    for name, origin in renamed.items():
-        start["sequences"][name] = position["sequences"][origin] * old.seq_len // new.seq_len
-        start["epochs_before"][name] = position["epochs_before"][origin]
-    owed = position["owed"] if old.mixture.keys() == new.mixture.keys() else start["owed"]
-    return start | {"epoch": position["epoch"], "owed": owed}
+
+    carried: DataPosition = mixture.first_position(new) | {"step": step, "sources": places}
+    carried["epochs_before"] |= {name: place["epoch"] for name, place in places.items()}
+    if position and old.mixture:
+        for name, old_name in old_names.items():
+            tokens = position["sequences"][old_name] * old.seq_len
+            carried["sequences"][name] = tokens // new.seq_len
+            carried["epochs_before"][name] = position["epochs_before"][old_name]
+        carried["epoch"] = position["epoch"]
+        if old.mixture.keys() == new.mixture.keys():
+            carried["owed"] = position["owed"]
+    return carried
 
 
 def validation_text(config: DataConfig, pin: CorpusManifest) -> Any:
-    """Equal for two configs whose `val/loss` means the same."""
-    weights, pins = config.shares()[1], pins_by_source(pin)
-    scored = [(pins[name], share) for name, share in weights.items() if share]
+    """Return a value that is equal for two configs whose `val/loss` means the same."""
+    pins = pins_by_source(pin)
+    first_shares = config.shares()[1]
+    scored = [(pins[name], share) for name, share in first_shares.items() if share]
     return scored, config.seq_len, config.val_tokens, config.mask_documents
 
 
-def _text(source: DataConfig, pin: CorpusManifest) -> Any:
-    """Equal for two sources in which a position means the same."""
-    keys = replace(source, **dict.fromkeys(_WHERE))  # type: ignore[arg-type]
-    files = pin["local"].get("train", {}).get("digest")
+def _training_text(source: DataConfig, pin: CorpusManifest) -> Any:
+    """Return a value that is equal for two sources in which a position means the same."""
     if "train" in pin.get("hub", {}):
         files = source.path, pin["revision"], [tuple(file) for file in pin["hub"]["train"]]
-    return pin["version"], files, [getattr(keys, name) for name in _CORPUS_KEYS]
+    else:
+        files = pin["local"].get("train", {}).get("digest")
+    settings = [getattr(source, key) for key in _CORPUS_KEYS if key not in _LOCATION_KEYS]
+    return pin["version"], files, settings
 
 
 def _holds_out(pin: CorpusManifest) -> bool:
-    return "validation" not in pin["local"] | pin.get("hub", {})
+    """A corpus with no validation split holds that text out of its training split."""
+    return "validation" not in pin["local"] and "validation" not in pin.get("hub", {})

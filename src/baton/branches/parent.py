@@ -1,18 +1,19 @@
-"""A run as the parent of a branch, and the steps at which it can be left."""
+"""A run as the parent of a branch: finding it, and checking the step at which it is left."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 from baton.branches import lineage
-from baton.branches.lineage import Stage
+from baton.branches.lineage import Lineage, Stage
 from baton.config import identity
 from baton.config.schema import BranchConfig, Config
 from baton.errors import InputError
-from baton.runs import metrics
-from baton.runs.checkpoints import saved_steps
+from baton.runs import log_dirs, metrics
+from baton.runs.checkpoints import Progress, saved_steps
 from baton.runs.directory import Run
-from baton.runs.stored_config import config_of_run
+from baton.runs.stored_config import config_of_run, stored_config
 
 
 @dataclass(frozen=True)
@@ -23,75 +24,164 @@ class Parent:
 
     @classmethod
     def of(cls, run: Run) -> "Parent":
+        """Read a run that exists. Raises an `InputError` that says what `run` is instead."""
         config = config_of_run(run)
-        if not config.datamodule.node:
-            config.datamodule.order = config.datamodule.order or 1  # release 1 stored none
         return cls(run, config, lineage.stages_of(run, config))
 
     def config_after(self, step: int) -> Config:
-        """That of its next step. A later extension counts too, if it left the rates alone."""
+        """Return the config with which the parent went on after `step`.
+
+        A later extension of the run counts too, if the learning rate does not depend on the length.
+        """
         later = [stage.config for stage in self.stages if stage.reaches(step + 1)]
-        config, schedule = later[0], later[0].scheduler
-        if schedule.node or schedule.name == "constant":
+        config = later[0]
+        if config.scheduler.node or config.scheduler.name == "constant":
             return [each for each in later if each.branch == config.branch][-1]
         return config
 
     def stages_until(self, step: int) -> list[Stage]:
-        """With the one that begins after that step, if it is a branch: that may skip batches."""
+        """Return the stages that a branch at `step` inherits.
+
+        If the parent itself branched at `step`, that stage is among them although it has no steps
+        yet, because it may have skipped batches.
+        """
         stages: list[Stage] = []
         for stage in self.stages:
-            is_over = stages and stages[-1].last_step == step
-            if is_over and stage.config.branch == stages[-1].config.branch:
-                continue  # an extension
-            if is_over and stage.config.branch.step != step:
-                break
+            if stages and stages[-1].last_step == step:
+                is_extension = stage.config.branch == stages[-1].config.branch
+                if is_extension:
+                    continue
+                if stage.config.branch.step != step:
+                    break
             stages.append(replace(stage, last_step=min(step, stage.last_step or step)))
         return stages
 
 
+def open_parent(run: Run, branch_dir: Path | None) -> Parent:
+    """Read the parent, or if it has been deleted, what its branches recorded of it.
+
+    The record lets the command that began a branch go on resuming it. `branch_dir` is the
+    `run_dir` that the command gives, if any.
+    """
+    refuse_a_checkpoint(run)
+    if not stored_config(run):
+        records = _records_of(run, branch_dir)
+        if records:
+            record = max(records, key=lambda record: record.branch_step)
+            return Parent(run, record.parent, [*record.stages, Stage(record.base)])
+    return Parent.of(run)
+
+
+def _records_of(parent: Run, branch_dir: Path | None) -> list[Lineage]:
+    """Look for the parent's branches beside it, in `branch_dir`, and in each known `log_dir`."""
+    files = list(parent.path.parent.glob(f"*/{lineage.FILE}"))
+    if branch_dir:
+        files += branch_dir.glob(lineage.FILE)
+    for log_dir in log_dirs.known_log_dirs():
+        files += log_dir.glob(f"*/*/{lineage.FILE}")
+    records = []
+    for file in files:
+        branch = Run(file.parent)
+        with suppress(InputError):  # damage to an unrelated run must not stop this command
+            config = stored_config(branch)
+            record = lineage.read(branch)
+            if config and record and _is_parent_of(parent, branch, config):
+                records.append(record)
+    return records
+
+
+def _is_parent_of(parent: Run, branch: Run, branch_config: Config) -> bool:
+    recorded = Path(str(branch_config.branch.parent))
+    if recorded == parent.path:
+        return True
+    # The folder that holds both runs may have been moved.
+    were_side_by_side = recorded.parent == Run.of(branch_config).path.parent
+    are_side_by_side = parent.path.parent == branch.path.parent
+    return were_side_by_side and are_side_by_side and recorded.name == parent.path.name
+
+
 def refuse_a_checkpoint(run: Run) -> None:
-    """For the commands that take a run's directory."""
-    path = run.path.resolve() if run.path.name.startswith(("hpc_ckpt_", "latest")) else run.path
+    """Raise an `InputError` if a checkpoint was given to a command that takes a run's directory."""
+    path = run.path
+    if path.name.startswith(("hpc_ckpt_", "latest")):
+        path = path.resolve()
     if path.parent.name == "checkpoints" and not run.has_work():
-        whole, step = Run(path.parents[1]), path.name.removeprefix("step_")
+        whole_run = Run(path.parents[1])
+        step = path.name.removeprefix("step_")
         raise InputError(
-            f"{run} is a checkpoint. Give its run's directory, {whole}.\n"
-            f"  To go on from that step in a new run: baton branch {whole} branch.step={step}"
+            f"{run} is a checkpoint. Give its run's directory, {whole_run}, or go on from that "
+            f"step in a new run: baton branch {whole_run} branch.step={step}"
         )
+
+
+def require_same_parent(branch: Run, record: Lineage, parent: Parent) -> None:
+    """Refuse to resume a branch from another run that merely has its parent's name.
+
+    The parent may have been extended since the branch began, or have moved its data.
+    """
+    pairs = list(
+        zip(_without_extensions(record.stages), _without_extensions(parent.stages), strict=False)
+    )
+    pairs.append((Stage(record.parent), Stage(parent.config)))
+    for recorded, current in pairs:
+        changed = identity.changes_to_run(recorded.config, current.config)
+        for key in identity.LENGTH_KEYS:
+            changed.pop(key, None)
+        has_other_data = recorded.pin and current.pin and recorded.pin != current.pin
+        if changed or has_other_data:
+            difference = identity.describe(changed) or "their data differs"
+            raise InputError(
+                f"{branch} is a branch of another run than {parent.run} is now ({difference}). "
+                "Give another run_dir=, or `baton resume` it."
+            )
+
+
+def _without_extensions(stages: list[Stage]) -> list[Stage]:
+    """An extension has the same `branch` keys as the stage before it."""
+    return [next(alike) for _, alike in groupby(stages, lambda stage: stage.config.branch)]
 
 
 def check_step(parent: Parent, config: Config) -> None:
-    step, limits = config.branch.step or 0, config.trainer
-    if step > (furthest := lineage.furthest_step(parent.run)):
+    """Raise an `InputError` if a new branch with `config` cannot leave the parent at its step."""
+    step = config.branch.step or 0
+    max_steps = config.trainer.max_steps
+    max_epochs = config.trainer.max_epochs
+    furthest = lineage.furthest_step(parent.run)
+    if step > furthest:
         raise InputError(f"branch.step={step}, but {parent.run} has made only {furthest} steps.")
-    if limits.max_steps and limits.max_steps < step:
-        raise InputError(f"trainer.max_steps={limits.max_steps} comes before branch.step={step}.")
+    if max_steps and max_steps < step:
+        raise InputError(f"trainer.max_steps={max_steps} comes before branch.step={step}.")
     rows = [row for row in metrics.read_rows(parent.run.metrics) if int(row["step"]) <= step]
-    if rows and limits.max_epochs and limits.max_epochs <= int(rows[-1]["epoch"]):
-        raise InputError(f"trainer.max_epochs={limits.max_epochs} ends before branch.step={step}.")
-    if min(saved_steps(parent.run.checkpoints), default=step + 1) > step:
+    if rows and max_epochs and max_epochs <= int(rows[-1]["epoch"]):
+        raise InputError(f"trainer.max_epochs={max_epochs} ends before branch.step={step}.")
+    if not any(saved <= step for saved in saved_steps(parent.run.checkpoints)):
         require_first_weights(parent.stages[0])
-    ends, is_early = step == limits.max_steps, False
-    with suppress(OSError, ValueError, KeyError):
+    _require_steps_of_its_own(parent, config, step)
+
+
+def _require_steps_of_its_own(parent: Parent, config: Config, step: int) -> None:
+    """A branch may end at its branch point only to recreate that step's checkpoint."""
+    progress = Progress(step)
+    with suppress(OSError, ValueError, KeyError):  # the step has no readable checkpoint
         progress = saved_steps(parent.run.checkpoints)[step].progress()
-        ends, is_early = (
-            progress.at_end(limits.max_steps, limits.max_epochs),
-            progress.stopped_early,
-        )
-    base = replace(parent.config_after(step), branch=BranchConfig(step=step))
-    if ends and (is_early or identity.changes(base, config).keys() - {*identity.LENGTH_KEYS}):
-        remedy = "Add branch.cooldown=0.2, or a larger trainer.max_steps or trainer.max_epochs."
+    if not progress.at_end(config.trainer.max_steps, config.trainer.max_epochs):
+        return
+    problem = f"The branch would end at step {step}, with no step of its own."
+    if progress.stopped_early:
+        raise InputError(f"{problem} A callback stopped the run there: take an earlier step.")
+    unchanged = replace(parent.config_after(step), branch=BranchConfig(step=step))
+    if identity.changes(unchanged, config).keys() - set(identity.LENGTH_KEYS):
         raise InputError(
-            f"The branch would end at step {step}, with no step of its own. "
-            + ("A callback stopped the run there: take an earlier step." if is_early else remedy)
+            f"{problem} Add branch.cooldown=0.2, or a larger trainer.max_steps or "
+            "trainer.max_epochs."
         )
 
 
 def require_first_weights(stage: Stage) -> None:
-    """For a replay from the start."""
+    """Raise an `InputError` if a fine-tune cannot be replayed from step 0."""
     path = Path(stage.first_weights or stage.config.init_from or "")
     if path.is_absolute() and not path.exists():
         raise InputError(
-            f"With no checkpoint to start from, the replay needs the weights that the run began "
+            "With no checkpoint to start from, the replay needs the weights that the run began "
             f"with, and {path} is gone. Branch at or after a step that the run has saved."
         )

@@ -1,99 +1,110 @@
-"""Giving a new branch all that it needs of its parent, which is only read."""
+"""Starts a branch: fills its folder from the parent, and then begins each stage that is left."""
 
 import json
 import logging
 import os
 import shutil
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from baton.branches import lineage
-from baton.branches.lineage import Lineage
-from baton.branches.parent import Parent
+from baton.branches import data_transition, lineage
+from baton.branches.changes import KEYS_OF_A_COOLDOWN, differences
+from baton.branches.data_replay import DataCursor, reading_before, with_moved_files
+from baton.branches.lineage import Lineage, Stage
+from baton.branches.parent import Parent, require_first_weights
+from baton.config import identity
 from baton.config.schema import Config
 from baton.errors import InputError
 from baton.runs import attempts, checkpoint_store, metrics
 from baton.runs.checkers import Checkers
-from baton.runs.checkpoints import Checkpoint, saved_steps
+from baton.runs.checkpoints import Checkpoint, DataRecord, Progress, saved_steps
 from baton.runs.directory import Run
 from baton.runs.migrations import release_1
 from baton.runs.stored_config import store_config
 from baton.storage.atomic import point_link, write_text
+from baton.training.startup import Startup, pin_inputs
 
 log = logging.getLogger(__name__)
 
-# For each step that is to be replayed, the digest and the loss that the parent logged.
-_TO_REPLAY = "replay.json"
+# For each step that is to be replayed, the batch digest and the loss that the parent logged.
+_REPLAY_FILE = "replay.json"
 
 
 def start_branch(config: Config, checkers: Checkers) -> None:
-    """Fill the branch's folder, unless that is done. The caller holds its lock."""
-    run, step = Run.of(config), config.branch.step
-    if not step or max(saved_steps(run.checkpoints), default=0) > step:
+    """Give a branch its parent's checkpoint, curves and stages. The caller holds the run's lock.
+
+    The parent is only read. Nothing happens if the run is not a branch, or is filled already.
+    """
+    run = Run.of(config)
+    step = config.branch.step
+    if not step or any(saved > step for saved in saved_steps(run.checkpoints)):
         return
-    if (begun := lineage.read(run)) and begun.stages[-1].last_step == step:
+    record = lineage.read(run)
+    if record and record.branch_step == step:
         return
     parent = Parent.of(Run(Path(str(config.branch.parent))))
     record = Lineage(
-        parent.stages_until(step),
-        parent.config,
-        parent.config_after(step),
-        parent.run.last_hardware(),
+        stages=parent.stages_until(step),
+        parent=parent.config,
+        base=parent.config_after(step),
+        hardware=parent.run.last_hardware(),
     )
     store_config(config)
-    _take_over(parent.run, run, step, checkers)
+    _clear_interrupted_start(run)
+    checkpoint = _share_checkpoint(parent.run, run, step, checkers)
+    _copy_curves(parent.run, run, step, checkpoint)
+    # With the parent's versions, the branch notices a change to the user's code since then.
+    with suppress(FileNotFoundError):
+        shutil.copyfile(parent.run.path / "versions.json", run.path / "versions.json")
     run.record_origin(str(parent.run.path), step)
-    _settle_if_finished(run, config)
-    lineage.write(run, record)  # last, so that an interrupted start is done again
+    if checkpoint:
+        _record_if_finished(run, config, checkpoint)
+    lineage.write(run, record)  # this comes last, so that an interrupted start is done again
 
 
-def logged_by_parent(run: Run) -> dict[int, list[str]]:
+def _logged_by_parent(run: Run) -> dict[int, list[str]]:
+    """Return the parent's batch digest and loss for each logged step that `run` has to replay."""
     try:
-        return {int(k): v for k, v in json.loads((run.path / _TO_REPLAY).read_bytes()).items()}
+        stored = json.loads((run.path / _REPLAY_FILE).read_bytes())
+        return {int(step): logged for step, logged in stored.items()}
     except (OSError, ValueError, AttributeError):
-        log.warning("%s/%s is missing or damaged, so the replay is not checked.", run, _TO_REPLAY)
+        log.warning("%s/%s is missing or damaged, so the replay is not checked.", run, _REPLAY_FILE)
         return {}
 
 
-def _take_over(parent: Run, run: Run, step: int, checkers: Checkers) -> None:
-    earlier_try = [each.path for each in saved_steps(run.checkpoints).values()]
-    for folder in (*earlier_try, *run.checkpoints.glob(".step_*.tmp"), run.events):
+def _clear_interrupted_start(run: Run) -> None:
+    folders = [checkpoint.path for checkpoint in saved_steps(run.checkpoints).values()]
+    for folder in (*folders, *run.checkpoints.glob(".step_*.tmp"), run.events):
         shutil.rmtree(folder, ignore_errors=True)
-    for file in (run.metrics, run.checkpoints / "latest"):
-        file.unlink(missing_ok=True)
-    checkpoint = _share_checkpoint(parent, run, step, checkers)
-    rows = [row for row in metrics.read_rows(parent.metrics) if int(row["step"]) <= step]
-    done = checkpoint.progress().logged_step if checkpoint else 0
-    later = (row for row in rows if int(row["step"]) > done)
-    expected = {row["step"]: [row.get("batch_digest"), row.get("train/loss")] for row in later}
-    write_text(run.path / _TO_REPLAY, json.dumps(expected))
-    if checkpoint:
-        metrics.write_rows(run.metrics, [row for row in rows if int(row["step"]) <= done])
-        sizes = release_1.event_sizes(parent.events, checkpoint.progress())
-        metrics.copy_curves(parent.events, run.events, sizes)
-    with suppress(FileNotFoundError):  # so that a change to the user's code since then is noticed
-        shutil.copyfile(parent.path / "versions.json", run.path / "versions.json")
+    run.metrics.unlink(missing_ok=True)
+    (run.checkpoints / "latest").unlink(missing_ok=True)
 
 
 def _share_checkpoint(parent: Run, run: Run, step: int, checkers: Checkers) -> Checkpoint | None:
-    """The nearest whole one. The copy is checked, since a live parent may prune its own."""
-    for saved, theirs in saved_steps(parent.checkpoints).items():
+    """Give the branch the parent's last whole checkpoint up to `step`, if it has one.
+
+    The copy is verified and not the original, because a running parent may prune at any moment.
+    """
+    for saved, original in saved_steps(parent.checkpoints).items():
         if saved > step:
             continue
-        ours = Checkpoint(run.checkpoints / theirs.path.name)
-        staged = Checkpoint(checkpoint_store.staging_path(ours.path))
+        copy = Checkpoint(run.checkpoints / original.path.name)
+        staged = Checkpoint(checkpoint_store.staging_path(copy.path))
         try:
-            shutil.copytree(theirs.path, staged.path, copy_function=_link_or_copy)
+            shutil.copytree(original.path, staged.path, copy_function=_link_or_copy)
         except OSError as error:
             shutil.rmtree(staged.path, ignore_errors=True)
-            if theirs.path.exists():
-                raise InputError(f"Could not copy {theirs.path} to {run}: {error}") from None
+            if original.path.exists():
+                raise InputError(f"Could not copy {original.path} to {run}: {error}") from None
             continue
-        if not staged.verify(checkers):
-            checkpoint_store.commit(ours.path)
-            point_link(run.checkpoints / "latest", ours.path)
-            return ours
+        damage = staged.verify(checkers)
+        if not damage:
+            checkpoint_store.commit(copy.path)
+            point_link(run.checkpoints / "latest", copy.path)
+            return copy
         shutil.rmtree(staged.path)
     return None
 
@@ -102,16 +113,185 @@ def _link_or_copy(source: str, target: str) -> None:
     """A checkpoint's files are never written again, so two runs can share them."""
     try:
         os.link(source, target)
-    except OSError:  # another filesystem, or another user's file
+    except OSError:  # the file is on another filesystem, or belongs to another user
         shutil.copyfile(source, target)
 
 
-def _settle_if_finished(run: Run, config: Config) -> None:
-    """A branch that only keeps a saved step never trains, and has to be listed all the same."""
-    limits = config.trainer.max_steps, config.trainer.max_epochs
-    for step, checkpoint in saved_steps(run.checkpoints).items():
-        if (progress := checkpoint.progress()).finished(*limits):
-            record = attempts.Attempt(1, time.time(), cause=attempts.FINISHED, max_steps=limits[0])
-            record.start_step = record.step = record.saved_step = step
-            record.val_loss = progress.val_loss
-            run.history.write(record)
+def _copy_curves(parent: Run, run: Run, step: int, checkpoint: Checkpoint | None) -> None:
+    """Copy the curves up to the checkpoint, and keep the rest up to `step` to check the replay."""
+    rows = metrics.read_rows(parent.metrics)
+    copied_until = 0
+    if checkpoint:
+        progress = checkpoint.progress()
+        copied_until = progress.logged_step
+        metrics.write_rows(run.metrics, [row for row in rows if int(row["step"]) <= copied_until])
+        sizes = release_1.event_sizes(parent.events, progress)
+        metrics.copy_curves(parent.events, run.events, sizes)
+    to_replay = {
+        row["step"]: [row.get("batch_digest"), row.get("train/loss")]
+        for row in rows
+        if copied_until < int(row["step"]) <= step
+    }
+    write_text(run.path / _REPLAY_FILE, json.dumps(to_replay))
+
+
+def _record_if_finished(run: Run, config: Config, checkpoint: Checkpoint) -> None:
+    """A branch that only keeps a saved step never trains, but `baton status` needs an attempt."""
+    progress = checkpoint.progress()
+    if not progress.finished(config.trainer.max_steps, config.trainer.max_epochs):
+        return
+    attempt = attempts.Attempt(
+        number=1,
+        started=time.time(),
+        cause=attempts.FINISHED,
+        start_step=progress.step,
+        step=progress.step,
+        saved_step=progress.step,
+        max_steps=config.trainer.max_steps,
+        val_loss=progress.val_loss,
+    )
+    run.history.write(attempt)
+
+
+def start_stage(
+    config: Config, checkpoint: Checkpoint | None, verified: Checkpoint | None
+) -> Startup:
+    """Return the inputs for the steps after `checkpoint`, which may be an ancestor's to replay.
+
+    `verified` is the checkpoint that `init_from` names, for a run that starts from step 0.
+    """
+    ended, ahead = _stages_at(config, checkpoint)
+    stage = ahead[0]
+    if not (ended and checkpoint):
+        startup = pin_inputs(stage.config, checkpoint, verified=verified, pin=stage.pin)
+    elif config.datamodule.node:  # a user's datamodule restores its own place
+        startup = pin_inputs(stage.config, checkpoint)
+    else:
+        startup = _cross_branch_point(checkpoint, [*ended, stage])
+    startup.earlier = [each.config for each in ended]
+    startup.last_step = stage.last_step
+
+    is_replay = bool(stage.last_step)
+    if is_replay:
+        startup.logged_by_parent = _logged_by_parent(Run.of(config))
+        if startup.pin:
+            # Open the branch's own data now, so that wrong input is found before a long replay.
+            data_transition.repin(
+                startup.config.datamodule, startup.pin, config.datamodule, startup.tokenizer()
+            )
+    return startup
+
+
+def to_prepare(config: Config, checkpoint: Checkpoint | None) -> Iterator[Startup]:
+    """Yield, for each stage that a branch has yet to train, where in its data it will begin."""
+    step = checkpoint.progress().step if checkpoint else 0
+    _, ahead = _stages_at(config, checkpoint)
+    for stage in ahead:
+        if not stage.reaches(step + 1):
+            continue
+        max_steps = stage.last_step or config.trainer.max_steps
+        shortened = replace(
+            stage.config, trainer=replace(stage.config.trainer, max_steps=max_steps)
+        )
+        cursor = reading_before(Run.of(config), step + 1, config, preparing=True)
+        yield _startup_at(replace(cursor, config=shortened), checkpoint, preparing=True)
+        step = stage.last_step or step
+
+
+def first_weights(config: Config) -> str | None:
+    """Return the model that a run starts from at step 0, if any.
+
+    `init_from` may name a run that has trained on since, so a replay takes the very checkpoint
+    with which the parent began.
+    """
+    if not config.init_from:
+        return None
+    stages = lineage.inherited(Run.of(config), config)
+    if not stages:
+        return config.init_from
+    require_first_weights(stages[0])
+    return stages[0].first_weights or config.init_from
+
+
+def has_stages_ahead(config: Config, checkpoint: Checkpoint | None) -> bool:
+    """Return whether the run is a branch that has not yet saved a step of its own."""
+    if config.branch.step is None:
+        return False
+    return checkpoint is None or checkpoint.progress().step <= config.branch.step
+
+
+def say_what_follows(config: Config, startup: Startup) -> None:
+    """Log the steps that will be replayed, or at the branch point, what changes."""
+    step = startup.progress.step
+    parent = Run(Path(str(config.branch.parent)))
+    if startup.last_step:
+        log.info("Replaying steps %d to %d of %s.", step + 1, startup.last_step, parent)
+    elif startup.earlier:
+        changes = _describe_changes(startup.earlier[0], config)
+        log.info("Branching from %s after step %d: %s.", parent, step, changes)
+
+
+def _describe_changes(old: Config, new: Config) -> str:
+    said_in_words = ["branch."]
+    if new.branch.cooldown:
+        said_in_words += KEYS_OF_A_COOLDOWN
+    changed = {
+        key: change
+        for key, change in differences(old, new).items()
+        if not key.startswith(tuple(said_in_words))
+    }
+    parts = []
+    if changed:
+        parts.append(identity.describe(changed))
+    if new.branch.skip_batches:
+        parts.append(f"{new.branch.skip_batches} batch(es) are skipped")
+    if new.branch.cooldown:
+        parts.append(f"the rate decays linearly until step {new.trainer.max_steps}")
+    return "; ".join(parts) or "nothing changes"
+
+
+def _stages_at(config: Config, checkpoint: Checkpoint | None) -> tuple[list[Stage], list[Stage]]:
+    """Return the stages that end exactly at `checkpoint`, and the stages with work to come."""
+    if not has_stages_ahead(config, checkpoint):
+        return [], [Stage(config)]
+    stages = with_moved_files([*lineage.inherited(Run.of(config), config), Stage(config)])
+    progress = checkpoint.progress() if checkpoint else Progress()
+    ahead = [stage for stage in stages if stage.reaches(progress.logged_step + 1)]
+    if progress.logged_step < progress.step:  # the step's validation is due, under its own config
+        return [], ahead
+    return [stage for stage in stages if stage.last_step == progress.step], ahead
+
+
+def _cross_branch_point(checkpoint: Checkpoint, stages: list[Stage]) -> Startup:
+    """Carry the checkpoint's place in the data from the first of `stages` into the last."""
+    tokenizer = Startup(stages[-1].config, checkpoint, {}).tokenizer()
+    before = DataCursor.at(checkpoint, stages[0].config, tokenizer)
+    after = before
+    for stage in stages[1:]:
+        after = after.entering(stage)
+    startup = _startup_at(after, checkpoint)
+    _mention_new_data(before, after)
+    old_text = data_transition.validation_text(before.config.datamodule, before.pin)
+    new_text = data_transition.validation_text(after.config.datamodule, after.pin)
+    startup.validates_anew = old_text != new_text
+    return startup
+
+
+def _startup_at(
+    cursor: DataCursor, checkpoint: Checkpoint | None, preparing: bool = False
+) -> Startup:
+    startup = pin_inputs(cursor.config, checkpoint, preparing=preparing, pin=cursor.pin)
+    startup.moved_to = Progress(cursor.step, data=DataRecord(cursor.position))
+    return startup
+
+
+def _mention_new_data(before: DataCursor, after: DataCursor) -> None:
+    old = before.config.datamodule
+    new = after.config.datamodule
+    continued = data_transition.continued_sources(old, before.pin, new, after.pin)
+    for name, source in new.sources().items():
+        if name not in continued and new.trains_on(name):
+            corpus = source.path or source.source
+            log.info("%s is new to this run, and is read from its start.", corpus)
+    if continued and old.seq_len != new.seq_len:
+        log.info("With another seq_len, the rest of the current shuffle window is passed over.")

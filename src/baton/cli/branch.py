@@ -12,11 +12,10 @@ The parent is left as it is. The same command again resumes the branch.
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.branches.resolve import open_parent, store_base
+from baton.branches.resolve import register_parent
 from baton.cli.flags import Overrides
 from baton.config.parse import absolute
 from baton.errors import InputError
-from baton.launch import stored
 from baton.launch.compose import run_hydra
 from baton.launch.train import train
 from baton.runs.directory import Run
@@ -24,16 +23,12 @@ from baton.runs.directory import Run
 
 @dataclass
 class Flags:
-    overrides: Overrides  # the first is the run
+    overrides: Overrides  # the first word is the parent's directory
 
 
 def run(args: Flags) -> None:
     if not args.overrides or args.overrides[0].startswith(("-", "branch.")):
         raise InputError("Name the run first: baton branch RUN branch.step=N [OVERRIDES...]")
     path, *overrides = args.overrides
-    parent = open_parent(Run(Path(absolute(path))), overrides)
-    for key in stored.keys_of(overrides) & {"experiment", "recipe", "model", "branch.parent"}:
-        raise InputError(f"A branch cannot change {key}=, which is its parent's.")
-    store_base(parent, parent.config, overrides)
-    stored.store_launcher(parent.run, overrides)
+    register_parent(Run(Path(absolute(path))), overrides)
     run_hydra(train, overrides, trains=True, root="branch")

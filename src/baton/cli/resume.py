@@ -8,12 +8,10 @@ baton resume logs/hf_wikitext/default -m hydra/launcher=as_submitted    # as its
 baton resume logs/quickstart/default checkpoint.keep_last=1    # prunes a finished run
 """
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.branches.offers import branch_offer, other_offers
 from baton.branches.parent import refuse_a_checkpoint
 from baton.cli.flags import Overrides
 from baton.config.parse import absolute, literal
@@ -45,24 +43,20 @@ def run(args: Flags) -> None:
     resumed = Run(Path(absolute(path)))
     refuse_a_checkpoint(resumed)
     config = config_of_run(resumed)
-    _refuse_fixed_keys(resumed, config, overrides)
+    _refuse_fixed_keys(resumed, overrides)
     stored.store(stored.values_of(config, overrides) | {"run_dir": literal(str(resumed.path))})
     stored.store_launcher(resumed, overrides)
     prunes = any(override.lstrip("+").startswith("checkpoint.keep_") for override in overrides)
     run_hydra(_train_or_prune if prunes else train, overrides, trains=True, root="resume")
 
 
-def _refuse_fixed_keys(run: Run, config: Config, overrides: Sequence[str]) -> None:
+def _refuse_fixed_keys(run: Run, overrides: Sequence[str]) -> None:
     fixed = sorted(stored.keys_of(overrides) & _FIXED_KEYS)
-    if not fixed:
-        return
-    key = fixed[0]
-    is_new_optimizer = key == "optimizer" and f"optimizer={config.optimizer.name}" not in overrides
-    if is_new_optimizer or key in ("experiment", "recipe", "model"):  # no branch can change these
-        offer = other_offers(run, config, is_same_model=key != "model")
-    else:
-        offer = branch_offer(run, config, [shlex.quote(override) for override in overrides])
-    raise InputError(f"{key}= cannot be changed when resuming, though single keys can.\n{offer}")
+    if fixed:
+        raise InputError(
+            f"{fixed[0]}= cannot be changed when resuming, though single keys can. To go on with "
+            f"another schedule, loss or data in a new run: baton branch {run} branch.step=N"
+        )
 
 
 def _train_or_prune(config: Config) -> float | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
-from baton.branches.stages import has_stages_ahead, to_prepare
+from baton.branches.start import has_stages_ahead, to_prepare
 from baton.cancellation import CancelScope
 from baton.config.schema import Config
 from baton.data.corpus.cache import cache_root

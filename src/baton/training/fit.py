@@ -5,8 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 
-from baton.branches.stages import first_weights, say_what_follows, start_stage
-from baton.branches.start import start_branch
+from baton.branches.start import first_weights, say_what_follows, start_branch, start_stage
 from baton.cluster.slurm.requeue import Limits
 from baton.config.schema import Config
 from baton.data.corpus.manifest import CorpusManifest, open_splits, pins_by_source
