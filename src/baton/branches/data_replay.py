@@ -16,8 +16,7 @@ from baton.data.sampling.stream import open_streams
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
 from baton.progress import progress
-from baton.runs.checkers import BY_MANIFEST
-from baton.runs.checkpoints import Checkpoint, saved_steps
+from baton.runs.checkpoints import Check, Checkpoint, saved_steps
 from baton.runs.directory import Run
 from baton.runs.stored_config import config_of_run
 from baton.training.startup import pin_inputs
@@ -122,7 +121,7 @@ def _stored_cursor(run: Run, stages: list[Stage], before: int) -> DataCursor:
         if step >= before and tokenizer:  # a later checkpoint is needed only for its tokenizer
             continue
         with suppress(OSError, ValueError, InputError):  # a live run may prune at any moment
-            damage = checkpoint.verify(BY_MANIFEST, weights_only=True)
+            damage = checkpoint.verify(Check.SIZES, weights_only=True)
             if damage:
                 continue
             tokenizer = tokenizer or load_tokenizer(str(checkpoint.tokenizer_dir))

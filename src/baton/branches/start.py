@@ -19,8 +19,7 @@ from baton.config import identity
 from baton.config.schema import Config
 from baton.errors import InputError
 from baton.runs import attempts, checkpoint_store, metrics
-from baton.runs.checkers import Checkers
-from baton.runs.checkpoints import Checkpoint, DataRecord, Progress, saved_steps
+from baton.runs.checkpoints import Check, Checkpoint, DataRecord, Progress, saved_steps
 from baton.runs.directory import Run
 from baton.runs.migrations import release_1
 from baton.runs.stored_config import store_config
@@ -33,7 +32,7 @@ log = logging.getLogger(__name__)
 _REPLAY_FILE = "replay.json"
 
 
-def start_branch(config: Config, checkers: Checkers) -> None:
+def start_branch(config: Config, check: Check) -> None:
     """Give a branch its parent's checkpoint, curves and stages. The caller holds the run's lock.
 
     The parent is only read. Nothing happens if the run is not a branch, or is filled already.
@@ -54,7 +53,7 @@ def start_branch(config: Config, checkers: Checkers) -> None:
     )
     store_config(config)
     _clear_interrupted_start(run)
-    checkpoint = _share_checkpoint(parent.run, run, step, checkers)
+    checkpoint = _share_checkpoint(parent.run, run, step, check)
     _copy_curves(parent.run, run, step, checkpoint)
     # With the parent's versions, the branch notices a change to the user's code since then.
     with suppress(FileNotFoundError):
@@ -83,7 +82,7 @@ def _clear_interrupted_start(run: Run) -> None:
     (run.checkpoints / "latest").unlink(missing_ok=True)
 
 
-def _share_checkpoint(parent: Run, run: Run, step: int, checkers: Checkers) -> Checkpoint | None:
+def _share_checkpoint(parent: Run, run: Run, step: int, check: Check) -> Checkpoint | None:
     """Give the branch the parent's last whole checkpoint up to `step`, if it has one.
 
     The copy is verified and not the original, because a running parent may prune at any moment.
@@ -100,7 +99,7 @@ def _share_checkpoint(parent: Run, run: Run, step: int, checkers: Checkers) -> C
             if original.path.exists():
                 raise InputError(f"Could not copy {original.path} to {run}: {error}") from None
             continue
-        damage = staged.verify(checkers)
+        damage = staged.verify(check)
         if not damage:
             checkpoint_store.commit(copy.path)
             point_link(run.checkpoints / "latest", copy.path)
