@@ -83,8 +83,12 @@ def _columns(reader: FileReader, header: list[str]) -> dict[str, int]:
         else:
             names.append(text_field)
 
+    try:
+        fields = reader.rows.fields(names)
+    except Malformed as error:
+        raise Malformed(f"this line is taken as the header, and {error}") from error
     columns = {}
-    for field in reader.rows.fields(names):
+    for field in fields:
         if names.count(field) > 1:
             raise Malformed(f"the header has the field '{field}' more than once")
         columns[field] = names.index(field)

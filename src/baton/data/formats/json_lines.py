@@ -50,7 +50,8 @@ def _parse(reader: FileReader, text: str) -> Any:
     except json.JSONDecodeError as error:
         reader.number += min(error.lineno - 1, text.rstrip().count("\n"))
         raise Malformed(
-            f"broken JSON ({error.msg}, column {error.colno}). Each line must hold one object"
+            f"broken JSON ({error.msg}, column {error.colno}). Each line must hold one object, "
+            "unless the file is one array and its name ends in .json"
         ) from error
     except (RecursionError, ValueError) as error:
         raise Malformed(f"broken JSON ({error})") from error

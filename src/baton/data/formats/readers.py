@@ -154,8 +154,9 @@ class FileReader:
             if UNREADABLE_NAME.search(self.file.name):
                 raise InputError(f"{self.file} is not text. {CONVERT_IT}")
             raise InputError(
-                f"{self.file} is binary, or UTF-16 with no byte-order mark. For UTF-16, set "
-                "datamodule.encoding=utf-16-le. If it holds token ids, give it the extension .bin."
+                f"{self.file} has NUL or other binary bytes. If it is text, name its encoding: "
+                "datamodule.encoding=utf-16-le for UTF-16 with no byte-order mark, or utf-8. If "
+                "it holds token ids, give it the extension .bin."
             )
         if head.startswith(b"version https://git-lfs"):
             raise InputError(f"{self.file} is a Git LFS pointer. Fetch it with `git lfs pull`.")
