@@ -160,7 +160,7 @@ class Tokenizer:
 
         With `keeps_family`, the options that decide `chat_splitting` are kept.
         """
-        settings = TokenizerSettings(chat_templates=self._settings.chat_templates)
+        settings = replace(self._settings, options=TokenizerSettings().options)
         if keeps_family and self.chat_splitting:
             options = self._settings.options
             kept = {key: value for key, value in options.items() if key in _SPLITTING_OPTIONS}
@@ -260,7 +260,9 @@ class Tokenizer:
             text = text.replace(f'"{part}":null', f'"{part}":{json.dumps(value)}', 1)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_text(text, encoding="utf-8")
-        self._settings.with_options(self.roles).write(folder)
+        added_tokens = self._backend.get_added_tokens_decoder()
+        settings = self._settings.with_options(self.roles)
+        settings.portable(self.bos_id is not None, added_tokens).write(folder)
 
     def _with_settings(self, settings: TokenizerSettings) -> "Tokenizer":
         changed = copy.copy(self)

@@ -5,7 +5,9 @@ trainer saves with no config are read here.
 """
 
 import json
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,6 +17,7 @@ import tokenizers
 from baton.data.tokenizer.settings import (
     MORE_TEMPLATES,
     NO_FAMILY,
+    SENTENCEPIECE,
     SETTINGS,
     TEMPLATE,
     TOKENS_MAP,
@@ -56,6 +59,10 @@ def hub_folder(name: str) -> Path:
     repository.complete(folder, *_SETTINGS_FILES)
     if (folder / TEMPLATE).exists():
         repository.complete(folder, f"{MORE_TEMPLATES}/")
+    # An export needs the SentencePiece model that a tokenizer with byte fallback was made from.
+    spec_file = folder / "tokenizer.json"
+    if spec_file.exists() and re.search(rb'"byte_fallback": ?true', spec_file.read_bytes()):
+        repository.complete(folder, SENTENCEPIECE)
     return folder
 
 
@@ -114,7 +121,23 @@ def read_tokenizer(path: Path) -> tuple[Spec, Roles, TokenizerSettings]:
     if not standard_file.is_file() or path not in (folder, standard_file):
         # The folder's class belongs to other files, or might convert these in another way.
         settings = settings.with_options(NO_FAMILY)
-    return spec, roles, settings
+    return spec, roles, replace(settings, sentencepiece=_sentencepiece_for_export(path, spec))
+
+
+def _sentencepiece_for_export(path: Path, spec: Spec) -> bytes | None:
+    """Return the content of a tokenizer's SentencePiece file, if it is a BPE like Llama 2's.
+
+    llama.cpp would run a file of any other kind as if it were such a BPE.
+    """
+    if spec["model"].get("type") != "BPE" or not spec["model"].get("byte_fallback"):
+        return None
+    if path.is_dir():
+        path = path / SENTENCEPIECE
+    elif path.name == "tokenizer.json":
+        path = path.with_name(SENTENCEPIECE)
+    if path.suffix == ".model" and path.is_file():
+        return path.read_bytes()
+    return None
 
 
 def adding_first(token: str, token_id: int) -> Spec:

@@ -11,6 +11,7 @@ TOKENS_MAP = "special_tokens_map.json"
 SETTINGS = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 MORE_TEMPLATES = "additional_chat_templates"
+SENTENCEPIECE = "tokenizer.model"
 # With this class, `transformers` runs tokenizer.json as it stands.
 NO_FAMILY = {"tokenizer_class": "PreTrainedTokenizerFast"}
 _DEFAULT_OPTIONS = NO_FAMILY | {
@@ -19,12 +20,17 @@ _DEFAULT_OPTIONS = NO_FAMILY | {
 }
 # The endings of options that say where the tokenizer was loaded from, or name code that is not run.
 _DROPPED_OPTIONS = ("_file", "name_or_path", "is_local", "local_files_only", "auto_map")
+# In `transformers` 4 these classes add a BOS as `add_bos_token` says, whatever tokenizer.json does.
+_BOS_BY_OPTION = ("Llama", "CodeLlama", "Cohere", "Gemma", "GPTNeoX")
+_ADDED_TOKEN_KEYS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 
 
 @dataclass(frozen=True)
 class TokenizerSettings:
     options: dict[str, Any] = field(default_factory=_DEFAULT_OPTIONS.copy)  # tokenizer_config.json
     chat_templates: dict[str, str] = field(default_factory=dict)  # By name. Baton uses `default`.
+    # The file that tokenizer.json was made from. llama.cpp needs the pieces' scores, which it has.
+    sentencepiece: bytes | None = field(default=None, repr=False)
 
     @classmethod
     def read(cls, folder: Path) -> "TokenizerSettings":
@@ -45,7 +51,36 @@ class TokenizerSettings:
     def with_options(self, options: dict[str, Any]) -> "TokenizerSettings":
         return replace(self, options=self.options | options)
 
+    def portable(self, adds_bos: bool, added_tokens: dict[int, Any]) -> "TokenizerSettings":
+        """Return these settings as `transformers` 4 and llama.cpp need them, as well as version 5.
+
+        The arguments say what tokenizer.json does. `added_tokens` has `AddedToken`s by id.
+        """
+        options = dict(self.options)
+        if options.get("tokenizer_class") == "TokenizersBackend":  # Version 5's name for it.
+            options |= NO_FAMILY
+        # Version 4 takes a list of special tokens under another key, and named ones under this.
+        if isinstance(options.get("extra_special_tokens"), list):
+            options["additional_special_tokens"] = options.pop("extra_special_tokens")
+        if options.get("model_specific_special_tokens"):
+            options["extra_special_tokens"] = options.pop("model_specific_special_tokens")
+
+        family = str(options.get("tokenizer_class")).partition("Tokenizer")[0]
+        if family in _BOS_BY_OPTION or self.sentencepiece:
+            options["add_bos_token"] = adds_bos
+        if family == "Llama" and options.get("add_prefix_space") and not self.sentencepiece:
+            # This is the default. If it is stated, version 4 insists on a tokenizer.model.
+            del options["add_prefix_space"]
+        if self.sentencepiece:  # llama.cpp then does not look for added tokens in tokenizer.json.
+            options["added_tokens_decoder"] = {
+                str(token_id): {key: getattr(token, key) for key in _ADDED_TOKEN_KEYS}
+                for token_id, token in sorted(added_tokens.items())
+            }
+        return replace(self, options=options)
+
     def write(self, folder: Path) -> None:
+        if self.sentencepiece:
+            (folder / SENTENCEPIECE).write_bytes(self.sentencepiece)
         options = dict(self.options)
         if self.chat_templates.keys() == {"default"}:
             (folder / TEMPLATE).write_text(self.chat_templates["default"], encoding="utf-8")
