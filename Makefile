@@ -9,11 +9,13 @@ BIN :=
 RUN := $(PYTHON)
 BENCH := $(PYTHON)
 INSTALLED :=
+TRANSFORMERS_4 :=
 else
 BIN := $(VENV)/bin/
 RUN := $(BIN)python
 BENCH := $(VENV)-bench/bin/python
 INSTALLED := $(VENV)/.installed$(TORCH_BUILD:%=-%)
+TRANSFORMERS_4 := $(VENV)/transformers-4/.installed
 endif
 
 TORCH := $(shell grep '^torch==' constraints.txt)
@@ -26,12 +28,12 @@ PYTEST := $(RUN) -m pytest -n 2 --dist worksteal
 train: $(INSTALLED)
 	$(RUN) run.py experiment=quickstart
 
-install: $(INSTALLED)
+install: $(INSTALLED) $(TRANSFORMERS_4)
 
 test: $(INSTALLED)
 	$(PYTEST) -m 'not (slow or gpu or slurm)'
 
-test-slow: $(INSTALLED)
+test-slow: $(INSTALLED) $(TRANSFORMERS_4)
 	$(PYTEST) -m '(slow or gpu) and not slurm'
 
 # Needs root, and Debian's slurm-wlm, munge and iproute2. Each worker starts a cluster of its own.
@@ -70,4 +72,10 @@ $(VENV)/.installed$(TORCH_BUILD:%=-%): pyproject.toml constraints.txt
 	$(if $(TORCH_BUILD),$(RUN) -m pip install --quiet $(TORCH_FROM_ITS_INDEX))
 	@echo "Installing Baton into $(VENV)."
 	@$(RUN) -m pip install --quiet -c constraints.txt -e '.[dev]' $(OR_SAY_HOW)
+	touch $@
+
+# A test loads exports with transformers 4. Nothing else imports from this folder.
+$(VENV)/transformers-4/.installed: tests/cli/transformers-4.txt | $(INSTALLED)
+	rm -rf $(@D)
+	$(RUN) -m pip install --quiet --no-deps --no-compile --target $(@D) -r $<
 	touch $@
