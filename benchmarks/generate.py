@@ -21,7 +21,7 @@ from baton import api
 from baton.config.schema import ModelConfig
 from baton.data.tokenizer import load_tokenizer
 from baton.models.gpt import GPT
-from baton.models.hf.export import write_model
+from baton.models.hf.export import write_gpt
 from baton.models.hf.settings import ModelSettings
 
 PROMPT = "The history of the city begins with a small settlement on the northern bank of the river"
@@ -31,7 +31,7 @@ def write_random_model(folder: Path) -> None:
     tokenizer = load_tokenizer("openai-community/gpt2")
     shape = yaml.safe_load((files("baton.configs") / "model/gpt_40m.yaml").read_text())
     model = GPT(ModelConfig(**shape, vocab_size=tokenizer.vocab_size))
-    write_model(folder, model, ModelSettings(1024).stopping_at([tokenizer.eos_id]))
+    write_gpt(folder, model, ModelSettings(1024).stopping_at([tokenizer.eos_id]))
     tokenizer.save(folder)
 
 

@@ -3,6 +3,7 @@ defaults:
   - _self_
   - model: gpt_40m
   - datamodule: python_stdlib
+  - objective: next_token
   - loss: cross_entropy
   - optimizer: adamw
   - scheduler: cosine

@@ -14,7 +14,6 @@ class SquaredReLU(nn.Module):
         width = 3 * config.mlp_dim // 2  # as many weights as SwiGLU's three matrices have
         self.up = nn.Linear(config.dim, width, bias=False)
         self.down = nn.Linear(width, config.dim, bias=False)
-        nn.init.zeros_(self.down.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.up(x).relu().square())

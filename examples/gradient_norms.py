@@ -14,7 +14,9 @@ class GradientNorms(Callback):
         self, trainer: Trainer, module: LightningModule, optimizer: Optimizer
     ) -> None:
         for layer, block in enumerate(module.model.blocks):
-            norm = get_total_norm([weight.grad for weight in block.parameters()])
+            # A frozen weight has no gradient.
+            gradients = [weight.grad for weight in block.parameters() if weight.grad is not None]
+            norm = get_total_norm(gradients)
             if isinstance(norm, DTensor):  # each rank has seen its own shard
                 norm = norm.full_tensor()
             module.log(f"grad_norm/block_{layer}", norm)

@@ -165,7 +165,7 @@ def events(run):
 
 
 def weights(path):
-    return open_pretrained(path, trust_code=True).load().state_dict()
+    return open_pretrained(path, trust_code=True).load().module.state_dict()
 
 
 def saved(run):

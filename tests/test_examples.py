@@ -35,6 +35,22 @@ def test_a_z_loss(baton, workdir):
     assert losses(run)[0] - losses("plain")[0] == pytest.approx(1e-3 * math.log(257) ** 2, rel=0.02)
 
 
+def test_an_objective_with_a_teacher(baton, workdir, trained_run):
+    (run,) = run_example(
+        baton, "distil.py", f"objective.teacher={trained_run}", "objective.alpha=0.9"
+    )
+    divergence, cross_entropy = (
+        [float(x) for x in column(run, f"train/{name}")] for name in ("divergence", "cross_entropy")
+    )
+    assert divergence[-1] < divergence[0]
+    assert losses(run)[0] == pytest.approx(0.9 * divergence[0] + 0.1 * cross_entropy[0])
+
+
+def test_gradient_norms_with_a_frozen_block(baton, workdir):
+    (run,) = run_example(baton, "gradient_norms.py", "freeze=[blocks.0]")
+    assert set(column(run, "grad_norm/block_0")) == {"0.0"}
+
+
 def test_another_optimizer(baton, workdir):
     (run,) = run_example(baton, "lion.py")
     assert column(run, "lr")[0] == "0.001"

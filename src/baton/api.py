@@ -11,10 +11,9 @@
 """
 
 import os
-import signal
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -23,22 +22,26 @@ from baton.engine.checkpoint.hpc_checkpoint import HpcCheckpoint
 from baton.engine.environment import RequeueEnvironment
 from baton.engine.trainer import Trainer
 from baton.errors import InputError
-from baton.inference.lightning import inference_trainer
 from baton.inference.pretrained import Pretrained, open_pretrained
 from baton.inference.request import Completion, Request
 from baton.models.gpt import GPT
-from baton.models.network import device_of
+from baton.models.network import Network, Tokens
 from baton.parallel.devices import choose_device
 from baton.training.module import GPTModule
+from baton.training.objectives import Objective, Scores
 
 __all__ = [
     "GPT",
     "Completion",
     "GPTModule",
     "HpcCheckpoint",
+    "Network",
+    "Objective",
     "Request",
     "RequeueEnvironment",
+    "Scores",
     "TextDataModule",
+    "Tokens",
     "Trainer",
     "generate",
     "load",
@@ -70,35 +73,32 @@ def generate(
     accelerator: str = "auto",
     **options: Any,
 ) -> list[Completion]:
-    """One completion for each prompt, through `Trainer.predict`. `options` are `Request`'s.
+    """Return one completion for each prompt. `options` are the fields of `Request`.
 
     A module that is on a GPU runs there, and any module is left where it was found.
     """
     if not isinstance(prompts, Request):
         prompts = Request([prompts] if isinstance(prompts, str) else list(prompts))
     request = replace(prompts, **options)
-    if module._trainer and module._trainer.state.status == "running":
-        return module.predict_step(request)  # from a callback, where a second Trainer would intrude
-    home = device_of(module)
-    if accelerator in ("auto", "gpu", "cuda") and not torch.backends.mps.is_available():
-        accelerator = "cuda" if home.type == "cuda" else choose_device(accelerator)
-    trainer = inference_trainer(accelerator, home if accelerator == home.type else None)
-    on_interrupt = signal.getsignal(signal.SIGINT)
+    home = module.network.device
+    is_on_it = accelerator == home.type or (home.type == "cuda" and accelerator in ("auto", "gpu"))
+    if is_on_it or _is_in_a_running_trainer(module):
+        return module.predict_step(request)
     try:
-        batches = trainer.predict(module, iter([request]))
-    except SystemExit as error:
-        if not isinstance(error.__context__, KeyboardInterrupt):
-            raise
-        # On Ctrl-C Lightning exits and ignores the next one. A notebook or a prompt loop goes on.
-        signal.signal(signal.SIGINT, on_interrupt)
-        raise KeyboardInterrupt from None
+        return module.to(choose_device(accelerator)).predict_step(request)
     finally:
         module.to(home)
-    return cast(list[list[Completion]], batches)[0]
+
+
+def _is_in_a_running_trainer(module: GPTModule) -> bool:
+    try:
+        return module.trainer.state.status == "running"
+    except RuntimeError:  # it has no Trainer
+        return False
 
 
 def load_datamodule(source: Source, /, **changes: Any) -> TextDataModule:
-    """A run's data, tokenized for its model. `changes` replace keys of the `datamodule` config.
+    """Return a run's data, tokenized for its model. `changes` replace keys of its config.
 
     For other data, and for a Hugging Face model, give `source="files", path=...`.
     """

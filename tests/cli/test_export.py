@@ -21,7 +21,7 @@ def test_transformers_loads_a_run_and_agrees(baton, trained_run, tmp_path):
     assert (result.code, result.out, result.err) == (0, f"{out}\n", "")
     theirs = AutoModelForCausalLM.from_pretrained(out, local_files_only=True)
     tokens = random_tokens(2, 64)
-    ours = open_pretrained(trained_run).load()
+    ours = open_pretrained(trained_run).load().module
     torch.testing.assert_close(theirs(tokens).logits, ours(tokens), atol=1e-5, rtol=0)
     flags = ("--prompt", "import ", "--temperature", "0", "--max_tokens", "30", "--json")
     [sample] = json.loads(baton("generate", trained_run, *flags).out)

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from baton import api
 from baton.config.schema import Config, DataConfig
 from baton.data.tokenizer import load_tokenizer
-from baton.inference.run_settings import run_settings
+from baton.inference.pretrained import run_settings
 from baton.models.hf.portable import portable_config
 from baton.models.hf.settings import ModelSettings
 from baton.storage import hub

@@ -18,6 +18,7 @@ from tests.gpu.test_training import (
 )
 from tests.gpu.watchers import BUDGET, GRAPHS, recorded
 from tests.models.packed import MASKED, assert_packed_is_alone, short_documents, small_gpt
+from tests.models.tiny import around
 from tests.support import assert_same_run
 
 pytestmark = pytest.mark.gpu
@@ -30,7 +31,9 @@ def packed_is_alone():
     torch.use_deterministic_algorithms(True)
     for head_dim, compiled, recomputed in ((8, False, True), (24, True, False), (8, True, True)):
         model = small_gpt(head_dim)
-        Placement(torch.device("cuda"), None, False, compiled, recomputed).network(model)
+        placement = Placement(torch.device("cuda"), compiled=compiled, recomputed=recomputed)
+        placement.recompute(around(model))
+        placement.compile(around(model))
         assert_packed_is_alone(model, "cuda")
 
 

@@ -8,8 +8,10 @@ from torch import nn, profiler
 
 from baton.config.schema import Config, ModelConfig, TrainerConfig
 from baton.models.gpt import GPT, rotation
+from baton.parallel.dims import ParallelDims
 from baton.parallel.parallelize import Placement
 from baton.training.module import GPTModule
+from tests.models.tiny import around, placed
 
 pytestmark = pytest.mark.gpu
 
@@ -19,9 +21,10 @@ CONFIG = ModelConfig(32, 2, 2, 2, mlp_dim=96, vocab_size=64)
 def two_models():
     """An eager one and a compiled one."""
     eager, compiled = GPT(CONFIG).cuda(), GPT(CONFIG).cuda()
-    placement = Placement.of(TrainerConfig(compile=True), torch.device("cuda"), 1, 1, True)
-    for block in compiled.blocks:
-        placement.transform(block)
+    two_ranks = ParallelDims(replicate=2)  # so that each block is a graph by itself
+    Placement.of(TrainerConfig(compile=True), torch.device("cuda"), two_ranks).compile(
+        around(compiled)
+    )
     return eager, compiled
 
 
@@ -96,8 +99,8 @@ def test_a_compiled_block(gpus, check):
 def check_one_graph():
     """A hook on a block may read from the device, and a copy computes with its own weights."""
     eager, cuda, seen = GPT(CONFIG).cuda(), torch.device("cuda"), []
-    model = Placement.of(TrainerConfig(compile=True), cuda, 1, 1, True).new_gpt(CONFIG, seed=0)
-    twin = copy.deepcopy(GPTModule(Config(), None, model)).model
+    network = placed(CONFIG, Placement.of(TrainerConfig(compile=True), cuda, ParallelDims()))
+    model, twin = network.module, copy.deepcopy(GPTModule(Config(), None, network, None)).model
     assert_same_gradients(eager, model)
     model.blocks[1].register_forward_hook(lambda *call: seen.append(call[2].sum().item()))
     assert_same_gradients(eager, model)

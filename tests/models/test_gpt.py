@@ -14,7 +14,7 @@ from tests.models.tiny import VARIANTS, VOCAB, random_tokens, save_tiny
 @pytest.mark.parametrize("chunk_tokens", [7, 1000])
 def test_logits_loss_and_gradients_match(tmp_path, monkeypatch, variant, chunk_tokens):
     reference = save_tiny(tmp_path, **VARIANTS[variant])
-    model = open_pretrained(tmp_path).load()
+    model = open_pretrained(tmp_path).load().module
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", chunk_tokens * len(model.embedding))
     tokens = random_tokens(3, 41)
     inputs, targets = tokens[:, :-1], tokens[:, 1:].clone()
@@ -38,7 +38,7 @@ def test_logits_loss_and_gradients_match(tmp_path, monkeypatch, variant, chunk_t
 
 def test_padding_rows_are_never_scored(tmp_path):
     save_tiny(tmp_path)
-    model = open_pretrained(tmp_path).load()
+    model = open_pretrained(tmp_path).load().module
     tokens = random_tokens(2, 9)
     before = model(tokens[:, :-1], tokens[:, 1:])
     assert len(model.head) > VOCAB

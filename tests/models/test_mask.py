@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.nn.attention.flex_attention import create_block_mask
 
 from baton.models.mask import block_mask
+from baton.models.network import Tokens
 from baton.models.transformers_model import CausalModel
 from baton.training.batches import micro_batches
 from tests.models import packed
@@ -58,8 +59,9 @@ def test_other_boundaries_compile_nothing_new():
 
 def test_each_pass_has_its_own_rows_positions():
     rows = torch.arange(6).view(3, 2)
-    passes = micro_batches(rows, rows, rows + 10, size=2, most_rows=5)
-    assert [(positions - inputs).tolist() for inputs, _, positions in passes] == [
+    passes = micro_batches(Tokens(rows, rows, rows + 10), size=2, most_rows=5)
+    assert [is_idle for _, is_idle in passes] == [False, False, True]
+    assert [(each.positions - each.inputs).tolist() for each, _ in passes] == [
         [[10, 10]] * count for count in (2, 1, 2)
     ]
 
@@ -114,7 +116,7 @@ def test_one_that_does_not_is_refused_before_training(baton, workdir, keys, word
 
 def test_a_class_that_cannot_be_tried_is_warned_of(baton, workdir):
     result = baton("plan", *BRIEF, f"model.attention={P}.GpuAttention")
-    assert result.code == 0 and "nothing has checked" in result.err and "needs a GPU" in result.err
+    assert result.code == 0 and "has not checked" in result.err and "needs a GPU" in result.err
 
 
 def test_a_lightning_module_is_told_that_the_mask_is_its_job(baton, workdir):

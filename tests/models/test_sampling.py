@@ -9,7 +9,7 @@ from baton.inference.prediction import TextStream, predict
 from baton.inference.pretrained import open_pretrained
 from baton.inference.request import Request, printable
 from baton.inference.sampling import pick, window_start
-from tests.models.tiny import EOS, VARIANTS, VOCAB, greedy, save_tiny
+from tests.models.tiny import EOS, VARIANTS, VOCAB, around, greedy, save_tiny
 
 BYTES = load_tokenizer("bytes")
 PROMPTS = ["", "a", "Hello, wörld", "a rather longer prompt, 日本語"]
@@ -18,17 +18,17 @@ PROMPTS = ["", "a", "Hello, wörld", "a rather longer prompt, 日本語"]
 @pytest.fixture
 def model(tmp_path):
     save_tiny(tmp_path)
-    return open_pretrained(tmp_path).load()
+    return open_pretrained(tmp_path).load().module
 
 
 def tokens(model, prompts, context=64, **options):
-    return [c.tokens for c in predict(model, BYTES, Request(prompts, **options), context)]
+    return [c.tokens for c in predict(around(model), BYTES, Request(prompts, **options), context)]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_greedy_equals_transformers_batched_and_alone(tmp_path, variant):
     reference = save_tiny(tmp_path, **VARIANTS[variant])
-    model = open_pretrained(tmp_path).load()
+    model = open_pretrained(tmp_path).load().module
     expected = [greedy(reference, BYTES.encode(prompt) or [EOS], 16) for prompt in PROMPTS]
     for size in (1, 3):
         options = {"temperature": 0, "max_tokens": 16, "batch_size": size}
@@ -80,7 +80,7 @@ def test_samples_depend_on_the_seed_alone(model):
 
 def test_padding_is_never_sampled(tmp_path):
     save_tiny(tmp_path, vocab_size=300)  # padded once by its makers, and again by us
-    model = open_pretrained(tmp_path).load()
+    model = open_pretrained(tmp_path).load().module
     model.head.data[VOCAB:].normal_(std=100)
     assert max(max(row, default=0) for row in tokens(model, PROMPTS, max_tokens=20)) < VOCAB
 
@@ -121,7 +121,7 @@ def test_streamed_text_is_the_completion_and_comes_before_the_end(model):
     events = []
     model.norm.register_forward_hook(lambda *_: events.append(None))
     request = Request(PROMPTS, max_tokens=40, batch_size=3, on_text=lambda *e: events.append(e))
-    completions = predict(model, BYTES, request, 64)
+    completions = predict(around(model), BYTES, request, 64)
     pieces = [event for event in events if event]
     assert pieces == sorted(pieces, key=lambda piece: piece[0])
     assert events.index(pieces[1]) < 20

@@ -5,11 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from baton.errors import InputError
-from baton.inference import baseline
 from baton.inference.pretrained import open_pretrained
+from baton.inference.scored_model import ScoredModel
 from baton.inference.scoring import score, windows
 from baton.models.loss import IGNORE
-from tests.models.tiny import VOCAB, random_tokens, save_tiny
+from baton.models.network import Tokens
+from baton.models.transformers_model import TransformersNetwork
+from tests.models.tiny import save_tiny
 
 CPU = torch.device("cpu")
 
@@ -36,7 +38,11 @@ def test_the_score_equals_one_token_at_a_time(tmp_path, stride):
             losses.append(F.cross_entropy(logits, ids[target]).item())
     text_bytes = len((documents[0] + documents[3]).encode())
     ours = open_pretrained(tmp_path).load()
-    for model in (ours, baseline.Baseline(str(tmp_path), CPU, torch.float32)):
+    for network in (ours, TransformersNetwork.published(str(tmp_path), torch.float32)):
+
+        def model(inputs, targets, network=network):
+            return network.cross_entropy(Tokens(inputs, targets))
+
         result = score(model, str.encode, documents, context=16, stride=stride, device=CPU)
         assert result.tokens == len(losses)
         assert result.loss == pytest.approx(sum(losses) / len(losses), abs=1e-5)
@@ -44,22 +50,7 @@ def test_the_score_equals_one_token_at_a_time(tmp_path, stride):
         assert result.bits_per_byte == pytest.approx(sum(losses) / math.log(2) / text_bytes, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "options", [{"family": "gpt2"}, {"family": "mistral", "sliding_window": 8}]
-)
-def test_a_baseline_takes_a_long_window_in_pieces(tmp_path, monkeypatch, options):
-    save_tiny(tmp_path, **options)
-    model = baseline.Baseline(str(tmp_path), CPU, torch.float32)
-    tokens = random_tokens(2, 41)
-    whole = model(tokens[:, :-1], tokens[:, 1:])
-    monkeypatch.setattr(baseline, "MOST_LOGITS", 7 * VOCAB)
-    lengths = []
-    model.model.lm_head.register_forward_hook(lambda _, __, out: lengths.append(out.shape[1]))
-    torch.testing.assert_close(model(tokens[:, :-1], tokens[:, 1:]), whole)
-    assert max(lengths) == 7
-
-
 def test_a_masked_model_is_no_baseline(tmp_path):
     save_tiny(tmp_path, "bert")
     with pytest.raises(InputError, match="not a causal"):
-        baseline.Baseline(str(tmp_path), CPU, torch.float32)
+        ScoredModel(str(tmp_path), trust_code=False).load(CPU, torch.float32, None)

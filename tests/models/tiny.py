@@ -9,9 +9,14 @@ import tokenizers
 import torch
 import transformers
 
+from baton.config.schema import Config, ModelConfig
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from baton.inference.pretrained import Pretrained, open_pretrained
+from baton.models.kinds import network_around
+from baton.models.network import Network
+from baton.parallel.parallelize import Placement
+from baton.training.build import NetworkBuilder
 
 VOCAB, EOS = 257, 256
 BOS, TURN, END_TURN, PAD = range(VOCAB, VOCAB + 4)
@@ -84,6 +89,16 @@ def save_instruct(folder: Path, family: str = "llama", **changes: Any) -> Any:
         model_max_length=128,
     ).save_pretrained(folder)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+
+
+def around(module: Any, vocab_size: int = VOCAB) -> Network:
+    return network_around(module, ModelConfig(vocab_size=vocab_size), 64)
+
+
+def placed(config: ModelConfig, placement: Placement) -> Network:
+    """The network of a new run, through the whole pipeline."""
+    builder = NetworkBuilder(Config(model=config), None, None)
+    return builder.finish(builder.network.module, placement)
 
 
 def edit_json(path: Path, **changes: Any) -> None:

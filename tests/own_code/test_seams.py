@@ -11,8 +11,8 @@ from baton import api
 from baton.config.schema import ModelConfig
 from baton.errors import InputError
 from baton.models.gpt import GPT
-from baton.models.loss import Loss, head_loss
-from baton.training.batches import inputs_and_targets
+from baton.models.loss import HeadInputs, Loss, head_loss
+from baton.training.batches import as_tokens
 from tests.own_code import mine
 from tests.support import assert_same_run, column, fault, losses, rewound, saved, weights
 
@@ -58,9 +58,8 @@ def test_it_resumes_exactly_samples_and_is_scored(stoppable, workdir, name):
             assert untrusted.code == 2 and "--trust_code" in untrusted.err and M in untrusted.err
         trusted = stoppable(command[0], "run", *command[1:], "--trust_code")
         assert trusted.code == 0 and ("averaged weights" in trusted.err) == (name == "block")
-    exported = stoppable("export", "run", "out", "--trust_code")
-    assert exported.code == 0 if name == "datamodule" else "cannot be exported" in exported.err
-    assert Path("out").exists() == (name == "datamodule")
+    assert stoppable("export", "run", "out", "--trust_code").code == 0
+    assert Path("out/modeling_baton.py").exists() == (name != "datamodule")
     counted = f"{whole.err.split(' parameters')[0].split()[-1]}\n"
     assert counted in stoppable("plan", *argv).out
 
@@ -190,9 +189,9 @@ def test_a_loss_sees_neither_padding_nor_masked_targets_and_gives_the_true_gradi
     hidden, weight = torch.randn(3, 5, 8).requires_grad_(), torch.randn(64, 8).requires_grad_()
     targets = torch.randint(50, (3, 5))
     targets[:, 3:] = -100
-    ours = head_loss(hidden, weight, targets, 50, Loss(mine.plain_loss))
+    ours = head_loss(HeadInputs(hidden, weight, 50), targets, Loss(mine.plain_loss))
     assert mine.given["loss"][0] == 50 and mine.given["loss"][1] >= 0
-    plain = head_loss(hidden, weight, targets, 50)
+    plain = head_loss(HeadInputs(hidden, weight, 50), targets)
     for own, expected in zip(
         *(torch.autograd.grad(x, (hidden, weight)) for x in (ours, plain)), strict=True
     ):
@@ -241,6 +240,12 @@ def test_a_datamodule_may_give_its_tokens_in_each_usual_form(baton, workdir, for
         (["+trainer.limit_val_batchs=1"], "trainer.limit_val_batchs"),
         (["+trainer.limit_val_batches=-3"], "trainer.limit_val_batches"),
         (["+trainer.logger=false"], "trainer.logger"),
+        (["freeze=[embeding]"], "embeding matches no weight. The nearest names are embedding"),
+        (["optimizer=null"], "optimizer cannot be null"),
+        (["freeze=[*]"], "leaves no weight to train"),
+        (["+objective._target_=baton.api.Objective"], "has no `score`"),
+        ([f"+objective._target_={M}.Net"], "objective"),
+        (["+objective._target_=examples.distil.Distil", Z_LOSS], "loss would go unused"),
     ],
 )
 def test_a_wrong_class_or_argument_is_named_before_anything_is_queued(
@@ -254,8 +259,8 @@ def test_a_wrong_class_or_argument_is_named_before_anything_is_queued(
 def test_padding_on_the_left_is_refused_and_targets_are_taken_as_given():
     tokens, mask = torch.arange(6).view(2, 3), torch.tensor([[1, 1, 0], [0, 1, 1]])
     with pytest.raises(InputError, match="pad on the right"):
-        inputs_and_targets({"input_ids": tokens, "attention_mask": mask})
-    assert inputs_and_targets({"input_ids": tokens, "targets": mask})[1].equal(mask)
+        as_tokens({"input_ids": tokens, "attention_mask": mask})
+    assert as_tokens({"input_ids": tokens, "targets": mask}).targets.equal(mask)
 
 
 def test_a_batch_of_another_form_is_refused(baton, workdir):

@@ -9,10 +9,11 @@ import torch
 import transformers
 
 from baton import api
-from baton.models.loss import Loss
-from baton.models.network import summed_loss
+from baton.inference.pretrained import ANY_FAMILY, Pretrained, open_pretrained
+from baton.models.network import Tokens
 from baton.models.transformers_model import CausalModel
-from tests.models.tiny import greedy, random_tokens, save_tiny
+from baton.runs.checkpoints import Checkpoint
+from tests.models.tiny import edit_json, greedy, random_tokens, save_tiny
 from tests.own_code.test_seams import SHORT
 from tests.support import assert_same_run, losses, rewound
 
@@ -65,6 +66,21 @@ def test_init_from_loads_trained_weights_and_so_does_a_run_of_them(baton, workdi
     assert refused.code == 2 and "model=transformers" in refused.err
 
 
+def test_a_head_that_the_config_calls_tied_is_kept_if_the_file_has_another(baton, workdir):
+    published, tokens = save_tiny(Path("published")), random_tokens(2, 9)
+    edit_json(Path("published/config.json"), tie_word_embeddings=True)
+    argv = [*SHORT, "model=transformers", "optimizer.lr=0", "init_from=published", "run_dir=run"]
+    assert baton(*argv).code == baton("export", "run", "out").code == 0
+    assert not json.loads(Path("out/config.json").read_text())["tie_word_embeddings"]
+    # Release 2 stored both matrices, under a config that still said that they were tied.
+    shutil.copytree("run", "old", symlinks=True)
+    edit_json(Path("old/checkpoints/latest/transformers/config.json"), tie_word_embeddings=True)
+    old = Pretrained(ANY_FAMILY, "bytes", 64, Checkpoint(Path("old/checkpoints/latest")))
+    exported = transformers.AutoModelForCausalLM.from_pretrained("out")
+    for logits in (api.load("run")(tokens), api.load(old)(tokens), exported(tokens).logits):
+        torch.testing.assert_close(logits, published(tokens).logits)
+
+
 def test_a_changed_key_leaves_the_rest_of_an_older_config_as_it_was(workdir):
     save_tiny(Path("published"), "qwen3")
     stored = json.loads((path := Path("published/config.json")).read_text())
@@ -79,9 +95,10 @@ def test_a_changed_key_leaves_the_rest_of_an_older_config_as_it_was(workdir):
 
 def test_the_balancing_loss_is_trained_on_and_not_validated(workdir):
     published = save_tiny(Path("published"), "mixtral", **FAMILIES["mixtral"])
-    model, tokens = CausalModel("published", 257, 64, pretrained=True), random_tokens(2, 9)
+    network, tokens = open_pretrained("published", into=ANY_FAMILY).load(), random_tokens(2, 9)
+    model, batch = network.module.train(), Tokens(tokens[:, :-1], tokens[:, 1:])
     theirs = published(tokens[:, :-1], output_router_logits=True)
-    plain, trained = (summed_loss(model, tokens[:, :-1], tokens[:, 1:], x) for x in (None, Loss()))
+    plain, trained = network.cross_entropy(batch), network.training_loss(batch)
     assert theirs.aux_loss > 1
     torch.testing.assert_close((trained - plain) / 16, 0.5 * theirs.aux_loss)
     (trained - plain).backward()

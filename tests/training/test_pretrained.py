@@ -37,14 +37,14 @@ def test_sharded_bfloat16_weights_load(tmp_path):
         tmp_path / "bf16", dtype="float32"
     )
     tokens = random_tokens(2, 20)
-    logits = open_pretrained(tmp_path / "bf16").load()(tokens)
+    logits = open_pretrained(tmp_path / "bf16").load().module(tokens)
     torch.testing.assert_close(logits, reference(tokens).logits)
 
 
-def test_ranks_read_their_own_rows_and_zero_the_padding(tmp_path):
+def test_ranks_read_their_own_rows_and_zero_the_padding(tmp_path, monkeypatch):
     save_tiny(tmp_path, shard_size="20KB")
     pretrained = open_pretrained(tmp_path)
-    whole, model = pretrained.load(), pretrained.load()
+    whole, model = pretrained.load().module, pretrained.load().module
     for parameter in model.parameters():
         parameter.data.fill_(torch.nan)
     for rank in range(7):  # the last holds nothing but padding
@@ -55,7 +55,8 @@ def test_ranks_read_their_own_rows_and_zero_the_padding(tmp_path):
             rows = range(len(parameter))[rank * size : (rank + 1) * size]
             return parameter.data[rows.start : rows.stop], rows
 
-        read_weights("tiny", pretrained.source.weights(), model, local_rows)
+        monkeypatch.setattr("baton.models.hf.weights.local_rows", local_rows)
+        read_weights("tiny", pretrained.source.weights(), model.state_dict(), VOCAB)
     torch.testing.assert_close(model.state_dict(), whole.state_dict(), atol=0, rtol=0)
     assert not model.embedding[VOCAB:].any()
 
@@ -93,7 +94,9 @@ def test_a_tied_model_may_store_its_head_too(tmp_path):
     tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / files.WEIGHTS).items()}
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     save_file(tensors, tmp_path / files.WEIGHTS)
-    assert torch.equal(open_pretrained(tmp_path).load().embedding[:VOCAB], reference.lm_head.weight)
+    assert torch.equal(
+        open_pretrained(tmp_path).load().module.embedding[:VOCAB], reference.lm_head.weight
+    )
 
 
 def test_damaged_and_pickled_files_are_refused(tmp_path):
@@ -129,7 +132,7 @@ def test_a_cached_model_needs_no_network(silent_hub):
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
     pretrained = open_pretrained("someone/tiny")
-    assert pretrained.load().vocab_size == pretrained.load_tokenizer().vocab_size == VOCAB
+    assert pretrained.load().module.vocab_size == pretrained.load_tokenizer().vocab_size == VOCAB
 
 
 def test_opening_imports_no_torch(tmp_path, trained_run):
@@ -149,5 +152,5 @@ def test_smollm2_gives_the_logits_of_transformers():
     folder = pretrained.source.weights()[0].parent
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     tokens = torch.tensor([pretrained.load_tokenizer().encode("The capital of France is")])
-    logits = pretrained.load()(tokens)
+    logits = pretrained.load().module(tokens)
     torch.testing.assert_close(logits, reference(tokens).logits, atol=2e-4, rtol=0)

@@ -176,7 +176,7 @@ def test_it_learns_sooner_than_the_experiment_and_exports_as_qwen3(baton, refere
     assert baton("export", run, "out").code == 0
     theirs, tokens = AutoModelForCausalLM.from_pretrained("out"), random_tokens(2, 32)
     assert theirs.config.model_type == "qwen3"
-    ours = open_pretrained(run).load()
+    ours = open_pretrained(run).load().module
     torch.testing.assert_close(theirs(tokens).logits, ours(tokens), atol=1e-4, rtol=0)
 
 

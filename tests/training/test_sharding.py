@@ -20,18 +20,26 @@ from baton.engine.layout import RankLayout
 from baton.engine.ranks import Ranks
 from baton.models import cost
 from baton.models.gpt import GPT, SwiGLU, rotation
-from baton.parallel import parallelize
+from baton.parallel import memory, parallelize
+from baton.parallel.dims import ParallelDims
 from baton.runs.tensors import local
 from baton.training.optim.optimizers import build_optimizer
+from tests.models.tiny import around, placed
 from tests.shares import all_gathers
 from tests.support import ROOT, assert_same_run, fault, losses, run_process
 
 
 @pytest.fixture
-def sixty_four_ranks():
+def sixty_four_ranks(monkeypatch):
+    monkeypatch.setattr(dist.ProcessGroup, "set_timeout", lambda *_: None)  # a fake one has none
     dist.init_process_group("fake", rank=9, world_size=64, store=FakeStore())
     yield SimpleNamespace(world_size=64, ranks_a_node=8)
     dist.destroy_process_group()
+
+
+def sharded(strategy="fsdp", **settings):
+    trainer = TrainerConfig(strategy=strategy, **settings)
+    return parallelize.Placement.of(trainer, torch.device("cpu"), ParallelDims.of(trainer, 64, 8))
 
 
 @pytest.mark.slow
@@ -42,13 +50,10 @@ def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shard
     config = ModelConfig(**shape, vocab_size=128_256)
     count = cost.parameters(config)
     assert round(count / 1e9, 2) == 8.03
-    mesh = parallelize.make_mesh("cpu", 64, TrainerConfig(strategy=strategy).shards(64, 8))
+    placement = sharded(strategy, precision="bf16-mixed")
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = GPT(config)  # fake tensors, like the meta device's, have no storage
-        placement = parallelize.Placement(torch.device("cpu"), mesh, bf16=True)
-        for block in model.blocks:
-            placement.block(block, is_last=block is model.blocks[-1])
-        placement._shard(model)
+        placement.shard(around(model))
         optimizer = build_optimizer(model, OptimizerConfig())
         tokens = torch.zeros(1, 129, dtype=torch.long)
         for parameter in model.parameters():  # as after a first step, so that the peak has them
@@ -73,8 +78,8 @@ def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shard
 @pytest.mark.parametrize(("room", "regathered"), [(0, 3), (2.5, 1), (3, 0)])
 def test_a_sample_keeps_the_blocks_that_it_has_room_for(sixty_four_ranks, room, regathered):
     config = ModelConfig(64, 4, 2, 2, mlp_dim=128, vocab_size=64)
-    mesh = parallelize.make_mesh("cpu", 64, 64)
-    model = parallelize.Placement(torch.device("cpu"), mesh).new_gpt(config, seed=0)
+    network = placed(config, sharded())
+    model = network.module
     block = sum(parameter.numel() for parameter in model.blocks[0].parameters())
 
     @torch.no_grad()
@@ -82,8 +87,8 @@ def test_a_sample_keeps_the_blocks_that_it_has_room_for(sixty_four_ranks, room, 
         return all_gathers(lambda: [model(torch.zeros(1, 1).long()) for _ in range(count)])[1]
 
     in_training = passes(2)
-    parallelize.reshard(model)
-    with parallelize.gathered(model, int(room * block)):
+    parallelize.reshard(network)
+    with parallelize.gathered(network, int(room * block)):
         passes(1)
         assert passes(5) == 5 * regathered
     assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
@@ -95,11 +100,11 @@ def test_the_8b_models_sample_takes_only_the_room_that_a_step_leaves(gigabytes, 
     shape = yaml.safe_load((ROOT / "configs/model/llama_8b.yaml").read_text())
     config = Config(model=ModelConfig(**shape, vocab_size=128_256))
     config.trainer.activation_checkpointing, config.trainer.keep_unsharded = True, False
-    hardware = cost.Hardware("cuda", gigabytes * 10**9, True, 8, 8)
+    hardware = memory.Hardware("cuda", gigabytes * 10**9, True, ParallelDims(shard=8))
     whole = 2 * cost.parameters(config.model)
-    assert (cost.sample_bytes(config, hardware) == whole) == holds_all
-    assert "more for a sample" in cost.memory(config, hardware, 1)
-    assert cost.fits(config, hardware, 1)
+    assert (memory.sample_bytes(config, hardware) == whole) == holds_all
+    assert "more for a sample" in memory.device_memory(config, hardware, 1)
+    assert memory.fits(config, hardware, 1)
 
 
 @pytest.mark.slow
@@ -111,22 +116,22 @@ def test_a_step_keeps_unsharded_the_share_that_it_is_given(
 ):
     """Of the root and four blocks."""
     config = ModelConfig(64, 4, 2, 2, mlp_dim=128, vocab_size=64)
-    mesh = parallelize.make_mesh("cpu", 64, 64)
-    model = parallelize.Placement(torch.device("cpu"), mesh).new_gpt(config, seed=0)
-    accumulation = parallelize.Accumulation.of(model, cost.Unsharded(*shares))
+    network = placed(config, sharded())
+    model = network.module
+    accumulation = parallelize.Accumulation.of(model, memory.Unsharded(*shares))
     tokens = torch.zeros(1, 4).long()
 
     def sharded_modules():
         weights = [model.embedding, *(block.mlp.out.weight for block in model.blocks)]
         return [weight for weight in weights if isinstance(weight, DTensor)]
 
-    sharded = sharded_modules()
+    shards = sharded_modules()
     for is_last, still_whole, not_reduced in ((False, gathered, unreduced), (True, 0, 0)):
         with accumulation.forward_pass(model, is_last):
             loss = model(tokens, tokens)
         loss.backward()
         assert len(sharded_modules()) == 5 - still_whole
-        assert sum(weight.grad is None for weight in sharded) == not_reduced
+        assert sum(weight.grad is None for weight in shards) == not_reduced
     with torch.no_grad():
         model(tokens)
     assert len(sharded_modules()) == 3  # as before the step: all but the root and the last block
@@ -146,19 +151,20 @@ def test_a_micro_batch_makes_room_for_what_fsdp_would_send_again(model, ranks, w
     config = Config(model=ModelConfig(**shape, vocab_size=50_257))
     config.datamodule.seq_len, config.datamodule.batch_size = 4096, 1024
     config.trainer.keep_unsharded = wanted
-    hardware = cost.Hardware("cuda", 79 * 2**30, True, ranks, ranks)
-    assert cost.micro_batch_size(config, hardware) == size
-    assert cost.unsharded(config, hardware, size) == cost.Unsharded(*kept)
-    assert cost.fits(config, hardware, size)
+    hardware = memory.Hardware("cuda", 79 * 2**30, True, ParallelDims(shard=ranks))
+    assert memory.micro_batch_size(config, hardware) == size
+    assert memory.unsharded(config, hardware, size) == memory.Unsharded(*kept)
+    assert memory.fits(config, hardware, size)
 
 
 def test_replicas_on_any_mesh_write_each_piece_once(monkeypatch):
     """A script's own parallelism may replicate some tensors along each dimension."""
     layouts = {"rows": [Shard(0), Replicate()], "columns": [Replicate(), Shard(0)]}
     writers = Counter()
+    monkeypatch.setattr(dist.ProcessGroup, "set_timeout", lambda *_: None)
     for rank in range(4):
         dist.init_process_group("fake", rank=rank, world_size=4, store=FakeStore())
-        mesh = parallelize.make_mesh("cpu", 4, 2)
+        mesh = ParallelDims(2, 2).build_mesh("cpu", TrainerConfig().collective_timeout)
         held = {
             f"{kind} {n}": DTensor.from_local(torch.zeros(n), mesh, placements)
             for kind, placements in layouts.items()
@@ -175,23 +181,25 @@ def test_replicas_on_any_mesh_write_each_piece_once(monkeypatch):
 
 
 class CountingMLP(SwiGLU):
-    """Notes how much the earlier ones hold, as each is built."""
+    """Notes how many of the earlier ones hold their weights, as each is built."""
 
     made: ClassVar = []
     held: ClassVar = []
 
     def __init__(self, config):
         super().__init__(config)
-        self.held.append(sum(local(p).numel() for mlp in self.made for p in mlp.parameters()))
+        self.held.append(sum(not mlp.up.weight.is_meta for mlp in self.made))
         self.made.append(self)
 
 
-def test_a_swapped_part_is_sharded_before_the_next_is_built(sixty_four_ranks):
-    config = ModelConfig(64, 3, 2, 2, mlp_dim=128, vocab_size=64)
+def test_a_large_networks_parts_are_released_before_the_next_is_built(monkeypatch):
+    config = ModelConfig(64, 4, 2, 2, mlp_dim=128, vocab_size=64)
+    whole = GPT(config)
     config.mlp = {"_target_": f"{__name__}.CountingMLP"}
-    mesh = parallelize.make_mesh("cpu", 64, 64)
-    parallelize.Placement(torch.device("cpu"), mesh, is_stock=False).new_gpt(config, seed=0)
-    assert CountingMLP.held == [layers * 3 * 64 * 128 // 64 for layers in range(3)]
+    monkeypatch.setattr("baton.models.skeleton.PIECE_PARAMETERS", 50_000)  # one block
+    network = placed(config, parallelize.Placement(torch.device("cpu")))
+    assert CountingMLP.held[:4] == [0, 1, 1, 1]
+    torch.testing.assert_close(network.module.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.slow
@@ -218,8 +226,8 @@ def test_compiled_blocks_keep_what_the_plan_expects(monkeypatch):
     config = Config(model=ModelConfig(64, 1, 4, 2, mlp_dim=192, vocab_size=64))
     config.datamodule.seq_len, config.trainer.compile = 256, True
     model, kept = GPT(config.model), {}
-    parallelize.Placement.of(config.trainer, torch.device("cpu"), 1, 1, True).transform(
-        model.blocks[0]
+    parallelize.Placement.of(config.trainer, torch.device("cpu"), ParallelDims()).compile(
+        around(model)
     )
     x, rope = torch.ones(4, 256, 64, requires_grad=True), rotation(model.config, torch.ones(1, 256))
 
@@ -232,7 +240,9 @@ def test_compiled_blocks_keep_what_the_plan_expects(monkeypatch):
 
     def planned(layers):
         config.model.n_layers = layers
-        return cost.memory(config, cost.Hardware("cpu", 0, False, 1, 1), 4)["activations"]
+        return memory.device_memory(config, memory.Hardware("cpu", 0, False, ParallelDims()), 4)[
+            "activations"
+        ]
 
     assert sum(kept.values()) == pytest.approx(planned(2) - planned(1), rel=0.15)
 

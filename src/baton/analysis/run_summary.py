@@ -1,7 +1,7 @@
 """One run of a sweep: how it was set up, where it got to, and what that cost."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from baton.branches import lineage
@@ -97,15 +97,14 @@ class RunSummary:
         return total or None
 
     def _flops_per_token(self, config: Config) -> int | None:
-        data = config.datamodule
-        if config.model.is_stock:
+        data, model = config.datamodule, config.model
+        if model.is_stock:
             has_context = not data.node or "seq_len" in data.node
-            if not (config.model.vocab_size and has_context):
-                return None
-        elif not self.parameters:
-            return None
-        counted = replace(config.model, counted_parameters=self.parameters)
-        return cost.flops_per_token(counted, data.seq_len)
+            if model.vocab_size and has_context:
+                return cost.flops_per_token(model, data.seq_len)
+        elif self.parameters:
+            return cost.estimated_flops_per_token(model, self.parameters, data.seq_len)
+        return None
 
 
 def summarize(runs: list[Run], metric: str) -> list[RunSummary]:

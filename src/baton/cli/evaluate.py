@@ -104,7 +104,9 @@ def run(args: Flags) -> None:
     for model in models:
         result, lines = evaluate(args, model, harness)
         if not args.json:
-            print("\n" * bool(results) + "\n".join(lines), flush=True)
+            if results:
+                print()
+            print("\n".join(lines), flush=True)
         results.append(result)
     if args.json:
         # A task's metric may be one of NumPy's numbers.
@@ -112,9 +114,12 @@ def run(args: Flags) -> None:
 
 
 def evaluate(args: Flags, model: ScoredModel, harness: Harness | None) -> Report:
-    run = data_run(args, model.checkpoint) if args.scores_text else None
-    with CancelScope():
-        documents = read_documents(args, run, model.checkpoint) if args.scores_text else None
+    """Score one model. The text is read first, so that a mistake in it shows at once."""
+    run = documents = None
+    if args.scores_text:
+        run = data_run(args, model.checkpoint)
+        with CancelScope():
+            documents = read_documents(args, run, model.checkpoint)
 
     import torch
 
@@ -138,7 +143,6 @@ def score_text(
     from baton.data.chat.template import ChatTemplate
     from baton.data.tokenizer import NOTABLE_LOSS
     from baton.inference.scoring import excerpts, score, scored_text
-    from baton.models.network import device_of
     from baton.runs.stored_config import config_of
 
     tokenizer, context = loaded.tokenizer, loaded.context
@@ -147,7 +151,8 @@ def score_text(
         scored = [each for name, each in sources.items() if args.source in (None, name)]
         tokenizer = tokenizer.finding_specials(any(each.special_tokens for each in scored))
     stride = choose_stride(args, context)
-    texts, has_chat = [*map(scored_text, documents)], dict in map(type, documents)
+    texts = [scored_text(document) for document in documents]
+    has_chat = any(isinstance(document, dict) for document in documents)
     with progress("Scoring", sum(len(text.encode()) for text in texts), "bytes") as advance:
         result = score(
             loaded.summed_loss,
@@ -155,7 +160,7 @@ def score_text(
             documents,
             context=context,
             stride=stride,
-            device=device_of(loaded.network),
+            device=loaded.network.device,
             advance=advance,
             template=ChatTemplate(tokenizer) if has_chat else None,
         )
@@ -190,14 +195,14 @@ def open_harness(selection: Selection) -> Harness:
     from baton.data.corpus.cache import cache_root
     from baton.evals.harness import Harness
 
-    (harness := Harness(selection, cache_root(DataConfig()))).rehearse()
+    harness = Harness(selection, cache_root(DataConfig()))
+    harness.rehearse()
     return harness
 
 
 def score_tasks(harness: Harness, model: ScoredModel, loaded: Loaded) -> Report:
     from baton.evals.harness import table
     from baton.evals.passes import Batch, Passes
-    from baton.inference.baseline import published_tokenizer
 
     passes = Passes(loaded.network, loaded.tokenizer, loaded.task_context, loaded.stop_ids)
 
@@ -209,10 +214,7 @@ def score_tasks(harness: Harness, model: ScoredModel, loaded: Loaded) -> Report:
                 advance(len(batch))
         return answers
 
-    tokenizer = (
-        loaded.tokenizer.as_exported() if model.checkpoint else published_tokenizer(model.path)
-    )
-    results = harness.score(passes, tokenizer, answer, errors=True)
+    results = harness.score(passes, model.tokenizer_for_tasks(loaded), answer, errors=True)
     return {"tasks": results["results"]}, [table(results)]
 
 
@@ -226,7 +228,7 @@ def choose_stride(args: Flags, context: int) -> int:
 
 
 def data_run(args: Flags, checkpoint: Checkpoint | None) -> Checkpoint | None:
-    """The run whose split is to be scored, unless --data names files."""
+    """Return the run whose split is to be scored, unless --data names files."""
     from baton.runs.checkpoints import find_checkpoint
 
     if args.data == "":
@@ -249,7 +251,8 @@ def read_documents(
             )
         tokenizer = load_tokenizer(str(run.tokenizer_dir))
         split = args.split or "validation"
-        if (data := config_of(run).datamodule).node:
+        data = config_of(run).datamodule
+        if data.node:
             raise InputError("The run had a datamodule of its own. Name text with --data PATH.")
         if args.source is None:
             return list(documents(data, tokenizer, run.pin(), split))

@@ -1,4 +1,4 @@
-"""Write a model as a Hugging Face folder, which `transformers` loads with no custom code.
+"""Write a model as a Hugging Face folder, with its code if it has classes of yours.
 
 baton export logs/quickstart/default my-model
 """
@@ -12,7 +12,6 @@ from typer import Argument, Option
 from baton.cli.flags import Model, TrustCode, require_positive
 from baton.data.tokenizer.settings import TEMPLATE
 from baton.errors import InputError
-from baton.models.hf.llama import cannot_export
 from baton.storage.atomic import whole_folder
 
 
@@ -37,34 +36,33 @@ def run(args: Flags) -> None:
     if args.context and pretrained.model_config.node:
         raise InputError("--context is for Baton's GPT. This model keeps its own config's.")
 
-    for name, node in pretrained.model_config.parts.items():
-        raise cannot_export(f"model.{name}={node['_target_']}")
     pretrained.require_trust()
 
     import torch
 
     from baton.inference.model_card import model_card
-    from baton.models.hf.export import write_model
     from baton.models.hf.files import ModelFiles
-    from baton.models.network import count_parameters
 
     with whole_folder(target, args.overwrite, optional=[TEMPLATE]) as folder:
-        tokenizer, source = pretrained.load_tokenizer(), pretrained.source
-        model = pretrained.load(getattr(torch, args.dtype or "float32"))
+        tokenizer = pretrained.load_tokenizer()
+        network = pretrained.load(getattr(torch, args.dtype or "float32"))
         settings = pretrained.settings(tokenizer)
         if args.context:
             settings = settings.with_context(args.context)
             tokenizer = tokenizer.with_room_for(args.context)
-        untouched = source.weights() if isinstance(source, ModelFiles) and not args.dtype else []
-        family = write_model(folder, model, settings, untouched)
+        untouched = []
+        if isinstance(pretrained.source, ModelFiles) and not args.dtype:
+            untouched = pretrained.source.weights()
+        family = network.export(folder, settings, untouched)
         tokenizer.save(folder)
-        parameters = count_parameters(model)
+        parameters = network.size().parameters
         card = model_card(target.name, family, parameters, pretrained, tokenizer, settings)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
     print(args.out_dir)
 
 
 def check_target(path: Path, overwrite: bool) -> Path:
+    """Return the folder's full path, unless writing there could lose a user's files."""
     try:
         target = path.expanduser().resolve()
         held = [entry.name for entry in target.iterdir()] if target.exists() else []

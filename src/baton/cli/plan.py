@@ -24,6 +24,7 @@ from baton.launch.compose import run_hydra
 from baton.launch.preflight import check_classes, for_estimates
 from baton.launch.resolve import launcher_settings
 from baton.models import cost
+from baton.parallel import memory
 from baton.parallel.devices import host_memory
 from baton.parallel.gpus import GPUS
 from baton.storage.hub import HubUnreachable
@@ -86,31 +87,32 @@ def plan(config: Config, args: Flags) -> None:
         if trainer.precision == "bf16-mixed":
             raise InputError(f"A {name} has no bf16: leave trainer.precision at auto.")
         trainer.precision = "32-true"
-    hardware = cost.Hardware.of(trainer, *device, layout.world_size, layout.devices)
-    micro_batch_size = cost.micro_batch_size(config, hardware)
-    memory = cost.memory(config, hardware, micro_batch_size)
+    hardware = memory.Hardware.of(trainer, *device, layout.world_size, layout.devices)
+    micro_batch_size = memory.micro_batch_size(config, hardware)
+    kinds = memory.device_memory(config, hardware, micro_batch_size)
     tokens = (trainer.max_steps or 0) * data.batch_size * data.seq_len
     lines = {
         "Parameters": f"{cost.parameters(config.model):,}",
+        **_trainable(config),
         "Tokens a step": f"{data.batch_size * data.seq_len:,}",
         "Tokens": f"{tokens:,}" if tokens else "depend on the corpus: no trainer.max_steps",
         "Devices": f"{layout.world_size} x {name}, on {layout.nodes} node(s)",
         "Precision": _precision(hardware, name),
-        "Sequences a device": _shares(data.batch_size, layout.world_size),
+        "Sequences a device": _shares(data.batch_size, hardware.dims.data_parallel_size),
         "Micro-batch": f"{micro_batch_size} x {data.seq_len} tokens",
-        "Memory a device": _gigabytes(sum(memory.values())),
-        **{f"  {kind}": _gigabytes(size) for kind, size in memory.items()},
-        "Fits": _verdict(cost.fits(config, hardware, micro_batch_size), hardware),
+        "Memory a device": _gigabytes(sum(kinds.values())),
+        **{f"  {kind}": _gigabytes(size) for kind, size in kinds.items()},
+        "Fits": _verdict(memory.fits(config, hardware, micro_batch_size), hardware),
         "Checkpoint": f"{_gigabytes(cost.checkpoint_bytes(config))} each",
     }
     if gpu:
-        host = cost.host_memory(config, hardware.shards, hardware.world_size)
+        host = memory.host_memory(config, hardware.dims)
         lines["Host memory a node"] = _gigabytes(layout.devices * sum(host.values()))
         lines |= {f"  {kind}": _gigabytes(layout.devices * size) for kind, size in host.items()}
     if gpu and tokens:
         flops = tokens * cost.flops_per_token(config.model, data.seq_len)
         # A step takes as long as its largest share.
-        largest = math.ceil(data.batch_size / layout.world_size) / data.batch_size
+        largest = math.ceil(data.batch_size / hardware.dims.data_parallel_size) / data.batch_size
         hours = flops * largest / (gpu.flops * args.mfu) / 3600
         lines["Hours"] = f"{hours:,.{3 if hours < 1 else 1}f} at {args.mfu:.0%} MFU"
         jobs = math.ceil(hours / (job_hours - _OVERHEAD_HOURS))
@@ -126,8 +128,15 @@ def plan(config: Config, args: Flags) -> None:
         print(f"{label:<24}{value}")
 
 
+def _trainable(config: Config) -> dict[str, str]:
+    trainable = cost.trainable_parameters(config.model)
+    if trainable == cost.parameters(config.model):
+        return {}
+    return {"  trainable": f"{trainable:,}"}
+
+
 def _sources(config: Config) -> dict[str, str]:
-    """Their sizes come from a few places in each, which are read into the cache."""
+    """Describe a mixture's sources. Each is sampled in a few places, which go into the cache."""
     data = config.datamodule
     tokenizer, described = load_tokenizer(data.tokenizer), {}
     for name, source in data.sources().items():
@@ -143,7 +152,7 @@ def _sources(config: Config) -> dict[str, str]:
     return described
 
 
-def _precision(hardware: cost.Hardware, device: str) -> str:
+def _precision(hardware: memory.Hardware, device: str) -> str:
     if hardware.bf16:
         return "bf16, with fp32 weights"
     if device in GPUS and not GPUS[device].has_bf16:
@@ -167,7 +176,7 @@ def _guesses(config: Config) -> list[str]:
     return [words for words, applies in guesses.items() if applies]
 
 
-def _verdict(fits: bool, hardware: cost.Hardware) -> str:
+def _verdict(fits: bool, hardware: memory.Hardware) -> str:
     if fits:
         return f"yes: the device has {_gigabytes(hardware.memory)}"
     return (

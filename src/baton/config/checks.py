@@ -40,6 +40,8 @@ def check(config: Config) -> None:
             "trainer.attention=flex chooses the kernel of the GPT's own attention, which this "
             "model replaces. Leave it out, and call the kernel that you want in your class."
         )
+    if config.objective and config.loss:
+        raise InputError("loss would go unused: it is next_token's, and `objective` replaces that.")
     if config.datamodule.mixture and config.trainer.more.get("limit_val_batches"):
         raise InputError(
             "trainer.limit_val_batches would leave out a mixture's later sources. "
@@ -69,7 +71,7 @@ def check_batch(config: Config, world_size: int) -> None:
 
 
 def max_seconds(max_time: Any) -> float:
-    """`trainer.max_time` in seconds."""
+    """Return `trainer.max_time` in seconds."""
     if max_time is None:
         return math.inf
     try:

@@ -18,15 +18,16 @@ Changes = dict[str, tuple[Any, Any]]
 
 
 def result_values(config: Config) -> dict[str, Any]:
-    """The keys that change the result. Paths under the working directory are made relative."""
+    """Return the keys that change the result. Paths in the working directory are relative."""
     values = {
         name: value
         for name, value, key in keys(config)
         if key.metadata["changes_result"] and not _is_left_alone(name, value, key.default)
     }
-    del values["loss"]
+    del values["objective"], values["loss"]  # their nodes are added below
     values.pop("datamodule.mixture", None)  # which has no sources
-    if phases := values.pop("datamodule.phases", None):
+    phases = values.pop("datamodule.phases", None)
+    if phases:
         values["datamodule.phases"] = [
             {"from_step": phase.from_step, "weights": dict(sorted(phase.weights.items()))}
             for phase in phases
@@ -42,8 +43,9 @@ def result_values(config: Config) -> dict[str, Any]:
     for name in (*data_paths(config), "datamodule.tokenizer", "init_from", "model.name"):
         if isinstance(values.get(name), str) and values[name]:
             path = Path(absolute(values[name]))
-            inside = path.is_relative_to(Path.cwd())
-            values[name] = str(path.relative_to(Path.cwd()) if inside else path)
+            if path.is_relative_to(Path.cwd()):
+                path = path.relative_to(Path.cwd())
+            values[name] = str(path)
     return values
 
 
@@ -54,7 +56,7 @@ def _is_left_alone(name: str, value: Any, default: Any) -> bool:
 
 
 def flatten(node: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """A null argument is spelt out, since it is not the same as one that is left out."""
+    """Return a node's values by dotted name. A null is spelt out, as it differs from no value."""
     values: dict[str, Any] = {}
     for name, value in node.items():
         if isinstance(value, dict) and value:
@@ -65,7 +67,7 @@ def flatten(node: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def callback_changes(old: Config, new: Config) -> Changes:
-    """Of those that do not name the run. Saving, and where the run lies, are not among them."""
+    """Compare the callbacks, apart from how they save and from where the run lies."""
 
     def values(config: Config) -> dict[str, Any]:
         nodes = {k: v for k, v in config.callbacks.items() if v and k != "hpc_checkpoint"}
@@ -78,7 +80,7 @@ def callback_changes(old: Config, new: Config) -> Changes:
 
 
 def changes(old: Config, new: Config) -> Changes:
-    """The old and new value of each result-changing key that differs."""
+    """Return the old and new value of each result-changing key that differs."""
     return _differences(result_values(old), result_values(new))
 
 
@@ -95,7 +97,7 @@ def _differences(before: dict[str, Any], after: dict[str, Any]) -> Changes:
 
 
 def run_name(changed: Changes) -> str:
-    """For example `optimizer.lr-0.001__seed-1`: no character that a shell or Hydra would parse."""
+    """Return a name such as `optimizer.lr-0.001__seed-1`, which no shell or Hydra would parse."""
     if not changed:
         return "default"
     values = {name: new for name, (_, new) in changed.items()}
@@ -117,13 +119,13 @@ def shortened(name: str, length: int) -> str:
 
 
 def movable_paths(config: Config) -> dict[str, str]:
-    """The keys that name local files which a run knows by their content, so that they may move."""
+    """Return the keys that name local files. A run knows those by content, so they may move."""
     places = data_paths(config) | {"datamodule.tokenizer": config.datamodule.tokenizer}
     return {name: place for name, place in places.items() if place and Path(place).is_absolute()}
 
 
 def changes_to_run(stored: Config, config: Config) -> Changes:
-    """How `config` differs from the one that a run was started with."""
+    """Return how `config` differs from the one that a run was started with."""
     changed = changes(stored, config)
     if config.model.vocab_size is None and not config.model.node:
         changed.pop("model.vocab_size", None)

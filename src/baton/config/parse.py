@@ -34,7 +34,7 @@ _LIGHTNING_HABITS = {
 # What Baton reads too, among the arguments of a user's class.
 SHARED_KEYS = {"model": ("vocab_size",), "datamodule": ("tokenizer", "seq_len", "micro_batch_size")}
 _CHECKED: dict[tuple[str, str], Any] = {}
-# Several times as fast, but they refuse a path whose bytes are not UTF-8.
+# libyaml's classes are several times as fast, but refuse a path whose bytes are not UTF-8.
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
@@ -61,7 +61,8 @@ def from_dict(values: Any) -> Config:
     for name, node in nodes.items():
         shared = {key: node.get(key) for key in SHARED_KEYS.get(name, ())}
         values[name] = {key: value for key, value in shared.items() if isinstance(value, int | str)}
-    if more := [name for name in trainer_arguments.NAMES if _has(values.get("trainer"), name)]:
+    more = [name for name in trainer_arguments.NAMES if _has(values.get("trainer"), name)]
+    if more:
         values["trainer"] = dict(values["trainer"])
     arguments = {name: values["trainer"].pop(name) for name in more}
     config = Config(**{name: _checked(name, value) for name, value in values.items()})
@@ -71,20 +72,22 @@ def from_dict(values: Any) -> Config:
     for name, node in nodes.items():
         getattr(config, name).node = dict(node)
     for name in PARTS:
-        if isinstance(path := getattr(config.model, name), str):
+        path = getattr(config.model, name)
+        if isinstance(path, str):
             setattr(config.model, name, {"_target_": path})
     config.trainer.more = arguments
     return config
 
 
 def _checked(name: str, value: Any) -> Any:
-    """One top-level key. OmegaConf is slow, and a sweep's members share most of theirs."""
+    """Check one top-level key. OmegaConf is slow, and a sweep's members share most of theirs."""
     if name not in Config.__annotations__:
         raise InputError(unknown_key(str(name)))
     # These differ in every run, so the cache would never spare their check.
     if (name, type(value)) in (("run_dir", str), ("logger", dict)) and _is_plain_text(value):
         return copy.deepcopy(value)
-    if (seen := (name, repr(value))) not in _CHECKED:
+    seen = (name, repr(value))
+    if seen not in _CHECKED:
         default = dataclasses.field(default_factory=lambda: getattr(Config(), name))
         alone = dataclasses.make_dataclass(
             "Config", [(name, Config.__annotations__[name], default)]
@@ -99,23 +102,24 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def _is_plain_text(value: Any) -> bool:
-    """At any depth. OmegaConf would give it back as it is."""
+    """Whether a value holds only text, at any depth, which OmegaConf would give back as it is."""
     if isinstance(value, dict):
         return all(type(name) is str and _is_plain_text(item) for name, item in value.items())
     return type(value) is str and "???" not in value
 
 
 def to_dict(config: Config) -> dict[str, Any]:
-    """What `from_dict` takes."""
+    """Return the plain data that `from_dict` takes."""
     values = dataclasses.asdict(config)
-    del values["model"]["counted_parameters"]
+    del values["model"]["size"]
     values["trainer"] |= values["trainer"].pop("more")
     return values | {name: values[name].pop("node") or values[name] for name in SWAPPABLE}
 
 
 def own_nodes(config: Config) -> dict[str, dict[str, Any]]:
-    """Each key that names a class, with its `_target_` and arguments."""
-    nodes = {name: getattr(config, name).node for name in SWAPPABLE} | {"loss": config.loss}
+    """Return each key that names a class, with its `_target_` and arguments."""
+    nodes = {name: getattr(config, name).node for name in SWAPPABLE}
+    nodes |= {"objective": config.objective, "loss": config.loss}
     nodes |= {f"model.{name}": node for name, node in config.model.parts.items()}
     nodes |= {
         f"trainer.{name}": v for name, v in config.trainer.more.items() if _has(v, "_target_")
@@ -130,7 +134,7 @@ def _has(section: Any, name: str) -> bool:
 
 
 def explain(error: OmegaConfBaseException) -> str:
-    """One line that names the key."""
+    """Turn one of OmegaConf's errors into a line that names the key."""
     if isinstance(error, KeyError | AttributeError):
         return unknown_key(str(error.full_key))
     return f"{error.full_key or 'config'}: {str(error).splitlines()[0]}"
@@ -141,23 +145,26 @@ def unknown_key(name: str) -> str:
         return "an experiment's YAML must begin with the line `# @package _global_`."
     if name.startswith("datamodule.phases"):
         return "Each of datamodule.phases has only the keys from_step and weights."
-    if hint := _LIGHTNING_HABITS.get(name.split(".")[-1]):
-        return f"{name} is not a config key. {hint}"
+    leaf = name.split(".")[-1]
+    if leaf in _LIGHTNING_HABITS:
+        return f"{name} is not a config key. {_LIGHTNING_HABITS[leaf]}"
     if name.removeprefix("trainer.") in trainer_arguments.NAMES and "." in name:
         return f"{name} is an argument of Lightning's Trainer. Put a plus in front: +{name}=..."
     known = [key for key, _, _ in keys(Config())]
-    if source := re.match(r"datamodule\.mixture\.[^.]+\.", name):
+    source = re.match(r"datamodule\.mixture\.[^.]+\.", name)
+    if source:
         known = [key for key, _, _ in keys(SourceConfig(), source[0])]
-        if hasattr(DataConfig, leaf := name.removeprefix(source[0])):
+        if hasattr(DataConfig, name.removeprefix(source[0])):
             return f"{name} is not a source's key. All sources share datamodule.{leaf}."
-    same_leaf = [key for key in known if key.split(".")[-1] == name.split(".")[-1]]
+    same_leaf = [key for key in known if key.split(".")[-1] == leaf]
     guesses = same_leaf or difflib.get_close_matches(name, known, n=1, cutoff=0.7)
-    hint = f"Did you mean {' or '.join(guesses)}?" if guesses else "`--cfg job` lists the keys."
-    return f"{name} is not a config key. {hint}"
+    if guesses:
+        return f"{name} is not a config key. Did you mean {' or '.join(guesses)}?"
+    return f"{name} is not a config key. `--cfg job` lists the keys."
 
 
 def keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
-    """Each key's dotted name, value and declaration, but for a section that names a class."""
+    """Yield each key's dotted name, value and declaration. A section with a `_target_` has none."""
     for declared in dataclasses.fields(section):
         value = getattr(section, declared.name)
         if "omegaconf_ignore" in declared.metadata or getattr(value, "node", None):
@@ -220,7 +227,7 @@ def read_config(path: Path) -> Config:
                 raise DamagedConfig(f"it has no `{name}`")
         return from_dict(values)
     except (OSError, yaml.YAMLError, InputError) as error:
-        is_damaged = isinstance(error, yaml.YAMLError | DamagedConfig)
-        raise (DamagedConfig if is_damaged else InputError)(
-            f"{path} is not a run's config: {error}"
-        ) from None
+        message = f"{path} is not a run's config: {error}"
+        if isinstance(error, yaml.YAMLError | DamagedConfig):
+            raise DamagedConfig(message) from None
+        raise InputError(message) from None

@@ -4,6 +4,7 @@ A key either changes a run's result, or only how the result is reached (`changes
 The first kind names the run and is fixed once it has started.
 """
 
+from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from math import fsum
@@ -40,8 +41,7 @@ def operational(default: Any, doc: str, **limits: Any) -> Any:
 
 def unlisted(default: Any = None) -> Any:
     """Declare a field that is no key: `config.parse` fills it, or a later step does."""
-    factory = default.copy if isinstance(default, dict) else lambda: default
-    return field(default_factory=factory, metadata={"omegaconf_ignore": True})
+    return field(default_factory=lambda: copy(default), metadata={"omegaconf_ignore": True})
 
 
 # Each of these sections may instead be a `_target_` and its arguments, which are then its `node`.
@@ -58,6 +58,16 @@ class RopeScaling:
     low_freq_factor: float = key(1.0, "Sets where stretching is complete.", above=0)
     high_freq_factor: float = key(4.0, "Sets where stretching begins.", above=0)
     original_context: int = key(8192, "The context before stretching.", at_least=1)
+
+
+@dataclass(frozen=True)
+class NetworkSize:
+    """What `Network.size` counts, for a model whose size does not follow from its keys."""
+
+    parameters: int
+    trainable: int
+    flops_per_token: int
+    held_while_building: int = 0  # the most parameters that a rank has in host memory at once
 
 
 @dataclass
@@ -86,11 +96,11 @@ class ModelConfig:
     mlp: Any = key(None, "The same for the MLP.")
     norm: Any = key(None, "The same for the blocks' two norms, and the last one.")
     node: dict[str, Any] | None = unlisted()
-    counted_parameters: int | None = unlisted()  # where they do not follow from the keys above
+    size: NetworkSize | None = unlisted()
 
     @property
     def parts(self) -> dict[str, dict[str, Any]]:
-        return {name: node for name in PARTS if (node := getattr(self, name))}
+        return {name: getattr(self, name) for name in PARTS if getattr(self, name)}
 
     @property
     def is_stock(self) -> bool:
@@ -187,7 +197,7 @@ class DataConfig(CorpusConfig):
     node: dict[str, Any] | None = unlisted()
 
     def corpora(self) -> dict[str, CorpusConfig]:
-        """Each by the prefix of its keys."""
+        """Return each corpus, by the prefix of its keys."""
         named = {f"datamodule.mixture.{name}": corpus for name, corpus in self.mixture.items()}
         return {**named} or {"datamodule": self}
 
@@ -200,10 +210,12 @@ class DataConfig(CorpusConfig):
         """The setting that gives batches `positions`, if any does."""
         if self.mask_documents:
             return "datamodule.mask_documents=true"
-        return "datamodule.rows=chat" if self.has_chat else ""
+        if self.has_chat:
+            return "datamodule.rows=chat"
+        return ""
 
     def sources(self) -> dict[str, "DataConfig"]:
-        """Each as if it were the run's only one. Without a mixture, that one has no name."""
+        """Return each source as if it were the run's only one. A lone corpus has no name."""
         names = [declared.name for declared in fields(CorpusConfig)]
         return {
             name: replace(self, mixture={}, phases=[], **{k: getattr(source, k) for k in names})
@@ -214,7 +226,7 @@ class DataConfig(CorpusConfig):
         return any(shares[source] for shares in self.shares().values())
 
     def shares(self) -> dict[int, dict[str, float]]:
-        """From each phase's first step, each source's share of the tokens."""
+        """Return each source's share of the tokens, by the first step of each phase."""
         first = {name: source.weight for name, source in self.mixture.items()} or {"": 1.0}
         phases = {1: first} | {phase.from_step: phase.weights for phase in self.phases}
         return {
@@ -257,7 +269,7 @@ class OptimizerConfig:
 
     @property
     def muon_options(self) -> list[str]:
-        """Those that are switched on."""
+        """The keys that only Muon reads, as far as they are switched on."""
         names = ("momentum_warmup_steps", "split_heads", "neuron_norm")
         return [f"optimizer.{name}" for name in names if getattr(self, name)]
 
@@ -336,10 +348,6 @@ class TrainerConfig:
     def compiles(self, device_type: str) -> bool:
         return device_type == "cuda" if self.compile is None else self.compile
 
-    def shards(self, world_size: int, ranks_a_node: int) -> int:
-        """Among how many ranks one copy of the model is split."""
-        return {"ddp": 1, "hsdp": ranks_a_node}.get(self.strategy, world_size)
-
 
 @dataclass
 class CheckpointConfig:
@@ -395,7 +403,9 @@ class Config:
     init_from: str | None = key(None, "Start from this model's shape, tokenizer and weights.")
     branch: BranchConfig = field(default_factory=BranchConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
+    freeze: list[str] = key([], "Patterns of the names of weights that are not trained.")
     datamodule: DataConfig = field(default_factory=DataConfig)
+    objective: dict[str, Any] = key({}, "A `_target_` in place of next-token prediction.")
     loss: dict[str, Any] = key({}, "A `_target_` from logits and targets to each token's loss.")
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
@@ -409,5 +419,5 @@ class Config:
 
     @property
     def uses_flex_attention(self) -> bool:
-        """On a GPU, where its kernel is compiled even with `trainer.compile=false`."""
+        """Whether a GPU would. That kernel is compiled even with `trainer.compile=false`."""
         return bool(self.datamodule.masked_by) or self.trainer.attention == "flex"

@@ -16,11 +16,11 @@ from baton.errors import InputError
 
 Node = dict[str, Any]
 
-_NOT_ARGUMENTS = ("changes_result", "_target_", "_partial_", "_convert_", "_recursive_", "_args_")
+NOT_ARGUMENTS = ("changes_result", "_target_", "_partial_", "_convert_", "_recursive_", "_args_")
 
 
 def target_modules(config: Config) -> dict[str, str]:
-    """Each top-level module, with a key that needs it. Nothing is imported."""
+    """Return each top-level module, with a key that needs it. Nothing is imported."""
     search_working_directory()
     modules = {}
     for name, node in own_nodes(config).items():
@@ -80,7 +80,10 @@ def locate(key: str, node: Node) -> Callable[..., Any]:
 
 
 def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
-    """Those that it names, or hands to its base class in `**kwargs`, and whether it takes more."""
+    """Return the parameters that a target names, and whether it takes others too.
+
+    A class's include those that it hands on to its base class in `**kwargs`.
+    """
     named: dict[str, inspect.Parameter] = {}
     bases = getattr(target, "__mro__", ())[1:-1]
     for owner in (target, *(base for base in bases if "__init__" in vars(base))):
@@ -97,15 +100,17 @@ def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, inspect.Paramet
 
 
 def check_arguments(key: str, node: Node, offered: tuple[str, ...] = ()) -> None:
-    """Without calling anything. `offered` are the names that Baton would supply."""
+    """Refuse an unknown or a missing argument. `offered` are those that Baton would supply."""
     target = locate(key, node)
     named, takes_more = parameters_of(target)
     for name in node:
-        if not (takes_more or name in named or name in _NOT_ARGUMENTS):
+        if not (takes_more or name in named or name in NOT_ARGUMENTS):
             guess = difflib.get_close_matches(name, named, n=1)
             hint = f"Did you mean {key}.{guess[0]}?" if guess else f"It takes: {', '.join(named)}."
             raise InputError(f"{key}.{name} is not an argument of {node['_target_']}. {hint}")
-    for name, parameter in named.items() if not takes_more and "_args_" not in node else ():
+    if takes_more or "_args_" in node:
+        return
+    for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in (*node, *offered):
             raise InputError(f"{node['_target_']} needs its argument {key}.{name}.")
 
@@ -115,9 +120,9 @@ def build(key: str, node: Node, kind: type = object, /, **offered: Any) -> Any:
     check_arguments(key, node, tuple(offered))
     named = parameters_of(locate(key, node))[0]
     supplied = {name: value for name, value in offered.items() if name in named.keys() - node}
-    # Such as the schedulers inside a SequentialLR, which each need the optimizer.
-    for name, items in node.items() if offered else ():
-        if isinstance(items, list) and items and all(map(_is_node, items)):
+    # Nodes in a list get the same offer: each scheduler inside a SequentialLR needs the optimizer.
+    for name, items in node.items():
+        if offered and isinstance(items, list) and items and all(map(_is_node, items)):
             supplied[name] = [build(f"{key}.{name}", item, **offered) for item in items]
     factory = bind(key, {name: item for name, item in node.items() if name not in supplied})
     try:
@@ -132,7 +137,7 @@ def build(key: str, node: Node, kind: type = object, /, **offered: Any) -> Any:
 
 
 def bind(key: str, node: Node) -> partial[Any]:
-    """The target with the node's arguments, not yet called."""
+    """Return the target with the node's arguments bound to it, and not yet called."""
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate
 
@@ -151,6 +156,7 @@ def _is_node(item: Any) -> bool:
 
 
 def _why(error: BaseException, node: Node) -> str:
+    """Return the first cause of an error in one line, with its place in the user's code."""
     while error.__cause__:
         error = error.__cause__
     target = str(node["_target_"])

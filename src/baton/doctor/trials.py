@@ -22,8 +22,9 @@ from baton.config.schema import CheckpointConfig, Config, DataConfig, RequeueCon
 from baton.doctor.verdicts import STEPS, STOP_STEP, Outcome
 from baton.engine.layout import RankLayout
 from baton.errors import BatonError
-from baton.launch.preflight import transformers_folder
-from baton.models.cost import ENOUGH_TOKENS
+from baton.launch.preflight import stored_model
+from baton.models.hf.settings import config_folder
+from baton.parallel.memory import ENOUGH_TOKENS
 from baton.runs.directory import Run
 from baton.runs.stored_config import store_config
 
@@ -40,9 +41,9 @@ def shortened(config: Config, layout: RankLayout, on_gpu: bool, cache: Path) -> 
         data = _offline_data(data, layout.world_size, on_gpu, cache)
     # The text is read as bytes, which with the end-of-text token need 257 ids.
     model = replace(config.model, vocab_size=max(config.model.vocab_size or 0, 257))
-    folder = transformers_folder(config)
-    if model.node and folder:  # without `init_from`, a `transformers` model needs its own config
-        model.node = model.node | {"name": str(folder)}
+    stored = stored_model(config)
+    if stored and model.node and model.is_transformers:  # the trial has no `init_from` to tell it
+        model.node = model.node | {"name": str(config_folder(stored))}
     return replace(
         config,
         init_from=None,

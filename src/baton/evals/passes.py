@@ -1,7 +1,7 @@
 """The network's part of a task: scoring and continuing batches of tokens, on one device."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from baton.data.tokenizer import Tokenizer
 from baton.inference.sampling import continue_texts, for_varying_lengths, pick
 from baton.inference.scoring import BATCH_TOKENS, MOST_LOGITS
-from baton.models.network import device_of, logits_and_extra_loss, stock_gpt
+from baton.models.head import pending_inputs
+from baton.models.network import Network
 from baton.seeds import derive_seed
 
 
@@ -45,33 +46,40 @@ Batch = list[Span] | list[Prompt]
 
 
 class Passes:
+    """Answers a task's batches with one network."""
+
     def __init__(
         self,
-        network: nn.Module,
+        network: Network,
         tokenizer: Tokenizer,
         context: int,
         stop_ids: Iterable[int],
         most_tokens: int | None = None,
     ) -> None:
-        self.network, self.tokenizer, self.context = network, tokenizer, context
-        self._device, self._stop_ids = device_of(network), {tokenizer.eos_id, *stop_ids}
-        # As in sampling, Baton's own GPT is called in parts: the head only where it is needed.
-        self._gpt = stock_gpt(network)
+        """`most_tokens` limits the size of a batch, which is then `batch_tokens`."""
+        self.network = network
+        self.tokenizer = tokenizer
+        self.context = context
+        self._device = network.device
+        self._stop_ids = {tokenizer.eos_id, *stop_ids}
         self._logit_rows = max(1, MOST_LOGITS // tokenizer.vocab_size)
-        limits = BATCH_TOKENS[self._device.type], most_tokens, 0 if self._gpt else self._logit_rows
-        self.batch_tokens = min(filter(None, limits))
+        self.batch_tokens = BATCH_TOKENS[self._device.type]
+        if most_tokens:
+            self.batch_tokens = min(self.batch_tokens, most_tokens)
+        if not network.is_stock:  # another network may make the logits of every token
+            self.batch_tokens = min(self.batch_tokens, self._logit_rows)
 
     @property
     def first_module(self) -> nn.Module:
-        """The one whose call begins each pass."""
-        return self._gpt.blocks[0] if self._gpt else self.network
+        """The module whose call begins each pass."""
+        return self.network.first_module
 
     @torch.no_grad()
     def answer(self, batch: Batch) -> list[Any]:
         return self._score(batch) if isinstance(batch[0], Span) else self._continue(batch)
 
     def idle(self) -> None:
-        """A pass for the sake of other ranks, which need this one's shards."""
+        """Make a pass for the sake of other ranks, which need this rank's shards."""
         self.answer([Span([self.tokenizer.eos_id] * 2, [self.tokenizer.eos_id])])
 
     @for_varying_lengths()
@@ -84,23 +92,27 @@ class Passes:
             places += [(row, start + i, target) for i, target in enumerate(span.targets)]
         # Attention is causal, so padding on the right changes nothing before it.
         inputs = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-        logits_at = self._forward(inputs.to(self._device))
-        scores, hits = [], []
-        for some in torch.tensor(places, device=self._device).split(self._logit_rows):
-            logits, targets = logits_at(some[:, 0], some[:, 1]).float(), some[:, 2:]
-            scores.append(logits.log_softmax(dim=1).gather(1, targets)[:, 0])
-            hits.append(logits.argmax(dim=1) == targets[:, 0])
+        wanted = torch.tensor(places, device=self._device)
+        scores, hits = self.network.with_logits(
+            inputs.to(self._device), None, lambda logits, _: self._score_places(logits, wanted)
+        )
         lengths = [len(span.targets) for span in spans]
-        by_span = (torch.cat(parts).cpu().split(lengths) for parts in (scores, hits))
-        return [(float(score.sum()), bool(hit.all())) for score, hit in zip(*by_span, strict=True)]
+        by_span = zip(scores.cpu().split(lengths), hits.cpu().split(lengths), strict=True)
+        return [(float(score.sum()), bool(hit.all())) for score, hit in by_span]
 
-    def _forward(self, inputs: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """Returns a function from rows and positions to their logits."""
-        if gpt := self._gpt:
-            hidden = gpt.hidden(inputs)
-            return lambda rows, positions: gpt.logits(hidden[rows, positions])
-        logits = logits_and_extra_loss(self.network, inputs)[0]
-        return lambda rows, positions: logits[rows, positions]
+    def _score_places(self, logits: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        """For each (row, position, target): its log-likelihood, and whether it is the likeliest."""
+        head = pending_inputs(logits)
+        scores, hits = [], []
+        for some in places.split(self._logit_rows):
+            rows, positions, targets = some.unbind(dim=1)
+            if head:  # so only the logits that are needed are made
+                chosen = replace(head, hidden=head.hidden[rows, positions]).logits().float()
+            else:
+                chosen = logits[rows, positions].float()
+            scores.append(chosen.log_softmax(dim=1).gather(1, targets[:, None])[:, 0])
+            hits.append(chosen.argmax(dim=1) == targets)
+        return torch.cat(scores), torch.cat(hits)
 
     def _continue(self, prompts: list[Prompt]) -> list[list[int]]:
         how, eos_id = prompts[0].decoding, self.tokenizer.eos_id
@@ -133,7 +145,7 @@ class Passes:
 
 
 def batched(items: list[Any], most_tokens: int) -> Iterator[list[int]]:
-    """The indices of spans or of prompts, with like lengths together so as to pad little."""
+    """Yield batches of the items' indices, with like lengths together so as to pad little."""
 
     def decoding(item: Span | Prompt) -> Decoding | None:
         return item.decoding if isinstance(item, Prompt) else None

@@ -6,6 +6,7 @@ from baton import __version__
 from baton.data.tokenizer import Tokenizer
 from baton.inference.pretrained import Pretrained
 from baton.inference.request import printable
+from baton.models.hf import code
 from baton.models.hf.files import ModelFiles
 from baton.models.hf.settings import ModelSettings
 
@@ -27,8 +28,8 @@ A causal language model with the {family} architecture, exported by Baton {versi
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-model = AutoModelForCausalLM.from_pretrained({name!r})
-tokenizer = AutoTokenizer.from_pretrained({name!r})
+model = AutoModelForCausalLM.from_pretrained({name!r}{trust})
+tokenizer = AutoTokenizer.from_pretrained({name!r}{trust})
 {chat}```
 """
 CHAT = """
@@ -65,16 +66,17 @@ def model_card(
         config, progress = pretrained.config(), source.progress()
         if config.init_from:
             facts["Started from"] = base = public_name(config.init_from)
-        if parent := config.branch.parent:
-            facts["Branch of"] = f"{Path(parent).name}, after its step {config.branch.step:,}"
+        if config.branch.parent:
+            parent = Path(config.branch.parent).name
+            facts["Branch of"] = f"{parent}, after its step {config.branch.step:,}"
         data = config.datamodule
         corpora = (public_name(each.path or each.source) for each in data.corpora().values())
         facts["Data"] = data.node["_target_"] if data.node else ", ".join(corpora)
         facts["Sequence length in training"] = f"{data.seq_len:,} tokens"
         facts["Training"] = f"{progress.step:,} steps"
-        if tokens := progress.more.get("tokens"):
-            facts["Training"] += f", {tokens:,} tokens"
-        if progress.more.get("averaged_weights"):
+        if progress.module.tokens:
+            facts["Training"] += f", {progress.module.tokens:,} tokens"
+        if progress.averaged_weights:
             facts["Weights"] = "averaged over the training steps"
         if progress.val_loss is not None:
             facts["Last validation loss"] = f"{progress.val_loss:.4f} nats a token"
@@ -83,6 +85,7 @@ def model_card(
         name=name,
         family=family,
         version=__version__,
+        trust=", trust_remote_code=True" if family == code.ARCHITECTURE else "",
         rows=rows,
         base_model=f"base_model: {base}\n" if base and "/" in base else "",  # only a Hub id has one
         chat=CHAT if tokenizer.chat_template else "",
@@ -90,7 +93,7 @@ def model_card(
 
 
 def _shown(tokenizer: Tokenizer, ids: list[int]) -> str:
-    """For a table's cell. A config may name ids that the tokenizer lacks."""
+    """Spell tokens for a table's cell. A config may name ids that the tokenizer lacks."""
     known = (each for each in ids if 0 <= each < tokenizer.vocab_size)
     return ", ".join(f"`{printable(tokenizer.decode([each]))}`" for each in known).replace(
         "|", r"\|"
@@ -98,6 +101,6 @@ def _shown(tokenizer: Tokenizer, ids: list[int]) -> str:
 
 
 def public_name(source: str) -> str:
-    """A Hub id as it is, and of a path only its last part: a card gets published."""
+    """Return a Hub id as it is, but of a path only its last part, since a card gets published."""
     path = Path(source)
     return source if len(path.parts) == 2 and not path.is_absolute() else path.name

@@ -3,12 +3,13 @@
 from collections.abc import Container, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from baton.data.tokenizer import Tokenizer
 from baton.inference.prompts import chat_template_of, encode_prompts
 from baton.inference.request import Completion, Request
 from baton.inference.sampling import continue_texts, pick
+from baton.models.network import Network
 from baton.seeds import derive_seed
 
 # What a tokenizer decodes the first bytes of a character to.
@@ -24,6 +25,7 @@ class TextStream:
         self.held: list[int] = []
 
     def add(self, token: int) -> str:
+        """Return the text that this token completes, which may be none yet."""
         self.held.append(token)
         text = self.rest()
         if not text or text.endswith(UNFINISHED):
@@ -32,12 +34,13 @@ class TextStream:
         return text
 
     def rest(self) -> str:
+        """Return the text of the tokens that are held back."""
         decode = self.tokenizer.decode
         return decode(self.shown + self.held)[len(decode(self.shown)) :]
 
 
 def predict(
-    model: nn.Module,
+    network: Network,
     tokenizer: Tokenizer,
     batch: Request | str | Sequence[str],
     context: int,
@@ -57,12 +60,12 @@ def predict(
         ends.add(template.stop_id)
     indices = range(len(batch.prompts))
     completions = []
-    training = [module for module in model.modules() if module.training]
-    model.eval()
+    training = [module for module in network.module.modules() if module.training]
+    network.module.eval()
     try:
         for start in indices[:: batch.batch_size]:
             together = indices[start : start + batch.batch_size]
-            completions += _complete(model, tokenizer, batch, together, encoded, context, ends)
+            completions += _complete(network, tokenizer, batch, together, encoded, context, ends)
     finally:
         for module in training:
             module.training = True
@@ -70,7 +73,7 @@ def predict(
 
 
 def _complete(
-    model: nn.Module,
+    network: Network,
     tokenizer: Tokenizer,
     request: Request,
     indices: range,
@@ -78,6 +81,7 @@ def _complete(
     context: int,
     ends: Container[int],
 ) -> list[Completion]:
+    """Continue the request's prompts at `indices` together."""
     results = [Completion(request.prompts[index]) for index in indices]
     prompts = [encoded[result.prompt] for result in results]
     # A reply is a text of its own, and does not go on from the prompt's last word.
@@ -95,7 +99,7 @@ def _complete(
 
     show(indices[0], "")
     for row, token in continue_texts(
-        model,
+        network,
         prompts,
         choose,
         max_tokens=request.max_tokens,
@@ -104,12 +108,14 @@ def _complete(
         bos_id=tokenizer.bos_id,
     ):
         results[row].tokens.append(token)
-        results[row].completion += (text := streams[row].add(token))
+        text = streams[row].add(token)
+        results[row].completion += text
         if row == 0 and text:  # the other rows wait for their turn
             show(indices[0], text)
     for index, result, stream in zip(indices, results, streams, strict=True):
         if index != indices[0]:
             show(index, result.completion)
-        result.completion += (rest := stream.rest())
+        rest = stream.rest()
+        result.completion += rest
         show(index, rest.removesuffix(UNFINISHED))  # `max_tokens` may cut a character in two
     return results

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from baton.config.parse import from_dict
 from baton.config.schema import TRANSFORMERS, Config, DataConfig, ModelConfig
 from baton.config.targets import targets_in
 from baton.errors import InputError
-from baton.inference.run_settings import run_settings
-from baton.models.hf.files import CONFIG, ModelFiles
+from baton.models.hf.files import CONFIG, ModelFiles, read_json
 from baton.models.hf.llama import read_config
 from baton.models.hf.settings import ModelSettings
-from baton.runs.checkers import ALONE, Checkers
-from baton.runs.checkpoints import Checkpoint, find_checkpoint
+from baton.runs.checkpoints import INNER_GPT, Check, Checkpoint, find_checkpoint
 from baton.runs.directory import Run
 from baton.runs.stored_config import config_of
 
 if TYPE_CHECKING:
     import torch
-    from torch import nn
 
     from baton.data.tokenizer import Tokenizer
+    from baton.models.network import Network
+
+# For `open_pretrained(into=...)`: keep a Hugging Face model as one of `transformers`.
+ANY_FAMILY = ModelConfig(node={"_target_": TRANSFORMERS})
 
 
 @dataclass
@@ -39,34 +41,15 @@ class Pretrained:
     def checkpoint(self) -> Checkpoint | None:
         return self.source if isinstance(self.source, Checkpoint) else None
 
-    @property
-    def own_classes(self) -> dict[str, str]:
-        """By key: what the network needs that is neither Baton's nor `transformers`'."""
-        model = self.model_config
-        nodes = model.parts if model.is_transformers or not model.node else model.node
-        return dict(targets_in(nodes, "model"))
-
-    @property
-    def loads_when_built(self) -> bool:
-        """`transformers` reads its own files, whose names and layout differ by family."""
-        return self.model_config.is_transformers and not self.checkpoint
-
-    def transformers_folder(self) -> Path | None:
-        if not self.model_config.is_transformers:
-            return None
-        if isinstance(self.source, Checkpoint):
-            return self.source.path / "transformers"
-        return self.source.weights()[0].parent
-
     def config(self) -> Config:
-        """The run's config, or for a Hugging Face model the defaults around its shape."""
+        """Return the run's config, or for a Hugging Face model the defaults around its shape."""
         if self.checkpoint:
-            return config_of(self.checkpoint)
+            return replace(config_of(self.checkpoint), model=self.model_config)
         data = DataConfig(tokenizer=self.tokenizer, seq_len=self.context)
         return Config(model=self.model_config, datamodule=data)
 
     def settings(self, tokenizer: Tokenizer) -> ModelSettings:
-        """Its context, stop tokens and sampling defaults. `tokenizer` is its own."""
+        """Return its context, stop tokens and sampling defaults. `tokenizer` is its own."""
         if isinstance(self.source, ModelFiles):
             return ModelSettings.of_files(self.source, self.context)
         return run_settings(self.config(), tokenizer, ModelSettings.of_base(self.source))
@@ -77,47 +60,66 @@ class Pretrained:
             self.source.weights()
 
     def require_trust(self) -> None:
-        if self.own_classes and not self.trust_code:
-            named = ", ".join(f"{key}={target}" for key, target in self.own_classes.items())
+        """Refuse to go on if building the network would run a user's code, unless it is trusted."""
+        config = self._config_to_build()
+        named = [
+            f"{key}={target}"
+            for key, target in targets_in(config.node or config.parts, "model")
+            if target != TRANSFORMERS
+        ]
+        if named and not self.trust_code:
             raise InputError(
-                f"This model was trained with {named}. Building that runs its code: if you trust "
-                "it, add --trust_code, or in Python trust_code=True."
+                f"This model was trained with {', '.join(named)}. Building that runs its code: if "
+                "you trust it, add --trust_code, or in Python trust_code=True."
             )
 
-    def load_into(self, model: nn.Module, local_rows: Callable[[Any], Any]) -> None:
-        """Fill an allocated model. If it is sharded, this rank reads only its own rows."""
-        from baton.inference.stored_weights import read_checkpoint
-        from baton.models.hf.weights import read_weights
+    def _config_to_build(self) -> ModelConfig:
+        if self.model_config.is_transformers:  # the library's own stored config says all
+            return replace(self.model_config, node=ANY_FAMILY.node)
+        return self.model_config
 
-        if isinstance(self.source, Checkpoint):
-            read_checkpoint(self.source, model)
-        else:
-            read_weights(self.source.name, self.source.weights(), model, local_rows)  # type: ignore[arg-type]
-
-    def load(self, dtype: torch.dtype | None = None) -> nn.Module:
-        """The whole model on the CPU, in eval mode, and in fp32 unless `dtype` says otherwise."""
+    def construct(self) -> Network:
+        """Return the network, perhaps with no memory, and with none of the stored weights yet."""
         self.require_trust()
-        import torch
+        from baton.models.init import with_late_layers
+        from baton.models.kinds import network_for
 
-        from baton.inference.stored_weights import weights_not_in
-        from baton.models.network import build_network, with_late_layers
-
-        config, stored = self.model_config, self.transformers_folder()
+        config = self._config_to_build()
         if config.vocab_size is None:
             config = replace(config, vocab_size=self.load_tokenizer().vocab_size)
-        if config.is_transformers:  # its stored config says all, and the node's keys are not read
-            config = replace(config, node={"_target_": TRANSFORMERS})
-        seed = self.config().seed
-        with torch.device("meta" if config.is_stock else "cpu"):
-            model = build_network(config, self.context, seed, stored, self.loads_when_built)
-            with_late_layers(model)
-        if config.is_stock:
-            model.to_empty(device="cpu")
-        if not self.loads_when_built:
-            self.load_into(model, lambda parameter: (parameter.detach(), range(len(parameter))))
-        if self.checkpoint and (new := weights_not_in(self.checkpoint, model)):
-            raise InputError(f"The network now has {new[0]}, which the checkpoint lacks.")
-        return (model if dtype in (None, torch.float32) else model.to(dtype)).eval()
+        network = network_for(config, self.context, self.config().seed, self.source)
+        network.construct()
+        with_late_layers(network.module).eval()
+        return network
+
+    def load_into(self, network: Network, state: dict[str, Any]) -> Collection[str]:
+        """Fill what this model has of the network's `state`, and return those names.
+
+        If the network is sharded, this rank reads only its own rows.
+        """
+        if isinstance(self.source, ModelFiles):
+            return network.read_published(self.source, state)
+        from baton.inference.stored_weights import read_checkpoint
+
+        return read_checkpoint(self.source, network.module, state)
+
+    def fill(self, network: Network) -> None:
+        """Load all the weights of the network that `construct` returned, once it has memory."""
+        state = network.module.state_dict()
+        missing = state.keys() - self.load_into(network, state)
+        if missing:
+            raise InputError(f"The network now has {min(missing)}, which the checkpoint lacks.")
+
+    def load(self, dtype: torch.dtype | None = None) -> Network:
+        """Return the whole network on the CPU and in eval mode, in `dtype` or else in fp32."""
+        network = self.construct()
+        import torch
+
+        network.allocate(torch.device("cpu"), dtype)
+        self.fill(network)
+        if dtype not in (None, torch.float32):
+            network.cast(dtype)
+        return network
 
     def load_tokenizer(self) -> Tokenizer:
         from baton.data.tokenizer import load_tokenizer
@@ -136,29 +138,54 @@ def open_pretrained(
     name: str | os.PathLike[str],
     trust_code: bool = False,
     *,
-    any_family: bool = False,
-    checkers: Checkers = ALONE,
+    into: ModelConfig | None = None,
+    check: Check = Check.CHECKSUMS,
 ) -> Pretrained:
     """Open a run directory, a checkpoint, a link to one, a Hugging Face folder or a Hub id.
 
-    With `any_family`, a Hugging Face model stays one of `transformers`, and becomes no `GPT`.
+    `into` is the model that its weights are for. Where there is a choice, the default is to open
+    it as Baton's GPT.
     """
     name = os.fspath(name)
     if not name:
         raise InputError("The model's name is empty.")
-    if checkpoint := find_checkpoint(Path(name).expanduser(), checkers):
+    checkpoint = find_checkpoint(Path(name).expanduser(), check)
+    if checkpoint:
         config = config_of(checkpoint)
+        model, inner_gpt = config.model, checkpoint.path / INNER_GPT
+        if inner_gpt.exists() and not trust_code and not (into and into.node):
+            model = from_dict({"model": read_json(inner_gpt)}).model
         tokenizer = str(checkpoint.tokenizer_dir)
-        return Pretrained(
-            config.model, tokenizer, config.datamodule.seq_len, checkpoint, trust_code
-        )
+        return Pretrained(model, tokenizer, config.datamodule.seq_len, checkpoint, trust_code)
     runs = [Run(path.parent) for path in sorted(Path(name).glob("*/checkpoints"))]
     if runs and not Path(name, CONFIG).exists():
         raise InputError(f"{name} is a folder of runs. Give one of them, such as {runs[0]}.")
     files = ModelFiles(name)
-    if any_family:
-        model_config, context = ModelConfig(node={"_target_": TRANSFORMERS}), 1
+    if into and into.is_transformers:
+        model, context = ANY_FAMILY, 1
     else:
-        model_config, context = read_config(name, files.config)
+        model, context = read_config(name, files.config)
     files.weights_entry()  # refuse pickled weights now, not once a job has started
-    return Pretrained(model_config, files.name, context, files)
+    return Pretrained(model, files.name, context, files)
+
+
+def run_settings(config: Config, tokenizer: Tokenizer, base: ModelSettings | None) -> ModelSettings:
+    """Derive a run's context length and stop tokens from those of its base model, if it has one."""
+    data, ends = config.datamodule, [tokenizer.eos_id]
+    if data.has_chat:
+        from baton.data.chat.template import ChatTemplate
+
+        end_of_reply = ChatTemplate(tokenizer).stop_id
+        if end_of_reply is not None:
+            ends.append(end_of_reply)
+    if base is None:
+        ids = {}
+        if not config.model.node:  # a model of `transformers` has these in its config
+            ids = dict.fromkeys(("bos_token_id", "pad_token_id"), tokenizer.eos_id)
+        if tokenizer.bos_id is not None:
+            ids["bos_token_id"] = tokenizer.bos_id
+        base = ModelSettings(data.seq_len, generation=ids)
+    context = max(base.context, data.seq_len)
+    if config.model.node and not config.model.is_transformers:
+        context = data.seq_len  # a user's network may be built for one length, and take no other
+    return base.with_context(context).stopping_at(ends)

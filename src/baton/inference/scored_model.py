@@ -1,11 +1,11 @@
-"""A model that is to be scored: through Baton's network if it can be, or else `transformers`."""
+"""A model that is to be scored: as Baton's own network if it can be, or else by `transformers`."""
 
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from baton.errors import InputError
 from baton.inference import pretrained
@@ -15,10 +15,9 @@ from baton.models.hf.settings import ModelSettings
 
 if TYPE_CHECKING:
     import torch
-    from torch import nn
 
     from baton.data.tokenizer import Tokenizer
-    from baton.inference.scoring import SummedLoss
+    from baton.models.network import Network
 
 # Published models declare contexts of 100,000 tokens and more, which nobody means by default.
 PUBLISHED_CONTEXT = 8192
@@ -26,12 +25,16 @@ PUBLISHED_CONTEXT = 8192
 
 @dataclass
 class Loaded:
-    network: nn.Module
-    summed_loss: SummedLoss
+    network: Network
     tokenizer: Tokenizer
     context: int  # for text
     task_context: int  # that of its export, which for a fine-tune is its base's
     stop_ids: list[int]
+
+    def summed_loss(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        from baton.models.network import Tokens
+
+        return self.network.cross_entropy(Tokens(inputs, targets))
 
 
 class ScoredModel:
@@ -39,49 +42,76 @@ class ScoredModel:
 
     def __init__(self, name: str, trust_code: bool) -> None:
         self.name = name
-        self._pretrained: pretrained.Pretrained | None
-        try:
+        self._pretrained: pretrained.Pretrained | None = None
+        with suppress(UnsupportedModel):
             self._pretrained = pretrained.open_pretrained(name, trust_code=trust_code)
             self._pretrained.require_trust()
-        except UnsupportedModel:
-            self._pretrained = None
         self.checkpoint = self._pretrained.checkpoint if self._pretrained else None
-        self.path = str(
-            self.checkpoint.path.absolute() if self.checkpoint else ModelFiles(name).name
-        )
-        self.step = self.checkpoint.progress().step if self.checkpoint else None
+        self.step: int | None = None
+        if self.checkpoint:
+            self.path = str(self.checkpoint.path.absolute())
+            self.step = self.checkpoint.progress().step
+        else:
+            self.path = ModelFiles(name).name
 
     def load(self, device: torch.device, dtype: torch.dtype, context: int | None) -> Loaded:
-        from baton.models.network import summed_loss
+        """Load the weights. `context` is the one that the user has asked for, if any."""
+        loaded = None
+        if self._pretrained:
+            with suppress(UnsupportedModel):  # which only the weights may show
+                loaded = self._load_ours(self._pretrained, dtype, context)
+        loaded = loaded or self._load_published(dtype, context)
+        loaded.network.module.to(device)
+        return loaded
 
-        if not (ours := self._pretrained):
-            return self._load_baseline(device, dtype, context)
-        try:
-            tokenizer, network = ours.load_tokenizer(), ours.load(dtype).to(device)
-        except UnsupportedModel:  # only its weights showed it
-            return self._load_baseline(device, dtype, context)
-        # RoPE has positions beyond the context, and another network may not.
-        settings, has_rope = ours.settings(tokenizer), not ours.model_config.node
+    def tokenizer_for_tasks(self, loaded: Loaded) -> Any:
+        """Return the `transformers` tokenizer that lm-eval would load for this model's export."""
+        if self.checkpoint:
+            return loaded.tokenizer.as_exported()
+        from transformers import AutoTokenizer
+
+        from baton.models.transformers_model import from_pretrained
+
+        return from_pretrained(AutoTokenizer, self.path)
+
+    def _load_ours(
+        self, ours: pretrained.Pretrained, dtype: torch.dtype, asked: int | None
+    ) -> Loaded:
+        tokenizer = ours.load_tokenizer()
+        network = ours.load(dtype)
+        settings = ours.settings(tokenizer)
         trained = ours.context if self.checkpoint else 0
-        for_tasks = _context(context, settings.context, trained, has_rope)
-        for_text = context or trained or for_tasks
-        scorer = partial(summed_loss, network)
-        return Loaded(network, scorer, tokenizer, for_text, for_tasks, settings.stop_ids)
+        # The GPT's RoPE has positions beyond the context, and another network may not.
+        for_tasks = _context(asked, settings.context, trained, may_exceed=not network.config.node)
+        return Loaded(
+            network, tokenizer, asked or trained or for_tasks, for_tasks, settings.stop_ids
+        )
 
-    def _load_baseline(self, device: torch.device, dtype: torch.dtype, asked: int | None) -> Loaded:
+    def _load_published(self, dtype: torch.dtype, asked: int | None) -> Loaded:
+        import torch
+
         from baton.data.tokenizer import load_tokenizer
-        from baton.inference.baseline import Baseline
+        from baton.models.mask_check import sees_later_tokens
+        from baton.models.transformers_model import TransformersNetwork
 
-        baseline, tokenizer = Baseline(self.path, device, dtype), load_tokenizer(self.path)
-        if tokenizer.vocab_size > baseline.vocab_size:
+        network = TransformersNetwork.published(self.path, dtype)
+        with torch.no_grad():
+            # BERT loads as a causal model, and would score well by reading the answer.
+            if sees_later_tokens(network, torch.arange(5, 11)[None]):
+                raise InputError(
+                    f"{self.path} sees later tokens, so it is not a causal language model."
+                )
+        tokenizer = load_tokenizer(self.path)
+        if tokenizer.vocab_size > (network.config.vocab_size or 0):
             raise InputError(f"The tokenizer of {self.path} has more tokens than the model.")
-        own = baseline.context or asked or PUBLISHED_CONTEXT
-        context = _context(asked, own, 0, False)
+        config = network.module.model.config.get_text_config()
+        own = getattr(config, "max_position_embeddings", None) or asked or PUBLISHED_CONTEXT
+        context = _context(asked, own, 0, may_exceed=False)
         stop_ids = ModelSettings.of_files(ModelFiles(self.path), own).stop_ids
-        return Loaded(baseline.model, baseline, tokenizer, context, context, stop_ids)
+        return Loaded(network, tokenizer, context, context, stop_ids)
 
 
-def _context(asked: int | None, own: int, trained: int, may_exceed: bool) -> int:
+def _context(asked: int | None, own: int, trained: int, *, may_exceed: bool) -> int:
     context = asked or min(own, max(trained, PUBLISHED_CONTEXT))
     if context > own:
         excess = f"--context {context} is more than the model's {own}"

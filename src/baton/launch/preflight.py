@@ -1,14 +1,12 @@
 """Trying a config's own classes before anything starts. A config with none imports no torch."""
 
-from pathlib import Path
-
 from baton.config.parse import own_nodes
 from baton.config.schema import Config
 from baton.config.targets import check_modules
 from baton.inference.pretrained import open_pretrained
 from baton.launch import tasks
-from baton.runs.checkers import BY_MANIFEST
-from baton.runs.checkpoints import saved_steps
+from baton.models.hf.files import ModelFiles
+from baton.runs.checkpoints import Check, Checkpoint, saved_steps
 from baton.runs.directory import Run
 from baton.training.startup import with_likely_vocabulary
 
@@ -19,13 +17,15 @@ _SHIPPED = {
 
 
 def check_classes(config: Config) -> None:
+    """Raise an `InputError` that names the first key whose class or argument is wrong."""
     check_modules(config)
     tasks.selections(config)
     nodes = own_nodes(config).values()
-    if any(node.keys() != _SHIPPED.get(node["_target_"]) for node in nodes):
+    if config.freeze or any(node.keys() != _SHIPPED.get(node["_target_"]) for node in nodes):
         from baton.training.classes import try_classes
 
-        try_classes(with_likely_vocabulary(config), transformers_folder(config))
+        has_begun = Run.of(config).has_checkpoint()
+        try_classes(with_likely_vocabulary(config), stored_model(config), has_begun=has_begun)
     if config.trainer.more:
         from baton.training.assembly import try_trainer_arguments
 
@@ -33,22 +33,22 @@ def check_classes(config: Config) -> None:
 
 
 def for_estimates(config: Config) -> Config:
-    """With the sizes of its vocabulary and its network, as far as they can be known here."""
+    """Return the config with the sizes of its vocabulary and network, as far as they are known."""
     config = with_likely_vocabulary(config)
-    if config.model.is_stock:
+    if config.model.is_stock and not config.freeze:
         return config
-    from baton.training.classes import with_count
+    from baton.training.classes import outline, with_size
 
-    return with_count(config, transformers_folder(config))
+    return with_size(config, outline(config, stored_model(config)))
 
 
-def transformers_folder(config: Config) -> Path | None:
-    if not config.model.is_transformers:
+def stored_model(config: Config) -> Checkpoint | ModelFiles | None:
+    """Return the stored model that a whole network may take its description from."""
+    if not config.model.node:
         return None
     for checkpoint in saved_steps(Run.of(config).checkpoints).values():
-        if (checkpoint.path / "transformers" / "config.json").exists():
-            return checkpoint.path / "transformers"
+        if checkpoint.tokenizer_dir.exists():  # or else it is damaged
+            return checkpoint
     if config.init_from:
-        source = open_pretrained(config.init_from, any_family=True, checkers=BY_MANIFEST)
-        return source.transformers_folder()
+        return open_pretrained(config.init_from, into=config.model, check=Check.SIZES).source
     return None

@@ -19,15 +19,16 @@ from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
 from baton.launch.moved_data import run_on_same_data
 from baton.launch.tasks import anchor_task_paths
-from baton.runs.checkers import BY_MANIFEST
+from baton.runs.checkpoints import Check
 from baton.runs.directory import Run
 from baton.runs.log_dirs import log_dir
+from baton.runs.migrations.configs import as_first_spelt
 from baton.runs.stored_config import stored_config
 
 # The keys of `model` that leave the shapes and the meaning of pretrained weights alone.
 _FREE_MODEL_KEYS = (
     *("dropout", "init_std", "init_gain", "zero_init", "zero_head"),
-    *(*PARTS, "node", "counted_parameters"),
+    *(*PARTS, "node", "size"),
 )
 
 
@@ -47,9 +48,12 @@ def resolve(composed: DictConfig, experiments: dict[str, Config] | None = None) 
         raise InputError("The `branch` keys are for `baton branch RUN branch.step=N`.")
     changed = identity.changes(_experiment({} if experiments is None else experiments), config)
     recipe = {key: (None, option) for key, option in _recipe().items()}
-    name = Path(log_dir(config.log_dir), folder, identity.run_name(recipe | changed))
+    name = Path(
+        log_dir(config.log_dir), folder, identity.run_name(recipe | as_first_spelt(changed))
+    )
     placed = _placed(composed, config.run_dir or str(name), changed)
-    if not config.run_dir and (begun := run_on_same_data(placed)):
+    begun = None if config.run_dir else run_on_same_data(placed)
+    if begun:
         return _placed(composed, str(begun.path), changed)
     return placed
 
@@ -62,14 +66,14 @@ def _placed(composed: DictConfig, run_dir: str, changed: identity.Changes) -> Co
 
 
 def launcher_settings(composed: DictConfig | None = None) -> dict[str, Any]:
-    """Of a sweep's member, or else of the job that Hydra is running."""
+    """Return the launcher's settings for a sweep's member, or for the job that Hydra is running."""
     launcher = (HydraConfig.get() if composed is None else composed.hydra).launcher
     settings: Any = OmegaConf.to_container(launcher, resolve=True)
     return dict(settings)
 
 
 def _typed(composed: DictConfig, run_dir: str | None = None) -> Config:
-    """With a `run_dir`, that is the value of `${run_dir}`. `composed` stays as it is."""
+    """Return the typed config, with `run_dir` as `${run_dir}`. `composed` stays as it is."""
     stated = composition.as_written(composed, "run_dir")
     try:
         if run_dir:
@@ -90,7 +94,7 @@ def _plain(node: Any) -> Any:
 
 
 def _recipe() -> dict[str, str]:
-    """One of Baton's on the command line names the run. A user's is spelt out, like any group."""
+    """A recipe of Baton's names the run. A user's is spelt out key by key, like any group."""
     settings = HydraConfig.get()
     option = settings.runtime.choices.get("recipe", "none").removesuffix(".yaml")
     is_typed = any(override.startswith("+recipe=") for override in settings.overrides.task)
@@ -99,9 +103,10 @@ def _recipe() -> dict[str, str]:
 
 
 def _experiment(known: dict[str, Config]) -> Config:
-    """The chosen one and its recipe, with no other overrides."""
+    """Return the chosen experiment with its recipe, and with no other overrides."""
     settings = HydraConfig.get()
-    if (choices := repr(settings.runtime.choices)) in known:  # to which its values may refer
+    choices = repr(settings.runtime.choices)  # all of them, since its values may refer to any
+    if choices in known:
         return known[choices]
     options = {"experiment": settings.runtime.choices["experiment"]} | _recipe()
     plain = hydra.compose(settings.job.config_name, [f"{k}='{v}'" for k, v in options.items()])
@@ -121,14 +126,12 @@ def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:
         config.init_from = stored.init_from  # which may be gone by now
         shape, tokenizer = stored.model, stored.datamodule.tokenizer
     else:
-        source = open_pretrained(
-            config.init_from, any_family=config.model.is_transformers, checkers=BY_MANIFEST
-        )
+        source = open_pretrained(config.init_from, into=config.model, check=Check.SIZES)
         shape, tokenizer = source.model_config, source.tokenizer
         _require_its_classes(config, shape)
-    fixed = {field.name for field in fields(ModelConfig)} - set(_FREE_MODEL_KEYS)
-    for name in () if config.model.node else fixed:
-        if f"model.{name}" in changed and getattr(config.model, name) != getattr(shape, name):
+    for name in {field.name for field in fields(ModelConfig)} - set(_FREE_MODEL_KEYS):
+        is_stated = not config.model.node and f"model.{name}" in changed
+        if is_stated and getattr(config.model, name) != getattr(shape, name):
             raise InputError(
                 f"model.{name}={getattr(config.model, name)}, but init_from={config.init_from} "
                 f"has {getattr(shape, name)}. The shape comes from init_from: leave it out."
@@ -149,7 +152,7 @@ def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:
 
 
 def _require_its_classes(config: Config, theirs: ModelConfig) -> None:
-    """They are not taken from the checkpoint, whose code nobody has said is to be trusted."""
+    """A run must name its base's classes itself, since nobody has said to trust that code."""
     ours = config.model
     for key, node in ({"": theirs.node} | {f".{k}": v for k, v in theirs.parts.items()}).items():
         if node and not (ours.parts.get(key[1:]) if key else ours.node):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from baton.config.schema import ModelConfig
 from baton.models.init import drawing, linear, part, weight
 from baton.models.linear import fused_projections, is_one_token, project
-from baton.models.loss import Loss, head_loss
+from baton.models.loss import HeadInputs, Loss, head_loss
 from baton.models.mask import CausalMask, DocumentMask
 from baton.models.norm import RMSNorm
 
@@ -36,7 +36,8 @@ def rotation(config: ModelConfig, positions: Tensor) -> Rotation:
     """RoPE's cosines and sines, (B or 1, T, 1, E), for `positions` of shape (B or 1, T)."""
     exponents = torch.arange(0, config.head_width, 2, device=positions.device) / config.head_width
     frequencies = 1.0 / config.rope_theta**exponents
-    if scaling := config.rope_scaling:
+    scaling = config.rope_scaling
+    if scaling:
         turns = scaling.original_context * frequencies / (2 * math.pi)
         span = scaling.high_freq_factor - scaling.low_freq_factor
         kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
@@ -119,7 +120,7 @@ class GPT(nn.Module):
     def __init__(
         self, config: ModelConfig, seed: int = 0, blocks: Iterable[nn.Module] | None = None
     ) -> None:
-        """`blocks` may come ready made, each sharded before the next was allocated."""
+        """`blocks` may come ready made, so that a caller can build them one at a time."""
         super().__init__()
         if config.vocab_size is None:
             raise ValueError("ModelConfig.vocab_size must be set to build a GPT")
@@ -181,4 +182,4 @@ class GPT(nn.Module):
         hidden = self.hidden(tokens, positions, mask)
         if targets is None:
             return self.logits(hidden)
-        return head_loss(hidden, self.head_weight, targets, self.vocab_size, loss)
+        return head_loss(HeadInputs(hidden, self.head_weight, self.vocab_size), targets, loss)

@@ -1,9 +1,10 @@
-"""The output head and cross-entropy as one operation, so that the full logits never exist.
+"""The output head and the loss as one operation, so that the full logits never exist.
 
 Each chunk of tokens is scored and differentiated at once, while its logits are at hand.
+Shapes as in `gpt.py`, and N tokens in all.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +15,54 @@ from torch import Tensor
 from baton.errors import InputError
 from baton.models.cost import CHUNK_LOGITS
 
-IGNORE = -100
+IGNORE = -100  # a target that is not scored
 
 ChunkLoss = Callable[[Tensor, Tensor, int, bool], Tensor]
+# A user's function from logits (N, V) and targets (N,) to N losses.
+PerToken = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class HeadInputs:
+    """All that is needed to make the logits, of all tokens or of some."""
+
+    hidden: Tensor  # (..., D)
+    weight: Tensor  # (V or more, D)
+    vocab_size: int
+    bias: Tensor | None = None
+    # What the network does to each logit afterwards, such as a soft cap.
+    steps: tuple[Callable[[Tensor], Tensor], ...] = ()
+    as_float: bool = False
+
+    def logits(self) -> Tensor:
+        bias = None if self.bias is None else self.bias[: self.vocab_size]
+        return self.finish(F.linear(self.hidden, self.weight[: self.vocab_size], bias))
+
+    def finish(self, logits: Tensor) -> Tensor:
+        if self.as_float:
+            logits = logits.float()
+        for step in self.steps:
+            logits = step(logits)
+        return logits
+
+
+def logits_and_aux_loss(output: Any) -> tuple[Any, Tensor | None]:
+    """Unpack a network's output. A loss of its own is second in a tuple, or named `aux_loss`."""
+    if isinstance(output, tuple | list):
+        logits, aux_loss = (*output, None)[:2]
+    elif isinstance(output, Mapping):
+        logits, aux_loss = output.get("logits"), output.get("aux_loss")
+    elif isinstance(output, Tensor):
+        logits, aux_loss = output, None
+    else:
+        logits, aux_loss = getattr(output, "logits", None), getattr(output, "aux_loss", None)
+    if isinstance(aux_loss, Tensor) and aux_loss.numel() == 1:
+        return logits, aux_loss.sum()
+    return logits, None
 
 
 def chunk_loss(logits: Tensor, targets: Tensor, vocab_size: int, differentiate: bool) -> Tensor:
-    """Sum the loss. With `differentiate`, overwrite `logits` with its gradient in each row."""
+    """Sum the cross-entropy. With `differentiate`, overwrite `logits` with their gradient."""
     scores = logits.float()  # in fp32 this is `logits` itself, and nothing below allocates
     scores[:, vocab_size:] = -torch.inf
     columns = targets.clamp(min=0)[:, None]
@@ -36,7 +78,7 @@ def chunk_loss(logits: Tensor, targets: Tensor, vocab_size: int, differentiate: 
 def fusable_chunk_loss(
     logits: Tensor, targets: Tensor, vocab_size: int, differentiate: bool
 ) -> Tensor:
-    """The same for a compiler. Uncompiled, it would allocate much.
+    """Do what `chunk_loss` does, in a form for a compiler. Uncompiled, it would allocate much.
 
     On a GPU, Inductor finds the maximum and the sum in one pass over the logits, and writes the
     gradient in a second. It recognises that pattern as spelt here, and not in `logsumexp`.
@@ -57,37 +99,40 @@ def fusable_chunk_loss(
 class Loss:
     """How a batch is scored. The default is the plain cross-entropy."""
 
-    # A user's function from logits (N, V) and targets (N,) to N losses.
-    per_token: Callable[[Tensor, Tensor], Tensor] | None = None
+    per_token: PerToken | None = None
     cross_entropy: ChunkLoss = chunk_loss  # a compiled one can take its place
     masked: bool = True  # whether any target may be IGNORE: finding out would wait for the device
 
-    def of_chunk(
-        self, logits: Tensor, targets: Tensor, vocab_size: int, differentiate: bool
-    ) -> Tensor:
-        if self.per_token is None:
-            return self.cross_entropy(logits, targets, vocab_size, differentiate)
-        scores = logits[:, :vocab_size].to(torch.float32, copy=True).requires_grad_(differentiate)
-        with torch.enable_grad():
-            loss = self.of_logits(scores, targets)
-        if differentiate:
-            logits[:, :vocab_size] = torch.autograd.grad(loss, scores)[0]
-            logits[:, vocab_size:] = 0
-        return loss.detach()
-
     def of_logits(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Sum the loss of logits (N, V), with autograd."""
         if self.per_token is None:
             return F.cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="sum")
         losses = self.per_token(logits.float(), targets)
         if getattr(losses, "shape", None) != targets.shape:
+            found = tuple(losses.shape) if isinstance(losses, Tensor) else losses
             raise InputError(
                 "loss must return one loss for each of the N targets, as reduction='none' does, "
-                f"and not {tuple(losses.shape) if isinstance(losses, Tensor) else losses!r}."
+                f"and not {found!r}."
             )
         return losses.sum()
 
+    def of_chunk(
+        self, logits: Tensor, targets: Tensor, head: HeadInputs, differentiate: bool
+    ) -> Tensor:
+        """Sum the loss of the head's raw output. With `differentiate`, leave its gradient there."""
+        size = head.vocab_size
+        if self.per_token is None and not head.steps:
+            return self.cross_entropy(logits, targets, size, differentiate)
+        scores = logits[:, :size].to(torch.float32, copy=True).requires_grad_(differentiate)
+        with torch.enable_grad():
+            loss = self.of_logits(head.finish(scores), targets)
+        if differentiate:
+            logits[:, :size] = torch.autograd.grad(loss, scores)[0]
+            logits[:, size:] = 0
+        return loss.detach()
+
     def scored(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, T, ...) and (B, T) as flat rows, without those that a user's loss must not see."""
+        """Flatten (B, T, ...) and (B, T) to rows, without those that a user's loss must not see."""
         rows, targets = rows.flatten(0, -2), targets.flatten()
         if self.per_token is None or not self.masked:
             return rows, targets
@@ -96,43 +141,66 @@ class Loss:
 
 
 class _HeadLoss(torch.autograd.Function):
+    """The forward pass works out the gradients too, and the backward pass only scales them."""
+
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,  # (N, D)
         weight: Tensor,  # (padded V, D)
+        bias: Tensor | None,
         targets: Tensor,  # (N,)
-        vocab_size: int,
+        head: HeadInputs,
         score: Loss,
-        differentiate: bool,
+        tracks_gradients: bool,
     ) -> Tensor:
+        needs_hidden, needs_weight, needs_bias = (
+            tracks_gradients and needed for needed in ctx.needs_input_grad[:3]
+        )
+        differentiate = needs_hidden or needs_weight or needs_bias
         size = _chunk_rows(hidden, len(weight))
         buffer = hidden.new_empty(size, len(weight))
         loss = hidden.new_zeros((), dtype=torch.float32)
         weight = weight.to(hidden.dtype)
-        if differentiate:
-            hidden_grad = torch.empty_like(hidden)
-            weight_grad = torch.zeros_like(weight, dtype=torch.float32)
-            ctx.gradients = hidden_grad, weight_grad
-        # It is cheaper to mask D columns than V, and to do so once than for each chunk.
+        hidden_grad = weight_grad = bias_grad = None
+        # A row that is not scored must add no gradient. It is cheaper to mask its D inputs than
+        # its V logits, and to do so once than for each chunk.
         scored = (targets != IGNORE)[:, None] if differentiate and score.masked else None
-        kept = hidden if scored is None else hidden * scored
+        if needs_hidden:
+            hidden_grad = torch.empty_like(hidden)
+        if needs_weight:
+            weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+            scored_hidden = hidden if scored is None else hidden * scored
+        if needs_bias:
+            bias_grad = loss.new_zeros(len(weight))
+            scored_ones = (targets != IGNORE).to(hidden.dtype)
+
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
-            loss += score.of_chunk(logits, targets[rows], vocab_size, differentiate)
-            if differentiate:
+            if bias is not None:
+                logits += bias
+            loss += score.of_chunk(logits, targets[rows], head, differentiate)
+            if hidden_grad is not None:
                 torch.mm(logits, weight, out=hidden_grad[rows])
-                _add_product(weight_grad, logits.T, kept[rows])
-        if scored is not None:
+            if weight_grad is not None:
+                _add_product(weight_grad, logits.T, scored_hidden[rows])
+            if bias_grad is not None:
+                bias_grad += scored_ones[rows] @ logits
+
+        if hidden_grad is not None and scored is not None:
             hidden_grad.mul_(scored)
+        ctx.gradients = hidden_grad, weight_grad, bias_grad
         return loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, weight_grad = ctx.gradients
+        gradients = ctx.gradients
         del ctx.gradients  # they are scaled in place, so a second backward pass must fail
-        return hidden_grad.mul_(scale), weight_grad.mul_(scale), None, None, None, None
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(scale)
+        return *gradients, None, None, None, None
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -147,29 +215,28 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _chunk_rows(rows: Tensor, vocab_size: int) -> int:
+    """Return how many tokens make one chunk."""
     most = max(1, CHUNK_LOGITS["cuda" if rows.is_cuda else "cpu"] // vocab_size)
     return max(1, min(len(rows), 2 ** (most.bit_length() - 1)))  # a power of two splits most evenly
 
 
-def head_loss(
-    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, loss: Loss | None = None
-) -> Tensor:
-    """The summed loss of `hidden @ weight.T`, over the first `vocab_size` columns."""
+def head_loss(head: HeadInputs, targets: Tensor, loss: Loss | None = None) -> Tensor:
+    """Sum the loss of the logits that `head` would give, a chunk of tokens at a time."""
     loss = loss or Loss()
-    differentiate = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    hidden, targets = loss.scored(hidden, targets)
+    hidden, targets = loss.scored(head.hidden, targets)
     with torch.autocast(hidden.device.type, enabled=False):
         total: Tensor = _HeadLoss.apply(  # type: ignore[no-untyped-call]
-            hidden, weight, targets, vocab_size, loss, differentiate
+            hidden, head.weight, head.bias, targets, head, loss, torch.is_grad_enabled()
         )
     return total
 
 
 def logits_loss(logits: Tensor, targets: Tensor, loss: Loss) -> Tensor:
-    """The same for a network that has made all of its logits."""
+    """Sum the loss of a network that has made all of its logits."""
     logits, targets = loss.scored(logits, targets)
     if not len(targets):
         return logits.sum()  # zero, and still part of the graph that every rank goes back through
     size = _chunk_rows(logits, logits.shape[1])
+    chunks = zip(logits.split(size), targets.split(size), strict=True)
     with torch.autocast(logits.device.type, enabled=False):
-        return torch.stack([*map(loss.of_logits, logits.split(size), targets.split(size))]).sum()
+        return torch.stack([loss.of_logits(*chunk) for chunk in chunks]).sum()

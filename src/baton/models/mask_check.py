@@ -1,98 +1,152 @@
-"""Trying whether a user's network keeps packed documents apart, without allocating its weights."""
+"""Trying, before training, whether a network attends only to the tokens that it should."""
 
 import inspect
 import logging
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from baton.config.schema import ModelConfig
 from baton.errors import InputError
-from baton.models.network import logits_and_extra_loss
+from baton.models.network import Network
+from baton.models.skeleton import replace_values
 from baton.seeds import seeded
 
 log = logging.getLogger(__name__)
 
+_LENGTH = 16
+# How far rounding may move a logit, as a share of the largest.
+_ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 5e-2, torch.float16: 1e-2}
+
 
 @torch.no_grad()
-def refuse_leaks(
-    build: Callable[[], nn.Module], config: ModelConfig, seq_len: int, setting: str
+def check_attention(
+    network: Network, *, is_causal: bool, masked_by: str, warns: bool = True
 ) -> None:
-    """A document's logits after another document must be those that it has alone."""
-    who, remedy = _who_and_remedy(config)
-    refusal = f"{setting}, but {who} {{}}. {remedy}"
+    """Refuse a network that sees later tokens or, with `masked_by`, other documents.
+
+    `network` must be an outline, and gets random weights. `masked_by` is the setting that gives
+    batches `positions`, if any does. `warns` says so if the network cannot be tried.
+    """
+    who = _name(network.config)
+    if masked_by and not _takes_positions(network.module):
+        raise InputError(f"{masked_by}, but {who} takes no `positions`. {_remedy(network.config)}")
     with seeded(0), torch.device("cpu"):
-        network = _with_random_weights(build).eval()
-        tokens = torch.randint(config.vocab_size or 2, (1, min(seq_len, 16)))
-    taken = inspect.signature(network.forward).parameters
-    if "positions" not in taken and all(p.kind != p.VAR_KEYWORD for p in taken.values()):
-        raise InputError(refusal.format("takes no `positions`"))
+        _give_random_weights(network.module.eval())
+        try:
+            tokens = _tokens_that_it_takes(network)
+        except Exception as error:  # as when its kernels need a GPU
+            if not warns:
+                return
+            if isinstance(error, InputError):  # its output is not logits
+                raise
+            duty = "keeps documents apart" if masked_by else "does not see later tokens"
+            log.warning(
+                "Baton has not checked that %s %s: it fails on a CPU with random weights (%s).",
+                *(who, duty, _reason(error)),
+            )
+            return
+        positions = None
+        if masked_by:  # the network then always gets them, and may attend in another way
+            _check_documents(network, tokens, f"{masked_by}, but {who}")
+            positions = torch.arange(tokens.shape[1])[None]
+        if is_causal and sees_later_tokens(network, tokens, positions):
+            raise InputError(
+                f"{who} sees later tokens, so its loss would fall without its learning anything. "
+                "Attend with a causal mask, or if it is meant to see them, give its class the "
+                "attribute `sees_later_tokens = True`."
+            )
+
+
+def sees_later_tokens(network: Network, tokens: Tensor, positions: Tensor | None = None) -> bool:
+    """Whether changing the end of a text (1, T) changes the logits before it."""
+    # An odd place, so that it falls inside any patch or pair of tokens that a layer mixes.
+    cut = min((2 * tokens.shape[1] // 3) | 1, tokens.shape[1] - 1)
+    changed = tokens.clone()
+    changed[:, cut:] = (tokens[:, cut:] + 1) % (network.config.vocab_size or 2)
+    before, after = (network.logits(each, positions)[:, :cut] for each in (tokens, changed))
+    return cut > 0 and _differ(before, after)
+
+
+def _check_documents(network: Network, tokens: Tensor, opening: str) -> None:
+    """A document's logits after another document must be those that it has alone."""
+    remedy = _remedy(network.config)
     first = (tokens.shape[1] + 1) // 3
     second = tokens.shape[1] - first
-    try:
-        alone = logits_and_extra_loss(network, tokens)[0][:, :second]
-        if not alone.isfinite().all():
-            raise ValueError("its logits are not finite")
-    except Exception as error:  # as when its kernels need a GPU
-        log.warning(
-            "%s, and nothing has checked that %s keeps documents apart: it does not run on a CPU "
-            "with random weights (%s). %s",
-            *(setting, who, _reason(error), remedy),
-        )
-        return
+    alone = network.logits(tokens)[:, :second]
     positions = torch.cat([torch.arange(first), torch.arange(second)])[None]
     try:
-        packed = logits_and_extra_loss(network, tokens.roll(first, 1), positions)[0][:, first:]
+        packed = network.logits(tokens.roll(first, 1), positions)[:, first:]
     except Exception as error:
-        raise InputError(refusal.format(f"fails on packed documents ({_reason(error)})")) from None
-    if not (packed - alone).abs().max() <= 1e-3 * alone.abs().max():
-        raise InputError(refusal.format("gives a document other logits after another than alone"))
-
-
-def _who_and_remedy(config: ModelConfig) -> tuple[str, str]:
-    if config.is_transformers:
-        return "this model of transformers", "Its family must tell documents by `position_ids`."
-    if config.node:
-        return "model", (
-            "Its `forward(tokens, positions=None)` must restart its positions, and look no "
-            "further back, wherever `positions` is 0."
+        raise InputError(
+            f"{opening} fails on packed documents ({_reason(error)}). {remedy}"
+        ) from None
+    if _differ(alone, packed):
+        raise InputError(
+            f"{opening} gives a document other logits after another than alone. {remedy}"
         )
-    return " or ".join(f"model.{name}" for name in config.parts), (
-        "It must attend through `cache.attend(layer, q, k, v)`, and follow `cache.positions` in "
-        "any other use of a token's place or neighbours."
-    )
 
 
-def _with_random_weights(build: Callable[[], nn.Module]) -> nn.Module:
-    """Random, since a weight that starts at zero would hide a leak.
+def _differ(wanted: Tensor, found: Tensor) -> bool:
+    tolerance = _ROUNDING.get(wanted.dtype, 1e-3) * wanted.abs().max()
+    return not (found - wanted).abs().max() <= tolerance
 
-    All are views of one pool, so that a login node can try a network that it could not hold.
+
+def _tokens_that_it_takes(network: Network) -> Tensor:
+    """Return a short random text, or a whole sequence for a network that takes no other length."""
+    tokens = torch.randint(network.config.vocab_size or 2, (1, network.seq_len))
+    try:
+        logits = network.logits(tokens[:, :_LENGTH])
+    except (RuntimeError, ValueError, AssertionError):
+        logits = network.logits(tokens)
+    if not logits.isfinite().all():
+        raise ValueError("its logits are not finite")
+    return tokens[:, : logits.shape[1]]
+
+
+def _takes_positions(module: nn.Module) -> bool:
+    taken = inspect.signature(module.forward).parameters
+    return "positions" in taken or any(each.kind == each.VAR_KEYWORD for each in taken.values())
+
+
+def _give_random_weights(module: nn.Module) -> None:
+    """Make every weight random, since one that starts at zero would hide a leak.
+
+    All matrices are views of one pool, so a login node can try a network that it could not hold.
     """
-
-    def unallocated(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-        if weight.is_meta or is_lazy(weight):
-            return None
-        return nn.Parameter(weight.to("meta"), weight.requires_grad)
-
-    network = None
-    # Not the meta device, which would lose the buffers too.
-    with suppress(InputError), register_module_parameter_registration_hook(unallocated):
-        network = build()
-    if network is None:  # its constructor reads its weights
-        network = build()
-    weights = [w for w in network.parameters() if w.is_floating_point() and not is_lazy(w)]
-    pool = torch.randn(max((w.numel() for w in weights), default=0) + len(weights))
-    # Vectors are gains and gates. Matrices are as small as keeps the activations near 1.
-    small = pool * max((min(w.shape[-2:]) for w in weights if w.ndim > 1), default=1) ** -0.5
+    weights = [
+        each for each in module.parameters() if each.is_floating_point() and not is_lazy(each)
+    ]
+    matrices = [each for each in weights if each.ndim > 1]
+    pool = torch.randn(max((each.numel() for each in matrices), default=0) + len(weights))
+    pool *= max((min(each.shape[-2:]) for each in matrices), default=1) ** -0.5  # activations of 1
     for offset, weight in enumerate(weights):
-        values = (small if weight.ndim > 1 else pool)[offset : offset + weight.numel()]
-        torch.utils.swap_tensors(weight, nn.Parameter(values.view(weight.shape).to(weight.dtype)))
-    return network
+        if weight.ndim > 1:
+            values = pool[offset : offset + weight.numel()].view(weight.shape)
+        else:  # a gain or a gate
+            values = torch.randn(weight.shape)
+        replace_values(weight, values.to(weight.dtype))
+
+
+def _name(config: ModelConfig) -> str:
+    if config.is_transformers:
+        return "this model of transformers"
+    return " or ".join(f"model.{name}" for name in config.parts) or "model"
+
+
+def _remedy(config: ModelConfig) -> str:
+    if config.is_transformers:
+        return "Its family must tell documents by `position_ids`."
+    if config.parts:
+        return (
+            "It must attend through `cache.attend(layer, q, k, v)`, and follow `cache.positions` "
+            "in any other use of a token's place or neighbours."
+        )
+    return (
+        "Its `forward(tokens, positions=None)` must restart its positions, and look no further "
+        "back, wherever `positions` is 0."
+    )
 
 
 def _reason(error: Exception) -> str:

@@ -1,72 +1,376 @@
-"""Any network from tokens to logits, Baton's or not: building it, and calling it."""
+"""`Network`: all that Baton asks of a model, to build it, train it, sample it and export it.
+
+The class here serves any `nn.Module` from tokens to logits. A subclass overrides what its kind of
+model can do better, as those of the GPT and of `transformers` do. `models.kinds` chooses one.
+"""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from baton.config import targets
-from baton.config.schema import ModelConfig
+from baton.config.schema import ModelConfig, NetworkSize
 from baton.errors import InputError
-from baton.models.gpt import GPT, VOCAB_MULTIPLE
-from baton.models.loss import IGNORE, Loss, logits_loss
+from baton.models import skeleton
+from baton.models.decoding import Decoder, UncachedDecoder
+from baton.models.gpt import GPT
+from baton.models.head import deferring, find_head, pending_inputs
+from baton.models.hf import code, export
+from baton.models.hf.files import ModelFiles
+from baton.models.hf.settings import ModelSettings
+from baton.models.hf.weights import fill_shard
+from baton.models.init import with_late_layers
+from baton.models.inner_gpt import inner_gpt, vocabulary_padding, write_shape
+from baton.models.loss import (
+    IGNORE,
+    ChunkLoss,
+    Loss,
+    PerToken,
+    chunk_loss,
+    head_loss,
+    logits_and_aux_loss,
+    logits_loss,
+)
+from baton.runs.checkpoints import Checkpoint
 from baton.seeds import derive_seed, seeded
 
+T = TypeVar("T")
 
-def build_network(
-    config: ModelConfig, seq_len: int, seed: int, stored: Path | None = None, weights: bool = False
-) -> nn.Module:
-    """The whole of it, on the default device, as its constructor starts it.
 
-    A model of `transformers` takes its config from the folder `stored`, and perhaps its weights.
+@dataclass(frozen=True)
+class Tokens:
+    """Rows of tokens and of what should follow them, each (B, T)."""
+
+    inputs: Tensor
+    targets: Tensor  # -100 where nothing is scored
+    positions: Tensor | None = None  # in each token's document, if documents are kept apart
+    masked: bool = True  # False promises that no target is -100
+
+
+class Network:
+    """A model's `nn.Module`, which is `module`, and the ways in which Baton uses it.
+
+    A network is no `nn.Module` itself, so it adds nothing to the names of the weights.
     """
-    if config.node is None:
-        return GPT(config, seed)
-    node, offered = config.node, {"vocab_size": config.vocab_size, "seq_len": seq_len}
-    if config.is_transformers:
-        node = node | ({"name": str(stored), "pretrained": weights} if stored else {})
-        offered = {"tokenizer_size": config.vocab_size, "seq_len": seq_len}
-    with seeded(derive_seed(seed, "model")):
-        network: nn.Module = targets.build("model", node, nn.Module, **offered)
-    return network
+
+    module: nn.Module
+    # The pipeline puts a compiled one here.
+    chunk_loss: ChunkLoss = staticmethod(chunk_loss)
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        seq_len: int,
+        seed: int = 0,
+        source: Checkpoint | ModelFiles | None = None,
+    ) -> None:
+        """Nothing is built yet. `source` is the stored model that this one continues, if any."""
+        self.config = config
+        self.seq_len = seq_len
+        self.seed = seed
+        self.source = source
+        self._pieces: list[range] = []
+        self._inner_gpt: GPT | None = None
+
+    # Building
+
+    def build(self, seed: int) -> nn.Module:
+        """Run the model's constructor."""
+        assert self.config.node
+        with seeded(derive_seed(seed, "model")), torch.device("cpu"):
+            module: nn.Module = targets.build("model", self.config.node, nn.Module, **self._sizes)
+        return module
+
+    @property
+    def _sizes(self) -> dict[str, Any]:
+        return {"vocab_size": self.config.vocab_size, "seq_len": self.seq_len}
+
+    def outline(self) -> None:
+        """Set `module` to one that can be counted and tried, with no weights if possible."""
+        built = self._skeleton(self.seed)
+        self.module = built[0] if built else with_late_layers(self.build(self.seed))
+
+    def construct(self) -> None:
+        """Set `module` to the one that will train. Its weights may be left on the meta device."""
+        built = self._skeleton(self.seed)
+        if built and self._is_worth_deferring(built[0]) and self._allows_pieces(*built):
+            self.module, registered = built
+            self._pieces = skeleton.split_into_pieces(registered, find_blocks(self.module))
+        else:
+            self.module = self.build(self.seed)
+
+    def _skeleton(self, seed: int) -> tuple[nn.Module, list[nn.Parameter]] | None:
+        # If the constructor needs its weights, it fails here. A true fault shows in a real build.
+        with suppress(InputError), skeleton.without_weights() as registered:
+            module = with_late_layers(self.build(seed))
+            if not any(tensor.is_meta for tensor in skeleton.other_tensors(module)):
+                return module, registered
+        return None
+
+    def _is_worth_deferring(self, module: nn.Module) -> bool:
+        """A LightningModule is used as it is, and any of its hooks may read its weights."""
+        return not is_lightning_module(module) and _count(module) > skeleton.PIECE_PARAMETERS
+
+    def _allows_pieces(self, module: nn.Module, registered: list[nn.Parameter]) -> bool:
+        """Whether a skeleton and its pieces add up to what the constructor means."""
+        weights = set(module.parameters())
+        if not weights <= set(registered) or any(map(skeleton.has_gradient_hooks, weights)):
+            return False
+        # A random buffer would come out differently, since a skeleton draws no weights before it.
+        other = self._skeleton(self.seed + 1)
+        tensors = [
+            skeleton.other_tensors(module),
+            skeleton.other_tensors(other[0]) if other else [],
+        ]
+        return len(tensors[0]) == len(tensors[1]) and all(map(torch.equal, *tensors))
+
+    def allocate(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        """Move the network to `device`, and give memory to the weights on the meta device."""
+        for weight in self.module.parameters():
+            if weight.is_meta and not isinstance(weight, DTensor):
+                values = torch.empty_like(weight, device=device, dtype=dtype)
+                skeleton.replace_values(weight, values)  # `to_empty` would break a tie
+
+        def move(tensor: Tensor) -> Tensor:
+            return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+
+        self.module._apply(move)
+
+    def cast(self, dtype: torch.dtype) -> None:
+        """Convert a loaded network to the dtype that it will run in."""
+        self.module.to(dtype)
+
+    def initialize(self, weights: dict[str, Tensor]) -> None:
+        """Give first values to this rank's shard of each weight, by its name at construction."""
+        missing = dict(weights)
+        with suppress(InputError):  # a piece needs the values of another
+            for number, piece in enumerate(self._pieces):
+                # With one seed for all, each piece would begin with the same random numbers.
+                seed = derive_seed(self.seed, number) if number else self.seed
+                _fill_from(skeleton.real_parameters(partial(self.build, seed), piece), missing)
+        if missing:
+            _fill_from(dict(self.build(self.seed).named_parameters()), dict(weights))
+
+    def read_published(self, files: ModelFiles, weights: dict[str, Tensor]) -> Collection[str]:
+        """Fill this rank's shard of `weights` from a Hugging Face model. Returns their names."""
+        raise InputError(f"{files.name} is a Hugging Face model, which this network cannot load.")
+
+    # Its parts
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        """The repeated layers, each of which can be compiled and sharded by itself."""
+        return find_blocks(self.module)
+
+    @cached_property
+    def head(self) -> nn.Module | None:
+        """The layer that makes the logits, if the loss can take its place."""
+        if not self.blocks:  # the whole network is then compiled and recomputed as one
+            return None
+        return find_head(self.module, self.blocks, self.config.vocab_size or 0)
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether all of its code is Baton's, which uses each weight once and breaks no graph."""
+        return False
+
+    @property
+    def first_module(self) -> nn.Module:
+        """The module whose call begins every pass, with a cache or without."""
+        return self.module
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
+    def named_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """The parameters by the names that users know them by. A tied one comes under each."""
+        return self.module.named_parameters(remove_duplicate=False)
+
+    def note_layers(self) -> None:
+        """Look at the layers afresh. The pipeline calls this once callbacks have wrapped theirs."""
+        vars(self).pop("blocks", None)
+        vars(self).pop("head", None)
+        self._inner_gpt = inner_gpt(self.module)
+
+    def use_flex_attention(self) -> None:
+        """Apply `trainer.attention=flex`. The config's checks allow that only for the GPT."""
+
+    def compile_blocks_together(self) -> None:
+        """On a lone GPU, put all the blocks into one graph, if the kind of network knows how."""
+
+    # Cost
+
+    def size(self) -> NetworkSize:
+        """Count the parameters and the arithmetic, of the network as it is now."""
+        weights = [weight for weight in self.module.parameters() if not is_lazy(weight)]
+        padding = vocabulary_padding(self.module)
+        counts = {weight: weight.numel() - padding.get(weight, 0) for weight in weights}
+        parameters = sum(counts.values())
+        trainable = sum(count for weight, count in counts.items() if weight.requires_grad)
+        # A frozen weight needs no gradient of its own, which is a third of its arithmetic.
+        saved = 2 * (parameters - trainable) / max(1, parameters)
+        products = sum(counts[weight] * uses for weight, uses in self._matrices().items())
+        flops = (6 - saved) * products + 6 * self._attention_width() * self.seq_len
+        if hasattr(self.module, "flops_per_token"):
+            flops = self.module.flops_per_token(self.seq_len)  # type: ignore[operator]
+        return NetworkSize(
+            parameters, trainable, round(flops), self._held_while_building(parameters)
+        )
+
+    def _matrices(self) -> dict[nn.Parameter, float]:
+        """The weights that tokens are multiplied by, each with the share of tokens that meet it."""
+        layers = [each for each in self.module.modules() if not isinstance(each, nn.Embedding)]
+        weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
+        return {weight: 1.0 for weight in weights if not is_lazy(weight) and weight.ndim > 1}
+
+    def _attention_width(self) -> int:
+        """The width of all heads of all layers. Here it is taken to be a usual transformer's."""
+        tables = [each for each in self.module.modules() if isinstance(each, nn.Embedding)]
+        return len(self.blocks) * max((table.embedding_dim for table in tables), default=0)
+
+    def _held_while_building(self, parameters: int) -> int:
+        """The most parameters that a rank has in host memory at once."""
+        return parameters
+
+    # Calling
+
+    def logits(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+        """Return all the logits, (B, T, V), of `tokens` (B, T)."""
+        return self._unpack(self._forward(tokens, positions), tokens)[0]
+
+    def cross_entropy(self, batch: Tokens) -> Tensor:
+        """Sum the plain cross-entropy over the scored targets."""
+        return self._summed_loss(batch, Loss(), with_aux_loss=False)
+
+    def training_loss(self, batch: Tokens, per_token: PerToken | None = None) -> Tensor:
+        """Sum a loss over the scored targets, and add any loss that the network itself returns.
+
+        `per_token` turns logits (N, V) and targets (N,) into N losses. The default is the
+        cross-entropy. Where the head allows it, the full logits are never made.
+        """
+        loss = Loss(per_token, self.chunk_loss, batch.masked)
+        return self._summed_loss(batch, loss, with_aux_loss=True)
+
+    def _summed_loss(self, batch: Tokens, loss: Loss, *, with_aux_loss: bool) -> Tensor:
+        def total(logits: Tensor, aux_loss: Tensor | None) -> Tensor:
+            head = pending_inputs(logits)
+            if head:
+                summed = head_loss(head, batch.targets, loss)
+            else:
+                summed = logits_loss(logits, batch.targets, loss)
+            if torch.is_grad_enabled() and with_aux_loss and not summed.requires_grad:
+                raise InputError(
+                    "The network's logits have no gradient. If a torch.autograd.Function of yours "
+                    "takes the head's output, give it that output's `.clone()`."
+                )
+            if aux_loss is not None and with_aux_loss:
+                summed = summed + aux_loss * (batch.targets != IGNORE).sum()
+            return summed
+
+        return self.with_logits(batch.inputs, batch.positions, total)
+
+    def with_logits(
+        self, tokens: Tensor, positions: Tensor | None, use: Callable[[Tensor, Tensor | None], T]
+    ) -> T:
+        """Run the network, and return `use(logits, aux_loss)`. The logits may be deferred.
+
+        `use` runs at the end of the module's own call, where FSDP still has the head gathered and
+        will see what the backward pass starts from.
+        """
+        fsdp_hooks = int(isinstance(self.module, FSDPModule))
+        if len(self.module._forward_hooks) > fsdp_hooks:  # a user's hook expects real logits
+            return use(*self._unpack(self._forward(tokens, positions), tokens))
+
+        def on_output(module: nn.Module, arguments: Any, output: Any) -> Any:
+            return (use(*self._unpack(output, tokens)),)
+
+        with deferring(self.head), self.module.register_forward_hook(on_output, prepend=True):
+            result: T = self._forward(tokens, positions)[0]
+        return result
+
+    def _forward(self, tokens: Tensor, positions: Tensor | None) -> Any:
+        if type(self.module).forward is nn.Module.forward:
+            raise InputError(
+                f"{type(self.module).__name__} has no `forward` from tokens to logits."
+            )
+        if positions is None:
+            return self.module(tokens)
+        return self.module(tokens, positions=positions)
+
+    def _unpack(self, output: Any, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+        logits, aux_loss = logits_and_aux_loss(output)
+        if isinstance(logits, Tensor) and logits.shape[:-1] == tokens.shape:
+            return logits, aux_loss
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(output).__name__
+        raise InputError(
+            "model must turn tokens (B, T) into logits (B, T, V): alone, first in a tuple, or "
+            f"named `logits`. For {tuple(tokens.shape)}, {type(self.module).__name__} gave {found}."
+        )
+
+    def decoder(self, rows: int, capacity: int) -> Decoder:
+        """Return what samples `rows` texts of up to `capacity` tokens, cached if it can be."""
+        return UncachedDecoder(self.logits, self.device)
+
+    # Storing
+
+    def describe(self, folder: Path) -> None:
+        """Write what a checkpoint needs, besides the config and the weights, to open offline."""
+        if self._inner_gpt:
+            write_shape(folder, self._inner_gpt)
+
+    def export(self, folder: Path, settings: ModelSettings, untouched: Sequence[Path] = ()) -> str:
+        """Write the weights and configs of a Hugging Face folder. Returns its architecture's name.
+
+        `untouched` are the files that it was read from, if their tensors are to stay as they are.
+        """
+        gpt = inner_gpt(self.module)
+        if gpt:
+            return export.write_gpt(folder, gpt, settings, untouched)
+        if type(self.module).__module__.startswith("transformers.models."):
+            return export.write_transformers(folder, self.module, settings)
+        return code.write_with_code(folder, self.module, self.config, settings, self.constructor)
+
+    def constructor(self, program: code.Program) -> tuple[str, int]:
+        """Return a Python expression that builds `module`, and the seed to evaluate it under."""
+        assert self.config.node
+        taken, _ = targets.parameters_of(targets.locate("model", self.config.node))
+        sizes = {name: value for name, value in self._sizes.items() if name in taken}
+        return program.expression(sizes | self.config.node), derive_seed(self.seed, "model")
 
 
-def with_late_layers(network: nn.Module) -> nn.Module:
-    """Those that a LightningModule makes in `configure_model`, if it can without a Trainer."""
-    with suppress(AttributeError, RuntimeError, TypeError):
-        network.configure_model()  # type: ignore[operator]
-    return network
+def is_lightning_module(module: nn.Module) -> bool:
+    return hasattr(module, "training_step")
 
 
-def count_parameters(network: nn.Module) -> int:
-    count = sum(parameter.numel() for parameter in network.parameters() if not is_lazy(parameter))
-    if isinstance(network, GPT):
-        tables = 1 + (network.head is not None)
-        count -= tables * (-network.vocab_size % VOCAB_MULTIPLE) * network.config.dim
-    return count
+def find_blocks(network: nn.Module) -> list[nn.Module]:
+    """Return the outermost elements of `ModuleList`s and `Sequential`s that share no weights."""
 
+    def uses_in(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
 
-def blocks_of(network: nn.Module) -> list[nn.Module]:
-    """The repeated layers, each of which can be compiled and sharded by itself."""
-    if isinstance(network, GPT):
-        return list(network.blocks)
-    uses = Counter(id(p) for _, p in network.named_parameters(remove_duplicate=False))
+    all_uses = uses_in(network)
 
-    def is_apart(module: nn.Module) -> bool:
-        own = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
-        return bool(own) and all(uses[key] == count for key, count in own.items())
+    def is_block(module: nn.Module) -> bool:
+        # A bare layer's weights are often read directly, and a bare list is never called.
+        if not any(True for _ in module.children()) or type(module).forward is nn.Module.forward:
+            return False
+        uses = uses_in(module)
+        return bool(uses) and all(all_uses[weight] == count for weight, count in uses.items())
 
     def search(parent: nn.Module) -> Iterator[nn.Module]:
         for child in parent.children():
-            is_listed = isinstance(parent, nn.ModuleList | nn.Sequential)
-            # A bare layer's weights are often read directly, and a bare list is never called.
-            is_called = bool(child._modules) and type(child).forward is not nn.Module.forward
-            if is_listed and is_called and is_apart(child):
+            if isinstance(parent, nn.ModuleList | nn.Sequential) and is_block(child):
                 yield child
             else:
                 yield from search(child)
@@ -74,50 +378,11 @@ def blocks_of(network: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(search(network)))
 
 
-def logits_and_extra_loss(
-    network: nn.Module, tokens: Tensor, positions: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """A network may return a loss of its own beside the logits: second, or as `aux_loss`."""
-    if type(network).forward is nn.Module.forward:
-        raise InputError(f"{type(network).__name__} has no `forward` from tokens to logits.")
-    output: Any = network(tokens) if positions is None else network(tokens, positions=positions)
-    if isinstance(output, tuple | list):
-        logits, extra = (*output, None)[:2]
-    elif isinstance(output, Mapping):
-        logits, extra = output.get("logits"), output.get("aux_loss")
-    else:
-        logits, extra = getattr(output, "logits", output), getattr(output, "aux_loss", None)
-    if not isinstance(logits, Tensor) or logits.shape[:-1] != tokens.shape:
-        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(output).__name__
-        raise InputError(
-            "model must turn tokens (B, T) into logits (B, T, V): alone, first in a tuple, or "
-            f"named `logits`. For {tuple(tokens.shape)}, {type(network).__name__} gave {found}."
-        )
-    return logits, extra.sum() if isinstance(extra, Tensor) and extra.numel() == 1 else None
+def _count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if not is_lazy(weight))
 
 
-def summed_loss(
-    network: nn.Module,
-    inputs: Tensor,
-    targets: Tensor,
-    loss: Loss | None = None,
-    positions: Tensor | None = None,
-) -> Tensor:
-    """Over the targets that are not IGNORE. Without `loss` it is the cross-entropy alone."""
-    if type(network).forward is GPT.forward:
-        total: Tensor = network(inputs, targets, loss, positions)
-        return total
-    logits, extra = logits_and_extra_loss(network, inputs, positions)
-    total = logits_loss(logits, targets, loss or Loss())
-    return total if loss is None or extra is None else total + extra * (targets != IGNORE).sum()
-
-
-def stock_gpt(network: nn.Module) -> GPT | None:
-    """The network if it is Baton's GPT, sharded or not, with no subclass or part of a user's."""
-    is_exactly_gpt = type(network).__name__.removeprefix("FSDP") == "GPT"
-    is_stock = is_exactly_gpt and isinstance(network, GPT) and network.config.is_stock
-    return cast(GPT, network) if is_stock else None
-
-
-def device_of(network: nn.Module) -> torch.device:
-    return next(network.parameters()).device
+def _fill_from(values: dict[str, Tensor], missing: dict[str, Tensor]) -> None:
+    """Fill the weights that `values` has, and take them out of `missing`."""
+    for name in values.keys() & missing.keys():
+        fill_shard(missing.pop(name), values[name].detach())

@@ -9,6 +9,8 @@ step_<N>/
 
 A language model's checkpoint also has `config.yaml`, `tokenizer/` and the corpus's manifest,
 `data.json`. A fine-tune's has `base.json`, the settings of the model that it started from.
+A model of `transformers` has its config in `transformers/`, and a user's module that is only a
+stock GPT has that GPT's shape in `gpt.json`.
 """
 
 import heapq
@@ -37,6 +39,8 @@ Manifest = dict[str, dict[str, Any]]  # each file's size and checksum, by its re
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STATE = "state.ckpt"
+TRANSFORMERS_CONFIG = "transformers"
+INNER_GPT = "gpt.json"
 PROGRESS = "baton_progress"  # the key of the records in the dict that Lightning dumps
 
 _ONLY_FOR_TRAINING = ("optimizer/", "other/", "rank_")

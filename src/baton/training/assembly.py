@@ -1,6 +1,8 @@
 """Builds the module, the data and the Trainer that a config describes."""
 
 import json
+import logging
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +14,7 @@ from lightning.fabric.plugins.environments.cluster_environment import ClusterEnv
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
@@ -31,16 +34,14 @@ from baton.engine.fit import Stage
 from baton.engine.layout import RankLayout
 from baton.engine.trainer import Trainer
 from baton.errors import InputError
-from baton.inference.lightning import quiet_lightning
-from baton.inference.run_settings import run_settings
-from baton.models import cost
-from baton.models.network import with_late_layers
+from baton.inference.pretrained import run_settings
+from baton.models.network import Network
 from baton.parallel.devices import pick_device
-from baton.parallel.parallelize import local_rows
 from baton.runs.checkpoints import Checkpoint
 from baton.seeds import derive_seed, reseed
 from baton.training import classes, strategies
 from baton.training.batches import WeighShares
+from baton.training.build import NetworkBuilder
 from baton.training.callbacks.kernel_cache import KernelCache
 from baton.training.callbacks.profiling import Trace
 from baton.training.callbacks.report import COLUMNS, Reporter
@@ -76,23 +77,36 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
     quiet_lightning()
     rank_zero_only.rank = layout.rank  # type: ignore[attr-defined]
     device = pick_device(attempt.ranks, startup.config.trainer)
-    config = classes.with_count(startup.config, startup.transformers_folder())
+    # What a user's constructors draw must be the same on each rank, and in each attempt.
+    reseed(derive_seed(startup.config.seed, "assembly"))
+    builder = NetworkBuilder(startup.config, startup.source, startup.checkpoint)
+    config = classes.with_size(startup.config, builder.network)
     if attempt.ranks.is_first:
         warn_if_disk_is_short(attempt.run, config)
     config, hardware = tune(config, attempt.ranks, device)
-    # What a user's constructors draw must be the same on each rank, and in each attempt.
-    reseed(derive_seed(config.seed, "assembly"))
-    module = _module(config, startup, tokenizer, layout, device, hardware)
-    data = _datamodule(config, startup, tokenizer, layout.rank, layout.world_size)
+    dims = hardware.dims
+    module: LightningModule
+    if isinstance(builder.network.module, LightningModule):
+        module = builder.finish_lightning_module(config.trainer, dims, device)
+    else:
+        settings = run_settings(config, tokenizer, startup.base)
+        module = GPTModule.for_training(config, tokenizer, builder, settings, hardware)
+    data = _datamodule(
+        config, startup, tokenizer, dims.data_parallel_rank(layout.rank), dims.data_parallel_size
+    )
 
-    reporter = Reporter(config, startup)
-    callbacks = [reporter, *_configured_callbacks(config, _describer(startup, tokenizer, module))]
+    def network() -> Network:
+        return builder.network  # a callback's `setup` may yet replace it
+
+    reporter = Reporter(config, startup, network)
+    callbacks = [reporter, *_configured_callbacks(config, _describer(startup, tokenizer, network))]
+    builder.prepare_for(callbacks)
     for callback in callbacks:
         if isinstance(callback, TaskScores):
             callback.load(attempt, config, tokenizer)
     if isinstance(data, TextDataModule) and not isinstance(module, GPTModule):
         data.scores_every_batch = True
-        callbacks.append(WeighShares())
+        callbacks.append(WeighShares(dims.data_parallel_size))
     if config.trainer.compile or (config.uses_flex_attention and device.type == "cuda"):
         callbacks.append(KernelCache(config))
     if startup.earlier:
@@ -130,29 +144,15 @@ def try_trainer_arguments(config: Config) -> None:
             raise InputError(f"trainer.{name}={config.trainer.more[name]}: {error}") from None
 
 
-def _module(
-    config: Config,
-    startup: Startup,
-    tokenizer: Tokenizer,
-    layout: RankLayout,
-    device: torch.device,
-    hardware: cost.Hardware,
-) -> LightningModule:
-    if classes.is_lightning_module(config):
-        own = classes.own_network(config, None, None)
-        assert isinstance(own, LightningModule)
-        if startup.source:
-            startup.source.load_into(with_late_layers(own), local_rows)
-        strategies.place_own_module(own, config.trainer, layout, device)
-        return own
-    module = GPTModule(config, tokenizer, settings=run_settings(config, tokenizer, startup.base))
-    module.resuming = bool(startup.checkpoint)
-    module.source = startup.source
-    module.stored = startup.transformers_folder()
-    bytes_per_weight = 2 if hardware.bf16 else 4
-    module.gathered_for_a_sample = cost.sample_bytes(config, hardware) // bytes_per_weight
-    module.unsharded = cost.unsharded(config, hardware, config.datamodule.micro_batch_size)
-    return module
+def quiet_lightning() -> None:
+    """Silence banners, tips, and advice that does not apply here."""
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("default", ".*sync_dist=True", PossibleUserWarning)  # this one applies
+    warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device`")
+    warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec.*")
+    warnings.filterwarnings("ignore", "barrier..: using the device under current context")
 
 
 def _datamodule(
@@ -209,7 +209,7 @@ def _configured_callbacks(config: Config, describe: Describe) -> list[Callback]:
     return [*callbacks, saver]
 
 
-def _describer(startup: Startup, tokenizer: Tokenizer, module: LightningModule) -> Describe:
+def _describer(startup: Startup, tokenizer: Tokenizer, network: Callable[[], Network]) -> Describe:
     """Return the function that adds to a checkpoint all that it needs to be opened alone."""
     config = startup.config
     texts = {"config.yaml": to_yaml(config), "data.json": json.dumps(startup.pin)}
@@ -224,8 +224,7 @@ def _describer(startup: Startup, tokenizer: Tokenizer, module: LightningModule) 
             (folder / name).write_text(text, encoding="utf-8")
         if startup.base:
             checkpoint.base_file.write_text(startup.base.to_json())
-        if config.model.is_transformers:
-            module.model.describe(folder / "transformers")  # type: ignore[union-attr, operator]
+        network().describe(folder)
 
     return describe
 

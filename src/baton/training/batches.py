@@ -1,6 +1,8 @@
 """The forms in which a datamodule may give a batch of tokens, and a rank's passes over it."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,13 +12,16 @@ from torch import Tensor
 from baton.data.batches import Batch, ValidationBatch
 from baton.errors import InputError
 from baton.models.loss import IGNORE
+from baton.models.network import Tokens
 
 
-def inputs_and_targets(batch: Any) -> tuple[Tensor, Tensor]:
-    """Each (B, T). A target of -100 is not scored."""
+def as_tokens(batch: Any) -> Tokens:
+    """Turn a batch of Baton's, or one of a user's in any usual form, into inputs and targets."""
+    if isinstance(batch, Batch):
+        return Tokens(batch.inputs, batch.targets, batch.positions, masked=batch.scored is not None)
+    if isinstance(batch, ValidationBatch):
+        return Tokens(batch.inputs, batch.targets, batch.positions)
     found = batch
-    if isinstance(batch, Batch | ValidationBatch):
-        return batch.inputs, batch.targets
     if isinstance(batch, Mapping) and "targets" in batch:
         found = batch.get("inputs", batch.get("input_ids")), batch["targets"]
     elif isinstance(batch, Mapping) and "input_ids" in batch:  # the labels are not yet shifted
@@ -37,52 +42,59 @@ def inputs_and_targets(batch: Any) -> tuple[Tensor, Tensor]:
             f"(B, T), or a dict with input_ids and perhaps labels. This is a "
             f"{type(batch).__name__} of another form, which needs a LightningModule as `model`."
         )
-    return found[0].long(), found[1].long()
-
-
-def positions_of(batch: Any) -> Tensor | None:
-    return batch.positions if isinstance(batch, Batch | ValidationBatch) else None
-
-
-def mean_targets(batch: Batch, ranks: int) -> float:
-    """The scored targets of the global batch, as a mean over the ranks."""
-    if batch.scored is None:  # the same number, rounded as stored runs had it
-        return batch.targets.numel() / batch.weight
-    return batch.global_targets / ranks
-
-
-def micro_batches(
-    inputs: Tensor, targets: Tensor, positions: Tensor | None, size: int | None, most_rows: int
-) -> list[tuple[Tensor, Tensor, Tensor | None]]:
-    """As many on every rank, since sharded ranks must make each pass together.
-
-    No row is ever padding, which a network's own loss would count. A rank that has run out of
-    rows goes over its first ones again, and scores nothing.
-    """
-    if not size:
-        return [(inputs, targets, positions)]
-    shares = (slice(start, start + size) for start in range(0, max(1, len(inputs)), size))
-    passes = [(inputs[s], targets[s], None if positions is None else positions[s]) for s in shares]
-    missing = -(-most_rows // size) - len(passes)
-    inputs, targets, positions = passes[0]
-    return passes + [(inputs, torch.full_like(targets, IGNORE), positions) for _ in range(missing)]
-
-
-class WeighShares(Callback):
-    """For a user's LightningModule, whose ranks are averaged as if their shares were equal."""
-
-    weight: float | Tensor = 1.0
-
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *args: Any) -> None:
-        if isinstance(batch, Batch):
-            self.weight = batch.weight
-            if batch.scored is not None:
-                self.weight = batch.scored.sum() / mean_targets(batch, trainer.world_size)
-
-    def on_before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
-        if isinstance(self.weight, Tensor) or self.weight != 1:
-            loss.register_hook(lambda gradient: gradient * self.weight)
+    return Tokens(found[0].long(), found[1].long())
 
 
 def _is_tokens(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim == 2 and not value.is_floating_point()
+
+
+def mean_targets(batch: Batch, data_parallel_size: int) -> float:
+    """Return the scored targets of the global batch, as a mean over the ranks."""
+    if batch.scored is None:  # the same number as below, but rounded as stored runs had it
+        return batch.targets.numel() / batch.weight
+    return batch.global_targets / data_parallel_size
+
+
+def micro_batches(batch: Tokens, size: int | None, most_rows: int) -> list[tuple[Tokens, bool]]:
+    """Split a rank's rows into passes, each with whether it is idle.
+
+    Sharded ranks must make each pass together, so all make as many as the rank with `most_rows`.
+    A rank that has run out of rows goes over its first ones again, and scores nothing. Rows of
+    padding would not do, since a network's own loss would count them.
+    """
+    if not size:
+        return [(batch, False)]
+    passes = []
+    for start in range(0, max(1, len(batch.inputs)), size):
+        rows = slice(start, start + size)
+        positions = None if batch.positions is None else batch.positions[rows]
+        passes.append(Tokens(batch.inputs[rows], batch.targets[rows], positions, batch.masked))
+    missing = math.ceil(most_rows / size) - len(passes)
+    result = [(each, False) for each in passes]
+    if missing > 0:
+        idle = replace(passes[0], targets=torch.full_like(passes[0].targets, IGNORE), masked=True)
+        result += [(idle, True)] * missing
+    return result
+
+
+class WeighShares(Callback):
+    """Weighs the gradient of a user's LightningModule by its rank's share of the batch.
+
+    Lightning averages the ranks as if their shares were equal.
+    """
+
+    def __init__(self, data_parallel_size: int) -> None:
+        self._data_parallel_size = data_parallel_size
+        self._weight: float | Tensor = 1.0
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *args: Any) -> None:
+        if not isinstance(batch, Batch):
+            return
+        self._weight = batch.weight
+        if batch.scored is not None:
+            self._weight = batch.scored.sum() / mean_targets(batch, self._data_parallel_size)
+
+    def on_before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
+        if isinstance(self._weight, Tensor) or self._weight != 1:
+            loss.register_hook(lambda gradient: gradient * self._weight)

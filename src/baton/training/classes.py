@@ -2,17 +2,14 @@
 
 import inspect
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.loggers import Logger
-from torch import Tensor, nn
+from torch import nn
 
 from baton.config import targets
 from baton.config.parse import SHARED_KEYS, own_nodes
@@ -20,23 +17,25 @@ from baton.config.schema import Config
 from baton.engine.exactness import refuse_callbacks
 from baton.errors import InputError
 from baton.evals.selection import callback_nodes
-from baton.inference.pretrained import Pretrained
-from baton.models.loss import Loss, fusable_chunk_loss
-from baton.models.mask_check import refuse_leaks
-from baton.models.network import (
-    build_network,
-    count_parameters,
-    logits_and_extra_loss,
-    with_late_layers,
-)
+from baton.models.hf.files import ModelFiles
+from baton.models.kinds import network_for
+from baton.models.loss import Loss, PerToken
+from baton.models.mask_check import check_attention
+from baton.models.network import Network
+from baton.models.transforms import apply_transforms
+from baton.runs.checkpoints import Checkpoint
+from baton.training.objectives import Objective
+from baton.training.objectives.next_token import NextToken, build_loss, refuse_parameters
 from baton.training.optim.optimizers import build_optimizer, build_scheduler
 
 log = logging.getLogger(__name__)
 
-PerToken = Callable[[Tensor, Tensor], Tensor]
+# The stored model that a run continues: its checkpoint, or what `init_from` names.
+Stored = Checkpoint | ModelFiles | None
 
-_KINDS = {"callbacks": Callback, "logger": Logger, "datamodule": LightningDataModule}
-_CALLS = {
+_LIGHTNING_KINDS = {"callbacks": Callback, "logger": Logger, "datamodule": LightningDataModule}
+# Where each part of the GPT can be found, and the arguments with which Baton calls it.
+_PART_CALLS = {
     "block": ("blocks.0", ("x", "rope", "cache")),
     "attention": ("blocks.0.attention", ("x", "rope", "cache")),
     "mlp": ("blocks.0.mlp", ("x",)),
@@ -44,44 +43,14 @@ _CALLS = {
 }
 
 
-def own_network(config: Config, source: Pretrained | None, stored: Path | None) -> nn.Module:
-    """`model._target_`, whole and on the host."""
-    weights = bool(source and source.loads_when_built)
-    stored = source.transformers_folder() if source else stored
-    with torch.device("cpu"):
-        return build_network(config.model, config.datamodule.seq_len, config.seed, stored, weights)
-
-
-def is_lightning_module(config: Config) -> bool:
-    target = config.model.node and targets.locate("model", config.model.node)
-    if target and not isinstance(target, type):  # a function, which may return anything
-        return isinstance(_outline(config, None), LightningModule)
-    return isinstance(target, type) and issubclass(target, LightningModule)
-
-
-def own_loss(node: dict[str, Any]) -> PerToken:
-    """A class is built. A function takes the node's arguments after the logits and targets."""
-    target = targets.locate("loss", node)
-    leading = tuple(targets.parameters_of(target)[0])[:2]
-    is_factory = inspect.isclass(target) or len(leading) < 2 or node.keys() & {*leading}
-    if is_factory:
-        loss = targets.build("loss", node)
-    else:
-        targets.check_arguments("loss", node, leading)
-        loss = targets.bind("loss", node)
-    if not callable(loss):
-        raise InputError(f"loss: {node['_target_']} gives nothing that can be called.")
-    if isinstance(loss, nn.Module) and list(loss.parameters()):
-        raise InputError("loss has parameters, which nothing would train. Put them in the model.")
-    return loss  # type: ignore[no-any-return]
-
-
-def training_loss(own: PerToken | None, compiled: bool) -> Loss:
-    if not compiled:
-        return Loss(own)
-    if own:
-        return Loss(torch.compile(own))
-    return Loss(cross_entropy=torch.compile(fusable_chunk_loss, fullgraph=True, dynamic=False))
+def build_objective(config: Config, *, compiled: bool = False) -> tuple[Objective, PerToken | None]:
+    """Return the run's objective, and the user's `loss` that it uses, if any."""
+    if config.objective:
+        objective: Objective = targets.build("objective", config.objective, Objective)
+        refuse_parameters("objective", objective)
+        return objective, None
+    loss = build_loss(config.loss) if config.loss else None
+    return NextToken(loss, compiled=compiled), loss
 
 
 def own_datamodule(node: dict[str, Any]) -> LightningDataModule:
@@ -89,73 +58,108 @@ def own_datamodule(node: dict[str, Any]) -> LightningDataModule:
     return built
 
 
-def twin_of(network: nn.Module, config: Config, stored: Path | None) -> nn.Module:
-    """A module of the same class with copies of the sharded tensors. It is not for calling."""
-    twin = _outline(config, stored)
-    copies: dict[int, Tensor] = {}
-    for name, module in network.named_modules():
-        other = twin.get_submodule(name)
-        for key, parameter in module._parameters.items():
-            if parameter is not None and id(parameter) not in copies:
-                clone = parameter.detach().clone()
-                copies[id(parameter)] = nn.Parameter(clone, parameter.requires_grad)
-            other._parameters[key] = copies.get(id(parameter))  # type: ignore[assignment]
-        other._buffers.update(
-            {k: v if v is None else v.clone() for k, v in module._buffers.items()}
-        )
-    return twin
+def _its_keys(node: dict[str, Any]) -> dict[str, Any]:
+    """Drop the keys of a datamodule's node that Baton reads, unless the class takes them too."""
+    named, takes_more = targets.parameters_of(targets.locate("datamodule", node))
+    if takes_more:
+        return node
+    batons = set(SHARED_KEYS["datamodule"]) - named.keys()
+    return {name: value for name, value in node.items() if name not in batons}
 
 
-def with_count(config: Config, stored: Path | None = None) -> Config:
-    """The config, knowing how many parameters its network has."""
-    if config.model.is_stock:
-        return config
-    count = count_parameters(_outline(config, stored))
-    return replace(config, model=replace(config.model, counted_parameters=count))
+def outline(config: Config, stored: Stored = None) -> Network:
+    """Return the run's network, transformed, and with no weights if its class allows that."""
+    network = network_for(config.model, config.datamodule.seq_len, config.seed, stored)
+    network.outline()
+    apply_transforms(network, config)
+    return network
 
 
-def try_classes(config: Config, stored: Path | None = None) -> None:
-    """Raise an `InputError` that names the key of the first class or argument that is wrong."""
+def with_size(config: Config, network: Network) -> Config:
+    """Return the config with the network's counts, for estimates of memory and arithmetic."""
+    return replace(config, model=replace(config.model, size=network.size()))
+
+
+def is_lightning_module(config: Config) -> bool:
+    if not config.model.node:
+        return False
+    target = targets.locate("model", config.model.node)
+    if isinstance(target, type):
+        return issubclass(target, LightningModule)
+    return isinstance(outline(config).module, LightningModule)  # a function may return anything
+
+
+def try_classes(config: Config, stored: Stored, *, has_begun: bool) -> None:
+    """Raise an `InputError` that names the key of the first class or argument that is wrong.
+
+    A run that `has_begun` has passed the slow check of its attention already.
+    """
+    _check_lightning_classes(config)
+    network = outline(config, stored)
+    module = network.module
+    if isinstance(module, LightningModule):
+        _check_lightning_module(module, config)
+    objective, loss = build_objective(config)
+    if type(objective).score is Objective.score:
+        raise InputError(f"objective: {type(objective).__name__} has no `score` method.")
+    if loss:
+        _try_loss(loss, config.model.vocab_size or 2)
+    if config.optimizer.node or config.scheduler.node:
+        optimizer = build_optimizer(_tiny_copy(module), config.optimizer)
+        build_scheduler(optimizer, config.scheduler, config.trainer.max_steps)
+    _check_parts(module, config)
+    if not network.is_stock and not has_begun:
+        _try_network(network, objective, config)
+
+
+def _check_lightning_classes(config: Config) -> None:
+    """Check them without building them, since a callback's constructor may do anything."""
     for key, node in own_nodes(config).items():
         group = key.split(".")[0]
-        if group not in _KINDS:
-            continue  # those are really built, below: a callback's constructor may do anything
+        kind = _LIGHTNING_KINDS.get(group)
+        if kind is None:
+            continue
         target = targets.locate(key, node)
-        if isinstance(target, type) and not issubclass(target, _KINDS[group]):
-            raise InputError(
-                f"{key}: {node['_target_']} is not a Lightning {_KINDS[group].__name__}."
-            )
+        if isinstance(target, type) and not issubclass(target, kind):
+            raise InputError(f"{key}: {node['_target_']} is not a Lightning {kind.__name__}.")
         targets.check_arguments(key, _its_keys(node) if group == "datamodule" else node)
         try:
             refuse_callbacks([target])
         except InputError as error:
             raise InputError(f"{key}: {error}") from None
-    network = nn.Linear(2, 2) if config.model.is_stock else _outline(config, stored)
-    swapped: dict[str, Any] = {"loss": config.loss, "optimizer": config.optimizer.node}
-    swapped["scheduler"] = config.scheduler.node
-    swapped["The recipe's Muon"] = config.optimizer.muon_options
-    for key in filter(swapped.get, swapped) if isinstance(network, LightningModule) else ():
-        raise InputError(f"{key} would go unused, since `model` is a LightningModule with its own.")
-    if config.model.parts:
-        _check_parts(network, config)
-    elif not (config.model.is_stock or config.model.is_transformers):
-        _try_forward(network, config)
-    if config.datamodule.masked_by and not config.model.is_stock:
-        _try_documents(network, config, stored)
-    if config.loss:
-        _try_loss(own_loss(config.loss), config.model.vocab_size or 2)
-    if config.optimizer.node or config.scheduler.node:
-        optimizer = build_optimizer(_tiny_copy(network), config.optimizer)
-        build_scheduler(optimizer, config.scheduler, config.trainer.max_steps)
 
 
-def _check_parts(network: nn.Module, config: Config) -> None:
+def _check_lightning_module(module: LightningModule, config: Config) -> None:
+    replaced = {
+        "objective": config.objective,
+        "loss": config.loss,
+        "optimizer": config.optimizer.node,
+        "scheduler": config.scheduler.node,
+        "The recipe's Muon": config.optimizer.muon_options,
+    }
+    for key, value in replaced.items():
+        if value:
+            raise InputError(
+                f"{key} would go unused, since `model` is a LightningModule with its own."
+            )
+    if callback_nodes(config) and type(module).forward is LightningModule.forward:
+        name = type(module).__name__
+        raise InputError(f"Tasks need {name} to have a `forward` from tokens to logits.")
+    if config.datamodule.masked_by:
+        log.warning(
+            "%s only gives your LightningModule `batch.positions`. "
+            "Keeping attention inside each document, and restarting positions, is its own job.",
+            config.datamodule.masked_by,
+        )
+
+
+def _check_parts(gpt: nn.Module, config: Config) -> None:
     for name in config.model.parts:
-        path, arguments = _CALLS[name]
+        path, arguments = _PART_CALLS[name]
         if name in ("attention", "mlp") and "block" in config.model.parts:
             continue  # a user's block calls them as it likes
         try:
-            inspect.signature(network.get_submodule(path).forward).bind(*arguments)
+            inspect.signature(gpt.get_submodule(path).forward).bind(*arguments)
         except TypeError:
             raise InputError(
                 f"model.{name} cannot be called as Baton calls it: its `forward` must take "
@@ -163,65 +167,39 @@ def _check_parts(network: nn.Module, config: Config) -> None:
             ) from None
 
 
-def _try_forward(network: nn.Module, config: Config) -> None:
-    """Much that is sound cannot run without weights, so only a wrong call counts."""
-    weights = list(network.parameters())
-    is_called = not isinstance(network, LightningModule) or bool(callback_nodes(config))
-    if is_called and type(network).forward is LightningModule.forward:
-        name = type(network).__name__
-        raise InputError(f"Tasks need {name} to have a `forward` from tokens to logits.")
-    if not (is_called and weights and weights[0].is_meta):
-        return
-    tokens = torch.zeros(2, config.datamodule.seq_len, dtype=torch.long, device="meta")
+def _try_network(network: Network, objective: Objective, config: Config) -> None:
+    module = network.module
+    layers = [objective, *module.modules()]
+    is_causal = not any(getattr(layer, "sees_later_tokens", False) for layer in layers)
+    if not isinstance(module, LightningModule) or callback_nodes(config):
+        _check_call(network)
+    if not isinstance(module, LightningModule):
+        check_attention(network, is_causal=is_causal, masked_by=config.datamodule.masked_by)
+    elif not config.datamodule.node and type(module).forward is not LightningModule.forward:
+        # On Baton's text it is a language model, though its `forward` may be of any form.
+        check_attention(network, is_causal=is_causal, masked_by="", warns=False)
+
+
+def _check_call(network: Network) -> None:
+    if type(network.module).forward is nn.Module.forward:
+        name = type(network.module).__name__
+        raise InputError(f"{name} has no `forward` from tokens to logits.")
     try:
-        with suppress(RuntimeError, ValueError, AssertionError, IndexError):
-            logits_and_extra_loss(network, tokens)
-    except (TypeError, AttributeError) as error:
-        if "meta" not in str(error).lower():
-            reason = str(error).splitlines()[0]
-            raise InputError(f"model cannot be called as Baton calls it: {reason}") from None
+        inspect.signature(network.module.forward).bind("tokens")
+    except TypeError as error:
+        raise InputError(f"model cannot be called as Baton calls it: {error}") from None
 
 
-def _try_documents(network: nn.Module, config: Config, stored: Path | None) -> None:
-    if isinstance(network, LightningModule):
-        log.warning(
-            "%s only gives your LightningModule `batch.positions`. "
-            "Keeping attention inside each document, and restarting positions, is its own job.",
-            config.datamodule.masked_by,
-        )
-        return
-    model, seq_len = config.model, config.datamodule.seq_len
-    build = partial(build_network, model, seq_len, config.seed, stored)
-    refuse_leaks(build, model, seq_len, config.datamodule.masked_by)
-
-
-def _tiny_copy(network: nn.Module) -> nn.Module:
-    """Real weights with as many dimensions as the network's, for an optimizer to look at."""
-    dimensions = sorted({parameter.ndim for parameter in network.parameters()})
+def _tiny_copy(module: nn.Module) -> nn.Module:
+    """Return real weights with as many dimensions as the network's, for an optimizer to look at."""
+    dimensions = sorted({parameter.ndim for parameter in module.parameters()})
     return nn.ParameterList(torch.zeros([2] * count) for count in dimensions)
 
 
 def _try_loss(loss: PerToken, vocab_size: int) -> None:
     logits = torch.zeros(3, vocab_size, requires_grad=True)
     try:
-        Loss(loss).of_logits(logits, torch.zeros(3, dtype=torch.long))
+        with suppress(RuntimeError, ValueError):  # it may want a GPU, or the true vocabulary
+            Loss(loss).of_logits(logits, torch.zeros(3, dtype=torch.long))
     except TypeError as error:
         raise InputError(f"loss cannot be called with logits and targets: {error}") from None
-    except (RuntimeError, ValueError):  # it may want a GPU, or the true vocabulary
-        pass
-
-
-def _outline(config: Config, stored: Path | None) -> nn.Module:
-    """The network with no weights allocated, if its constructor allows that."""
-    arguments = config.model, config.datamodule.seq_len, config.seed, stored
-    with suppress(InputError), torch.device("meta"):
-        return with_late_layers(build_network(*arguments))
-    with torch.device("cpu"):
-        return with_late_layers(build_network(*arguments))
-
-
-def _its_keys(node: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys that Baton reads, unless the datamodule takes them too."""
-    named, takes_more = targets.parameters_of(targets.locate("datamodule", node))
-    batons = () if takes_more else set(SHARED_KEYS["datamodule"]) - named.keys()
-    return {name: value for name, value in node.items() if name not in batons}

@@ -4,6 +4,9 @@ All of it is queued on the device, so that the host can queue the optimizer with
 """
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,39 +14,60 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import AdamW, Optimizer
 
+from baton.parallel.dims import ParallelDims
 from baton.runs.tensors import local
 from baton.training.optim.muon import Muon
 
 
-class StepMeasures:
-    """A step's loss and gradient norm, over all ranks."""
+@dataclass(frozen=True)
+class Measured:
+    loss: float
+    norm: float
+    metrics: dict[str, float]
 
-    def __init__(self, loss: Tensor, gradients: list[Tensor], world_size: int, shards: int) -> None:
-        """`loss` and `gradients` are this rank's. One copy of the model spans `shards` ranks."""
-        # Every rank holds the whole of a gradient that is not sharded.
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.norm)
+
+
+class StepMeasures:
+    """A step's loss, metrics and gradient norm over all ranks, from one all-reduce."""
+
+    def __init__(
+        self, loss: Tensor, metrics: Mapping[str, Any], gradients: list[Tensor], dims: ParallelDims
+    ) -> None:
+        """`loss`, `metrics` and `gradients` are this rank's."""
+        # A gradient that FSDP does not shard is whole on every rank, and must count only once.
         own = [
-            local(each) if isinstance(each, DTensor) or shards == 1 else each / shards**0.5
+            local(each)
+            if isinstance(each, DTensor) or not dims.is_sharded
+            else each / dims.shard**0.5
             for each in gradients
         ]
         squares = torch.nn.utils.get_total_norm(own, foreach=True).square().to(loss.device)
-        sums = torch.stack([loss / world_size, squares * shards / world_size])
-        if world_size > 1:
+        self._names = sorted(metrics)
+        means = [loss, *(metrics[name] for name in self._names)]
+        sums = torch.stack(
+            [squares * dims.shard / dims.world_size, *(each / dims.world_size for each in means)]
+        )
+        if dims.world_size > 1:
             dist.all_reduce(sums)
-        self.norm = sums[1].double().sqrt()
-        self.is_finite = sums.isfinite().all()
+        self.norm = sums[0].double().sqrt()
+        self.is_finite = sums[:2].isfinite().all()
         # The copy is queued ahead of the update, so `read` can return while the update runs.
         self._on_host = sums.to("cpu", non_blocking=True)
-        self._copied = torch.cuda.Event() if sums.is_cuda else None
-        if self._copied:
+        self._copied = None
+        if sums.is_cuda:
+            self._copied = torch.cuda.Event()
             self._copied.record()
 
-    def read(self) -> tuple[float, float, bool]:
-        """The loss, the norm, and whether both are finite. This is a step's one wait for a GPU."""
+    def read(self) -> Measured:
+        """Return the numbers on the host. This is a step's one wait for a GPU."""
         if self._copied:
             self._copied.synchronize()
             self._copied = None
-        loss, squared_norm = self._on_host.tolist()
-        return loss, math.sqrt(squared_norm), math.isfinite(loss) and math.isfinite(squared_norm)
+        squared_norm, loss, *metrics = self._on_host.tolist()
+        return Measured(loss, math.sqrt(squared_norm), dict(zip(self._names, metrics, strict=True)))
 
 
 def clip(gradients: list[Tensor], norm: Tensor, limit: float, *, by_value: bool) -> None:
@@ -61,5 +85,5 @@ def skip_unless_finite(optimizer: Optimizer, measures: StepMeasures) -> None:
     if is_fused and type(optimizer) in (AdamW, Muon):
         # The flag of torch's GradScaler. The fused kernel reads it on the device.
         optimizer.found_inf = (~measures.is_finite).float()  # type: ignore[attr-defined]
-    elif not measures.read()[2]:
+    elif not measures.read().is_finite:
         optimizer.zero_grad()  # any optimizer passes over a weight that has no gradient

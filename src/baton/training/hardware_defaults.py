@@ -10,26 +10,27 @@ import torch
 
 from baton.config.schema import Config
 from baton.engine.ranks import Ranks
-from baton.models import cost
+from baton.parallel import memory
 from baton.parallel.devices import host_memory
 
 
-def tune(config: Config, ranks: Ranks, device: torch.device) -> tuple[Config, cost.Hardware]:
+def tune(config: Config, ranks: Ranks, device: torch.device) -> tuple[Config, memory.Hardware]:
     """Set up this process, and return a copy of `config` with nothing left on automatic."""
     config = copy.deepcopy(config)
-    trainer, on_gpu = config.trainer, device.type == "cuda"
+    trainer, layout = config.trainer, ranks.layout
+    on_gpu = device.type == "cuda"
     if trainer.precision == "auto":
-        bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        trainer.precision = "bf16-mixed" if bf16 else "32-true"
+        has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        trainer.precision = "bf16-mixed" if has_bf16 else "32-true"
     trainer.compile = trainer.compiles(device.type)
-    layout = ranks.layout
-    memory = (
-        torch.cuda.get_device_properties(device).total_memory if on_gpu else host_memory(layout)
-    )
-    least = -ranks.all_reduce_max(-memory)[0]  # since all must make the same passes
-    hardware = cost.Hardware.of(trainer, device.type, least, layout.world_size, layout.devices)
-    if not config.datamodule.node:  # whose batches are of a size that only it knows
-        config.datamodule.micro_batch_size = cost.micro_batch_size(config, hardware)
+    if on_gpu:
+        available = torch.cuda.get_device_properties(device).total_memory
+    else:
+        available = host_memory(layout)
+    least = -ranks.all_reduce_max(-available)[0]  # since all ranks must make the same passes
+    hardware = memory.Hardware.of(trainer, device.type, least, layout.world_size, layout.devices)
+    if not config.datamodule.node:  # only a user's datamodule knows the size of its batches
+        config.datamodule.micro_batch_size = memory.micro_batch_size(config, hardware)
     if on_gpu:
         gc.collect()  # a sweep's last member may still hold the GPU's memory, through a cycle
     else:

@@ -1,16 +1,18 @@
 """The LightningModule. One Lightning batch is one optimizer step, micro-batches and all."""
 
 import copy
-from contextlib import ExitStack, nullcontext
+from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import BaseFinetuning
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from baton.config.schema import Config
@@ -21,54 +23,77 @@ from baton.errors import InputError
 from baton.inference.prediction import predict
 from baton.inference.pretrained import Pretrained, open_pretrained
 from baton.inference.request import Completion
-from baton.models import cost, network
-from baton.models.gpt import GPT
 from baton.models.hf.settings import ModelSettings
-from baton.models.loss import IGNORE, Loss
-from baton.parallel import parallelize
+from baton.models.kinds import network_around
+from baton.models.network import Network, Tokens
+from baton.parallel import memory, parallelize
 from baton.parallel.ddp import averaging_gradients
-from baton.runs.checkpoints import PROGRESS
+from baton.parallel.dims import ParallelDims
+from baton.runs.checkpoints import PROGRESS, ModuleRecord, load_record, save_record
 from baton.training import classes
-from baton.training.batches import inputs_and_targets, mean_targets, micro_batches, positions_of
+from baton.training.batches import as_tokens, mean_targets, micro_batches
+from baton.training.build import NetworkBuilder, load_frozen
 from baton.training.gradients import StepMeasures, clip, skip_unless_finite
+from baton.training.objectives import Objective
+from baton.training.objectives.next_token import NextToken
 from baton.training.optim.optimizers import build_optimizer, build_scheduler, with_scaled_rates
-
-_COMPILED_METHODS = {"forward", "through_blocks"}
 
 
 class GPTModule(LightningModule):
-    """Trains any network from tokens to logits, which is `model`."""
+    """Trains a `Network` on an `Objective`. The network's `nn.Module` is `model`."""
 
     model: nn.Module
-    validation_can_restart = True  # so a signal may cut one short
+    objective: Objective
+    validation_can_restart = True  # so a signal may cut a validation short
 
     def __init__(
-        self,
+        self, config: Config, tokenizer: Tokenizer, network: Network, settings: ModelSettings
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.tokenizer = tokenizer
+        self.settings = settings
+        self._network = network
+        self.model = network.module
+        self.objective = NextToken()
+        self.dims = ParallelDims()
+        self.unsharded = memory.Unsharded()  # what FSDP keeps between a step's micro-batches
+        self.gathered_for_a_sample = 0  # how many sharded weights there is room for
+        self.tokens = 0
+        self.skipped_in_a_row = 0
+        self.last_step: dict[str, Any] = {}  # the last step's metrics
+        self._builder: NetworkBuilder | None = None
+        self._is_from_pipeline = False
+        self._frozen: list[Network] = []  # the objective's
+        self._accumulation = parallelize.Accumulation()
+        self._is_last_pass = True
+        self._has_checked_ids = False
+
+    @classmethod
+    def for_training(
+        cls,
         config: Config,
         tokenizer: Tokenizer,
-        model: nn.Module | None = None,
-        settings: ModelSettings | None = None,
-    ) -> None:
-        """Without `model`, no weights are allocated until `configure_model`."""
-        super().__init__()
-        self.config, self.tokenizer = config, tokenizer
-        self.settings = settings or ModelSettings(config.datamodule.seq_len)
-        self.resuming = False
-        self.source: Pretrained | None = None  # what `init_from` named
-        self.stored: Path | None = None  # the config of a model of `transformers`
-        self.gathered_for_a_sample = 0  # how many sharded weights there is room for
-        self.unsharded = cost.Unsharded()  # what FSDP keeps between a step's micro-batches
-        self.tokens = self.skipped_in_a_row = 0
-        self.last_step: dict[str, Any] = {}  # its metrics
-        self._is_built, self._shards = model is not None, 1
-        self._is_replicated, self._is_last_pass = False, True
-        self._accumulation = parallelize.Accumulation()
-        self._compile_pending, self._has_checked_ids = False, False
-        if model is None and config.model.is_stock:
-            with torch.device("meta"):
-                model = GPT(config.model)
-        if model is not None:
-            self.model = model
+        builder: NetworkBuilder,
+        settings: ModelSettings,
+        hardware: memory.Hardware,
+    ) -> "GPTModule":
+        """Return a module whose network `configure_model` will shard and fill."""
+        module = cls(config, tokenizer, builder.network, settings)
+        module._builder = builder
+        module._is_from_pipeline = True
+        module._set_objective()
+        module.dims = hardware.dims
+        module.unsharded = memory.unsharded(config, hardware, config.datamodule.micro_batch_size)
+        module.gathered_for_a_sample = memory.sample_bytes(config, hardware) // hardware.width
+        return module
+
+    @classmethod
+    def of(cls, source: Pretrained, dtype: torch.dtype | None = None) -> "GPTModule":
+        """Return a module with the whole of a trained model, on the CPU."""
+        network = source.load(dtype)
+        tokenizer = source.load_tokenizer()
+        return cls(source.config(), tokenizer, network, source.settings(tokenizer))
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -78,61 +103,74 @@ class GPTModule(LightningModule):
         *,
         trust_code: bool = False,
     ) -> "GPTModule":
-        """One whole model from a run directory, a checkpoint or a Hugging Face model."""
+        """Load one whole model from a run directory, a checkpoint or a Hugging Face model."""
         source = open_pretrained(str(checkpoint_path), trust_code=trust_code)
         return cls.of(source).to(map_location)
 
-    @classmethod
-    def of(cls, source: Pretrained, dtype: torch.dtype | None = None) -> "GPTModule":
-        model, tokenizer = source.load(dtype), source.load_tokenizer()
-        return cls(source.config(), tokenizer, model, source.settings(tokenizer))
+    @property
+    def network(self) -> Network:
+        if self._network.module is not self.model:  # a script has put another module there
+            seq_len = self.config.datamodule.seq_len
+            self._network = network_around(self.model, self.config.model, seq_len)
+        return self._network
+
+    def _set_objective(self) -> None:
+        compiled = self._is_from_pipeline and bool(self.config.trainer.compile)
+        self.objective, loss = classes.build_objective(self.config, compiled=compiled)
+        if isinstance(loss, nn.Module):
+            self.own_loss = loss  # checkpoints hold its buffers under this name
+
+    def _load_frozen(
+        self, placement: parallelize.Placement, name: str, trust_code: bool = False
+    ) -> Network:
+        self._frozen.append(load_frozen(placement, name, trust_code))
+        return self._frozen[-1]
+
+    def setup(self, stage: str) -> None:
+        """Prepare a loaded model for a script's Trainer, which averages the gradients itself."""
+        if self._is_from_pipeline or stage != "fit":
+            return
+        self.dims = ParallelDims(replicate=self.trainer.world_size)
+        self._set_objective()  # only now, since it may run a user's code
+        placement = parallelize.Placement(self.trainer.strategy.root_device)
+        self.objective.setup(partial(self._load_frozen, placement))
 
     def configure_model(self) -> None:
-        if self._is_built:
+        builder, self._builder = self._builder, None
+        if builder is None:
             return
-        config, trainer, self._is_built = self.config, self.trainer, True
-        settings = replace(config.trainer, precision=str(trainer.precision))
-        ranks = trainer.world_size, trainer.num_devices
-        device = trainer.strategy.root_device
-        placement = parallelize.Placement.of(settings, device, *ranks, config.model.is_stock)
-        self._shards, self._compile_pending = settings.shards(*ranks), placement.compiled
-        self._is_replicated = trainer.world_size > 1 and placement.mesh is None
-        source = None if self.resuming else self.source  # the run's own checkpoint wins
-        if config.model.node:
-            self.model = placement.network(classes.own_network(config, source, self.stored))
-        else:
-            is_new = not (self.resuming or source)
-            self.model = placement.new_gpt(config.model, config.seed, initialised=is_new)
+        settings = replace(self.config.trainer, precision=str(self.trainer.precision))
+        placement = parallelize.Placement.of(settings, self.trainer.strategy.root_device, self.dims)
+        self._network = builder.finish(self.model, placement)
         self._accumulation = parallelize.Accumulation.of(self.model, self.unsharded)
-        if source and not source.loads_when_built:
-            source.load_into(self.model, parallelize.local_rows)
+        self.objective.setup(partial(self._load_frozen, placement))
 
     def configure_optimizers(self) -> Any:
-        config, settings = self.config, with_scaled_rates(self.config)
-        optimizer = build_optimizer(self.model, settings, config.model.vocab_size or 0)
+        config = self.config
+        parallelize.refuse_unsharded_weights(self.network)
+        # BaseFinetuning adds a weight to the optimizer when it thaws it. Any other callback that
+        # thaws a weight expects it to be there already.
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        is_frozen_for_good = config.freeze or any(isinstance(c, BaseFinetuning) for c in callbacks)
+        optimizer = build_optimizer(
+            self.model,
+            with_scaled_rates(config),
+            config.model.vocab_size or 0,
+            with_frozen=not is_frozen_for_good,
+        )
         scheduler = build_scheduler(optimizer, config.scheduler, config.trainer.max_steps)
         stepping = {"scheduler": scheduler, "interval": "step"}
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             stepping["monitor"] = "train/loss"
         return {"optimizer": optimizer, "lr_scheduler": stepping}
 
-    def setup(self, stage: str) -> None:
-        if stage == "fit" and self.config.loss and not hasattr(self, "own_loss"):
-            self.own_loss = classes.own_loss(self.config.loss)  # if a module, its buffers are saved
-
-    @cached_property
-    def _loss(self) -> Loss:
-        return classes.training_loss(getattr(self, "own_loss", None), self._compile_pending)
-
     def forward(
         self, tokens: Tensor, targets: Tensor | None = None, positions: Tensor | None = None
     ) -> Tensor:
-        """Logits, or with `targets` the summed cross-entropy."""
+        """Return the logits, or with `targets` the summed cross-entropy."""
         if targets is None:
-            return network.logits_and_extra_loss(self.model, tokens, positions)[0]
-        # A mask's kernel is compiled even for validation.
-        with nullcontext() if positions is None else signals.sparing_children():
-            return network.summed_loss(self.model, tokens, targets, positions=positions)
+            return self.network.logits(tokens, positions)
+        return self.network.cross_entropy(Tokens(tokens, targets, positions))
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -141,99 +179,61 @@ class GPTModule(LightningModule):
             return batch  # a `Request`, which holds no tensor
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        """Backpropagates each micro-batch but the last, whose loss it leaves to Lightning."""
-        inputs, targets = inputs_and_targets(batch)
-        accumulated, ranks = self.trainer.accumulate_grad_batches, self.trainer.world_size
-        size, is_ours = self.config.datamodule.micro_batch_size, isinstance(batch, Batch)
-        # FSDP averages over the ranks, so each divides by their mean count, and not by its own.
-        scored = mean_targets(batch, ranks) if is_ours else self._count(inputs, targets)
-        is_all_scored = is_ours and batch.scored is None
-        most_rows = batch.most_rows if is_ours else self._most_rows(inputs)
-        passes = micro_batches(inputs, targets, positions_of(batch), size, most_rows)
-        total = torch.zeros((), device=self.device)
-        for number, (tokens, wanted, positions) in enumerate(passes, 1):
-            is_last, is_idle = number == len(passes), (number - 1) * (size or 0) >= len(inputs)
-            loss = replace(self._loss, masked=is_idle or not is_all_scored)
-            self._is_last_pass = is_last
-            with self._accumulation.forward_pass(self.model, is_last):
-                share = network.summed_loss(self.model, tokens, wanted, loss, positions) / scored
-            if not is_last:
-                with torch.autocast(self.device.type, enabled=False):
-                    self.trainer.strategy.backward(share / accumulated, None)
-                total += share.detach()
-        self._tokens_in_step += round(inputs.numel() * ranks / (batch.weight if is_ours else 1))
-        self._local_loss += (total + share.detach()) / accumulated
-        self.last_step = {"batch_digest": batch.digest} if is_ours else {}
-        return total + share
-
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        is_averaged = self._is_replicated and self._is_last_pass
-        with averaging_gradients(self.model) if is_averaged else nullcontext():
-            super().backward(loss, *args, **kwargs)
+    # Training
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
-            self._begin_gradients()
+            self._begin_step()
 
-    def _begin_gradients(self) -> None:
+    def _begin_step(self) -> None:
         for optimizer in self.trainer.optimizers:
             optimizer.zero_grad()
-        self._local_loss, self._tokens_in_step = torch.zeros((), device=self.device), 0
+        self._local_loss = torch.zeros((), device=self.device)
+        self._local_metrics: dict[str, Tensor | int] = defaultdict(int)
+        self._tokens_in_step = 0
 
-    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
-        """Lightning calls this after `training_step`, whose first gradients it would erase."""
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        """Backpropagate each micro-batch but the last, whose loss is left to Lightning."""
+        tokens = as_tokens(batch)
+        accumulated = self.trainer.accumulate_grad_batches
+        count = self._mean_count(batch, tokens)
+        size = self.config.datamodule.micro_batch_size
+        passes = micro_batches(tokens, size, self._most_rows(batch, tokens))
+        total = torch.zeros((), device=self.device)
+        for number, (micro_batch, is_idle) in enumerate(passes, 1):
+            self._is_last_pass = number == len(passes)
+            with self._accumulation.forward_pass(self.model, self._is_last_pass):
+                scores = self.objective.score(self.network, micro_batch)
+            share = scores.loss * 0 if is_idle else scores.loss / count
+            if not is_idle:
+                for name, value in scores.metrics.items():
+                    self._local_metrics[name] += value.detach() / count / accumulated
+            if not self._is_last_pass:
+                with torch.autocast(self.device.type, enabled=False):
+                    self.trainer.strategy.backward(share / accumulated, None)
+                total += share.detach()
+        self._local_loss += (total + share.detach()) / accumulated
 
-    def optimizer_step(
-        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
-    ) -> None:
-        lr, passes = float(optimizer.param_groups[0]["lr"]), 0
+        tokens_on_all_ranks: float = tokens.inputs.numel() * self.dims.data_parallel_size
+        self.last_step = {}
+        if isinstance(batch, Batch):
+            tokens_on_all_ranks /= batch.weight
+            self.last_step["batch_digest"] = batch.digest
+        self._tokens_in_step += round(tokens_on_all_ranks)
+        return total + share
 
-        def closure() -> Any:
-            nonlocal passes
-            if (passes := passes + 1) > 1:  # an optimizer such as L-BFGS asks again
-                self._begin_gradients()
-            return optimizer_closure()
+    def _mean_count(self, batch: Any, tokens: Tokens) -> Tensor | float:
+        """Gradients are averaged over the ranks, so each divides by their mean count."""
+        if not isinstance(batch, Batch):
+            self._check_ids(tokens.inputs)
+        elif not is_overridden("count", self.objective, Objective):
+            return mean_targets(batch, self.dims.data_parallel_size)  # with no communication
+        count = torch.as_tensor(self.objective.count(tokens), device=self.device).float()
+        count = self.trainer.strategy.reduce(count, reduce_op="mean")
+        return torch.where(count > 0, count, 1)
 
-        with ExitStack() as stack:
-            compiles_flex = self.config.uses_flex_attention and not self.last_step
-            if self._compile_pending or compiles_flex:
-                stack.enter_context(signals.sparing_children())
-            optimizer.step(closure=closure)
-        if not passes:
-            raise InputError("optimizer: its `step` must call the closure that it is given.")
-        loss, grad_norm, is_finite = self._measures.read()  # only now that the update is queued
-        del self._measures
-        vars(optimizer.optimizer).pop("found_inf", None)  # `skip_unless_finite` set it for one step
-        if not is_finite:
-            optimizer.zero_grad()
-        self._compile_pending = False
-        self.tokens += self._tokens_in_step
-        self.skipped_in_a_row = 0 if is_finite else self.skipped_in_a_row + 1
-        self.last_step |= {
-            "train/loss": loss,
-            "grad_norm": grad_norm,
-            "skipped": int(not is_finite),
-        }
-        self.last_step |= {"tokens": self.tokens, "lr": lr}
-        self.trainer.callback_metrics["train/loss"] = torch.tensor(loss)
-
-    def configure_gradient_clipping(
-        self,
-        optimizer: Optimizer,
-        gradient_clip_val: float | None = None,
-        gradient_clip_algorithm: str | None = None,
-    ) -> None:
-        """Also has the optimizer skip a step whose loss or gradient is not finite."""
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        measures = StepMeasures(self._local_loss, gradients, self.trainer.world_size, self._shards)
-        if limit := gradient_clip_val or self.config.trainer.gradient_clip_val:
-            clip(gradients, measures.norm, limit, by_value=gradient_clip_algorithm == "value")
-        skip_unless_finite(optimizer, measures)
-        self._measures = measures
-
-    def _count(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """The targets of a user's batch, as a mean over the ranks."""
+    def _check_ids(self, inputs: Tensor) -> None:
+        """Look at a user's first batch. On a GPU, a wrong id would fail with no useful message."""
         size = self.config.model.vocab_size or 0
         if not (self._has_checked_ids or self.config.model.node) and inputs.max() >= size:
             raise InputError(
@@ -241,70 +241,145 @@ class GPTModule(LightningModule):
                 "Give +datamodule.tokenizer= or model.vocab_size=."
             )
         self._has_checked_ids = True
-        count = self.trainer.strategy.reduce((targets != IGNORE).sum().float(), reduce_op="mean")
-        return torch.where(count > 0, count, 1)
 
-    def _most_rows(self, inputs: Tensor) -> int:
-        """Of a user's batches on all ranks. Asking waits for the device, so only if it matters."""
-        if self.trainer.world_size == 1 or not self.config.datamodule.micro_batch_size:
-            return len(inputs)
-        return int(self.trainer.strategy.reduce(inputs.new_full((), len(inputs)), reduce_op="max"))
+    def _most_rows(self, batch: Any, tokens: Tokens) -> int:
+        """Return the most rows that any rank has. Asking waits for the device, so it is avoided."""
+        if isinstance(batch, Batch):
+            return batch.most_rows
+        rows = len(tokens.inputs)
+        if self.dims.data_parallel_size == 1 or not self.config.datamodule.micro_batch_size:
+            return rows
+        return int(self.trainer.strategy.reduce(tokens.inputs.new_full((), rows), reduce_op="max"))
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._is_from_pipeline and self.dims.is_ddp and self._is_last_pass:
+            ranks = self.trainer.attempt.ranks  # type: ignore[attr-defined]
+            with averaging_gradients(self.network, ranks.all_reduce_max):
+                super().backward(loss, *args, **kwargs)
+        else:
+            super().backward(loss, *args, **kwargs)
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        """Lightning calls this after `training_step`, whose first gradients it would erase."""
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """Clip, and have the optimizer skip a step whose loss or gradient is not finite."""
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        self._measures = StepMeasures(self._local_loss, self._local_metrics, gradients, self.dims)
+        limit = gradient_clip_val or self.config.trainer.gradient_clip_val
+        if limit:
+            clip(gradients, self._measures.norm, limit, by_value=gradient_clip_algorithm == "value")
+        skip_unless_finite(optimizer, self._measures)
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        lr = float(optimizer.param_groups[0]["lr"])
+        calls = 0
+
+        def closure() -> Any:
+            nonlocal calls
+            if calls:  # an optimizer such as L-BFGS asks for the gradient again
+                self._begin_step()
+            calls += 1
+            return optimizer_closure()
+
+        # An attempt's first step starts the compiler's workers, which SLURM's warning would kill.
+        compiles = self.config.trainer.compile or self.config.uses_flex_attention
+        is_first_step = "train/loss" not in self.last_step
+        with signals.sparing_children() if compiles and is_first_step else nullcontext():
+            optimizer.step(closure=closure)
+        if not calls:
+            raise InputError("optimizer: its `step` must call the closure that it is given.")
+
+        measured = self._measures.read()  # only now that the update is queued
+        del self._measures
+        vars(optimizer.optimizer).pop("found_inf", None)  # `skip_unless_finite` set it for one step
+        if measured.is_finite:
+            self.skipped_in_a_row = 0
+        else:
+            self.skipped_in_a_row += 1
+            optimizer.zero_grad()
+        self.tokens += self._tokens_in_step
+        self.last_step |= {f"train/{name}": value for name, value in measured.metrics.items()}
+        self.last_step |= {
+            "train/loss": measured.loss,
+            "grad_norm": measured.norm,
+            "skipped": int(not measured.is_finite),
+            "tokens": self.tokens,
+            "lr": lr,
+        }
+        self.trainer.callback_metrics["train/loss"] = torch.tensor(measured.loss)
+
+    # Validation and sampling
 
     def on_validation_epoch_start(self) -> None:
         self._shares = self.config.datamodule.shares()[1]  # the first phase's, for all the run
+        # For each source, the summed loss and its count.
         self._val_sums = torch.zeros(len(self._shares), 2, dtype=torch.float64, device=self.device)
+        self._val_metrics: dict[str, Tensor | int] = defaultdict(int)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        inputs, targets = inputs_and_targets(batch)
-        source = [*self._shares].index(batch.source) if isinstance(batch, ValidationBatch) else 0
-        with torch.compiler.set_stance("force_eager"):  # too brief to repay compiling
-            total = self(inputs, targets, positions_of(batch))
-            self._val_sums[source] += torch.stack([total, (targets != IGNORE).sum()])
-        parallelize.reshard(self.model)
+        tokens = as_tokens(batch)
+        source = list(self._shares).index(batch.source) if isinstance(batch, ValidationBatch) else 0
+        with (
+            torch.compiler.set_stance("force_eager"),  # validation is too brief to repay compiling
+            # A document mask's kernel is compiled all the same.
+            nullcontext() if tokens.positions is None else signals.sparing_children(),
+        ):
+            scores, count = self.objective.validate(self.network, tokens)
+        self._val_sums[source] += torch.stack([scores.loss, count])
+        for name, value in scores.metrics.items():
+            self._val_metrics[name] += value
+        parallelize.reshard(self.network)
 
     def on_validation_epoch_end(self) -> None:
-        sums = self.trainer.strategy.reduce(self._val_sums, reduce_op="sum").tolist()
+        reduce = self.trainer.strategy.reduce
+        sums = reduce(self._val_sums, reduce_op="sum").tolist()
         losses = {
-            source: total / max(1, tokens)
-            for source, (total, tokens) in zip(self._shares, sums, strict=True)
+            source: total / max(1, count)
+            for source, (total, count) in zip(self._shares, sums, strict=True)
         }
         mean = sum(share * losses[source] for source, share in self._shares.items() if share)
-        by_source = {f"val/loss/{source}": loss for source, loss in losses.items() if source}
-        # Already the same on every rank, which "max" keeps exact.
-        self.log_dict({"val/loss": mean, **by_source}, sync_dist=True, reduce_fx="max")
+        logged = {"val/loss": mean}
+        logged |= {f"val/loss/{source}": loss for source, loss in losses.items() if source}
+        all_counted = max(1, sum(count for _, count in sums))
+        for name, total in sorted(self._val_metrics.items()):
+            logged[f"val/{name}"] = float(reduce(total, reduce_op="sum")) / all_counted
+        # The values are already the same on every rank, which "max" keeps exact.
+        self.log_dict(logged, sync_dist=True, reduce_fx="max")
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> list[Completion]:
         with (
-            parallelize.gathered(self.model, self.gathered_for_a_sample),
+            parallelize.gathered(self.network, self.gathered_for_a_sample),
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
         ):
             context, stop_ids = self.settings.context, self.settings.stop_ids
-            return predict(self.model, self.tokenizer, batch, context, stop_ids)
+            return predict(self.network, self.tokenizer, batch, context, stop_ids)
+
+    # Saving and copying
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        counts = {"tokens": self.tokens, "skipped_in_a_row": self.skipped_in_a_row}
-        checkpoint.setdefault(PROGRESS, {}).update(counts)
+        save_record(checkpoint, ModuleRecord(self.tokens, self.skipped_in_a_row))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        counts = checkpoint.get(PROGRESS, {})
-        self.tokens, self.skipped_in_a_row = (
-            counts.get("tokens", 0),
-            counts.get("skipped_in_a_row", 0),
-        )
+        record = load_record(ModuleRecord, checkpoint.get(PROGRESS, {}))
+        self.tokens = record.tokens or 0
+        self.skipped_in_a_row = record.skipped_in_a_row or 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GPTModule":
-        """As `WeightAveraging` needs. FSDP refuses to be copied, so the network is made anew."""
-        compiled: list[tuple[str, str]] = []
-        if isinstance(self.model, FSDPModule):
-            memo[id(self.model)] = classes.twin_of(self.model, self.config, self.stored)
-        else:
-            for path, module in self.model.named_modules():
-                compiled += [(path, name) for name in vars(module).keys() & _COMPILED_METHODS]
-        for path, name in compiled:  # each is bound to the original
-            memo[id(getattr(self.model.get_submodule(path), name))] = None
+        """`WeightAveraging` copies the module. The copy shares the objective's frozen models."""
+        model = memo[id(self.model)] = parallelize.copy_module(self.model)
+        network = memo[id(self.network)] = copy.copy(self.network)
+        network.module = model
+        network.note_layers()
+        memo.update({id(shared): shared for shared in self._frozen})
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
-        for path, name in compiled:
-            delattr(twin.model.get_submodule(path), name)
         return twin

@@ -63,14 +63,6 @@ class Startup:
             return self.checkpoint.progress()
         return Progress()
 
-    def transformers_folder(self) -> Path | None:
-        """Return where the config of a `transformers` model is, if it is not at `model.name`."""
-        if self.checkpoint and self.config.model.is_transformers:
-            return self.checkpoint.path / "transformers"
-        if self.source:
-            return self.source.transformers_folder()
-        return None
-
     def tokenizer(self) -> Tokenizer:
         """Load the run's tokenizer. A resumed run has its own copy, and so needs no network."""
         if self.checkpoint:
@@ -110,8 +102,7 @@ def pin_inputs(
     source = None
     if config.init_from and not checkpoint:
         path = verified.path if verified else config.init_from
-        any_family = config.model.is_transformers
-        source = open_pretrained(path, any_family=any_family, checkers=Check.SIZES)
+        source = open_pretrained(path, into=config.model, check=Check.SIZES)
     tokenizer = Startup(config, checkpoint, {}, source).tokenizer()
     if checkpoint:
         _refuse_edited_tokenizer(config, checkpoint, tokenizer)

@@ -7,14 +7,9 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import nn
 
-from baton.config.schema import TrainerConfig
 from baton.engine.layout import RankLayout
 from baton.engine.lightning.strategies import FullySharded, StaysOnDevice, WritesShards
-from baton.errors import InputError
-from baton.models.network import blocks_of
-from baton.parallel.parallelize import Placement
 from baton.runs.migrations import format_1
 from baton.training.module import GPTModule
 
@@ -43,6 +38,7 @@ class _ManyDevices(_ReadsFormat1, FullySharded):
 
 
 def build_strategy(layout: RankLayout, device: torch.device, module: LightningModule) -> Strategy:
+    """A module with a `configure_model`, as Baton's has, lays itself out over the ranks."""
     if layout.world_size == 1:
         return _OneDevice(device)
     if not is_overridden("configure_model", module):
@@ -51,30 +47,3 @@ def build_strategy(layout: RankLayout, device: torch.device, module: LightningMo
     strategy = _ManyDevices(data_parallel_size=layout.world_size, tensor_parallel_size=1)
     strategy.parallel_devices = [device] * layout.devices
     return strategy
-
-
-def place_own_module(
-    module: LightningModule, settings: TrainerConfig, layout: RankLayout, device: torch.device
-) -> None:
-    """A user's LightningModule is replicated, unless it shards itself or `fsdp` is asked for."""
-    shards_itself = is_overridden("configure_model", module)
-    if shards_itself or layout.world_size == 1 or settings.strategy in ("auto", "ddp"):
-        placement = Placement.of(settings, device, 1, 1, is_stock=False)
-        for block in blocks_of(module):
-            placement.transform(block)
-        return
-    networks = [
-        network
-        for child in module.children()
-        for network in (child if isinstance(child, nn.ModuleList) else [child])
-        if list(network.parameters())
-    ]
-    if sum(len(list(each.parameters())) for each in networks) != len(list(module.parameters())):
-        raise InputError(
-            f"trainer.strategy={settings.strategy} shards each submodule of `model` by itself, but "
-            "it has weights outside them or tied between them. Shard it in its configure_model."
-        )
-    placement = Placement.of(settings, device, layout.world_size, layout.devices, is_stock=False)
-    for network in networks:
-        placement.network(network, stays_gathered=False)
-    module.configure_model = lambda: None  # type: ignore[method-assign]

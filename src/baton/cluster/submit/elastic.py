@@ -8,7 +8,7 @@ from baton.cluster.submit.resources import Options, Settings
 from baton.config.schema import Config
 from baton.engine.layout import RankLayout
 from baton.errors import BatonError, InputError
-from baton.models import cost
+from baton.parallel import memory as estimate
 from baton.parallel.gpus import GPUS
 
 # With any of these options, SLURM would hold the job to one number of nodes.
@@ -65,8 +65,10 @@ def check_fit(config: Config, settings: Settings) -> None:
 
     def fits(nodes: int) -> bool:
         ranks = nodes * smallest.devices
-        hardware = cost.Hardware.of(config.trainer, device_type, memory, ranks, smallest.devices)
-        return cost.fits(config, hardware, cost.micro_batch_size(config, hardware))
+        hardware = estimate.Hardware.of(
+            config.trainer, device_type, memory, ranks, smallest.devices
+        )
+        return estimate.fits(config, hardware, estimate.micro_batch_size(config, hardware))
 
     if fits(smallest.nodes):
         return

@@ -27,8 +27,9 @@ from baton.errors import InputError
 from baton.launch.preflight import check_classes, for_estimates
 from baton.launch.rank import run_local_task, run_rank
 from baton.launch.tasks import check_tasks
-from baton.models import cost
 from baton.parallel.devices import launched_layout, requested_layout
+from baton.parallel.dims import ParallelDims
+from baton.parallel.memory import host_memory
 from baton.runs import lock, log_dirs
 from baton.runs.checkers import BY_MANIFEST
 from baton.runs.checkpoints import newest_whole
@@ -70,8 +71,8 @@ class SweepMember:
     def host_memory(self) -> int:
         """Return the bytes that a rank needs on the host, on the fewest nodes that it may get."""
         layout = elastic.smallest_layout(self.config, self.settings)
-        shards = self.config.trainer.shards(layout.world_size, layout.devices)
-        return sum(cost.host_memory(self.estimated_config(), shards, layout.world_size).values())
+        dims = ParallelDims.of(self.config.trainer, layout.world_size, layout.devices)
+        return sum(host_memory(self.estimated_config(), dims).values())
 
 
 def check_local(members: Sequence[SweepMember]) -> None:

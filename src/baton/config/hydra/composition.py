@@ -61,10 +61,21 @@ def _validate_batch(sweeper: Sweeper, batch: Any) -> None:
 def _load(
     stock: ConfigLoaderImpl, config_name: Any, overrides: list[str], *args: Any, **kwargs: Any
 ) -> DictConfig:
-    overrides = [_with_its_plus_signs(stock, override) for override in overrides]
+    overrides = [_with_its_plus_signs(stock, _without_null(stock, each)) for each in overrides]
     composed = _stock_load(_Loader(stock, overrides), config_name, overrides, *args, **kwargs)
     _move_hydras_run_dir(composed)
     return composed
+
+
+def _without_null(loader: ConfigLoaderImpl, override: str) -> str:
+    """Read `scheduler=null` as `scheduler=none`. Hydra fails on a null option of any group."""
+    group, _, option = override.lstrip("+").partition("=")
+    if option != "null" or not any(source.is_group(group) for source in loader.get_sources()):
+        return override
+    options = loader.get_group_options(group)
+    if "none" not in options:
+        raise InputError(f"{group} cannot be null. Its options are: {', '.join(options)}.")
+    return override.removesuffix("null") + "none"
 
 
 def _with_its_plus_signs(loader: ConfigLoaderImpl, override: str) -> str:

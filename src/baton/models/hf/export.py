@@ -13,29 +13,12 @@ from torch import Tensor, nn
 
 from baton.models.gpt import GPT
 from baton.models.hf.files import CONFIG, GENERATION_CONFIG, WEIGHTS, read_json
-from baton.models.hf.llama import cannot_export, parameter_name, write_config
+from baton.models.hf.llama import parameter_name, write_config
 from baton.models.hf.portable import portable_config
 from baton.models.hf.settings import ModelSettings
 from baton.models.hf.weights import real_shape
 
 _TOKEN_ID_KEYS = ("bos_token_id", "eos_token_id")
-
-
-def write_model(
-    folder: Path, model: nn.Module, settings: ModelSettings, untouched: Sequence[Path] = ()
-) -> str:
-    """Returns the name of its family.
-
-    `untouched` are the files that a GPT was read from, if their tensors are to stay as they are.
-    """
-    if type(model) is GPT and model.config.is_stock:
-        return write_gpt(folder, model, settings, untouched)
-    from baton.models.transformers_model import CausalModel
-
-    theirs: Any = model.model if isinstance(model, CausalModel) else model
-    if not type(theirs).__module__.startswith("transformers.models."):
-        raise cannot_export(f"model={type(model).__module__}.{type(model).__qualname__}")
-    return write_transformers(folder, theirs, settings)
 
 
 def write_gpt(

@@ -73,13 +73,6 @@ class UnsupportedModel(InputError):
         )
 
 
-def cannot_export(what: str) -> InputError:
-    return InputError(
-        f"{what} cannot be exported: no family of transformers has it, and another network would "
-        "give other results. `baton generate`, `baton eval` and api.load take it, with trust_code."
-    )
-
-
 def parameter_name(ours: str) -> str:
     """Return the name that `transformers` gives to the GPT's parameter `ours`."""
     module = ours.removesuffix(".weight")

@@ -6,11 +6,12 @@ This module imports no torch.
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from baton.errors import InputError
 from baton.models.hf.files import GENERATION_CONFIG, ModelFiles, read_json
-from baton.runs.checkpoints import Checkpoint
+from baton.runs.checkpoints import TRANSFORMERS_CONFIG, Checkpoint
 
 _STOP_KEY = "eos_token_id"
 # Models that are older than generation_config.json keep these settings in config.json.
@@ -106,3 +107,10 @@ class ModelSettings:
             if "llama3" in rope.values():
                 config[key] = {"original_max_position_embeddings": self.context} | rope
         return replace(self, context=context, config=config)
+
+
+def config_folder(source: Checkpoint | ModelFiles) -> Path:
+    """Return the folder with the config.json of a stored model of `transformers`."""
+    if isinstance(source, Checkpoint):
+        return source.path / TRANSFORMERS_CONFIG
+    return source.weights()[0].parent

@@ -1,71 +1,110 @@
-"""Reads the safetensors of a Hugging Face model into our network, a few rows at a time."""
+"""Filling a rank's shard of the weights, from whole tensors or from Hugging Face files."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from baton.errors import InputError
 from baton.models.gpt import GPT
 from baton.models.hf.llama import UnsupportedModel, has_counterpart, parameter_name
+from baton.runs.tensors import local
 
-EMBEDDING, HEAD = parameter_name("embedding"), parameter_name("head")
+EMBEDDING = parameter_name("embedding")
+HEAD = parameter_name("head")
 PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 
 
+def local_rows(weight: Tensor) -> tuple[Tensor, range]:
+    """Return this rank's shard of a weight, and which rows of the whole it holds."""
+    shard = local(weight)
+    start = 0
+    if isinstance(weight, DTensor):
+        mesh = weight.device_mesh
+        rows_each = -(-len(weight) // mesh.shape[-1])
+        start = min(len(weight), rows_each * mesh.get_local_rank("shard"))
+    return shard, range(start, start + len(shard))
+
+
+def fill_shard(weight: Tensor, whole: Tensor) -> None:
+    """Copy this rank's rows of `whole`. If that is mapped from a file, no other rows are read."""
+    if not weight.ndim:
+        local(weight).copy_(whole)
+        return
+    shard, rows = local_rows(weight)
+    shard.copy_(whole[rows.start : rows.stop])
+
+
 def real_shape(model: GPT, name: str) -> list[int]:
-    """A parameter's shape without the vocabulary's padding."""
-    rows, *rest = model.get_parameter(name).shape
-    return [model.vocab_size if name in ("embedding", "head") else rows, *rest]
+    """Return the shape of one of the GPT's weights, without the vocabulary's padding."""
+    return _real_shape(name, model.get_parameter(name), model.vocab_size)
 
 
-def stock_parameters(model: GPT) -> dict[str, nn.Parameter]:
-    """Without those that a user's part adds, which stay as its constructor left them."""
-    return {name: value for name, value in model.named_parameters() if has_counterpart(name)}
+def _real_shape(name: str, weight: Tensor, vocab_size: int) -> list[int]:
+    if name in ("embedding", "head"):
+        return [vocab_size, weight.shape[1]]
+    return list(weight.shape)
 
 
-@torch.no_grad()
-def read_weights(
-    source: str,
-    files: list[Path],
-    model: GPT,
-    local_rows: Callable[[nn.Parameter], tuple[Tensor, range]],
-) -> None:
-    """Fill the part of each parameter that `local_rows` says this process holds."""
+@contextmanager
+def stored_slices(files: list[Path]) -> Iterator[dict[str, Any]]:
+    """Yield the tensors of safetensors files by name. Nothing is read until one is indexed."""
     with ExitStack() as stack:
-        stored: dict[str, Any] = {}  # lazy slices: nothing is read until one is indexed
+        stored: dict[str, Any] = {}
         for path in files:
             try:
                 file = stack.enter_context(safe_open(path, framework="pt"))
             except (SafetensorError, OSError) as error:
                 raise InputError(f"{path} is damaged or unreadable: {error}") from error
             stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-        if model.head is None and HEAD in stored:
+        yield stored
+
+
+def are_apart(head: Any, embedding: Any) -> bool:
+    """A head that was trained apart differs in every row, so a few rows are enough to tell."""
+    return not torch.equal(head[:8], embedding[:8])
+
+
+def read_weights(
+    source: str, files: list[Path], weights: dict[str, Tensor], vocab_size: int
+) -> list[str]:
+    """Fill this rank's shard of the GPT's `weights` from a Llama's or a Qwen3's files.
+
+    Returns the names that were filled. A weight that a user's part adds is left as it is.
+    """
+    shapes = {
+        name: _real_shape(name, weight, vocab_size)
+        for name, weight in weights.items()
+        if has_counterpart(name)
+    }
+    with stored_slices(files) as stored:
+        if "head" not in weights and HEAD in stored:
             head = stored.pop(HEAD)
-            # A head that was trained apart differs in every row, so a few are enough to tell.
-            if not torch.equal(stored.setdefault(EMBEDDING, head)[:8], head[:8]):
+            if are_apart(head, stored.setdefault(EMBEDDING, head)):
                 raise UnsupportedModel(source, f"tie_word_embeddings=True but its own {HEAD}")
-        _check(source, stored, model)
-        for name, parameter in stock_parameters(model).items():
-            shard, rows = local_rows(parameter)
-            real = range(rows.start, min(rows.stop, real_shape(model, name)[0]))
+        _check(source, stored, {parameter_name(name): shape for name, shape in shapes.items()})
+        for name, shape in shapes.items():
+            shard, rows = local_rows(weights[name])
+            real = range(rows.start, min(rows.stop, shape[0]))
             shard[len(real) :] = 0
             if real:
                 shard[: len(real)] = stored[parameter_name(name)][real.start : real.stop]
+    return list(shapes)
 
 
-def _check(source: str, stored: dict[str, Any], model: GPT) -> None:
-    shapes = {parameter_name(name): real_shape(model, name) for name in stock_parameters(model)}
+def _check(source: str, stored: dict[str, Any], shapes: dict[str, list[int]]) -> None:
     for key, shape in shapes.items():
         if key not in stored:
             raise InputError(f"The weights of {source} lack {key}.")
         if stored[key].get_dtype() not in PLAIN_DTYPES:
             raise UnsupportedModel(source, f"quantised weights ({stored[key].get_dtype()})")
-        if (found := stored[key].get_shape()) != shape:
+        found = stored[key].get_shape()
+        if found != shape:
             raise InputError(f"{key} in {source} has shape {found}, but its config says {shape}.")
     for key in sorted(stored.keys() - shapes.keys()):
         if not key.endswith("rotary_emb.inv_freq"):  # old files store what the config implies

@@ -4,6 +4,7 @@ import logging
 import math
 import resource
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -23,7 +24,7 @@ from baton.data.datamodule import TextDataModule
 from baton.engine.trainer import Trainer
 from baton.errors import BatonError
 from baton.inference.request import Request, printable
-from baton.models import cost
+from baton.models.network import Network
 from baton.parallel.gpus import peak_flops
 from baton.runs.checkpoints import ReportRecord, save_record
 from baton.runs.directory import Run
@@ -50,7 +51,8 @@ class Reporter(Callback):
         sample: The text that the model wrote at the last validation.
     """
 
-    def __init__(self, config: Config, startup: Startup) -> None:
+    def __init__(self, config: Config, startup: Startup, network: Callable[[], Network]) -> None:
+        self._network = network
         self.sample = ""
         self._config = config
         self._startup = startup
@@ -65,13 +67,8 @@ class Reporter(Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._trainer: Trainer = trainer
         self._device = trainer.strategy.root_device
-        # All that the reporter asks about the kind and the cost of the model is in these lines.
-        model, data = self._config.model, self._config.datamodule
         self._gpt = module if isinstance(module, GPTModule) else None  # None for a user's module
-        self._parameters = cost.parameters(model)
-        self._flops_per_token = None
-        if model.is_stock and not data.node:
-            self._flops_per_token = cost.flops_per_token(model, data.seq_len)
+        self._size = self._network().size()  # now that callbacks have frozen or added layers
 
         self._tokens_so_far = self._tokens_at_start()
         self._shown_step = trainer.progress.step
@@ -156,8 +153,11 @@ class Reporter(Callback):
         record = trainer.attempt.record
         assert record
         record.hardware = hardware
-        record.parameters = self._parameters
-        log.info("%s parameters | %s", f"{self._parameters:,}", hardware)
+        record.parameters = self._size.parameters
+        counts = f"{self._size.parameters:,} parameters"
+        if self._size.trainable != self._size.parameters:
+            counts += f" ({self._size.trainable:,} trainable)"
+        log.info("%s | %s", counts, hardware)
         data = self._config.datamodule
         if not data.node:
             log.info(
@@ -247,8 +247,8 @@ class Reporter(Callback):
         tokens_per_second = self._recent_tokens / self._recent_seconds
         speed = {"tokens_per_s": round(tokens_per_second, 1)}
         peak = peak_flops(self._device_name(), bf16=trainer.precision == "bf16-mixed")
-        if self._flops_per_token and peak:
-            flops = tokens_per_second * self._flops_per_token
+        if peak and not self._config.datamodule.node:  # whose sequences may have any length
+            flops = tokens_per_second * self._size.flops_per_token
             speed["mfu"] = round(flops / peak / trainer.world_size, 4)
         return speed
 

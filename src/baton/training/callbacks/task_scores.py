@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import torch
 from lightning.pytorch import Callback
-from torch import nn
 
 from baton.config.schema import Config
 from baton.data.corpus.cache import cache_root
@@ -15,7 +14,8 @@ from baton.engine.attempt import RunAttempt
 from baton.engine.trainer import Trainer
 from baton.evals.passes import Passes
 from baton.evals.selection import TaskFailed, select
-from baton.models.network import device_of, logits_and_extra_loss
+from baton.models.kinds import network_around
+from baton.models.network import Network
 from baton.parallel import parallelize
 from baton.training.callbacks.task_team import Team
 from baton.training.long_work import on_some_ranks
@@ -37,13 +37,14 @@ class TaskScores(Callback):
         self._every_n_steps = every_n_steps
 
     def load(self, attempt: RunAttempt, config: Config, tokenizer: Tokenizer) -> None:
-        """On every rank, before training. Only rank 0 imports lm-eval and holds the data."""
-        self._data, self._tokenizer = config.datamodule, tokenizer
+        """Call this on every rank, before training. Only rank 0 holds lm-eval and its data."""
+        self._config = config
+        self._tokenizer = tokenizer
 
         def on_rank_zero() -> list[str]:
             from baton.evals.harness import Harness
 
-            self._harness = Harness(self._selection, cache_root(self._data))
+            self._harness = Harness(self._selection, cache_root(config.datamodule))
             self._exported_tokenizer = tokenizer.as_exported()
             if not attempt.checkpoint:
                 self._harness.rehearse()
@@ -57,10 +58,13 @@ class TaskScores(Callback):
         is_done = all(any(key.startswith(f"tasks/{n}/") for key in row) for n in self._names)
         if is_done or (step % self._every_n_steps and not is_last):
             return
-        module, data, boundary = trainer.lightning_module, self._data, trainer.fit_loop.boundary
-        network = module.model if isinstance(module, GPTModule) else module
+        module, data = trainer.lightning_module, self._config.datamodule
+        boundary = trainer.fit_loop.boundary
+        if isinstance(module, GPTModule):
+            network, stop_ids = module.network, module.settings.stop_ids
+        else:
+            network, stop_ids = network_around(module, self._config.model, data.seq_len), []
         tokens = (data.micro_batch_size or data.batch_size) * data.seq_len
-        stop_ids = module.settings.stop_ids if isinstance(module, GPTModule) else []
         passes = Passes(network, self._tokenizer, data.seq_len, stop_ids, tokens)
         team = Team(passes, boundary, may_stop)
 
@@ -82,9 +86,9 @@ class TaskScores(Callback):
 
 
 @contextmanager
-def _evaluating(trainer: Trainer, network: nn.Module) -> Iterator[None]:
+def _evaluating(trainer: Trainer, network: Network) -> Iterator[None]:
     # The flags are set directly, since a module's own `train` may merge weights.
-    training = [module for module in network.modules() if module.training]
+    training = [module for module in network.module.modules() if module.training]
     for module in training:
         module.training = False
     try:
@@ -95,8 +99,7 @@ def _evaluating(trainer: Trainer, network: nn.Module) -> Iterator[None]:
         ):
             # FSDP takes the first module that is called for the root, and after a resume this
             # may be the first call.
-            tokens = torch.zeros(1, 2, dtype=torch.long, device=device_of(network))
-            logits_and_extra_loss(network, tokens)
+            network.logits(torch.zeros(1, 2, dtype=torch.long, device=network.device))
             room = getattr(trainer.lightning_module, "gathered_for_a_sample", 0)
             with parallelize.gathered(network, room):
                 yield

@@ -1,5 +1,6 @@
 """Muon (Jordan and others, 2024): momentum whose update is made nearly orthogonal."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -40,7 +41,7 @@ def level_neurons(matrices: Tensor) -> Tensor:
 
 
 def _updates(matrices: Tensor, group: dict[str, Any]) -> Tensor:
-    """What a group makes of whole matrices of momentum."""
+    """Turn whole matrices of momentum into updates, by the group's settings."""
     rows, columns = matrices.shape[1:]
     pieces = matrices.reshape(-1, group.get("head_width", rows), columns)
     updates = orthogonalise(pieces).reshape(matrices.shape)
@@ -51,8 +52,10 @@ def _sharded_updates(
     shards: list[Tensor], rows: int, group: dict[str, Any], sharers: dist.ProcessGroup
 ) -> Tensor:
     """Trade shards so that each rank holds some matrices whole, and trade the results back."""
-    ranks, (own_rows, columns) = sharers.size(), shards[0].shape
-    each, shard_rows = -(-len(shards) // ranks), -(-rows // ranks)
+    ranks = sharers.size()
+    own_rows, columns = shards[0].shape
+    each = math.ceil(len(shards) / ranks)  # matrices for each rank
+    shard_rows = math.ceil(rows / ranks)
     outgoing = shards[0].new_zeros(ranks * each, shard_rows, columns)
     outgoing[: len(shards), :own_rows] = torch.stack(shards)
     incoming = torch.empty_like(outgoing)
@@ -65,7 +68,7 @@ def _sharded_updates(
 
 
 def _next_momentum(group: dict[str, Any]) -> float:
-    """Counts the steps in the group itself, which a checkpoint holds."""
+    """Return this step's momentum. The steps are counted in the group, which a checkpoint holds."""
     group["steps"] = group.get("steps", 0) + 1
     momentum: float = group["momentum"]
     start, steps = group.get("momentum_warmup", (momentum, 0))
@@ -90,7 +93,8 @@ class Muon(torch.optim.AdamW):
         for group in self.param_groups:
             if "momentum" not in group:
                 continue
-            momentum, by_shape = _next_momentum(group), defaultdict(list)
+            momentum = _next_momentum(group)
+            by_shape = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     by_shape[parameter.shape].append(parameter)

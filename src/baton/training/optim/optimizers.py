@@ -14,16 +14,25 @@ from baton.training.optim.muon import Muon
 from baton.training.optim.parameter_groups import parameter_groups
 
 
-def build_optimizer(network: nn.Module, config: OptimizerConfig, vocab_size: int = 0) -> Optimizer:
+def build_optimizer(
+    network: nn.Module, config: OptimizerConfig, vocab_size: int = 0, *, with_frozen: bool = True
+) -> Optimizer:
+    """Build the user's optimizer or a built-in one. `with_frozen` includes the frozen weights."""
+    weights = [
+        weight
+        for weight in network.parameters()
+        if weight.is_floating_point() and (with_frozen or weight.requires_grad)
+    ]
     if config.node:
-        trainable = [p for p in network.parameters() if p.is_floating_point()]
-        # Scalars are never sharded, and one kernel cannot take both kinds of tensor.
-        parameters, scalars = [p for p in trainable if p.ndim], [p for p in trainable if not p.ndim]
-        params = [{"params": parameters}, {"params": scalars}] if scalars else parameters
+        params: list[Any] = [weight for weight in weights if weight.ndim]
+        scalars = [weight for weight in weights if not weight.ndim]
+        if scalars:  # they are never sharded, and one kernel cannot take both kinds of tensor
+            params = [{"params": params}, {"params": scalars}]
         optimizer: Optimizer = targets.build("optimizer", config.node, Optimizer, params=params)
         return optimizer
-    return (Muon if config.name == "muon" else AdamW)(
-        parameter_groups(network, config, vocab_size),
+    kind = Muon if config.name == "muon" else AdamW
+    return kind(
+        parameter_groups(network, weights, config, vocab_size),
         betas=(config.betas[0], config.betas[1]),
         eps=config.eps,
         weight_decay=config.weight_decay,
@@ -32,7 +41,7 @@ def build_optimizer(network: nn.Module, config: OptimizerConfig, vocab_size: int
 
 
 def with_scaled_rates(config: Config) -> OptimizerConfig:
-    """The optimizer's settings for this run's batch, and for a fine-tune if it is one."""
+    """Return the optimizer's settings for this run's batch, and for a fine-tune if it is one."""
     stated, data = config.optimizer, config.datamodule
     factor = stated.finetune_factor if config.init_from else 1.0
     if not data.node:  # the size of a user's batch is not known
@@ -49,8 +58,11 @@ def build_scheduler(optimizer: Optimizer, config: SchedulerConfig, max_steps: in
 
 
 class Schedule(LRScheduler):
+    """The built-in schedules. The rate follows from the step alone, so a run can be extended."""
+
     def __init__(self, optimizer: Optimizer, config: SchedulerConfig, steps: int | None) -> None:
-        self._config, self._max_steps = config, steps
+        self._config = config
+        self._max_steps = steps
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
@@ -71,7 +83,7 @@ class Schedule(LRScheduler):
 
 
 def lr_factor(config: SchedulerConfig, step: int, max_steps: int | None) -> float:
-    """The share of the peak rate that step number `step`, counted from 1, uses."""
+    """Return the share of the peak rate that step number `step`, counted from 1, uses."""
     if step <= config.warmup_steps:
         return step / config.warmup_steps
     if config.name == "constant" or max_steps is None:

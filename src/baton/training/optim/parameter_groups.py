@@ -12,10 +12,9 @@ ParameterGroup = dict[str, Any]
 
 
 def parameter_groups(
-    network: nn.Module, config: OptimizerConfig, vocab_size: int
+    network: nn.Module, parameters: list[nn.Parameter], config: OptimizerConfig, vocab_size: int
 ) -> list[ParameterGroup]:
-    """Checkpoints know a group by its place, so the optional ones come last."""
-    parameters = [p for p in network.parameters() if p.is_floating_point()]
+    """Group `parameters`. Checkpoints know a group by its place, so add new ones last."""
     embeddings, head = _embeddings_and_head(network, vocab_size)
     matrices = _hidden_matrices(network, vocab_size) - embeddings - {head}
     for_matrices: ParameterGroup = {"lr": config.lr}
@@ -30,11 +29,13 @@ def parameter_groups(
         ({p for p in parameters if p.ndim > 1} - matrices, {"lr": lr}),
         ({p for p in parameters if p.ndim == 1}, {"lr": lr, "weight_decay": 0}),
     ]
-    if scalars := {p for p in parameters if not p.ndim}:  # apart, since they are never sharded
+    scalars = {p for p in parameters if not p.ndim}
+    if scalars:  # in a group apart, since they are never sharded
         usual.append((scalars, {"lr": lr, "weight_decay": 0}))
     optional: list[tuple[set[Any], ParameterGroup]] = []
-    for width, weights in _queries_and_keys(network).items() if config.split_heads else ():
-        optional.append((weights, for_matrices | {"head_width": width}))
+    if config.split_heads:
+        for width, weights in _queries_and_keys(network).items():
+            optional.append((weights, for_matrices | {"head_width": width}))
     if config.embedding_lr is not None:
         optional.append((embeddings - {head}, {"lr": config.embedding_lr}))
     if config.head_lr is not None and head is not None:
@@ -50,9 +51,9 @@ def _embeddings_and_head(network: nn.Module, vocab_size: int) -> tuple[set[Any],
     tables = {p for m in network.modules() if isinstance(m, nn.Embedding) for p in m.parameters()}
     if isinstance(network, GPT):
         return {*tables, network.embedding}, network.head_weight
-    for last in [m for m in network.modules() if isinstance(m, nn.Linear)][-1:]:
-        if last.out_features >= vocab_size:
-            return tables, last.weight
+    layers = [m for m in network.modules() if isinstance(m, nn.Linear)]
+    if layers and layers[-1].out_features >= vocab_size:
+        return tables, layers[-1].weight
     return tables, None
 
 
@@ -63,7 +64,7 @@ def _hidden_matrices(network: nn.Module, vocab_size: int) -> set[Any]:
 
 
 def _queries_and_keys(network: nn.Module) -> dict[int, set[Any]]:
-    """By the width of a head. Only in Baton's attention is it known which rows make one."""
+    """Group them by the width of a head. Only in Baton's attention is it known what makes one."""
     found: dict[int, set[Any]] = {}
     for module in (each for each in network.modules() if isinstance(each, Attention)):
         for name, weight in module.named_parameters():

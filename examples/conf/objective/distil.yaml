@@ -1,0 +1,3 @@
+_target_: examples.distil.Distil
+teacher: ???
+alpha: 0.5
