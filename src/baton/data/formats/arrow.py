@@ -13,6 +13,7 @@ _FILE_MAGIC = b"ARROW1\0\0"
 class Arrow(Format):
     name = "Arrow"
     suffixes = (".arrow", ".feather")
+    has_escapes = False
 
     def records(self, reader: FileReader) -> Iterator[dict[str, Any]]:
         import pyarrow  # slow to import

@@ -1,8 +1,10 @@
 """What a file format must say about its files."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from baton.data.formats import readers
 from baton.data.formats.file import File
 from baton.data.formats.readers import FileReader, Piece, Section
 from baton.errors import InputError
@@ -18,6 +20,7 @@ class Format:
     name: str
     suffixes: tuple[str, ...]  # In lower case, with the dot.
     is_plain_text = False
+    has_escapes = True  # Whether it can spell half of a surrogate pair, as JSON's \ud83d does.
     has_sections = False  # Whether the format implements `sections`.
 
     def records(self, reader: FileReader) -> Iterator[dict[str, Any] | None]:
@@ -29,11 +32,18 @@ class Format:
 
     def pieces(self, reader: FileReader) -> Iterator[Piece | None]:
         """Yield the text of each record, and None for an empty one."""
+        # Searching for surrogates takes time. A structured row may hold JSON in any format.
+        may_have_surrogates = self.has_escapes or reader.rows.is_structured
         for record in self.records(reader):
-            if record is None:
+            text = None if record is None else reader.rows.read(record)
+            if not text:
                 yield None
+            elif len(text) > readers.LONGEST_RECORD:
+                raise readers.too_long("the text")
+            elif may_have_surrogates:
+                yield _without_surrogates(text)
             else:
-                yield reader.piece_of(record)
+                yield Piece(text)
 
     def sections(self, reader: FileReader) -> list[Section]:
         """List the stretches of the file that can be read without reading what comes before.
@@ -56,3 +66,12 @@ class Format:
             "or Parquet. For text that a template has made, set datamodule.rows=documents and "
             "datamodule.special_tokens=true."
         )
+
+
+def _without_surrogates(text: str) -> Piece:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        text, count = re.subn("[\ud800-\udfff]", "\ufffd", text)
+        return Piece(text, mended=count)
+    return Piece(text)

@@ -14,6 +14,7 @@ _DELIMITERS = ",;\t|"
 class Csv(Format):
     name = "CSV"
     suffixes = (".csv", ".tsv")
+    has_escapes = False
 
     def records(self, reader: FileReader) -> Iterator[dict[str, Any] | None]:
         with reader.open_text() as stream:

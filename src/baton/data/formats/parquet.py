@@ -20,6 +20,7 @@ class Parquet(Format):
 
     name = "Parquet"
     suffixes = (".parquet", ".pq")
+    has_escapes = False
     has_sections = True
 
     def sections(self, reader: FileReader) -> list[Section]:

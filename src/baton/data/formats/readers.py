@@ -2,11 +2,10 @@
 
 import io
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from baton.config.schema import DataConfig
 from baton.data.formats.file import CONVERT_IT, READ_ERRORS, UNREADABLE_NAME, File
@@ -101,20 +100,6 @@ class FileReader:
                 raise too_long("the line")
             slices.append(stream.readline(PIECE_CHARS))
         return "".join(slices)
-
-    def piece_of(self, record: dict[str, Any]) -> Piece | None:
-        """Return the document that a record holds, or None if it is empty."""
-        text = self.rows.read(record)
-        if not text:
-            return None
-        if len(text) > LONGEST_RECORD:
-            raise too_long("the text")
-        try:
-            text.encode()
-        except UnicodeEncodeError:  # JSON can spell half of a surrogate pair
-            text, count = re.subn("[\ud800-\udfff]", "\ufffd", text)
-            return Piece(text, mended=count)
-        return Piece(text)
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
