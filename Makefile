@@ -37,8 +37,9 @@ test-slow: $(INSTALLED) $(TRANSFORMERS_4)
 	$(PYTEST) -m '(slow or gpu) and not slurm'
 
 # Needs root, and Debian's slurm-wlm, munge and iproute2. Each worker starts a cluster of its own.
+# There are more workers than cores, since the tests often wait. They are dealt out in their order.
 test-slurm: $(INSTALLED)
-	$(RUN) -m pytest -m slurm -n 2 --dist worksteal tests/slurm
+	$(RUN) -m pytest -m slurm -n 5 --dist loadgroup tests/slurm
 
 test-gpu: $(INSTALLED)
 	$(PYTEST) tests/gpu

@@ -13,7 +13,7 @@ import pytest
 from baton.doctor import Check, folders
 from baton.doctor.examination import report
 from baton.doctor.folders import Folder, check_folder
-from baton.doctor.verdicts import Outcome, exact_resume, faster_attention
+from baton.doctor.verdicts import Outcome, exact_resume, faster_attention, speed
 from baton.engine.layout import RankLayout
 from baton.engine.ranks import Ranks
 from baton.runs.attempts import Attempt
@@ -103,6 +103,14 @@ def test_the_faster_attention_is_named(flex, finding, is_noise):
     assert finding in check.detail and ("noise" in check.detail) == is_noise
     failed = faster_attention({"sdpa": timed(flex), "flex": Outcome([], [], {}, "No gcc.")})
     assert not failed.ok and "flex: No gcc." in failed.detail
+
+
+@pytest.mark.parametrize(("mfu", "shown"), [("0.415", "MFU 41.5%"), ("", "no MFU")])
+def test_the_speed_leaves_out_the_warm_up(mfu, shown):
+    row = {"tokens": "64", "mfu": mfu, "memory_gb": "1.5"}
+    rows = [row | {"tokens_per_s": rate} for rate in (1, 1, 1000, 3000, 2000)]
+    check = speed("speed", Outcome([Attempt(1, 0)], rows, {}, None))
+    assert check.detail.startswith(f"2,000 tokens/s (1,000 to 3,000 in 3 steps), {shown}")
 
 
 def test_a_cache_that_cannot_be_made_fails_at_once(baton, workdir):

@@ -12,16 +12,27 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import RUN_PY, run_process, wait_for
+from tests.support import RUN_PY, SEARCH_PATH, run_process, wait_for
 
 SANDBOX = Path(__file__).with_name("sandbox")
+FORKED = Path(__file__).with_name("forked")
+# A job that is submitted with these variables starts each of its tasks as a new interpreter.
+UNFORKED = {"BATON_TEST_TASK_SERVER": None}
+SUBMIT = ("-m", "hydra/launcher=submitit_slurm", "hydra.launcher.wait=false", "experiment=debug")
+
+
+def spelt_out(overrides):
+    """`L.` is the launcher, and `A.` its additional parameters."""
+    overrides = overrides.replace("A.", "+L.additional_parameters.")
+    return overrides.replace("L.", "hydra.launcher.").split()
 
 
 class Cluster:
-    def __init__(self, folder):
+    def __init__(self, folder, variables):
         self.folder = Path(folder)
         path = f"{folder}/bin:{Path(sys.executable).parent}:/usr/bin:/bin"
         self.variables = {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": path}
+        self.variables |= {"PYTHONPATH": f"{FORKED}:{SEARCH_PATH}"} | variables
 
     def run(self, *command, cwd=None, **extra):
         return run_process(*command, cwd=cwd, **self.variables | extra)
@@ -85,6 +96,11 @@ class Cluster:
         where = ["-p", partition, "--exclusive", f"--nodelist={','.join(nodes)}"]
         return self.ask("sbatch", "--parsable", *where, "-o", "/dev/null", "--wrap", "sleep 9999")
 
+    def preempt(self):
+        """Take both nodes from every job, for a moment."""
+        everything = ["-p", "high", "-N2", "--exclusive"]
+        self.ask("sbatch", *everything, "-o", "/dev/null", "--wrap", "true")
+
     def status(self, path):
         return json.loads(self.ask(*RUN_PY, "status", path, "--json"))
 
@@ -102,13 +118,15 @@ class Cluster:
 
 
 @contextmanager
-def new_cluster(**settings):
+def new_cluster(variables, **settings):
+    """`variables` are for every command, and `settings` are the sandbox script's."""
     folder = tempfile.mkdtemp(prefix="slurm-", dir="/tmp")  # short, for the sake of socket paths
     Path(folder).chmod(0o755)
     subprocess.run([SANDBOX, "up", folder], check=True, env=os.environ | settings)
+    cluster = Cluster(folder, variables)
     try:
-        yield Cluster(folder)
+        yield cluster
     finally:
-        Cluster(folder).revive()  # or the jobs could not be ended
+        cluster.revive()  # or the jobs could not be ended
         subprocess.run([SANDBOX, "down", folder], check=True)
         shutil.rmtree(folder)

@@ -29,7 +29,7 @@ def test_a_lightning_project_comes_back_after_a_warning_and_a_preemption(cluster
         job,
         lambda: [a for a in History(Path("logs/run")).read()[1:] if a.saved_step > a.start_step],
     )
-    cluster.ask("sbatch", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+    cluster.preempt()
     assert cluster.final_state(job) == "COMPLETED", Path(f"slurm-{job}.out").read_text()
 
     (summary,) = json.loads(cluster.ask(*RUN_PY, "status", "logs/run", "--json"))

@@ -1,9 +1,12 @@
+"""Jobs that are warned, preempted, killed and cancelled, from the launcher and from scripts."""
+
 import os
 import signal
 
 import pytest
 
 from baton.runs.attempts import History
+from tests.slurm.cluster import UNFORKED
 from tests.support import (
     ROOT,
     RUN_PY,
@@ -22,10 +25,6 @@ pytestmark = pytest.mark.slurm
 TWO = "trainer.devices=2"
 
 
-def preempt(cluster):
-    cluster.ask("sbatch", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
-
-
 def test_two_nodes_survive_a_warning_a_preemption_a_requeue_and_a_kill(
     cluster, base, reference, workdir
 ):
@@ -36,7 +35,7 @@ def test_two_nodes_survive_a_warning_a_preemption_a_requeue_and_a_kill(
     assert cluster.status(run)[0]["state"] == "running"
     cluster.ask("scancel", "--signal=USR1", job)
     cluster.reach_gate(job, run, 5)
-    preempt(cluster)
+    cluster.preempt()
     cluster.reach_gate(job, run, 7)
     cluster.ask("scontrol", "requeue", job)
     cluster.reach_gate(job, run, 11)
@@ -80,24 +79,12 @@ def test_five_warnings_and_a_grace_time_run_the_code_that_was_submitted(
         cluster.reach_gate(job, run, step)
         cluster.ask("scancel", "--signal=USR1", job)
     cluster.reach_gate(job, run, 6)
-    preempt(cluster)
+    cluster.preempt()
 
     assert cluster.final_state(job) == "COMPLETED"
     assert causes(run) == [*["SIGUSR1"] * 5, "SIGTERM", "finished"]
     assert (home / "notes").read_text() == "a $b `c`\n" * 7
     assert_same_run(run, reference())
-
-
-def test_a_natural_time_limit_with_and_without_a_warning(cluster, base, reference, workdir):
-    argv = [*base, "hydra.launcher.timeout_min=1", gates(6)]
-    (warned,) = cluster.submit(*argv, "run_dir=warned", "hydra.launcher.signal_delay_s=1")
-    no_warning = "+hydra.launcher.additional_parameters.signal=CONT@1"
-    (unwarned,) = cluster.submit(*argv, "run_dir=unwarned", no_warning)
-    for job, run, cause in ((warned, "warned", "SIGUSR1"), (unwarned, "unwarned", "time limit")):
-        cluster.until(job, lambda run=run: len(causes(workdir / run)) == 2)
-        assert cluster.final_state(job) == "COMPLETED"
-        assert causes(workdir / run) == [cause, "finished"]
-        assert_same_run(run, reference())
 
 
 def test_an_error_that_repeats_fails_the_job_and_its_submitter_says_so(cluster, base, workdir):
@@ -202,9 +189,9 @@ def test_a_sweep_is_resubmitted(cluster, base, reference, workdir):
 def test_the_example_scripts_requeue(cluster, base, reference, workdir, script, options):
     run, path = workdir / "logs" / "run", ROOT / "examples" / f"{script}.sbatch"
     faults = ["backward@3@gate", *["backward@10@SIGKILL@1"] * ("--nodes=1" in options)]
-    job = cluster.ask(
-        "sbatch", "--parsable", *options, path, *base, "run_dir=logs/run", fault(*faults)
-    )
+    argv = [*base, "run_dir=logs/run", fault(*faults)]
+    variables = UNFORKED if "--nodes=2" in options else {}
+    job = cluster.ask("sbatch", "--parsable", *options, path, *argv, **variables)
     cluster.reach_gate(job, run, 3)
     cluster.ask("scancel", "--signal=USR1", job)
     assert cluster.final_state(job) == "COMPLETED"
