@@ -102,6 +102,7 @@ def read_json(*path):
         ("mistral", {"rope_theta": 77.0, "rope_scaling": None}),
         ("phi", {"rope_theta": 77.0, "partial_rotary_factor": 0.75}),
         ("gpt_neox", {"rotary_emb_base": 77.0, "rotary_pct": 0.75}),
+        ("gpt2", {"n_ctx": 64}),
         ("olmo2", {"rope_scaling": {"type": "linear", "factor": 3.0}}),
         ("phi3", {"rope_scaling": {"type": "longrope"} | FACTORS}),
         ("gemma3_text", {"rope_theta": 77.0, "rope_local_base_freq": 33.0}),

@@ -12,8 +12,9 @@ log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
-# By family: version 5's name of a key, and the name that version 4 reads.
+# By family: version 5's name of a key, and the name that version 4 or llama.cpp reads.
 _OLD_NAMES = {
+    "gpt2": {"n_positions": "n_ctx"},
     "qwen3_moe": {"num_local_experts": "num_experts"},
     "gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"},
     "gpt_neox_japanese": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"},
