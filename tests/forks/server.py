@@ -31,7 +31,6 @@ LIBRARIES = [
     "hydra",
     "tokenizers",
     "psutil",
-    "tenacity",
     "torch.distributed.tensor._ops",
     "torch.distributed.tensor.experimental",
 ]

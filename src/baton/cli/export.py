@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from baton.cli.flags import Model, TrustCode, require_positive
-from baton.data.tokenizer.settings import TEMPLATE
+from baton.data.tokenizer.settings import SENTENCEPIECE, TEMPLATE
 from baton.errors import InputError
 from baton.storage.atomic import whole_folder
 
@@ -43,7 +43,7 @@ def run(args: Flags) -> None:
     from baton.inference.model_card import model_card
     from baton.models.hf.files import ModelFiles
 
-    with whole_folder(target, args.overwrite, optional=[TEMPLATE]) as folder:
+    with whole_folder(target, args.overwrite, optional=[TEMPLATE, SENTENCEPIECE]) as folder:
         tokenizer = pretrained.load_tokenizer()
         network = pretrained.load(getattr(torch, args.dtype or "float32"))
         settings = pretrained.settings(tokenizer)

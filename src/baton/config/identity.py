@@ -129,7 +129,7 @@ def changes_to_run(stored: Config, config: Config) -> Changes:
     changed = changes(stored, config)
     if config.model.vocab_size is None and not config.model.node:
         changed.pop("model.vocab_size", None)
-    if config.datamodule.order in (None, stored.datamodule.order or 1):  # release 1 stored none
+    if config.datamodule.order in (None, stored.datamodule.order):
         changed.pop("datamodule.order", None)
     for name in movable_paths(stored).keys() & movable_paths(config).keys():
         changed.pop(name, None)

@@ -22,8 +22,7 @@ from baton.errors import InputError
 from baton.launch.tasks import fetch_tasks
 from baton.parallel.devices import usable_cores
 from baton.progress import progress
-from baton.runs.checkers import BY_MANIFEST
-from baton.runs.checkpoints import Checkpoint, newest_whole
+from baton.runs.checkpoints import Check, Checkpoint, newest_whole
 from baton.runs.directory import Run
 from baton.runs.migrations.prepared_cache import may_read_ahead
 from baton.training.startup import Startup, pin_inputs
@@ -93,7 +92,7 @@ def pinned_groups(configs: Sequence[Config]) -> Iterator[tuple[Startup, list[Con
     for config in configs:
         checkpoint = None
         if config.run_dir:
-            checkpoint, _ = newest_whole(Run.of(config).checkpoints, BY_MANIFEST, weights_only=True)
+            checkpoint, _ = newest_whole(Run.of(config).checkpoints, Check.SIZES, weights_only=True)
         data = config.datamodule
         if has_stages_ahead(config, checkpoint) and not data.node:
             # A branch first replays its ancestors' steps, and each may have data of its own.
@@ -125,7 +124,7 @@ def needs_of(startup: Startup, configs: Sequence[Config]) -> Iterator[list[Need]
             for config in configs:
                 to_read = _tokens_to_read(config, startup.progress.step, name)
                 tokens[config.seed] = max(tokens[config.seed], to_read)
-            position = startup.progress.more.get("position")
+            position = startup.progress.data.position
             if position and name:  # only the sources of a mixture have names
                 position = position["sources"].get(name)
             needs.append(Need(stream, position, tokens))

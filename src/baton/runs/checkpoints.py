@@ -135,11 +135,6 @@ class Progress:
         return {name: value for name, value in values.items() if value is not None}
 
     @property
-    def more(self) -> dict[str, Any]:
-        """The records as a dict. Prefer their typed fields."""
-        return self.record_values() | {"averaged_weights": self.averaged_weights}
-
-    @property
     def epochs_done(self) -> int:
         return self.epoch + self.ends_epoch
 

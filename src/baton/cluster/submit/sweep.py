@@ -31,8 +31,7 @@ from baton.parallel.devices import launched_layout, requested_layout
 from baton.parallel.dims import ParallelDims
 from baton.parallel.memory import host_memory
 from baton.runs import lock, log_dirs
-from baton.runs.checkers import BY_MANIFEST
-from baton.runs.checkpoints import newest_whole
+from baton.runs.checkpoints import Check, newest_whole
 from baton.runs.directory import Run, as_typed
 from baton.runs.status import Summary, expected_job, job_of, summarise
 from baton.runs.status_table import show_runs
@@ -189,7 +188,7 @@ def _starting_branches(members: Sequence[SweepMember]) -> Iterator[None]:
     try:
         for member in branches:
             with member.run.claimed():
-                start_branch(member.config, BY_MANIFEST)
+                start_branch(member.config, Check.SIZES)
         yield
     except InputError:
         for run in new_runs:
@@ -208,7 +207,7 @@ def _needs_a_job(member: SweepMember, job: str | None) -> bool:
         log.info("%s is already under way.", run)
         return False
     trainer = member.config.trainer
-    checkpoint, _ = newest_whole(run.checkpoints, BY_MANIFEST)
+    checkpoint, _ = newest_whole(run.checkpoints, Check.SIZES)
     if checkpoint and checkpoint.progress().finished(trainer.max_steps, trainer.max_epochs):
         log.info("Run %s is already finished, at step %d.", run, checkpoint.progress().step)
         messages.mention_new_inputs(member.config, checkpoint)

@@ -47,6 +47,9 @@ def _changed(
             raise InputError(f"{key}.{name} is not a key of {type(config).__name__}.")
         present = getattr(config, name)
         name = config.attribute_map.get(name, name)
+        for alias, meant in config.attribute_map.items():
+            if meant == name:  # the file's other spelling would win over the change
+                stored.pop(alias, None)
         if isinstance(value, dict) and isinstance(present, transformers.PreTrainedConfig):
             value = _changed(stored.get(name), present, value, f"{key}.{name}")
         elif isinstance(value, dict) and isinstance(present, dict):
