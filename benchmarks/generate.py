@@ -20,6 +20,7 @@ import yaml
 from baton import api
 from baton.config.schema import ModelConfig
 from baton.data.tokenizer import load_tokenizer
+from baton.inference.pretrained import ANY_FAMILY, open_pretrained
 from baton.models.gpt import GPT
 from baton.models.hf.export import write_gpt
 from baton.models.hf.settings import ModelSettings
@@ -47,11 +48,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_random_model(Path(folder))
         module = api.load(folder, dtype)
+        as_transformers = api.load(open_pretrained(folder, into=ANY_FAMILY), dtype)
         reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     reference.to(args.device)
     prompt = torch.tensor([module.tokenizer.encode(PROMPT)], device=args.device)
 
-    def ours() -> list[int]:
+    def ours(module: api.GPTModule = module) -> list[int]:
         options = {"max_tokens": args.tokens, "temperature": 0}
         return api.generate(module, PROMPT, accelerator=args.device, **options)[0].tokens
 
@@ -61,9 +63,15 @@ def main() -> None:
         text = reference.generate(prompt, attention_mask=mask, max_new_tokens=args.tokens)
         return text[0, prompt.shape[1] :].tolist()
 
-    if ours() != theirs() and dtype == torch.float32:  # also the warm-up
-        raise SystemExit("The two gave different tokens.")
-    contenders = {"transformers": theirs, "Baton": ours}
+    if (
+        not ours() == ours(as_transformers) == theirs() and dtype == torch.float32
+    ):  # also the warm-up
+        raise SystemExit("They gave different tokens.")
+    contenders = {
+        "transformers": theirs,
+        "Baton": ours,
+        "Baton, `model=transformers`": lambda: ours(as_transformers),
+    }
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(args.repeats):  # in turns, so that a busy spell slows both
         for name, generate in contenders.items():

@@ -28,6 +28,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
 
 
+def test_the_architecture_page_names_files_that_exist():
+    paths = [
+        str(path) for top in ("src", "tests", "examples") for path in (ROOT / top).rglob("*.py")
+    ]
+    for name in re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text()):
+        assert name == "run.py" or any(path.endswith(f"/{name}") for path in paths), name
+
+
 @pytest.mark.parametrize("command", [name for name in COMMANDS if name != "retry"])
 def test_each_help_shows_an_example(baton, command):
     result = baton(command, "--help")

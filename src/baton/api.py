@@ -82,10 +82,13 @@ def generate(
     request = replace(prompts, **options)
     home = module.network.device
     is_on_it = accelerator == home.type or (home.type == "cuda" and accelerator in ("auto", "gpu"))
-    if is_on_it or _is_in_a_running_trainer(module):
+    if _is_in_a_running_trainer(module):  # FSDP could not reuse what inference mode makes
         return module.predict_step(request)
     try:
-        return module.to(choose_device(accelerator)).predict_step(request)
+        if not is_on_it:
+            module.to(choose_device(accelerator))
+        with torch.inference_mode():
+            return module.predict_step(request)
     finally:
         module.to(home)
 
