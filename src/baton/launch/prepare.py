@@ -24,7 +24,6 @@ from baton.parallel.devices import usable_cores
 from baton.progress import progress
 from baton.runs.checkpoints import Check, Checkpoint, newest_whole
 from baton.runs.directory import Run
-from baton.runs.migrations.prepared_cache import may_read_ahead
 from baton.training.startup import Startup, pin_inputs
 
 _MAX_THREADS = 16
@@ -51,7 +50,7 @@ class Need:
     @property
     def is_surveyed(self) -> bool:
         """Whether the source's size is to be estimated."""
-        return may_read_ahead(self.stream.config) and any(self.tokens.values())
+        return self.stream.data_order.reads_ahead and any(self.tokens.values())
 
     def missing_bytes(self) -> int:
         """Estimate how much the cache will grow."""
@@ -180,7 +179,7 @@ def _fill(need: Need, max_download_bytes: int | None) -> None:
             is_whole = tokens < wanted
             if is_whole:  # the whole corpus serves every seed
                 break
-            if wanted and may_read_ahead(stream.config):  # training reads one window ahead
+            if wanted and stream.data_order.reads_ahead:  # training reads one window ahead
                 is_whole = next(windows, None) is None
 
     if is_whole and need.position:
