@@ -148,6 +148,13 @@ class Restorer(_CheckpointConnector):
                     saver.dirpath = folder
         super().restore_callbacks()
 
+    def restore_loops(self) -> None:
+        super().restore_loops()
+        if self._is_fitting:
+            # This skips the sanity check, whose hooks may change the state that was just restored.
+            # Lightning by itself would run it after a checkpoint from an epoch's end.
+            self.trainer.fit_loop.epoch_loop.val_loop.restarting = True
+
     def restore_optimizers(self) -> None:
         optimizers = self.trainer.optimizers
         module = self.trainer.lightning_module

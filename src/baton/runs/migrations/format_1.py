@@ -32,7 +32,6 @@ def read(path: Path, module: GPTModule, optimizer: Optimizer) -> dict[str, Any]:
     for counter in (loop.batch_progress, optimizer_steps):
         counter.reset()
         counter.increment_by(progress.step)
-    loop.val_loop.restarting = True  # which skips the sanity check
     return {
         "pytorch-lightning_version": lightning.__version__,
         "state_dict": module.state_dict(),
