@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader, TensorDataset
 
 from baton.api import Trainer
@@ -130,6 +131,54 @@ def test_it_says_what_no_checkpoint_holds(workdir, capsys, monkeypatch):
     torch.seed()
     Trainer(default_root_dir="unseeded", max_epochs=1, **QUIET).fit(Regressor(), shuffled())
     assert "sets no seed" in capsys.readouterr().err
+
+
+class SavesSome(Counts):
+    def __init__(self):
+        super().__init__()
+        self.forgotten = 0
+        self.total = torch.zeros(2)
+        self.noise = torch.Generator().manual_seed(77)
+
+    def on_train_batch_end(self, *args):
+        self.steps += 1
+        self.forgotten += 1
+        self.total += 0.37
+
+    def state_dict(self):
+        return {"steps": self.steps, "sum": self.total.tolist(), "bits": self.noise.get_state()}
+
+
+def test_it_says_what_a_saving_hook_leaves_out(workdir, capsys):
+    fit("by epoch", "run", callbacks=[SavesSome()])
+    said = capsys.readouterr().err
+    assert "holds SavesSome.forgotten, which" in said
+    assert "SavesSome.rng is a random generator" in said
+    assert said.count("SavesSome.") == 2
+
+
+def test_a_resume_from_an_epochs_end_has_no_sanity_check(workdir):
+    checks = []
+    note = LambdaCallback(
+        on_sanity_check_start=lambda trainer, _: checks.append(trainer.max_epochs)
+    )
+    for epochs in (1, 2):
+        trainer = Trainer(default_root_dir="run", max_epochs=epochs, callbacks=note, **QUIET)
+        trainer.fit(Regressor("epoch"), shuffled(), DataLoader(Held(), 14))
+    assert checks == [1]
+
+
+def test_the_number_of_steps_can_be_estimated_outside_fit(workdir):
+    class Estimates(Regressor):
+        def train_dataloader(self):
+            return shuffled()
+
+        def setup(self, stage):
+            self.estimate = self.trainer.estimated_stepping_batches
+
+    module = Estimates()
+    Trainer(default_root_dir="run", max_epochs=2, **QUIET).validate(module, DataLoader(Held(), 14))
+    assert module.estimate == 2 * len(shuffled())
 
 
 class Held(projects.Points):

@@ -4,8 +4,8 @@ import inspect
 import logging
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Container, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,23 +26,33 @@ _LIBRARIES = (
     *("baton.", "torch", "lightning", "transformers.", "datasets.", "tokenizers", "omegaconf"),
     *("numpy", "pandas", "builtins", "abc", "typing", "pathlib", "logging", "random"),
 )
+# These parts of a checkpoint are full of counters and tensors that no user's hook has put there.
+_STOCK_KEYS = (
+    *("epoch", "global_step", "loops", "state_dict", "optimizer_states", "lr_schedulers"),
+    *("hyper_parameters", "datamodule_hyper_parameters", "baton", "baton_progress"),
+)
 _MAX_ITEMS = 16  # of a list, a dict or an array
+_MAX_KEYS = 256  # of a saved dict
 _MAX_DEPTH = 5
+
+Names = tuple[str, ...]
+Saved = list[dict[str, Any]]
 
 
 class _Attribute(NamedTuple):
     name: str  # such as `MyCallback.count`
     value: Any
     owner: Any
+    # The names that lead here from an object with a saving hook of its own, if there is one.
+    path_from_hook: Names
 
 
 class UnsavedAttributes:
     """Watches the attributes of a user's objects, and warns of those that training changes.
 
-    An object with a saving hook of its own is trusted to save all that it needs.
-
-    Args:
-        roots: Returns the objects from which to search, such as modules, loaders and callbacks.
+    What a saving hook may have saved is judged only beside a checkpoint that was dumped anyway.
+    The hooks are never called from here, since they may run collectives or write files.
+    `roots` returns the objects from which to search, such as modules, loaders and callbacks.
     """
 
     def __init__(self, roots: Callable[[], list[Any]]) -> None:
@@ -52,14 +62,14 @@ class UnsavedAttributes:
         self._initial: dict[tuple[str, int], Any] = {}
         self._fingerprints()
 
-    def generator_caveats(self, loaders: list[Any]) -> Iterator[str]:
+    def generator_caveats(self, loaders: list[Any], saved: Saved | None) -> Iterator[str]:
         """Yield a sentence for each random generator that a resume would not bring back."""
         # Baton reseeds or replays the global generators, and those of the training loaders.
         handled: list[Any] = [torch.default_generator, np.random.mtrand._rand]
         for loader in loaders:
             handled.append(getattr(loader, "generator", None))
             handled.append(getattr(getattr(loader, "sampler", None), "generator", None))
-        for name, value, _ in self._attributes():
+        for name, value, *_ in _unsaved(self._attributes(), saved):
             if isinstance(value, _GENERATORS) and not any(value is each for each in handled):
                 yield (
                     f"{name} is a random generator that no checkpoint holds. Save its state, or "
@@ -72,12 +82,14 @@ class UnsavedAttributes:
             if type(fingerprint) in (int, float):
                 self._initial[key] = fingerprint
 
-    def report(self) -> None:
+    def report(self, saved: Saved | None = None) -> None:
         """Warn of each attribute that training has changed, once."""
+        fingerprints = self._fingerprints()
         changed = set()
-        for key, fingerprint in self._fingerprints().items():
-            if fingerprint is not None and fingerprint != self._initial.get(key):
-                changed.add(key[0])
+        for name, _, owner, _ in _unsaved(self._attributes(), saved):
+            fingerprint = fingerprints.get((name, id(owner)))
+            if fingerprint is not None and fingerprint != self._initial.get((name, id(owner))):
+                changed.add(name)
         new = sorted(changed - self._reported)
         self._reported.update(new)
         if new:
@@ -91,7 +103,7 @@ class UnsavedAttributes:
         """Return a fingerprint of each attribute, by its name and its owner's id."""
         fingerprints = {
             (name, id(owner)): _fingerprint(value, owner)
-            for name, value, owner in self._attributes()
+            for name, value, owner, _ in self._attributes()
         }
         # An object that is met for the first time, such as the validation set, has not changed yet.
         for (name, owner_id), fingerprint in fingerprints.items():
@@ -100,13 +112,76 @@ class UnsavedAttributes:
         self._known_owners.update(owner_id for _, owner_id in fingerprints)
         return fingerprints
 
-    def _attributes(self) -> Iterator[_Attribute]:
+    def _attributes(self) -> list[_Attribute]:
         seen: set[int] = set()
-        for root in self._roots():
-            yield from _walk(root, seen, _MAX_DEPTH)
+        return [found for root in self._roots() for found in _walk(root, seen, _MAX_DEPTH, ())]
 
 
-def _walk(owner: Any, seen: set[int], depth: int) -> Iterator[_Attribute]:
+def saved_by_hooks(checkpoint: dict[str, Any], module: nn.Module) -> Saved:
+    """Return the parts of a dumped checkpoint that a user's hooks may have filled."""
+    weights = chain(
+        module.named_parameters(remove_duplicate=False),
+        module.named_buffers(remove_duplicate=False),
+    )
+    return [
+        _without(checkpoint, _STOCK_KEYS),
+        _without(checkpoint["state_dict"], dict(weights)),
+        *(_without(each, ("state", "param_groups")) for each in checkpoint["optimizer_states"]),
+    ]
+
+
+def _without(values: dict[str, Any], keys: Container[str]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in keys}
+
+
+def _unsaved(attributes: list[_Attribute], saved: Saved | None) -> Iterator[_Attribute]:
+    """Leave out what a hook has saved under the attribute's name, or with its first number."""
+    hooked_names = {name for each in attributes for name in each.path_from_hook}
+    if saved is None or not hooked_names:
+        yield from (each for each in attributes if not each.path_from_hook)
+        return
+    saved_names = set()
+    other_numbers = set()
+    for keys, number in _first_numbers(saved):
+        saved_names.update(keys)
+        # A number under one attribute's name says nothing of another that happens to equal it.
+        if number is not None and hooked_names.isdisjoint(keys):
+            other_numbers.add(number)
+    for attribute in attributes:
+        if not attribute.path_from_hook:
+            yield attribute
+        elif saved_names.isdisjoint(attribute.path_from_hook):
+            numbers = (n for _, n in _first_numbers(attribute.value) if n is not None)
+            if next(numbers, None) not in other_numbers:
+                yield attribute
+
+
+def _first_numbers(value: Any, keys: Names = (), depth: int = 8) -> Iterator[tuple[Names, Any]]:
+    """Yield the keys that lead to each leaf of `value`, and the leaf's first number or None."""
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        value = value.get_state()
+    elif isinstance(value, np.random.Generator):
+        value = value.bit_generator.state
+    elif type(value) is random.Random:
+        value = value.getstate()
+    elif isinstance(value, nn.Module):
+        value = list(value.parameters())
+    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta:
+        value = local(value).flatten()[:1].tolist()
+    elif isinstance(value, np.ndarray | np.number):
+        value = value.flat[:1].tolist()
+    yield keys, value if type(value) in (int, float) else None
+    if depth == 0:  # a container may hold itself
+        return
+    if isinstance(value, dict):
+        for key, item in islice(value.items(), _MAX_KEYS):
+            yield from _first_numbers(item, (*keys, str(key).strip("_")), depth - 1)
+    elif isinstance(value, list | tuple | deque):
+        for item in _first_items(value):
+            yield from _first_numbers(item, keys, depth - 1)
+
+
+def _walk(owner: Any, seen: set[int], depth: int, path: Names) -> Iterator[_Attribute]:
     if id(owner) in seen or depth == 0:
         return
     if isinstance(owner, type | Trainer) or inspect.ismodule(owner):
@@ -116,19 +191,19 @@ def _walk(owner: Any, seen: set[int], depth: int) -> Iterator[_Attribute]:
     if isinstance(owner, list | tuple | dict):
         children = _first_items(owner)
     elif _is_users(type(owner)) and not hasattr(owner, "metric_state"):  # torchmetrics are saved
-        attributes = _own_attributes(owner)
-        if _saves_itself(owner):
-            seen.update(id(value) for value in attributes.values())
-            return
-        for name, value in attributes.items():
-            yield _Attribute(f"{type(owner).__name__}.{name}", value, owner)
-            children.append(value)
+        has_hook = _has_saving_hook(owner)
+        if has_hook and isinstance(owner, Iterable) and not isinstance(owner, nn.Module):
+            return  # a loader's state is saved from a batch earlier, and each resume checks it
+        for name, value in _own_attributes(owner).items():
+            longer_path = (*path, name.strip("_")) if path or has_hook else ()
+            yield _Attribute(f"{type(owner).__name__}.{name}", value, owner, longer_path)
+            yield from _walk(value, seen, depth - 1, longer_path)
     elif isinstance(owner, DataLoader):
         children = [owner.dataset, owner.collate_fn]
     elif isinstance(owner, Dataset) or hasattr(owner, "transforms"):  # such as Subset and Compose
         children = list(vars(owner).values())
     for child in children:
-        yield from _walk(child, seen, depth - 1)
+        yield from _walk(child, seen, depth - 1, path)
 
 
 def _fingerprint(value: Any, owner: Any) -> Any:
@@ -157,7 +232,7 @@ def _first_items(container: Any) -> list[Any]:
     return list(islice(container, _MAX_ITEMS))
 
 
-def _saves_itself(owner: Any) -> bool:
+def _has_saving_hook(owner: Any) -> bool:
     hooks = (getattr(type(owner), name, None) for name in _SAVING_HOOKS)
     return any(inspect.isfunction(hook) and _is_users(hook) for hook in hooks)
 

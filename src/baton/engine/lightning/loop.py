@@ -27,7 +27,7 @@ from baton.engine.lightning.feed import Feed
 from baton.engine.lightning.metrics import StepMetrics
 from baton.engine.lightning.restoring import Restorer
 from baton.engine.loaders.iterated import Iterated
-from baton.engine.unsaved import UnsavedAttributes
+from baton.engine.unsaved import Saved, UnsavedAttributes, saved_by_hooks
 from baton.errors import InputError, Interrupted
 from baton.runs.versions import record_versions
 from baton.seeds import derive_seed, reseed, seeded
@@ -227,21 +227,25 @@ class ResumableLoop(_FitLoop):
         steps = trainer.estimated_stepping_batches
         if attempt.record.max_steps is None and 0 < steps < math.inf:
             attempt.record.max_steps = int(steps)
+        saved = None
+        with suppress(AttributeError, KeyError):  # a hook may need what only training makes
+            checkpoint = self._restorer.dump_checkpoint(weights_only=False)
+            saved = saved_by_hooks(checkpoint, trainer.lightning_module)
+            rank_state.add_to(checkpoint, trainer, self._fit, self._feed)
+            self._fit.writer.rehearse(checkpoint)
         if trainer.is_global_zero:
-            for caveat in self._caveats():
+            for caveat in self._caveats(saved):
                 log.warning("A resumed run may differ. %s", caveat)
             changes = record_versions(attempt.run.path)
             if attempt.checkpoint:
                 for change in changes:
                     attempt.note_change(change)
-        with suppress(AttributeError, KeyError):  # a hook may need what only training makes
-            self._fit.writer.rehearse(self._dump())
 
-    def _caveats(self) -> Iterator[str]:
+    def _caveats(self, saved: Saved | None) -> Iterator[str]:
         loaders = self._feed.combined_loader.flattened
         if isinstance(self._feed.reader, Iterated):
             yield from exactness.loader_caveats(self.trainer, self._feed.loader, loaders)
-        yield from self._unsaved.generator_caveats(loaders)
+        yield from self._unsaved.generator_caveats(loaders, saved)
         yield from exactness.trainer_caveats(
             self.trainer,
             validates_by_clock=self.trainer._val_check_time_interval is not None,
@@ -270,6 +274,8 @@ class ResumableLoop(_FitLoop):
     def _dump(self) -> dict[str, Any]:
         """Return all that Lightning saves, and what it leaves out."""
         checkpoint = self._restorer.dump_checkpoint(weights_only=False)
+        if self.trainer.is_global_zero:
+            self._unsaved.report(saved_by_hooks(checkpoint, self.trainer.lightning_module))
         rank_state.add_to(checkpoint, self.trainer, self._fit, self._feed)
         return checkpoint
 
@@ -324,7 +330,7 @@ class ResumableLoop(_FitLoop):
             )
 
     def setup_data(self) -> None:
-        with _seeded_if_reloading(self.trainer, self._fit):
+        with _seeded_if_reloading(self):
             super().setup_data()
 
     def on_run_start(self) -> None:
@@ -367,7 +373,7 @@ class _ValidationLoop(_EvaluationLoop):
             self._boundary = None
 
     def setup_data(self) -> None:
-        with _seeded_if_reloading(self.trainer, self._fit):
+        with _seeded_if_reloading(self):
             super().setup_data()
 
     def _evaluation_step(self, *args: Any, **kwargs: Any) -> None:
@@ -378,11 +384,13 @@ class _ValidationLoop(_EvaluationLoop):
         super()._evaluation_step(*args, **kwargs)
 
 
-def _seeded_if_reloading(trainer: Any, fit: Fit) -> AbstractContextManager[None]:
+def _seeded_if_reloading(loop: ResumableLoop | _ValidationLoop) -> AbstractContextManager[None]:
     """A loader that is built for each epoch must come out the same whenever that happens."""
-    if not trainer.reload_dataloaders_every_n_epochs:
+    trainer = loop.trainer
+    # `estimated_stepping_batches` also builds the loader outside `fit`, where there is no seed.
+    if not trainer.reload_dataloaders_every_n_epochs or trainer.state.fn != TrainerFn.FITTING:
         return nullcontext()
-    return seeded(derive_seed(fit.seed, "loaders", trainer.current_epoch))
+    return seeded(derive_seed(loop._fit.seed, "loaders", trainer.current_epoch))
 
 
 @contextmanager
