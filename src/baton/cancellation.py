@@ -29,11 +29,8 @@ class Cancelled(Exception):
 class CancelScope:
     """Work inside the scope raises `Cancelled` at its next heartbeat after `cancel`.
 
-    Leaving the `with` block cancels the threads that were started inside it.
-
-    Args:
-        on_heartbeat: Called at each heartbeat, and may raise to end the work. Only the thread that
-            made the scope calls it, so it may run a collective.
+    Leaving the `with` block cancels the threads that were started inside it. `on_heartbeat` may
+    raise to end the work. Only the thread that made the scope calls it, so it may run a collective.
     """
 
     def __init__(self, on_heartbeat: Callable[[], None] | None = None) -> None:

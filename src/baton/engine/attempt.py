@@ -37,10 +37,8 @@ _began = psutil.Process().create_time()
 def record_failed_start(run: Run, failure: Failure, *, is_claimed: bool = False) -> None:
     """Record a batch job's failure that came before its attempt began, since nobody watches it.
 
-    Any rank may call this, because srun kills the others. Another job's run is left alone.
-
-    Args:
-        is_claimed: This process holds the run's lock, so the run is certainly this job's.
+    Any rank may call this, because srun kills the others. Another job's run is left alone,
+    and `is_claimed` says that this process holds the lock, so that the run is surely this job's.
     """
     job_id = slurm.batch_job_id()
     if not job_id:
@@ -64,12 +62,6 @@ class RunAttempt:
             program, and the attempt shows each failure. A script sees the exception instead.
         how_to_continue: Returns the words that follow "To continue, " after a stop.
         requeue_job: Requeues a stopped batch job if that is due, and returns whether it did.
-
-    Attributes:
-        checkpoint: The checkpoint to resume from, if the run has one.
-        progress: Where the run stands. The training loop advances it.
-        record: This attempt's entry in the run's history. A finished run gets none.
-        ranks_agree: Whether all ranks ended in the same way, so that they can still meet.
     """
 
     def __init__(
@@ -87,11 +79,11 @@ class RunAttempt:
         self.ranks = ranks
         self.limits = limits
         self.history = run.history
-        self.checkpoint: Checkpoint | None = None
+        self.checkpoint: Checkpoint | None = None  # the one to resume from
         self.progress = Progress()
-        self.record: Attempt | None = None
+        self.record: Attempt | None = None  # a run that was finished already gets none
         self.exit_code = 0
-        self.ranks_agree = True
+        self.ranks_agree = True  # all ranks ended in the same way, so they can still meet
         self._explain = explain
         self._how_to_continue = how_to_continue
         self._requeue_job = requeue_job or partial(requeue.decide, limits=limits)
@@ -130,15 +122,10 @@ class RunAttempt:
         max_epochs: int | None,
         planned_steps: int | None = None,
     ) -> bool:
-        """Lock the run, find its checkpoint, and begin a record. Every run starts through here.
+        """Lock the run, find its checkpoint, and return whether there is anything left to train.
 
-        Args:
-            open_folder: Called on rank 0 once it has the lock. It may raise to refuse the folder.
-            max_steps: With `max_epochs`, where the run ends. None and -1 set no limit.
-            planned_steps: The run's length for `baton status`, if the caller already knows it.
-
-        Returns:
-            Whether there is anything left to train.
+        Rank 0 calls `open_folder` once it has the lock, and that may raise to refuse the folder.
+        `planned_steps` is the run's length for `baton status`, if the caller already knows it.
         """
         self.ranks.on_rank_zero(lambda: self._lock(open_folder))
         self._holds_lock = self.ranks.is_first

@@ -16,7 +16,7 @@ from baton.engine import signals
 from baton.engine.fit import Fit
 from baton.engine.loaders.common import ResumableStream
 from baton.errors import BatonError, Interrupted, SourceOutage
-from baton.runs import metrics
+from baton.runs import checkpoint_store, metrics
 from baton.runs.attempts import MAX_TIME, OUTAGE
 from baton.runs.checkpoints import Checkpoint, Progress
 from baton.storage.atomic import sync
@@ -28,10 +28,7 @@ class StepBoundary:
     """Decides when to stop and when to save, and keeps the attempt's accounts of time.
 
     Every rank takes each decision alike, either from its own counters or after `agree`.
-
-    Args:
-        stream: The training loader, if it reads ahead and so can be waited for.
-        dump: Returns this rank's state, for a checkpoint.
+    `dump` returns this rank's state, for a checkpoint.
     """
 
     def __init__(
@@ -218,7 +215,7 @@ class StepBoundary:
         run = self._attempt.run
         for path in (*run.path.glob("metrics.csv"), *run.events.glob("events.*")):
             sync(path)
-        self._saver.publish(checkpoint)
+        checkpoint_store.publish(checkpoint, self._saver.keep)
         self.record.saved_step = progress.step
         self.record.ended = time.time()
         self._attempt.history.write(self.record)

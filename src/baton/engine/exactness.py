@@ -85,8 +85,7 @@ def trainer_caveats(
 def loader_caveats(trainer: Any, loader: Any, members: list[Any]) -> Iterator[str]:
     """Yield the caveats of a training loader that cannot skip its finished batches by index.
 
-    Args:
-        members: The loaders that `loader` combines, or else `loader` itself.
+    `members` are the loaders that `loader` combines, or else `loader` itself.
     """
     with_workers = [each for each in members if isinstance(each, DataLoader) and each.num_workers]
     if hasattr(loader, "state_dict"):

@@ -13,42 +13,26 @@ from baton.seeds import derive_seed, reseed
 
 @dataclass(frozen=True)
 class Stage:
-    """The steps of an attempt that one `fit` trains. Only a branch has more than one stage.
+    """The steps of an attempt that one `fit` trains. Only a branch has more than one stage."""
 
-    Attributes:
-        attempt: An attempt that has been started, and that whoever made it will end.
-        pause_after: A step at which `fit` saves and returns, though the run is not finished.
-        inherits_checkpoint: The checkpoint may be that of the run which this one branched from.
-        warns_of_varying_kernels: False where the user has a setting of their own for that.
-        first_columns: The columns with which `metrics.csv` begins.
-    """
-
-    attempt: RunAttempt
-    pause_after: int | None = None
-    inherits_checkpoint: bool = False
-    warns_of_varying_kernels: bool = True
-    first_columns: tuple[str, ...] = ()
+    attempt: RunAttempt  # whoever has started it will also end it
+    pause_after: int | None = None  # a step at which `fit` saves and returns, unfinished
+    inherits_checkpoint: bool = False  # the checkpoint may be that of a branch's parent
+    warns_of_varying_kernels: bool = True  # False where the user has a setting of their own
+    first_columns: tuple[str, ...] = ()  # of `metrics.csv`
 
 
 @dataclass
 class Fit:
-    """The state that the loop, the restorer and the metrics share during one `fit`.
-
-    Attributes:
-        seed: The run's seed. A resumed run takes it from its checkpoint.
-        seed_afterwards: Seeds the script's generators once the run has ended.
-        frozen_by_script: The parameters that did not require a gradient when `fit` was called.
-        attempt_seconds: Save and stop after this much training.
-        validate_at_end: Validate after the last step, whether or not that is due.
-    """
+    """The state that the loop, the restorer and the metrics share during one `fit`."""
 
     stage: Stage
     saver: HpcCheckpoint
     writer: CheckpointWriter
     device: torch.device
-    seed: int
-    seed_afterwards: int
-    frozen_by_script: set[str]
+    seed: int  # a resumed run takes it from its checkpoint
+    seed_afterwards: int  # seeds the script's generators once the run has ended
+    frozen_by_script: set[str]  # the parameters that required no gradient when `fit` was called
     attempt_seconds: float
     validate_at_end: bool
 

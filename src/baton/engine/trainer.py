@@ -77,7 +77,8 @@ class Trainer(pl.Trainer):
         self._validate_at_end = validate_at_end
         self._callers_stage: Stage | None = None
         self._fit: Fit | None = None
-        self.requeue_environment = _requeue_environment_in(arguments)
+        plugin = _environment_in(arguments)
+        self.requeue_environment = plugin if isinstance(plugin, RequeueEnvironment) else None
         if self.fast_dev_run:
             return  # it saves and logs nothing, so Lightning's own loop serves
         strategies.adapt(self.strategy)
@@ -106,9 +107,7 @@ class Trainer(pl.Trainer):
     @property
     def progress(self) -> Progress:
         """Where the run stands, during and after `fit`."""
-        if self._fit is None:
-            return Progress()
-        return self._fit.progress
+        return self._fit.progress if self._fit else Progress()
 
     @property
     def attempt(self) -> RunAttempt:
@@ -289,13 +288,6 @@ def _environment_in(arguments: dict[str, Any]) -> ClusterEnvironment | None:
     return None
 
 
-def _requeue_environment_in(arguments: dict[str, Any]) -> RequeueEnvironment | None:
-    environment = _environment_in(arguments)
-    if isinstance(environment, RequeueEnvironment):
-        return environment
-    return None
-
-
 def _as_list(given: Any) -> list[Any]:
     if given is None:
         return []
@@ -306,8 +298,7 @@ def _as_list(given: Any) -> list[Any]:
 
 def _default_folder() -> str:
     """Name the folder after the script, with a number if the script fits several models in turn."""
-    first = str(log_dir() / (Path(sys.argv[0]).stem or "run"))
-    folder = first
+    folder = first = str(log_dir() / (Path(sys.argv[0]).stem or "run"))
     number = 1
     while folder in _fitted_folders:
         number += 1

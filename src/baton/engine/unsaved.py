@@ -140,7 +140,7 @@ def _unsaved(attributes: list[_Attribute], saved: Saved | None) -> Iterator[_Att
     if saved is None or not hooked_names:
         yield from (each for each in attributes if not each.path_from_hook)
         return
-    saved_names = set()
+    saved_names: set[str] = set()
     other_numbers = set()
     for keys, number in _first_numbers(saved):
         saved_names.update(keys)

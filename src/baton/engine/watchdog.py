@@ -23,9 +23,7 @@ _TICK_SECONDS = 0.5
 class Watchdog:
     """Exits the process unless `feed` is called at least every `minutes`.
 
-    Args:
-        minutes: None never gives up, and leaves only the clock, `now`.
-        record: Called with a message before the process exits.
+    `record` is first called with a message. With no `minutes`, only the clock `now` is left.
     """
 
     def __init__(

@@ -173,10 +173,6 @@ class Checkpoint:
         return self.path / "model"
 
     @property
-    def optimizer_dir(self) -> Path:
-        return self.path / "optimizer"
-
-    @property
     def tokenizer_dir(self) -> Path:
         return self.path / "tokenizer"
 
@@ -187,9 +183,7 @@ class Checkpoint:
     @property
     def entry(self) -> Path:
         """The path to give Lightning: the folder if the weights are in shards, or else the file."""
-        if self.weights_dir.exists():
-            return self.path
-        return self.path / STATE
+        return self.path if self.weights_dir.exists() else self.path / STATE
 
     def progress(self) -> Progress:
         return Progress.from_json((self.path / "progress.json").read_bytes())
@@ -219,9 +213,8 @@ class Checkpoint:
     ) -> str | None:
         """Return what is wrong with this checkpoint, or None if it is whole.
 
-        Args:
-            ranks: These all make the call, divide the files among them, and get the same answer.
-            weights_only: Skip the files that only further training needs.
+        All `ranks` make the call, divide the files among them, and get the same answer.
+        `weights_only` skips the files that only further training needs.
         """
         entries = on_rank_zero(ranks, self._read_manifest)
         if isinstance(entries, str):

@@ -63,9 +63,6 @@ class Run:
     def has_checkpoint(self) -> bool:
         return bool(saved_steps(self.checkpoints))
 
-    def has_curves(self) -> bool:
-        return self.metrics.exists() or self.events.exists()
-
     def has_work(self) -> bool:
         """Return whether the run has logged or saved anything that could be lost."""
         return self.metrics.exists() or self.has_checkpoint()
@@ -98,8 +95,7 @@ class Run:
     def discard_if_unused(self, has_inherited: bool = False) -> None:
         """Delete a new run that bad input ended before its first step.
 
-        Args:
-            has_inherited: The run is a branch, whose curves and checkpoint may be its parent's.
+        With `has_inherited` the run is a branch, whose curves and checkpoint may be its parent's.
         """
         with suppress(InputError, OSError), lock.acquire(self.path):
             if has_inherited:
@@ -118,9 +114,7 @@ class Run:
 
     def val_loss(self) -> float | None:
         attempts = self.history.read()
-        if not attempts:
-            return None
-        return attempts[-1].val_loss
+        return attempts[-1].val_loss if attempts else None
 
     def disk_bytes(self) -> int:
         """Return the total size of the run's files, without following links."""

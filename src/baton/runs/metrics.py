@@ -27,14 +27,8 @@ class Unreadable(InputError):
 class MetricsReader:
     """Reads a `metrics.csv`, which may be long, damaged by a crash, or still growing.
 
-    It never writes, so the run may be another user's.
-
-    Args:
-        is_finished: No process is writing to the file, so a last line with no newline is whole.
-
-    Attributes:
-        names: The columns. There are none if the file is missing or empty.
-        met_damage: Whether a lost header or a line with zeroed bytes has been met so far.
+    It never writes, so the run may be another user's. `is_finished` says that no process is
+    writing to the file, so that a last line with no newline is whole.
     """
 
     def __init__(self, path: Path, is_finished: bool = False) -> None:
@@ -42,7 +36,7 @@ class MetricsReader:
         self._is_finished = is_finished
         header = _first_line(path)
         # After a crash, a filesystem returns zeros for the blocks that it had not yet written.
-        self.met_damage = "\0" in header
+        self.met_damage = "\0" in header  # and later, whether any row that was read had zeros
         if self.met_damage:
             header = _first_line(_header_copy(path)) or "(lost)"
         self.names = [name.strip() for name in _cells(header)]

@@ -23,9 +23,7 @@ def job_of(run: Run, history: list[Attempt] | None = None) -> str | None:
         history = run.history.read()
     if _awaits_its_job(run, history[-1:]):
         return run.submitted_job()
-    if not history:
-        return None
-    return history[-1].job_id
+    return history[-1].job_id if history else None
 
 
 def expected_job(run: Run) -> str | None:
@@ -54,12 +52,7 @@ def _awaits_its_job(run: Run, history: list[Attempt]) -> bool:
 def summarise(
     run: Run, queue: dict[str, Queued] | None, history: list[Attempt] | None = None
 ) -> Summary:
-    """Return all that `baton status` shows of a run.
-
-    Args:
-        queue: SLURM's jobs by id, or None if SLURM did not answer.
-        history: The run's attempts, if the caller has read them already.
-    """
+    """Return all that `baton status` shows of a run. `queue` is None if SLURM did not answer."""
     if history is None:
         history = run.history.read()
     last = history[-1] if history else Attempt(0, 0)
@@ -109,16 +102,13 @@ def summarise(
 def _state_and_cause(
     run: Run, history: list[Attempt], job: Queued | None, is_running: bool, is_job_unknown: bool
 ) -> tuple[str, str]:
-    awaits_job = _awaits_its_job(run, history)
-    is_unbegun = awaits_job or not history
+    is_unbegun = _awaits_its_job(run, history) or not history
     if not is_unbegun and history[-1].cause == attempts.FINISHED:
         return "finished", ""
     if is_running:
         return "running", ""
-    if job and job.reason == "None":
-        return "queued", ""
     if job:
-        return "queued", job.reason
+        return "queued", "" if job.reason == "None" else job.reason
     if is_job_unknown and (is_unbegun or not history[-1].gave_up):
         return "unknown", "SLURM did not say in time whether its job is still under way"
     if is_unbegun:

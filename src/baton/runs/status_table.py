@@ -45,14 +45,10 @@ def _lines(headers: Sequence[str], rows: list[list[object]]) -> list[str]:
     table = [list(headers)] + [[str(cell) for cell in row] for row in rows]
     widths = [max(len(cell) for cell in column) for column in zip(*table, strict=True)]
     gap = "  " if sum(widths) + 2 * len(widths) <= 80 else " "
+    aligners = [str.ljust if header in _LEFT_ALIGNED else str.rjust for header in headers]
     lines = []
     for row in table:
-        padded = []
-        for header, width, cell in zip(headers, widths, row, strict=True):
-            if header in _LEFT_ALIGNED:
-                padded.append(cell.ljust(width))
-            else:
-                padded.append(cell.rjust(width))
+        padded = [align(cell, n) for align, cell, n in zip(aligners, row, widths, strict=True)]
         lines.append("  " + gap.join(padded).rstrip())
     return lines
 
@@ -88,9 +84,7 @@ def _attempt_cells(attempt: Summary) -> list[object]:
 
 
 def _number(value: float | None, style: str) -> str:
-    if value is None:
-        return "-"
-    return format(value, style)
+    return "-" if value is None else format(value, style)
 
 
 def _size(size: float) -> str:

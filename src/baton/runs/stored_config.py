@@ -137,7 +137,8 @@ def check_run(config: Config) -> identity.Changes:
         raise InputError(f"run_dir={run} is a file.")
     _refuse_run_inside_corpus(run, config)
     stored = stored_config(run)
-    if stored is None and (run.has_checkpoint() or (run.has_curves() and not _is_damaged(run))):
+    has_curves = run.metrics.exists() or run.events.exists()
+    if stored is None and (run.has_checkpoint() or (has_curves and not _is_damaged(run))):
         raise InputError(f"run_dir={run} holds metrics or checkpoints that are not this command's.")
     if stored is None or not run.has_work():
         return {}

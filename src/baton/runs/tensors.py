@@ -101,9 +101,7 @@ def tensor_names(folder: Path) -> set[str]:
 def local(tensor: Tensor) -> Tensor:
     """Return this rank's part of a tensor that may be sharded, detached from autograd."""
     detached = tensor.detach()
-    if isinstance(detached, DTensor):
-        return detached.to_local()
-    return detached
+    return detached.to_local() if isinstance(detached, DTensor) else detached
 
 
 def _first_failure(error: CheckpointException) -> BaseException:

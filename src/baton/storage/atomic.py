@@ -63,9 +63,7 @@ def point_link(link: Path, target: Path) -> None:
 def whole_folder(target: Path, overwrite: bool, optional: Container[str] = ()) -> Iterator[Path]:
     """Yield a hidden folder beside `target`, and rename it to `target` once it is filled.
 
-    Args:
-        overwrite: Replace an existing `target`, unless it holds a file that the new folder lacks.
-        optional: The names of files that may be lost by overwriting.
+    `overwrite` refuses to lose a file that the new folder lacks, unless it is named in `optional`.
     """
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

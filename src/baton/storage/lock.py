@@ -29,10 +29,8 @@ class LockTaken(Exception):
 def hold(path: Path, holder: str) -> Iterator[OSError | None]:
     """Lock `path` and write `holder` into it, or raise `LockTaken`.
 
-    A forked child, which may outlive this process, does not share the lock.
-
-    Yields:
-        None, or the filesystem's error if it has no locks. In that case nobody is kept out.
+    A forked child, which may outlive this process, does not share the lock. On a filesystem with
+    no locks nobody is kept out, and its error is yielded.
     """
     # Opening the file first tells a folder that cannot be written from one that has no locks.
     with path.open("a") as file, ExitStack() as held:

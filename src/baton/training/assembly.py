@@ -91,9 +91,18 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
     else:
         settings = run_settings(config, tokenizer, startup.base)
         module = GPTModule.for_training(config, tokenizer, builder, settings, hardware)
-    data = _datamodule(
-        config, startup, tokenizer, dims.data_parallel_rank(layout.rank), dims.data_parallel_size
-    )
+    if config.datamodule.node:
+        data = classes.own_datamodule(config.datamodule.node)
+    else:
+        data = TextDataModule(
+            config.datamodule,
+            config.seed,
+            tokenizer=tokenizer,
+            pin=startup.pin,
+            rank=dims.data_parallel_rank(layout.rank),
+            world_size=dims.data_parallel_size,
+            max_steps=config.trainer.max_steps,
+        )
 
     def network() -> Network:
         return builder.network  # a callback's `setup` may yet replace it
@@ -153,26 +162,6 @@ def quiet_lightning() -> None:
     warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device`")
     warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec.*")
     warnings.filterwarnings("ignore", "barrier..: using the device under current context")
-
-
-def _datamodule(
-    config: Config,
-    startup: Startup,
-    tokenizer: Tokenizer,
-    data_parallel_rank: int,
-    data_parallel_size: int,
-) -> LightningDataModule:
-    if config.datamodule.node:
-        return classes.own_datamodule(config.datamodule.node)
-    return TextDataModule(
-        config.datamodule,
-        config.seed,
-        tokenizer=tokenizer,
-        pin=startup.pin,
-        rank=data_parallel_rank,
-        world_size=data_parallel_size,
-        max_steps=config.trainer.max_steps,
-    )
 
 
 def _configured_callbacks(config: Config, describe: Describe) -> list[Callback]:

@@ -30,7 +30,7 @@ def run_attempt(config: Config, layout: RankLayout) -> int:
     """
     run_log.all_to_console(layout.rank)
     share_cores(layout)
-    gc.disable()  # until torch and Lightning are imported: see `_enable_garbage_collector`
+    gc.disable()  # or it would search the imports' millions of lasting objects many times
     try:
         ranks = rendezvous.join(layout, config.trainer)
         attempt = RunAttempt(
@@ -109,7 +109,10 @@ def _train_stage(startup: Startup, attempt: RunAttempt) -> str:
     """Build and train one stage, and return the last text that the model sampled."""
     from baton.training.assembly import assemble
 
-    _enable_garbage_collector()
+    # With `unfreeze`, this moves the imports' objects to the oldest generation without a search.
+    gc.freeze()
+    gc.unfreeze()
+    gc.enable()
     training = assemble(startup, attempt)
     training.fit()
     if startup.last_step and attempt.progress.step < startup.last_step:
@@ -117,13 +120,6 @@ def _train_stage(startup: Startup, attempt: RunAttempt) -> str:
             f"The replay was stopped at step {attempt.progress.step}, where the parent went on."
         )
     return training.reporter.sample
-
-
-def _enable_garbage_collector() -> None:
-    """The imports make millions of lasting objects, which the collector would search many times."""
-    gc.freeze()  # with the next line, this moves them to the oldest generation without a search
-    gc.unfreeze()
-    gc.enable()
 
 
 def _check_corpus(config: Config, manifest: CorpusManifest) -> None:

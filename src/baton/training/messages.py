@@ -35,12 +35,8 @@ _NO_COMPILER = re.compile(r"(C|C\+\+) compiler|Python\.h|gcc|g\+\+")
 
 def after_finish(config: Config, attempt: Attempt, sample: str) -> None:
     """Show a finished run's result, its last sample, and the commands that a user may want next."""
-    if attempt.val_loss is None:
-        log.info("Finished at step %d.", attempt.step)
-    else:
-        log.info(
-            "Finished at step %d, with a validation loss of %.4f.", attempt.step, attempt.val_loss
-        )
+    loss = "" if attempt.val_loss is None else f", with a validation loss of {attempt.val_loss:.4f}"
+    log.info("Finished at step %d%s.", attempt.step, loss)
     if sample:
         log.info("A sample:\n")
         print(sample, flush=True)

@@ -29,27 +29,18 @@ _LARGE_VOCABULARY = 2**17
 
 @dataclass
 class Startup:
-    """What every rank needs to begin a stage. Rank 0 works it out, and sends it to the others.
-
-    Attributes:
-        checkpoint: The run's own checkpoint, if it is being resumed.
-        pin: The corpus's manifest. It is empty for a user's datamodule.
-        source: What `init_from` names, opened once for all ranks, as that run may still be saving.
-        base: The settings of the model that `init_from` named, which each checkpoint carries on.
-        last_step: In a branch's replay, the last step to which `config` applies.
-        logged_by_parent: In a replay, the parent's batch digest and loss for each step.
-        earlier: At a branch point, the configs that end there.
-        moved_to: At a branch point, where the changed data goes on from.
-        validates_anew: At a branch point, whether the validation set has changed.
-    """
+    """What every rank needs to begin a stage. Rank 0 works it out, and sends it to the others."""
 
     config: Config
-    checkpoint: Checkpoint | None
-    pin: dict[str, Any]
+    checkpoint: Checkpoint | None  # the run's own, if it is being resumed
+    pin: dict[str, Any]  # the corpus's manifest, which is empty for a user's datamodule
+    # What `init_from` names is opened once for all ranks, since that run may still be saving.
     source: Pretrained | None = None
-    base: ModelSettings | None = None
+    base: ModelSettings | None = None  # that model's settings, which each checkpoint carries on
+    # In a branch's replay: the last step of `config`, and the parent's batch digests and losses.
     last_step: int | None = None
     logged_by_parent: dict[int, list[str]] = field(default_factory=dict)
+    # At a branch point: the configs that end there, and what the change does to the data.
     earlier: list[Config] = field(default_factory=list)
     moved_to: Progress | None = None
     validates_anew: bool = False
@@ -93,11 +84,8 @@ def pin_inputs(
 ) -> Startup:
     """Fetch what a new run needs, or check that a resumed run still has the same inputs.
 
-    Args:
-        checkpoint: The run's own checkpoint, if it has one.
-        preparing: The caller is `baton prepare`, and not a job.
-        verified: The result of `verified_source`.
-        pin: The manifest that the corpus must match, where that is not the checkpoint's.
+    `preparing` says that the caller is `baton prepare`. `verified` is from `verified_source`.
+    `pin` is the manifest that the corpus must match, where that is not the checkpoint's.
     """
     source = None
     if config.init_from and not checkpoint:
@@ -130,9 +118,7 @@ def _order_so_far(config: Config) -> int | None:
     if not config.run_dir or not Run.of(config).has_work():
         return None
     stored = stored_config.stored_config(Run.of(config))
-    if stored is None:
-        return None
-    return stored.datamodule.order
+    return stored.datamodule.order if stored else None
 
 
 def _refuse_edited_tokenizer(config: Config, checkpoint: Checkpoint, own_copy: Tokenizer) -> None:

@@ -108,10 +108,6 @@ class HpcCheckpoint(ModelCheckpoint):
                 self.monitor,
             )
 
-    def publish(self, checkpoint: Checkpoint) -> None:
-        """Move the links to a new checkpoint, and prune. This runs on rank 0, in any thread."""
-        checkpoint_store.publish(checkpoint, self.keep)
-
     def point_at(self, newest: Checkpoint, progress: Progress) -> None:
         """Set the paths that Lightning's users read. If no best was kept, the newest stands in."""
         best = saved_steps(newest.path.parent).get(progress.best_step or -1)

@@ -46,6 +46,7 @@ def split(checkpoint: dict[str, Any], module: nn.Module, rank: int) -> tuple[dic
     buffer_names = {name for name, _ in module.named_buffers(remove_duplicate=False)}
     # A module that only wraps a network is stored under that network's own names.
     is_wrapper = all(name.startswith("model.") for name in checkpoint["state_dict"])
+    prefix = "model." if is_wrapper else ""
 
     def take(keys: Keys, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -58,12 +59,9 @@ def split(checkpoint: dict[str, Any], module: nn.Module, rank: int) -> tuple[dic
             if not is_weight and value.shape not in parameter_shapes:
                 return value
         folder = _FOLDERS.get(keys[0], "other")
-        if is_weight and is_wrapper:
-            name = keys[1].removeprefix("model.")
-        elif is_weight:
-            name = keys[1]
-        else:
-            name = "/".join(str(key) for key in keys)
+        name = "/".join(str(key) for key in keys)
+        if is_weight:
+            name = keys[1].removeprefix(prefix)
         dims = None
         if isinstance(value, DTensor):
             dims = [place.dim if isinstance(place, Shard) else None for place in value.placements]

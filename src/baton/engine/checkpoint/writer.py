@@ -47,9 +47,8 @@ class _Snapshot:
 class CheckpointWriter:
     """Writes one checkpoint at a time. All ranks call it together, and all fail together.
 
-    Args:
-        sharded: Write shard files even if `module` is not sharded.
-        describe: Called on rank 0 with each checkpoint's folder, to which it may add files.
+    With `sharded` it writes shard files even if `module` is not sharded. Rank 0 calls `describe`
+    with each checkpoint's folder, to which it may add files.
     """
 
     def __init__(
@@ -89,9 +88,8 @@ class CheckpointWriter:
     ) -> None:
         """Write this rank's `dump` as the checkpoint at `path`.
 
-        Args:
-            background: Return once the state is copied, and write it in a thread.
-            then: Called on every rank once the checkpoint is in place.
+        With `background` this returns once the state is copied, and a thread writes it.
+        Every rank calls `then` once the checkpoint is in place.
         """
         self.wait()
         progress = copy.deepcopy(progress.with_records(dump.get(PROGRESS, {})))

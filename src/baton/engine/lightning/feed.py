@@ -44,9 +44,7 @@ class Feed(_DataFetcher):
     @property
     def stream(self) -> ResumableStream | None:
         """The loader, if it keeps its own position."""
-        if isinstance(self.loader, ResumableStream):
-            return self.loader
-        return None
+        return self.loader if isinstance(self.loader, ResumableStream) else None
 
     @property
     def reader(self) -> Indexed | Iterated | None:

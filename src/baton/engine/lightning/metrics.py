@@ -91,6 +91,4 @@ class StepMetrics(_LoggerConnector):
 
     @property
     def _progress(self) -> Progress:
-        if self._fit is None:
-            return Progress()
-        return self._fit.progress
+        return self._fit.progress if self._fit else Progress()

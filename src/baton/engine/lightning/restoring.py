@@ -27,10 +27,8 @@ class Restorer(_CheckpointConnector):
 
     Lightning makes the first pass, before the start hooks. Those hooks may reset what was restored,
     or add weights and parameter groups that the checkpoint also has. So the loop then calls
-    `finish_restoring`, which makes a second pass if one is needed.
-
-    Args:
-        open_run: Claims the run, which decides the checkpoint that `fit` starts from.
+    `finish_restoring`, which makes a second pass if one is needed. `open_run` claims the run,
+    which decides the checkpoint that `fit` starts from.
     """
 
     trainer: Any
@@ -78,9 +76,7 @@ class Restorer(_CheckpointConnector):
         self._savers_without_folder = [it for it in savers if getattr(it, "dirpath", "") is None]
         # The run's own checkpoint wins, or else a fine-tune would restart at each requeue.
         own = self._fit.attempt.checkpoint
-        if own:
-            return str(own.entry)
-        return given
+        return str(own.entry) if own else given
 
     def _parse_ckpt_path(
         self, state_fn: TrainerFn, ckpt_path: Any, model_provided: bool, model_connected: bool

@@ -32,10 +32,8 @@ def can_skip_by_index(loader: Any) -> bool:
 class Indexed:
     """Keeps the position of a loader for which `can_skip_by_index` holds.
 
-    Args:
-        note: Called with a warning if a resumed loader gives other batches than before.
-        generator_seeds: The first seeds of the samplers' generators, if an earlier loader had the
-            same generators. Otherwise it is empty.
+    `note` is called with a warning if a resumed loader gives other batches than before.
+    `generator_seeds` are the first seeds of generators that an earlier loader had too, if any.
     """
 
     def __init__(

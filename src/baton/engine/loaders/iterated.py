@@ -18,9 +18,7 @@ class Iterated:
 
     Like Lightning, it reads one batch ahead, to know which batch is an epoch's last. It saves the
     states from before that batch was read, and the batch's digest, which then checks a resume.
-
-    Args:
-        note: Called with a warning if a resumed loader gives other batches than before.
+    `note` is called with a warning if a resumed loader gives other batches than before.
     """
 
     def __init__(

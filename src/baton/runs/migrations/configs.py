@@ -23,8 +23,7 @@ MOVED_TARGETS = {
 def upgrade(config: Config, *, has_trained: bool = True) -> Config:
     """Change a stored config in place to today's spelling of the same run, and return it.
 
-    Args:
-        has_trained: Whether the run has begun. Until then its data order is not yet chosen.
+    Until a run has trained, its data order is not yet chosen.
     """
     for node in own_nodes(config).values():
         _move_targets(node)

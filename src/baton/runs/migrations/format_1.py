@@ -24,7 +24,7 @@ def read(path: Path, module: GPTModule, optimizer: Optimizer) -> dict[str, Any]:
     checkpoint = Checkpoint(path)
     progress = checkpoint.progress()
     load_tensors(checkpoint.weights_dir, module.model.state_dict())
-    load_tensors(checkpoint.optimizer_dir, _allocate_moments(module.model, optimizer))
+    load_tensors(path / "optimizer", _allocate_moments(module.model, optimizer))
 
     # The state of Lightning's loops was not stored, so it is set here.
     loop = module.trainer.fit_loop.epoch_loop

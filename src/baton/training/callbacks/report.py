@@ -45,15 +45,11 @@ _BAR_FORMATS = {"train/loss": "loss {:.3f}", "tokens_per_s": "{:,.0f} tok/s"}
 
 
 class Reporter(Callback):
-    """Fills each step's row of metrics, and shows it. It runs on every rank, and rank 0 writes.
-
-    Attributes:
-        sample: The text that the model wrote at the last validation.
-    """
+    """Fills each step's row of metrics, and shows it. It runs on every rank, and rank 0 writes."""
 
     def __init__(self, config: Config, startup: Startup, network: Callable[[], Network]) -> None:
         self._network = network
-        self.sample = ""
+        self.sample = ""  # the text that the model wrote at the last validation
         self._config = config
         self._startup = startup
         self._run = Run.of(config)
@@ -290,9 +286,7 @@ class Reporter(Callback):
                 logger.log_text(name, text, step)
 
     def _device_name(self) -> str:
-        if self._device.type == "cuda":
-            return torch.cuda.get_device_name(self._device)
-        return "cpu"
+        return torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu"
 
     def _peak_memory(self) -> int:
         if self._device.type == "cuda":
@@ -323,6 +317,4 @@ def _formatted(row: dict[str, Any], formats: dict[str, str]) -> list[str]:
 
 
 def perplexity(loss: float) -> float:
-    if loss < 700:  # beyond that `exp` overflows
-        return math.exp(loss)
-    return math.inf
+    return math.exp(loss) if loss < 700 else math.inf  # beyond that `exp` overflows
