@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import pytest
+import tokenizers
 
 from baton.config.schema import Config, TrainerConfig
 from baton.data.corpus.cache import cache_root
@@ -282,6 +284,18 @@ def test_a_403_from_the_cdn_for_a_tokenizer_does_not_blame_the_token(stand_in, m
     stand_in.redirects, stand_in.fault = True, lambda request: 403 if request.at_cdn else None
     with pytest.raises(InputError, match=r"Cannot reach.*\(403\)"):
         load_tokenizer("acme/model")
+
+
+def test_a_tokenizer_whose_download_failed_half_way_is_fetched_again(stand_in):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: number for number, token in enumerate([*alphabet, "ab", "<|endoftext|>"])}
+    files = {"vocab.json": json.dumps(vocabulary).encode(), "merges.txt": b"#version: 0.2\na b\n"}
+    stand_in.publish("acme/pair", files)
+    stand_in.fault = lambda request: 400 if request.path.endswith("merges.txt") else None
+    with pytest.raises(InputError, match="400"):
+        load_tokenizer("acme/pair")
+    stand_in.fault = lambda request: None
+    assert load_tokenizer("acme/pair").encode("ab") == [vocabulary["ab"]]
 
 
 def test_the_newest_prepared_revision_is_used(stand_in):

@@ -94,16 +94,16 @@ class Repository:
 
     def download(self, filename: str, quiet: bool = False) -> Path:
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-        with _downloading(filename, quiet):
-            return Path(hf_hub_download(self.name, filename, revision=self.revision))
-
-    def download_matching(self, *patterns: str) -> None:
-        """Download every file that matches one of the patterns, with no progress bar."""
-        from huggingface_hub import snapshot_download
-
-        with _downloading(patterns[0], quiet=True):
-            snapshot_download(self.name, revision=self.revision, allow_patterns=list(patterns))
+        _replace_download_locks()
+        try:
+            with ExitStack() as stack:
+                if quiet:
+                    stack.enter_context(disable_progress_bars())
+                return Path(hf_hub_download(self.name, filename, revision=self.revision))
+        except Exception as error:  # The client lets its HTTP library's errors through.
+            raise FetchFailed(filename, error) from error
 
     def complete(self, snapshot: Path, *names: str) -> None:
         """Add to a cached snapshot those of these optional files, or `folders/`, that the Hub has.
@@ -124,12 +124,8 @@ class Repository:
                     self.download(filename, quiet=True)
             except FetchFailed as error:
                 _unanswered.add(snapshot)
-                log.warning(
-                    "Cannot ask the Hub whether %s has %s (%s). Going on with what is cached.",
-                    self.name,
-                    name,
-                    error.status or error,
-                )
+                message = "Cannot ask the Hub whether %s has %s (%s). Going on with what is cached."
+                log.warning(message, self.name, name, error.status or error)
                 return
             with suppress(OSError):  # A shared cache may be read-only.
                 asked.mkdir(parents=True, exist_ok=True)
@@ -148,20 +144,6 @@ class Repository:
             if http_status(error) == 404:
                 return []
             raise FetchFailed(name, error) from error
-
-
-@contextmanager
-def _downloading(filename: str, quiet: bool) -> Iterator[None]:
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-    _replace_download_locks()
-    with ExitStack() as stack:
-        if quiet:
-            stack.enter_context(disable_progress_bars())
-        try:
-            yield
-        except Exception as error:  # The client lets its HTTP library's errors through.
-            raise FetchFailed(filename, error) from error
 
 
 def endpoint() -> str:

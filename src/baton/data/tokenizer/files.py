@@ -71,11 +71,14 @@ def _download(name: str) -> Path:
     if not repository.has_valid_name():
         raise InputError(f"The tokenizer {name} is not `bytes`, a file, a folder or a Hub id.")
     try:
-        if repository.has("tokenizer.json"):
-            vocabulary = ["tokenizer.json"]
-        else:
-            vocabulary = [*_OLDER_VOCABULARIES, "merges.txt", "config.json"]
-        repository.download_matching(*vocabulary, *_SETTINGS_FILES)
+        vocabulary = ["tokenizer.json"]
+        if not repository.has("tokenizer.json"):
+            vocabulary = ["config.json", "merges.txt", *_OLDER_VOCABULARIES]
+        # The vocabulary comes last, because a tokenizer counts as cached once that is there.
+        for filename in (*_SETTINGS_FILES, *vocabulary):
+            # Mirrors answer a bare 403 or 404 for a missing file.
+            if filename == "tokenizer.json" or repository.has(filename, absent=(403, 404)):
+                repository.download(filename, quiet=True)
     except FetchFailed as error:
         if error.status in (401, 403, 404) and not error.from_cdn:
             raise InputError(
