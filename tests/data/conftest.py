@@ -24,8 +24,8 @@ def cache_dir(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.Monk
 @pytest.fixture
 def small_blocks(monkeypatch: pytest.MonkeyPatch) -> None:
     """Gives a few kilobytes of text the many blocks, parts and windows of a large corpus."""
-    monkeypatch.setattr(orders, "BLOCK_CHARS", 200)
-    monkeypatch.setattr(order_1, "BLOCK_CHARS", 400)
+    monkeypatch.setattr(text_source.TextSource, "block_size", 200)
+    monkeypatch.setattr(order_1.Order1.text_source, "block_size", 400)
     monkeypatch.setattr(order, "WINDOW_BLOCKS", 8)
     monkeypatch.setattr(order, "MOST_LANES", 4)
     monkeypatch.setattr(orders, "HELD_OUT_PLACES", 4)

@@ -128,8 +128,6 @@ class ValidationBatches:
 
 
 def _moved(batch: AnyBatch, device: torch.device) -> AnyBatch:
-    moved: dict[str, Any] = {}
-    for name, value in vars(batch).items():
-        if isinstance(value, Tensor):
-            moved[name] = value.to(device, non_blocking=True)
+    tensors = {name: value for name, value in vars(batch).items() if isinstance(value, Tensor)}
+    moved: dict[str, Any] = {n: each.to(device, non_blocking=True) for n, each in tensors.items()}
     return replace(batch, **moved)

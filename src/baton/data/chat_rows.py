@@ -5,7 +5,6 @@ import json
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,6 @@ from baton.data.chat.conversations import conversation_fields, parse_cell, read_
 from baton.data.chat.template import ChatTemplate, warn_of_omitted
 from baton.data.corpus.blocks import BEGINS, UNSCORED, DocumentBlock, Tokens
 from baton.data.corpus.cache import fingerprint
-from baton.data.formats.file import File
-from baton.data.formats.readers import Piece
 from baton.data.sampling.packing import PackedWindow
 from baton.data.sampling.shuffles import permutation
 from baton.data.tokenizer import Tokenizer, warn_if_lossy
@@ -31,6 +28,7 @@ class ChatRows:
     joins_lines = False
     can_be_cut = False
     masks_targets = True
+    uses_chat_template = True
 
     def __init__(self, config: DataConfig) -> None:
         self._config = config
@@ -47,25 +45,8 @@ class ChatRows:
             return None
         return json.dumps(conversation, ensure_ascii=False, default=str)
 
-    def join_lines(
-        self,
-        lines: Iterable[Piece | None],
-        following: Iterable[Piece | None],
-        is_first: bool,
-        file: File,
-    ) -> Iterator[Piece | None]:
-        return iter(lines)
-
     def for_scoring(self, document: str) -> dict[str, Any]:
         return dict(json.loads(document))
-
-    def manifest_entries(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        return {"splitting": tokenizer.chat_splitting}
-
-    def pinned_tokenizer(self, tokenizer: Tokenizer, manifest: dict[str, Any]) -> Tokenizer:
-        if "splitting" not in manifest:  # A program may read a run's files as another kind of row.
-            return tokenizer
-        return tokenizer.with_chat_splitting(manifest["splitting"])
 
     def encoder(self, tokenizer: Tokenizer) -> "ChatEncoder":
         return ChatEncoder(tokenizer, self._config)
@@ -102,9 +83,8 @@ class ChatEncoder:
         return sum(min(len(each), self._config.seq_len) for each in _split_conversations(tokens))
 
     def examine(self, documents: list[str]) -> dict[str, Any]:
-        contents = []
-        for document in documents:
-            contents += [message["content"] for message in json.loads(document)["messages"]]
+        conversations = [json.loads(document) for document in documents]
+        contents = [message["content"] for each in conversations for message in each["messages"]]
         return {
             "lost_share": self._tokenizer.lost_share(contents),
             "omitted": sorted(self._template.omitted),

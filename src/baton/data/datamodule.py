@@ -22,7 +22,6 @@ from baton.data.rows import masks_targets
 from baton.data.sampling import mixture
 from baton.data.sampling.mixture import GlobalBatch
 from baton.data.sampling.order import DataPosition
-from baton.data.sampling.packing import Sequences
 from baton.data.sampling.stream import CorpusReader, lookahead_batches, open_streams
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
@@ -41,10 +40,8 @@ class _ReadyBatch(NamedTuple):
 class TextDataModule(LightningDataModule):
     """Batches that depend only on the seed, the corpus, the tokenizer, `seq_len` and `batch_size`.
 
-    Args:
-        pin: The manifest of the run to resume. Without it, the corpus is pinned as it is now.
-        position: To resume, the `position` of the last batch that the run trained on.
-        max_steps: Only lets the log say how often a mixture's sources will be repeated.
+    To resume, pass the run's manifest as `pin`, and the `position` of the last batch that it
+    trained on. `max_steps` only lets the log say how often a mixture's sources will be repeated.
     """
 
     def __init__(
@@ -179,15 +176,15 @@ class TextDataModule(LightningDataModule):
 
     def _produce(self) -> None:
         """Make the validation set, and then fill the queue of batches for ever."""
-
-        def open_source(name: str, position: DataPosition | None) -> Sequences:
-            return streams[name].sequences(self.seed, position)
-
         try:
             streams = self._open()
             for stream in streams.values():
                 stream.downloader.started = self.position is not None
-            batches = mixture.batches(self.config, open_source, self.position)
+            batches = mixture.batches(
+                self.config,
+                lambda name, start: streams[name].sequences(self.seed, start),
+                self.position,
+            )
             surveys = spawn(lambda: self._log_sources(streams))
             if not self._validation.done():
                 self._validation.set_result(_validation_sequences(streams))
@@ -199,7 +196,12 @@ class TextDataModule(LightningDataModule):
         for batch in batches:
             for stream in streams.values():
                 stream.downloader.started = True
-            self._enqueue(self._own_rows(batch))
+            ready = self._own_rows(batch)
+            while True:
+                heartbeat()
+                with suppress(queue.Full):
+                    self._ready.put(ready, timeout=0.2)
+                    break
 
     def _own_rows(self, batch: GlobalBatch) -> _ReadyBatch:
         tokens = batch.tokens
@@ -212,13 +214,6 @@ class TextDataModule(LightningDataModule):
         end = (self.rank + 1) * rows + min(self.rank + 1, left_over)
         own = replace(batch, tokens=tokens[start:end].copy(), sources=batch.sources[start:end])
         return _ReadyBatch(own, mixture.digest(self.config, tokens), global_targets)
-
-    def _enqueue(self, batch: _ReadyBatch) -> None:
-        while True:
-            heartbeat()
-            with suppress(queue.Full):
-                self._ready.put(batch, timeout=0.2)
-                return
 
     def _log_sources(self, streams: dict[str, CorpusReader]) -> None:
         """Log each source's share of a mixture, and what a survey finds wrong with it."""
@@ -256,10 +251,8 @@ class TrainingBatches:
 
     def __init__(self, module: TextDataModule) -> None:
         self._module = module
+        self.wait = module.wait
         self.patience_seconds = 60 * module.config.retry_minutes
-
-    def wait(self, timeout: float | None) -> bool:
-        return self._module.wait(timeout)
 
     def take(self) -> tuple[Batch, bool]:
         batch = self._module.next_batch()

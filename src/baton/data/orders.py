@@ -1,13 +1,14 @@
 """The data order: every rule that decides which batch a run gets at a step.
 
 A checkpoint's position means something only under the rules that made it. So a run stores its
-order's version in its manifest, and any change to these rules is a new order in `ORDERS`.
+order's version in its manifest, and any change to these rules is a new order in `ORDERS`, with
+the members of `Order2`.
 """
 
 import json
 import math
 from collections import defaultdict
-from typing import Any, Protocol
+from typing import Any
 
 from baton.config.schema import DataConfig
 from baton.data.corpus.files import find_files
@@ -15,104 +16,43 @@ from baton.data.corpus.source import (
     Address,
     HeldOut,
     Source,
-    Split,
     evenly_spaced,
     front_to_back,
     total_chars,
 )
-from baton.data.corpus.splits import Splits, find_splits
+from baton.data.corpus.splits import find_splits
 from baton.data.corpus.text_source import TextSource
 from baton.data.formats import format_of
 from baton.data.formats.file import File
 from baton.data.formats.token_files import TokenFileHeader, TokenFormat
-from baton.data.sampling.order import DataPosition, LanePlanner, Planner
+from baton.data.sampling.order import DataPosition, LanePlanner
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 from baton.runs.migrations.order_1 import Order1
-from baton.storage.hub_datasets import Downloader
 
-BLOCK_CHARS = 128 << 10  # Small, because the first step waits for many blocks to be tokenized.
 HELD_OUT_SHARE = 0.05
 HELD_OUT_PLACES = 64
 # More than any tokenizer takes for a token, so that runs hold out the same text whatever theirs is.
 HELD_OUT_CHARS_A_TOKEN = 6
 
 
-class DataOrder(Protocol):
-    version: int
+class Order2:
+    version = 2
     # Whether the held-out text is sized for `val_tokens`. The manifest then stores that number, and
     # validation samples all of the text instead of taking its first tokens.
-    holds_out_by_val_tokens: bool
+    holds_out_by_val_tokens = True
     # Whether the run may read text that its batches do not need yet, to survey the corpus and to
     # make the next window early. `baton prepare` must then have put that text in the cache too.
-    reads_ahead: bool
+    reads_ahead = True
+    text_source = TextSource  # It cuts files into parts and blocks.
+    find_files = staticmethod(find_files)
+    find_splits = staticmethod(find_splits)
 
     def check(self, config: DataConfig) -> None:
         """Raise if the config asks for something that this order cannot do."""
 
-    def find_files(self, path: str) -> list[File]:
-        """Return the data files of a file, folder or glob."""
-
-    def find_splits(self, config: DataConfig) -> Splits:
-        """Return the local files of each split."""
-
-    def adapt_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
-        """Return the tokenizer as this order applies it to text."""
-
-    def divides_by_format(self, config: DataConfig) -> bool:
-        """Return whether files are divided and bundled without regard to their sizes."""
-
-    def open_text(
-        self,
-        split: Split,
-        config: DataConfig,
-        tokenizer: Tokenizer,
-        downloader: Downloader,
-        threads: int = 2,
-    ) -> TextSource: ...
-
-    def token_header(self, file: File, config: DataConfig, vocab_size: int) -> TokenFileHeader: ...
-
-    def held_out(
-        self, source: Source, config: DataConfig, manifest: dict[str, Any], is_trained_on: bool
-    ) -> HeldOut:
-        """Choose the validation text of a corpus that has none of its own, without the seed."""
-
-    def planner(self, source: Source, config: DataConfig, seed: int) -> Planner:
-        """Return what chooses the blocks of each shuffle window."""
-
-
-class Order2:
-    version = 2
-    holds_out_by_val_tokens = True
-    reads_ahead = True
-
-    def check(self, config: DataConfig) -> None:
-        """Every config is allowed."""
-
-    def find_files(self, path: str) -> list[File]:
-        return find_files(path)
-
-    def find_splits(self, config: DataConfig) -> Splits:
-        return find_splits(config)
-
     def adapt_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer
-
-    def divides_by_format(self, config: DataConfig) -> bool:
-        # The Hub's files are not downloaded just to size them, and a local copy is treated alike.
-        return config.source == "huggingface"
-
-    def open_text(
-        self,
-        split: Split,
-        config: DataConfig,
-        tokenizer: Tokenizer,
-        downloader: Downloader,
-        threads: int = 2,
-    ) -> TextSource:
-        by_format = self.divides_by_format(config)
-        return TextSource(split, config, tokenizer, downloader, BLOCK_CHARS, by_format, threads)
 
     def token_header(self, file: File, config: DataConfig, vocab_size: int) -> TokenFileHeader:
         token_format = format_of(file)
@@ -122,6 +62,7 @@ class Order2:
     def held_out(
         self, source: Source, config: DataConfig, manifest: dict[str, Any], is_trained_on: bool
     ) -> HeldOut:
+        """Choose the validation text of a corpus that has none of its own, without the seed."""
         tokens = manifest["val_tokens"]
         share = HELD_OUT_SHARE if is_trained_on else 1
         lanes = self.planner(source, config, seed=0).width
@@ -172,6 +113,7 @@ def _spread_held_out(source: Source, wanted: int, share: float, places: int) -> 
     return held_out
 
 
+DataOrder = Order1 | Order2
 ORDERS: dict[int, DataOrder] = {Order1.version: Order1(), Order2.version: Order2()}
 
 

@@ -4,7 +4,6 @@ To add a kind of row, write a class with the members of `RowKind` in a file besi
 name it in `ROW_KINDS`, and allow its name among the choices of `rows` in the config's schema.
 """
 
-from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,8 +11,6 @@ import numpy as np
 from baton.config.schema import DataConfig
 from baton.data.chat_rows import ChatRows
 from baton.data.corpus.blocks import DocumentBlock, Tokens
-from baton.data.formats.file import File
-from baton.data.formats.readers import Piece
 from baton.data.sampling.packing import PackedWindow
 from baton.data.text_rows import TextRows, WikiTextRows
 from baton.data.tokenizer import Tokenizer
@@ -59,9 +56,10 @@ class RowKind(Protocol):
     """Between a record and its tokens, a document of any kind is one string."""
 
     is_structured: bool  # Whether a row has several or nested fields, and so needs a record.
-    joins_lines: bool  # Whether a row is only a line, which `join_lines` joins into documents.
+    joins_lines: bool  # Whether a row is only a line, to be joined into WikiText's articles.
     can_be_cut: bool  # Whether a part of a document is of use without the rest.
     masks_targets: bool  # Whether some tokens are `UNSCORED`.
+    uses_chat_template: bool  # If so, the manifest stores how the tokenizer splits chat.
 
     def __init__(self, config: DataConfig) -> None: ...
 
@@ -74,23 +72,8 @@ class RowKind(Protocol):
     def read(self, record: dict[str, Any]) -> str | None:
         """Return a record's document, or None to skip it. Raise `Malformed` for a bad record."""
 
-    def join_lines(
-        self,
-        lines: Iterable[Piece | None],
-        following: Iterable[Piece | None],
-        is_first: bool,
-        file: File,
-    ) -> Iterator[Piece | None]:
-        """Yield the documents that start in a part's `lines`. The last may end in `following`."""
-
     def for_scoring(self, document: str) -> str | dict[str, Any]:
         """Return a document as `baton eval` takes it."""
-
-    def manifest_entries(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        """Return what a new run must store to get the same tokens when it is resumed."""
-
-    def pinned_tokenizer(self, tokenizer: Tokenizer, manifest: dict[str, Any]) -> Tokenizer:
-        """Return the tokenizer with the stored `manifest_entries` applied."""
 
     def encoder(self, tokenizer: Tokenizer) -> Encoder: ...
 

@@ -40,6 +40,7 @@ class TextRows:
     joins_lines = False
     can_be_cut = True
     masks_targets = False
+    uses_chat_template = False
 
     def __init__(self, config: DataConfig) -> None:
         self._config = config
@@ -64,23 +65,8 @@ class TextRows:
             message += f". {_IF_CHAT}. For token ids, write one array with numpy.save"
         raise Malformed(message)
 
-    def join_lines(
-        self,
-        lines: Iterable[Piece | None],
-        following: Iterable[Piece | None],
-        is_first: bool,
-        file: File,
-    ) -> Iterator[Piece | None]:
-        return iter(lines)
-
     def for_scoring(self, document: str) -> str:
         return document
-
-    def manifest_entries(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        return {}
-
-    def pinned_tokenizer(self, tokenizer: Tokenizer, manifest: dict[str, Any]) -> Tokenizer:
-        return tokenizer
 
     def encoder(self, tokenizer: Tokenizer) -> "TextEncoder":
         return TextEncoder(tokenizer, self._config)
@@ -96,50 +82,42 @@ class TextRows:
 
 
 class WikiTextRows(TextRows):
-    """WikiText's rows are lines, which this joins back into articles."""
-
     joins_lines = True
 
-    def join_lines(
-        self,
-        lines: Iterable[Piece | None],
-        following: Iterable[Piece | None],
-        is_first: bool,
-        file: File,
-    ) -> Iterator[Piece | None]:
-        marked_lines = chain(
-            ((_wikitext_line(row), True) for row in lines),
-            ((_wikitext_line(row), False) for row in following),
-            [("\n", False)],
-        )
-        # Lines before the first title belong to the last article of the part before, if any.
-        is_in_article = is_first
-        article: list[str] = []
-        chars = 0
-        for (line, is_in_part), (next_line, _) in pairwise(marked_lines):
-            is_title = _is_title(line, next_line)
-            if not is_in_part and (is_title or not is_in_article):
-                break
-            if is_title:
-                yield from _unless_blank(article)
-                is_in_article = True
-                article = []
-                chars = 0
-            if is_in_article:
-                article.append(line)
-                chars += len(line)
-            if chars > LONGEST_RECORD:
-                raise InputError(
-                    f"{file}: no ' = Title = ' line in {LONGEST_RECORD >> 20} MB of text. "
-                    "If this is not WikiText, set datamodule.rows=documents."
-                )
-        yield from _unless_blank(article)
 
-
-def _is_title(line: str, next_line: str) -> bool:
-    title = _WIKITEXT_TITLE.fullmatch(line)
-    # A formula that was wrapped at its equals signs looks like a title, but text follows it.
-    return title is not None and (next_line.isspace() or title[1].isupper())
+def join_articles(
+    lines: Iterable[Piece | None], following: Iterable[Piece | None], is_first: bool, file: File
+) -> Iterator[Piece]:
+    """Yield WikiText's articles that start in a part's `lines`. The last may end in `following`."""
+    marked_lines = chain(
+        ((_wikitext_line(row), True) for row in lines),
+        ((_wikitext_line(row), False) for row in following),
+        [("\n", False)],
+    )
+    # Lines before the first title belong to the last article of the part before, if any.
+    is_in_article = is_first
+    article: list[str] = []
+    chars = 0
+    for (line, is_in_part), (next_line, _) in pairwise(marked_lines):
+        title = _WIKITEXT_TITLE.fullmatch(line)
+        # A formula that was wrapped at its equals signs looks like a title, but text follows it.
+        is_title = title is not None and (next_line.isspace() or title[1].isupper())
+        if not is_in_part and (is_title or not is_in_article):
+            break
+        if is_title:
+            yield from _unless_blank(article)
+            is_in_article = True
+            article = []
+            chars = 0
+        if is_in_article:
+            article.append(line)
+            chars += len(line)
+        if chars > LONGEST_RECORD:
+            raise InputError(
+                f"{file}: no ' = Title = ' line in {LONGEST_RECORD >> 20} MB of text. "
+                "If this is not WikiText, set datamodule.rows=documents."
+            )
+    yield from _unless_blank(article)
 
 
 def _wikitext_line(row: Piece | None) -> str:

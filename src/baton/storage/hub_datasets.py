@@ -112,24 +112,19 @@ def _choose_splits(config: DataConfig, available: dict[str, list[str]]) -> dict[
         if name in available:
             splits[split] = available[name]
         elif name and not is_optional:
-            raise InputError(
-                f"{config.path} has no split '{name}'. It has: {', '.join(available)}."
-            )
+            known = ", ".join(available)
+            raise InputError(f"{config.path} has no split '{name}'. It has: {known}.")
     return splits
 
 
 class Downloader:
-    """Makes a dataset's requests, and retries those that may succeed later.
-
-    Attributes:
-        started: Whether the run has begun. Until then a Hub that cannot be reached is an error for
-            the user to mend, and from then on it is an outage to wait out.
-        before_request: Called before each read, and may raise to refuse it.
-    """
+    """Makes a dataset's requests, and retries those that may succeed later."""
 
     def __init__(self, retry_minutes: float) -> None:
+        # Until the run has started, a Hub that cannot be reached is an error for the user to mend.
+        # From then on it is an outage to wait out.
         self.started = False
-        self.before_request: Callable[[], None] = lambda: None
+        self.before_request: Callable[[], None] = lambda: None  # It may raise to refuse a read.
         self._retry_minutes = retry_minutes
         self._addresses: dict[str, str] = {}  # Where the Hub redirects each file's URL to.
         self._resolving: dict[str, threading.Lock] = {}
@@ -160,21 +155,18 @@ class Downloader:
                     patience = min(patience, hub.FIRST_CONTACT_SECONDS / 2)
                 remaining = patience - (time.monotonic() - began)
                 if remaining <= 0 or isinstance(error, OfflineModeIsEnabled):
-                    raise self._giving_up(subject, error, is_outage) from error
+                    if not is_outage:
+                        raise _unreachable(subject, error) from error
+                    raise SourceOutage(
+                        f"Gave up on {subject} ({_cause(error)}); datamodule.retry_minutes is "
+                        f"{self._retry_minutes:g}. It can go on once the Hub is back."
+                    ) from error
                 pause = min(max(backoff, _retry_after(error)), remaining)
                 if is_outage and not is_first_failure:
                     log.warning("%s: %s. Trying again in %.0f s.", subject, _cause(error), pause)
             sleep(pause)
             backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
             is_first_failure = False
-
-    def _giving_up(self, subject: str, error: Exception, is_outage: bool) -> Exception:
-        if not is_outage:
-            return _unreachable(subject, error)
-        return SourceOutage(
-            f"Gave up on {subject} ({_cause(error)}); datamodule.retry_minutes is "
-            f"{self._retry_minutes:g}. It can go on once the Hub is back."
-        )
 
     def _read_once(self, url: str, start: int, end: int) -> bytes:
         address = self._addresses.get(url)
@@ -198,11 +190,7 @@ class Downloader:
 
 
 class RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
-    """A dataset's file.
-
-    It reads `ahead` bytes at first, and twice as many with each request, but does not read ahead
-    past the offset `until`.
-    """
+    """A dataset's file. It reads `ahead` bytes, twice as many each time, but not past `until`."""
 
     def __init__(
         self, url: str, size: int, downloader: Downloader, ahead: int, until: int | None = None

@@ -81,13 +81,9 @@ def parse_cell(text: str) -> Any:
     if text.lstrip().startswith("["):
         with suppress(RecursionError, ValueError):
             items = json.loads(text)
-            if items and all(_has_role(item) for item in items):
+            if items and all(isinstance(i, dict) and i.keys() & {"role", "from"} for i in items):
                 return items
     return text
-
-
-def _has_role(item: Any) -> bool:
-    return isinstance(item, dict) and ("role" in item or "from" in item)
 
 
 def _is_reply(value: Any) -> bool:

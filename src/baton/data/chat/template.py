@@ -52,7 +52,13 @@ class ChatTemplate:
         self._dated_source = _with_date(self.source, today)
 
         # A reply's closing is what follows it, up to and including the first special token.
-        self._closing = self._text_after_a_reply()
+        probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}]
+        try:
+            _, placeholder, self._closing = self._render(probe).rpartition(_PLACEHOLDER)
+            if not placeholder:
+                raise Malformed("it leaves out the reply")
+        except Malformed as error:
+            raise InputError(f"The tokenizer's chat template is broken: {error}.") from error
         self.stop_id: int | None = None
         stop = self._markers.hidden_pattern.search(self._closing)
         if stop:
@@ -124,10 +130,8 @@ class ChatTemplate:
 
     def _warn_if_omitted(self, text: str, messages: list[Message], tools: Any, index: int) -> None:
         message = messages[index]
-        if (
-            message["role"] in self.omitted
-            or self._markers.swap(message["content"]).strip() in text
-        ):
+        content = self._markers.swap(message["content"]).strip()
+        if message["role"] in self.omitted or content in text:
             return
         # The template may only have rewritten the message, so see whether it matters at all.
         replaced = list(messages)
@@ -135,16 +139,6 @@ class ChatTemplate:
         if self._render(replaced, tools) == text:
             self.omitted.add(message["role"])
             warn_of_omitted(message["role"])
-
-    def _text_after_a_reply(self) -> str:
-        probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}]
-        try:
-            _, placeholder, after = self._render(probe).rpartition(_PLACEHOLDER)
-            if not placeholder:
-                raise Malformed("it leaves out the reply")
-        except Malformed as error:
-            raise InputError(f"The tokenizer's chat template is broken: {error}.") from error
-        return after
 
     def _escaped(self, value: Any) -> Any:
         """Hide the special tokens in a message. `_render` swaps again, and so spells them out."""

@@ -116,13 +116,15 @@ def cut_blocks(pieces: Iterable[Piece], size: int) -> Iterator[DocumentBlock]:
     No piece is read ahead, so a bookmark taken after a block points to the next block.
     """
     for batch in in_batches(pieces, size):
-        documents: list[list[str]] = [[]]
+        documents: list[str] = []
+        unfinished = False
         for piece in batch:
-            documents[-1].append(piece.text)
-            if piece.ends_document:
-                documents.append([])
-        texts = ["".join(parts) for parts in documents if parts]
-        yield DocumentBlock(texts, unfinished=bool(documents[-1]))
+            if unfinished:
+                documents[-1] += piece.text
+            else:
+                documents.append(piece.text)
+            unfinished = not piece.ends_document
+        yield DocumentBlock(documents, unfinished)
 
 
 def in_batches(pieces: Iterable[Piece], size: int) -> Iterator[list[Piece]]:

@@ -1,6 +1,5 @@
 """The cache on disk, which ranks, requeues and the members of a sweep share. It takes no lock."""
 
-import functools
 import json
 import logging
 import os
@@ -15,10 +14,10 @@ from typing import Any, NamedTuple
 import xxhash
 
 from baton.config.schema import DataConfig
+from baton.data.notes import say_once
 from baton.errors import InputError
+from baton.runs.migrations.old_caches import single_shard_file
 from baton.storage import lock
-
-log = logging.getLogger(__name__)
 
 SHARDS = 8
 BUCKETS = 16_384
@@ -83,12 +82,11 @@ class DiskCache:
         """Yield every value that was put under `key`. The newest is not always the first."""
         slot = _slot_of(key)
         for folder in self._folders_to_read:
-            for number in count():
-                try:
-                    yield from _read_values(_shard_file(folder, slot.shard, number), slot)
-                except (FileNotFoundError, NotADirectoryError):
-                    if number > 0:
-                        break
+            with suppress(FileNotFoundError, NotADirectoryError):
+                yield from _read_values(single_shard_file(folder, slot.shard), slot)
+            with suppress(FileNotFoundError, NotADirectoryError):
+                for path in _shard_files(folder, slot.shard):
+                    yield from _read_values(path, slot)
 
     def put(self, key: str, value: bytes) -> None:
         slot = _slot_of(key)
@@ -128,8 +126,7 @@ class DiskCache:
     @contextmanager
     def _free_file(self, shard: int) -> Iterator[Path]:
         """Yield a file of the shard that nobody else is writing."""
-        for number in count(1):
-            path = _shard_file(self.folder, shard, number)
+        for path in _shard_files(self.folder, shard):
             busy_mark = path.with_suffix(".busy")
             lock.create_new(path)  # before the mark, since readers stop at the first missing file
             if os.access(path, os.W_OK) and lock.create_new(busy_mark):
@@ -144,7 +141,8 @@ class DiskCache:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             if len(self._folders_to_read) > 1:
-                _mention_read_only(self._root, self.folder.parent)
+                message = f"The cache in {self._root} is read-only. What it lacks goes to"
+                say_once(logging.INFO, f"{message} {self.folder.parent}.")
             yield
         except OSError as error:
             raise InputError(
@@ -162,22 +160,14 @@ def _can_write(folder: Path) -> bool:
     return os.access(existing, os.W_OK)
 
 
-@functools.cache
-def _mention_read_only(root: Path, stand_in: Path) -> None:
-    log.info("The cache in %s is read-only. What it lacks goes to %s.", root, stand_in)
-
-
 def _slot_of(key: str) -> _Slot:
     key_hash = xxhash.xxh3_128_digest(key.encode())
     bucket, shard = divmod(int.from_bytes(key_hash) % (BUCKETS * SHARDS), SHARDS)
     return _Slot(key_hash, shard, bucket * _LINK.size)
 
 
-def _shard_file(folder: Path, shard: int, number: int) -> Path:
-    # File 0 is optional and is only read, because its writers use `flock` and set no busy mark.
-    if number == 0:
-        return folder / f"{shard}.cache"
-    return folder / f"{shard}.{number}.cache"
+def _shard_files(folder: Path, shard: int) -> Iterator[Path]:
+    return (folder / f"{shard}.{number}.cache" for number in count(1))
 
 
 def _read_values(path: Path, slot: _Slot) -> Iterator[bytes]:

@@ -145,14 +145,9 @@ def _cards_and_metadata(names: set[str], has_unreadable_data: bool) -> set[str]:
         # There is nothing else, so these files are what the user meant.
         return metadata if cards else set()
 
-    has_records = False
-    has_notes = False
-    for name in data:
-        known = format_for_name(name)
-        if known and not known.is_plain_text:
-            has_records = True
-        if not known or name.lower().endswith(".md"):
-            has_notes = True
+    formats = [format_for_name(name) for name in data]
+    has_records = any(known and not known.is_plain_text for known in formats)
+    has_notes = None in formats or any(name.lower().endswith(".md") for name in data)
     if has_notes and not has_records:
         return metadata  # Among notes or source code, a README is one more document.
     return metadata | cards

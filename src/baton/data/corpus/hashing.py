@@ -8,6 +8,7 @@ from typing import Any
 
 from baton.data.corpus.cache import DiskCache, fingerprint
 from baton.data.formats.file import File
+from baton.runs.migrations.old_caches import were_hashed_whole
 
 log = logging.getLogger(__name__)
 
@@ -100,13 +101,9 @@ class Hashes:
         self._save()
 
     def usual_piece_bytes(self) -> int | None:
-        """Return the piece size for a new manifest, or None to hash each file whole.
-
-        If the cache has whole-file hashes of all large files, then it keeps their tokens under the
-        name that those hashes give.
-        """
-        large = [file for file in self._files if file.size > PIECE_BYTES]
-        if all(_stamp(file) in self._known for file in large):
+        """Return the piece size for a new manifest, or None to hash each file whole."""
+        large = [_stamp(file) for file in self._files if file.size > PIECE_BYTES]
+        if not large or were_hashed_whole(large, self._known):
             return None
         return PIECE_BYTES
 

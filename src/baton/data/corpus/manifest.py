@@ -33,8 +33,8 @@ NEWEST_ORDER = max(ORDERS)
 #   local            for each local split, a `hashing.Identity`
 #   revision, hub    the Hub's commit, and the name and size of each split's files there
 #   val_tokens       how much text was held out for
-#   sources          in a mixture, one manifest for each source, in place of the three above
-# A kind of row may add keys of its own.
+#   splitting        for chat, the tokenizer's `chat_splitting`
+#   sources          in a mixture, one manifest for each source, in place of the four rows above
 CorpusManifest = dict[str, Any]
 
 
@@ -61,7 +61,16 @@ def pin_corpus(
         )
     manifest: CorpusManifest = {"version": version, "tokenizer": tokenizer.fingerprint}
     if config.mixture:
-        manifest["sources"] = _pin_sources(config, tokenizer, previous, preparing)
+        earlier = {}
+        if previous:
+            earlier = previous["sources"]
+        else:
+            refuse_leaks(config)
+        manifest["sources"] = {}
+        for name, source in config.sources().items():
+            with naming(name):
+                pin = pin_corpus(source, tokenizer, earlier.get(name), preparing=preparing)
+            manifest["sources"][name] = pin
         return manifest
 
     splits = order.find_splits(config)
@@ -72,25 +81,11 @@ def pin_corpus(
         # The held-out text must not change when a later program scores fewer or more tokens.
         manifest["val_tokens"] = config.val_tokens
     manifest["local"] = _identify(splits, config, {})
-    manifest |= row_kind(config).manifest_entries(tokenizer)
+    if row_kind(config).uses_chat_template:
+        manifest["splitting"] = tokenizer.chat_splitting
     if config.source == "huggingface" and not is_local(str(config.path)):
         manifest |= _list_on_hub(config, preparing)
     return manifest
-
-
-def _pin_sources(
-    config: DataConfig, tokenizer: Tokenizer, previous: CorpusManifest | None, preparing: bool
-) -> dict[str, CorpusManifest]:
-    earlier = {}
-    if previous:
-        earlier = previous["sources"]
-    else:
-        refuse_leaks(config)
-    manifests = {}
-    for name, source in config.sources().items():
-        with naming(name):
-            manifests[name] = pin_corpus(source, tokenizer, earlier.get(name), preparing=preparing)
-    return manifests
 
 
 def refuse_leaks(config: DataConfig) -> None:
@@ -141,10 +136,8 @@ def naming(source: str) -> Iterator[None]:
 
 def open_splits(config: DataConfig, manifest: CorpusManifest) -> dict[str, Split]:
     """Return the `train` split, and `validation` if there is one, checked against the manifest."""
-    splits = {}
-    for name in manifest.get("hub", {}):
-        if name != "test":
-            splits[name] = hub_split(config, manifest, name)
+    on_hub = [name for name in manifest.get("hub", {}) if name != "test"]
+    splits = {name: hub_split(config, manifest, name) for name in on_hub}
     local = data_order(manifest["version"]).find_splits(config)
     _refuse_changes(local, config, manifest)
     for name, identity in manifest["local"].items():
@@ -226,10 +219,7 @@ def _list_on_hub(config: DataConfig, preparing: bool) -> CorpusManifest:
         log.info(
             "The Hub cannot be reached; using the revision %s from the cache", listing["revision"]
         )
-    record = {"listing": listing, "prepared": preparing, "number": 1}
-    if newest:
-        if newest["listing"] == listing and newest["prepared"] == preparing:
-            return listing
-        record["number"] = newest["number"] + 1
-    records.put_json(key, record)
+    if not newest or (newest["listing"], newest["prepared"]) != (listing, preparing):
+        number = 1 + max((record["number"] for record in stored), default=0)
+        records.put_json(key, {"listing": listing, "prepared": preparing, "number": number})
     return listing

@@ -22,6 +22,7 @@ from baton.data.formats.readers import (
     too_long,
 )
 from baton.data.rows import row_kind
+from baton.data.text_rows import join_articles
 from baton.errors import InputError
 from baton.storage.hub_datasets import Downloader
 
@@ -71,10 +72,8 @@ class PartReader:
 class Parts:
     """The units and parts of a split.
 
-    Args:
-        by_format: Ignore the files' sizes. Plain text files are then bundled, and only a format
-            with sections has several parts.
-        remember: Where a format may cache what it has found out about a file.
+    With `by_format`, the files' sizes are ignored: plain text files are bundled, and only a format
+    with sections has several parts.
     """
 
     def __init__(
@@ -162,7 +161,7 @@ class Parts:
         if self._rows.joins_lines:
             is_first = part == 0 and not any(self.count(earlier) for earlier in range(unit))
             following = self._rows_after(unit, part)
-            pieces = self._rows.join_lines(pieces, following, is_first, self.units[unit][0])
+            pieces = join_articles(pieces, following, is_first, self.units[unit][0])
         if self._config.separator:
             pieces = split_at(self._config.separator, pieces)
         return pieces
@@ -215,9 +214,8 @@ class Parts:
 
 def split_at(separator: str, pieces: Iterable[Piece | None]) -> Iterator[Piece | None]:
     """End a document at each `separator`, which is dropped along with the line ends around it."""
-    separator = separator.replace("\\n", "\n").replace(
-        "\\t", "\t"
-    )  # A shell leaves these as typed.
+    # A shell leaves these escapes as typed.
+    separator = separator.replace("\\n", "\n").replace("\\t", "\t")
     pending = ""  # The end of the last piece, which may turn out to be the start of a separator.
     is_in_document = False
     mended = 0

@@ -60,7 +60,17 @@ def split_by_name(files: list[File], config: DataConfig) -> Splits:
         warn_of_other_splits(files, "datamodule.path has no other files")
         return {"train": files}
     warn_of_other_splits(splits["train"], "Name it in datamodule.val_path or test_path if need be")
-    _mention_untrained(splits, config)
+    untrained = "; ".join(
+        f"{len(found)} for {split}, such as {found[0].name}"
+        for split, found in splits.items()
+        if split != "train"
+    )
+    if untrained:
+        say_once(
+            logging.INFO,
+            f"{config.path}: by their names, some files are not trained on ({untrained}). "
+            "datamodule.train_split=all trains on them too.",
+        )
     if not config.val_split:
         splits.pop("validation", None)
     return splits
@@ -115,20 +125,6 @@ def warn_of_other_splits(training: list[File], explanation: str) -> None:
             message = f"{file} is named like {split} text, and is trained on. {explanation}."
             say_once(logging.WARNING, message)
             return
-
-
-def _mention_untrained(splits: Splits, config: DataConfig) -> None:
-    counts = [
-        f"{len(files)} for {split}, such as {files[0].name}"
-        for split, files in splits.items()
-        if split != "train"
-    ]
-    if counts:
-        say_once(
-            logging.INFO,
-            f"{config.path}: by their names, some files are not trained on ({'; '.join(counts)}). "
-            "datamodule.train_split=all trains on them too.",
-        )
 
 
 def _named_split(name: str) -> str | None:
@@ -199,10 +195,7 @@ def _files_of_configuration(files: list[File], config: DataConfig) -> list[File]
 
 
 def hub_split_of(name: str) -> str | None:
-    for split, words in _HUB_WORDS.items():
-        if _has_word(name, words):
-            return split
-    return None
+    return next((split for split, words in _HUB_WORDS.items() if _has_word(name, words)), None)
 
 
 def _has_word(name: str, words: set[str]) -> bool:

@@ -45,12 +45,10 @@ class TextSource:
 
     Some files cannot be entered at a block, because they are remote, compressed or tables. The scan
     of such a file also copies each block's text into the cache as it goes.
-
-    Args:
-        block_size: The characters in a block, which the data order decides.
-        by_format: See `Parts`. The data order decides this too.
-        threads: How many blocks are tokenized at one time.
     """
+
+    # In characters. Blocks are small, because the first step waits for many to be tokenized.
+    block_size = 128 << 10
 
     def __init__(
         self,
@@ -58,8 +56,6 @@ class TextSource:
         config: DataConfig,
         tokenizer: Tokenizer,
         downloader: Downloader,
-        block_size: int,
-        by_format: bool,
         threads: int = 2,
     ) -> None:
         self.rows = row_kind(config)
@@ -67,19 +63,24 @@ class TextSource:
         self.marks_starts = self.encoder.marks_starts
         self.token_bytes = self.encoder.dtype.itemsize
         self.cache = DiskCache(cache_root(config), _cache_name(split, config))
+        by_format = self.divides_by_format(config)
         self.parts = Parts(split.files, config, downloader, by_format, self.remember)
         self.units = len(self.parts.units)
         self.unit_sizes: Sequence[int] = [self.parts.unit_size(unit) for unit in range(self.units)]
-        self.block_size = block_size
         self.is_small = self.parts.is_small and self.units <= MOST_UNITS_AT_ONCE
         self.is_hub_dataset = config.source == "huggingface"  # True of a local copy too.
         # A download mostly waits, while a scan of a local file mostly holds the interpreter's lock.
         self.width = 32 if split.files[0].remote else 2
         self.tally = Tally()
         self.held_out: Callable[[], HeldOut] = dict
-        self._threads = threads
+        self._threads = threads  # How many blocks are tokenized at one time.
         self._indexes: dict[tuple[int, int], PartIndex] = {}
         self._scans: dict[tuple[int, int], Future[None]] = {}
+
+    @staticmethod
+    def divides_by_format(config: DataConfig) -> bool:
+        # The Hub's files are not downloaded just to size them, and a local copy is treated alike.
+        return config.source == "huggingface"
 
     def may_divide(self, unit: int) -> bool:
         return self.parts.may_divide(unit)
@@ -92,12 +93,10 @@ class TextSource:
 
     def block_chars(self, address: Address) -> int | None:
         unit, part, block = address
-
-        def index_or_copy() -> PartIndex | DocumentBlock | None:
-            # A block's copy is there before the scan, and so the download, has ended.
-            return self._cached_index(unit, part) or self._cached_copy(address)
-
-        found = self._wait_for_scan(unit, part, index_or_copy)
+        # A block's copy is there before the scan, and so the download, has ended.
+        found = self._wait_for_scan(
+            unit, part, lambda: self._cached_index(unit, part) or self._cached_copy(address)
+        )
         if isinstance(found, DocumentBlock):
             return found.chars
         if block < len(found["chars"]):
@@ -139,8 +138,7 @@ class TextSource:
         if not self.parts.takes_bookmarks(unit):
             return self._wait_for_scan(unit, part, lambda: self._cached_copy(address))
         self._check_unchanged(unit)
-        pieces = filter(None, self.reader_at(address))
-        return next(cut_blocks(pieces, self.block_size))
+        return next(cut_blocks(filter(None, self.reader_at(address)), self.block_size))
 
     def reader_at(self, address: Address) -> PartReader:
         """Open a reader at the start of a block, in a unit that takes bookmarks."""

@@ -21,10 +21,7 @@ def format_for_name(name: str) -> Format | None:
     suffix = dot + extension
     if suffix in COMPRESSIONS:
         return format_for_name(stem)
-    for candidate in FORMATS:
-        if suffix in candidate.suffixes:
-            return candidate
-    return None
+    return next((each for each in FORMATS if suffix in each.suffixes), None)
 
 
 def format_of(file: File) -> Format:

@@ -25,9 +25,9 @@ class Arrow(Format):
                 stream.read(len(_FILE_MAGIC))
             try:
                 for batch in pyarrow.ipc.open_stream(stream):
-                    for record in batch.select(table_fields(reader, batch.schema)).to_pylist():
-                        reader.number += 1
-                        yield record
+                    yield from batch_records(
+                        reader, batch.select(table_fields(reader, batch.schema))
+                    )
             except pyarrow.ArrowException as error:
                 raise InputError(f"Cannot read {reader.file} as Arrow: {error}") from error
 
@@ -39,3 +39,15 @@ def table_fields(reader: FileReader, schema: Any) -> list[str]:
         if schema.names.count(field) > 1:
             raise reader.error(f"the table has the field '{field}' more than once")
     return fields
+
+
+def batch_records(reader: FileReader, batch: Any) -> Iterator[dict[str, Any]]:
+    """Yield and count the rows of an Arrow batch."""
+    if batch.num_columns == 1:  # With short rows, this is much quicker than the batch's own method.
+        [field] = batch.schema.names
+        records = [{field: value} for value in batch.column(0).to_pylist()]
+    else:
+        records = batch.to_pylist()
+    for record in records:
+        reader.number += 1
+        yield record

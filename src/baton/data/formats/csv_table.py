@@ -30,7 +30,7 @@ class Csv(Format):
             lines_done = reader.number
             try:
                 for row in rows:
-                    if all(not cell or cell.isspace() for cell in row):
+                    if not any(map(str.strip, row)):
                         yield None
                     elif len(row) < len(header) or any(row[len(header) :]):
                         raise csv.Error(

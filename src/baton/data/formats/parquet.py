@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from baton.data.formats import readers
-from baton.data.formats.arrow import table_fields
+from baton.data.formats.arrow import batch_records, table_fields
 from baton.data.formats.base import Format
 from baton.data.formats.readers import FileReader, Section
 from baton.errors import InputError
@@ -34,10 +34,8 @@ class Parquet(Format):
                 continue
             size = _text_bytes(group, columns)
             if sections and sections[-1].text_bytes < SECTION_BYTES:
-                last = sections[-1]
-                sections[-1] = Section(
-                    [*last.groups, number], last.first_row, last.text_bytes + size
-                )
+                groups, start, text_bytes = sections[-1]
+                sections[-1] = Section([*groups, number], start, text_bytes + size)
             else:
                 sections.append(Section([number], first_row, size))
             first_row += group.num_rows
@@ -68,9 +66,7 @@ class Parquet(Format):
                     raise readers.too_long("the text")
                 batch_rows = max(1, min(256, int(SECTION_BYTES / (row_bytes + 1))))
                 for batch in table.iter_batches(batch_rows, [number], fields, use_threads=False):
-                    for record in batch.to_pylist():
-                        reader.number += 1
-                        yield record
+                    yield from batch_records(reader, batch)
 
 
 def _footer(reader: FileReader) -> Any:

@@ -91,10 +91,13 @@ class FileReader:
             yield line
 
     def read_line(self, stream: IO[str]) -> str:
-        # The line is read in slices, so that one that is past the limit is never held twice.
-        slices = [stream.readline(PIECE_CHARS)]
-        if slices[0]:
+        line = stream.readline(PIECE_CHARS)
+        if line:
             self.number += 1
+        if len(line) < PIECE_CHARS:
+            return line
+        # A long line is read in slices, so that one that is past the limit is never held twice.
+        slices = [line]
         while len(slices[-1]) == PIECE_CHARS and not slices[-1].endswith("\n"):
             if len(slices) * PIECE_CHARS > LONGEST_RECORD:
                 raise too_long("the line")

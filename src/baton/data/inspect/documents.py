@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from baton.config.schema import DataConfig
 from baton.data.chat.conversations import Conversation
+from baton.data.corpus.files import find_files
 from baton.data.corpus.manifest import (
     NEWEST_ORDER,
     CorpusManifest,
@@ -16,7 +17,7 @@ from baton.data.corpus.parts import Parts
 from baton.data.corpus.text_source import TextSource
 from baton.data.formats import holds_tokens
 from baton.data.formats.file import File
-from baton.data.orders import DataOrder, data_order
+from baton.data.orders import data_order
 from baton.data.rows import row_kind
 from baton.data.sampling.stream import CorpusReader
 from baton.data.tokenizer import Tokenizer
@@ -40,12 +41,29 @@ def source_documents(
     """Yield the documents of that split of one source of a run."""
     pin = pins_by_source(pins)[name]
     config = replace(mixture.sources()[name], order=pin["version"])
-    texts = _texts_of_split(config, tokenizer, pin, split)
-    if texts is None and split == "validation":
+    order = data_order(pin["version"])
+    path = config.val_path if split == "validation" else config.test_path
+    is_on_hub = split in pin.get("hub", {})
+    files = None
+    if path:
+        files = order.find_files(path)
+    elif not is_on_hub:
+        files = order.find_splits(config).get(split)
+
+    if files:
+        texts = _read(files, config)
+    elif is_on_hub:
+        # This reads through the cache, so that a node with no network can score what was fetched.
+        downloader = Downloader(config.retry_minutes)
+        source = order.text_source(hub_split(config, pin, split), config, tokenizer, downloader)
+        texts = source.documents()
+    elif split == "validation":
         pin_corpus(config, tokenizer, pin)  # Refuses another tokenizer, or changed files.
         stream = CorpusReader(config, tokenizer, pin, is_trained_on=mixture.trains_on(name))
-        texts = _held_out_texts(stream)
-    if texts is None:
+        if not isinstance(stream.train, TextSource):
+            raise _not_text(stream.splits["train"].files[0])
+        texts = (text for block in stream.train.held_out_blocks() for text in block.documents)
+    else:
         owner = f"The source {name}" if name else "The run's data"
         raise InputError(f"{owner} has no {split} split. Name files with --data PATH.")
     return map(row_kind(config).for_scoring, texts)
@@ -55,41 +73,15 @@ def documents_at(path: str, config: DataConfig) -> Iterator[Document]:
     """Yield the documents of a file, folder or glob. A text file is always one document."""
     if row_kind(config).joins_lines:
         config = replace(config, rows="documents")
-    order = data_order(config.order or NEWEST_ORDER)
-    return map(row_kind(config).for_scoring, _read(order.find_files(path), config, order))
+    return map(row_kind(config).for_scoring, _read(find_files(path), config))
 
 
-def _texts_of_split(
-    config: DataConfig, tokenizer: Tokenizer, pin: CorpusManifest, split: str
-) -> Iterator[str] | None:
-    """Return the documents of a split's own files, or None if it has no files."""
-    order = data_order(pin["version"])
-    path = config.val_path if split == "validation" else config.test_path
-    if path:
-        return _read(order.find_files(path), config, order)
-    if split in pin.get("hub", {}):
-        # This reads through the cache, so that a node with no network can score what was fetched.
-        downloader = Downloader(config.retry_minutes)
-        source = order.open_text(hub_split(config, pin, split), config, tokenizer, downloader)
-        return source.documents()
-    files = order.find_splits(config).get(split)
-    if files:
-        return _read(files, config, order)
-    return None
-
-
-def _held_out_texts(stream: CorpusReader) -> Iterator[str]:
-    if not isinstance(stream.train, TextSource):
-        raise _not_text(stream.splits["train"].files[0])
-    for block in stream.train.held_out_blocks():
-        yield from block.documents
-
-
-def _read(files: list[File], config: DataConfig, order: DataOrder) -> Iterator[str]:
+def _read(files: list[File], config: DataConfig) -> Iterator[str]:
     for file in files:
         if holds_tokens(file):
             raise _not_text(file)
-    parts = Parts(files, config, Downloader(config.retry_minutes), order.divides_by_format(config))
+    by_format = data_order(config.order or NEWEST_ORDER).text_source.divides_by_format(config)
+    parts = Parts(files, config, Downloader(config.retry_minutes), by_format)
     texts = []
     for unit in range(len(parts.units)):
         for part in range(parts.count(unit)):

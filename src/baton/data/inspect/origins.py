@@ -137,8 +137,7 @@ class _BlockFiles:
         """Return the offsets in a block at which the file changes, and the files between them."""
         source = self._stream.train
         if not isinstance(source, TextSource):
-            unit, _, _ = address
-            return [], [str(self._stream.splits["train"].files[unit])]
+            return [], [str(self._stream.splits["train"].files[address[0]])]
         files = self._files_of_documents(source, address)
         if len(set(files)) == 1:
             return [], files[:1]

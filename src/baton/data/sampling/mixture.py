@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise, repeat
 
 import numpy as np
@@ -42,11 +43,12 @@ def batches(
     if position:
         position = dict(position)
         counted_epoch = position.pop(COUNTED_EPOCH, None)
+    take: Callable[[int], GlobalBatch]
     if config.mixture:
-        mixture = Mixture(config, open_source, position)
-        return _with_epoch_ends(map(mixture.take, repeat(config.batch_size)), counted_epoch)
-    sequences = open_source("", position)
-    return _with_epoch_ends(_batches_of_one_source(sequences, config.batch_size), counted_epoch)
+        take = Mixture(config, open_source, position).take
+    else:
+        take = partial(_take_from_one, open_source("", position))
+    return _with_epoch_ends(map(take, repeat(config.batch_size)), counted_epoch)
 
 
 def digest(config: DataConfig, tokens: Tokens) -> str:
@@ -171,12 +173,10 @@ def describe(config: DataConfig, max_steps: int | None, name: str, size: int | N
     """Describe a source's shares, and how often the run will go through its `size` tokens."""
     if not config.trains_on(name):
         return "validation only"
-    shares = ""
-    for step, phase in config.shares().items():
-        if step == 1:
-            shares += f"{phase[name]:.1%}"
-        else:
-            shares += f", then {phase[name]:.1%} from step {step:,}"
+    phases = config.shares()
+    shares = f"{phases.pop(1)[name]:.1%}"
+    for step, phase in phases.items():
+        shares += f", then {phase[name]:.1%} from step {step:,}"
     if size is None:
         return f"{shares}; its size is not known"
     if max_steps is None:
@@ -189,10 +189,9 @@ def describe(config: DataConfig, max_steps: int | None, name: str, size: int | N
     return f"{usage}: {epochs:.2g} epochs"
 
 
-def _batches_of_one_source(sequences: Sequences, size: int) -> Iterator[GlobalBatch]:
-    while True:
-        tokens = sequences.take(size)
-        yield GlobalBatch(tokens, sequences.epoch, sequences.position or {})
+def _take_from_one(sequences: Sequences, size: int) -> GlobalBatch:
+    tokens = sequences.take(size)
+    return GlobalBatch(tokens, sequences.epoch, sequences.position or {})
 
 
 def _with_epoch_ends(

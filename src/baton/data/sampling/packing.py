@@ -104,21 +104,17 @@ class Sequences:
         rows = []
         while count:
             while self._window is None or self._taken >= len(self._order):
-                self._open_next_window()
+                self._window = None  # Free its memory before the next window is made.
+                self._window = next(self._windows)
+                key = (self._seed, "sequences", self._window.epoch, self._window.start["window"])
+                self._order = permutation(len(self._window.sequences), *key)
+                self._taken = self._window.first
             chosen = self._order[self._taken : self._taken + count]
             rows.append(self._window.sequences[chosen])
             self._taken += len(chosen)
             count -= len(chosen)
             self.position = self._window.start | {"taken": self._taken}
         return np.concatenate(rows, dtype="<u4")
-
-    def _open_next_window(self) -> None:
-        self._window = None  # Free its memory before the next window is made.
-        window = next(self._windows)
-        key = (self._seed, "sequences", window.epoch, window.start["window"])
-        self._window = window
-        self._order = permutation(len(window.sequences), *key)
-        self._taken = window.first
 
 
 def past_its_window(position: DataPosition) -> DataPosition:

@@ -5,9 +5,9 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -41,8 +41,7 @@ _SURVEYED_PLACES = 8
 _SURVEYED_CHARS = 64 << 10  # At each place.
 
 
-@dataclass
-class Survey:
+class Survey(NamedTuple):
     """The size of a training split, estimated from a few places in it."""
 
     chars: int
@@ -83,7 +82,8 @@ class CorpusReader:
         self.name = name
         self.is_trained_on = is_trained_on
         self.downloader = Downloader(config.retry_minutes)
-        tokenizer = self.rows.pinned_tokenizer(tokenizer, pin)
+        if "splitting" in pin:
+            tokenizer = tokenizer.with_chat_splitting(pin["splitting"])
         self._tokenizer = self.data_order.adapt_tokenizer(tokenizer)
         self._key_prefix = f"datamodule.mixture.{name}" if name else "datamodule"
 
@@ -174,10 +174,8 @@ class CorpusReader:
             chars = total_chars(source, evenly_spaced(source, places))
             return Survey(chars, chars // CHARS_A_TOKEN)
 
-        def make() -> bytes:
-            return json.dumps(_survey_text(source, places)).encode()
-
-        found = json.loads(source.remember(f"survey/{source.encoder.survey_key}", make))
+        key = f"survey/{source.encoder.survey_key}"
+        found = json.loads(source.remember(key, lambda: _survey_text(source, places)))
         source.encoder.warn(found, self._key_prefix)
         return Survey(found["chars"], found["tokens"])
 
@@ -186,7 +184,7 @@ class CorpusReader:
         token_files = [file for file in split.files if holds_tokens(file)]
         text_files = [file for file in split.files if not holds_tokens(file)]
         if not token_files:
-            return order.open_text(split, self.config, self._tokenizer, self.downloader, threads)
+            return order.text_source(split, self.config, self._tokenizer, self.downloader, threads)
         if self.rows.is_structured:
             raise format_of(token_files[0]).has_no_records(token_files[0], self.config.rows)
         if text_files:
@@ -199,15 +197,14 @@ class CorpusReader:
         return TokenSource(token_files, headers, self.config, self._tokenizer)
 
 
-def _survey_text(source: TextSource, place_count: int) -> dict[str, Any]:
-    """Tokenize a sample, and return the split's estimated size and the encoder's findings."""
+def _survey_text(source: TextSource, place_count: int) -> bytes:
+    """Tokenize a sample, and return as JSON the split's size and the encoder's findings."""
     places = evenly_spaced(source, place_count)
     chars = total_chars(source, places)
     documents: list[str] = []
     tokens = 0
     for address in dict.fromkeys(places):
-        unit, _, _ = address
-        if not source.part_sizes(unit) or not source.block_chars(address):
+        if not source.part_sizes(address[0]) or not source.block_chars(address):
             continue
         sample = []
         room = _SURVEYED_CHARS
@@ -220,7 +217,7 @@ def _survey_text(source: TextSource, place_count: int) -> dict[str, Any]:
         documents += sample
     sample_chars = max(1, sum(map(len, documents)))
     size = {"chars": chars, "tokens": chars * tokens // sample_chars}
-    return size | source.encoder.examine(documents)
+    return json.dumps(size | source.encoder.examine(documents)).encode()
 
 
 def _once(make: Callable[[], T]) -> Callable[[], T]:

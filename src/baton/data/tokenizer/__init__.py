@@ -46,11 +46,6 @@ class Tokenizer:
     """Text to ids and back. It adds no special tokens, and finds none in a text unless asked to.
 
     The methods that change it return a copy.
-
-    Attributes:
-        bos_id: The token that the model expects before a text, if it expects one.
-        fingerprint: Identifies the tokenizer in a run's manifest.
-        cache_key: Identifies the ids that `encode` gives, in the token cache.
     """
 
     finds_specials = False
@@ -76,6 +71,7 @@ class Tokenizer:
             raise ValueError(f"its `eos_token`, {eos}, is not in its vocabulary.")
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.eos_id: int = vocabulary[eos]
+        # The token that the model expects before a text, if it expects one.
         self.bos_id = _id_added_first(self._finishing.get("post_processor"))
         self._unk_id = spec["model"].get("unk_id", vocabulary.get(spec["model"].get("unk_token")))
         self.fingerprint: str = xxhash.xxh3_64_hexdigest(f"{self.eos_id} {self._json}".encode())
@@ -83,7 +79,7 @@ class Tokenizer:
         # Some models have special tokens in their own vocabulary, and would find them in any text.
         # Those are hidden from the encoder only, because runs are tied to the spec's fingerprint.
         self._encoder = self._backend
-        self.cache_key: str = self.fingerprint
+        self.cache_key: str = self.fingerprint  # Identifies the ids that `encode` gives.
         spellable = self._spellable_specials(spec, vocabulary)
         if spellable:
             guarded = renamed(spec, hidden_names(spellable, self.fingerprint))
@@ -360,11 +356,7 @@ def _byte_alphabet() -> dict[str, int]:
     """
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     substitutes = iter(range(256, 512))
-    alphabet = {}
-    for byte in range(256):
-        code = byte if byte in printable else next(substitutes)
-        alphabet[chr(code)] = byte
-    return alphabet
+    return {chr(byte if byte in printable else next(substitutes)): byte for byte in range(256)}
 
 
 def _byte_spec() -> Spec:

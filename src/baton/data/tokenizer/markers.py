@@ -23,9 +23,7 @@ _CUT_BYTE_NAMES = {
 class Markers:
     """An encoder that finds a special token only where `swap` has put the token's hidden name.
 
-    Args:
-        ids: The id of each special token.
-        salt: Makes the hidden names ones that no text has by chance.
+    `ids` are the special tokens', and `salt` makes their hidden names ones that no text has.
     """
 
     def __init__(self, spec: Spec, ids: dict[str, int], salt: str) -> None:

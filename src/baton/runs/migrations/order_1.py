@@ -12,7 +12,7 @@ from typing import Any
 from baton.config.schema import DataConfig
 from baton.data.corpus import files, splits
 from baton.data.corpus.blocks import DocumentBlock
-from baton.data.corpus.source import Address, HeldOut, Source, Split
+from baton.data.corpus.source import Address, HeldOut, Source
 from baton.data.corpus.text_source import TextSource
 from baton.data.corpus.token_source import BLOCK_TOKENS, CHARS_A_TOKEN, TokenSource
 from baton.data.formats import holds_tokens, token_files
@@ -22,9 +22,7 @@ from baton.data.sampling.order import DataPosition, Plan
 from baton.data.sampling.shuffles import permutation
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
-from baton.storage.hub_datasets import Downloader
 
-BLOCK_CHARS = 256 << 10
 FIRST_WINDOW_BLOCKS = 4
 WINDOW_BLOCKS = 16
 LANES = 8
@@ -42,12 +40,63 @@ _READ_IN_A_FOLDER = re.compile(
 _permutation = lru_cache(maxsize=32)(permutation)
 
 
-class Order1:
-    """A `DataOrder`."""
+class _TextSource(TextSource):
+    block_size = 256 << 10
 
+    @staticmethod
+    def divides_by_format(config: DataConfig) -> bool:
+        return True
+
+    def first_epoch_stretch(self, unit: int) -> int | None:
+        """Return how many blocks of a part are shuffled together, or None for all of them."""
+        if self.is_hub_dataset:
+            return 1
+        if self.parts.has_sections(unit):
+            return ROW_GROUP_STRETCH
+        return None
+
+    def held_out_blocks(self) -> Iterator[DocumentBlock]:
+        for address in self.held_out():
+            if self.part_sizes(address[0]) and self.block_chars(address) is not None:
+                _, validation = self.divide(address, self.text(address))
+                yield validation
+
+    def held_out_key(self) -> str:
+        return "held-out"
+
+    def kept_key(self, address: Address) -> str:
+        return "kept"
+
+    def divide(self, address: Address, block: DocumentBlock) -> tuple[DocumentBlock, DocumentBlock]:
+        """Hold out the first documents that fit, or else the shortest, or else the first lines."""
+        unit, _, _ = address
+        if self.is_hub_dataset or self.parts.has_sections(unit):
+            unit_size = max(block.chars, sum(file.size for file in self.parts.units[unit]))
+        else:
+            unit_size = int(self.block_sizes(unit, 0).sum())
+        room = max(1, min(self.block_size, int(unit_size * _held_out_shares(self.units)[unit])))
+
+        lengths = block.finished_lengths()
+        held = set()
+        for index, length in enumerate(lengths):
+            if 0 < length <= room:
+                held.add(index)
+                room -= length
+        if not held and len(lengths) >= 5:
+            held = {lengths.index(min(lengths))}
+        if held:
+            return block.partition(held)
+
+        first, *others = block.documents
+        cut = first.rfind("\n", room // 2, room) + 1 or room
+        return DocumentBlock([first[cut:], *others], block.unfinished), DocumentBlock([first[:cut]])
+
+
+class Order1:
     version = 1
     holds_out_by_val_tokens = False
     reads_ahead = False  # What release 1 prepared for an offline job goes no further than the run.
+    text_source = _TextSource
 
     def check(self, config: DataConfig) -> None:
         # Only a branch can ask for these, since a new run cannot choose this order.
@@ -69,20 +118,6 @@ class Order1:
     def adapt_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
         """Release 1 added no BOS, and let some models find special tokens in ordinary text."""
         return tokenizer.for_new_model(keeps_bos=False).unguarded()
-
-    def divides_by_format(self, config: DataConfig) -> bool:
-        return True
-
-    def open_text(
-        self,
-        split: Split,
-        config: DataConfig,
-        tokenizer: Tokenizer,
-        downloader: Downloader,
-        threads: int = 2,
-    ) -> TextSource:
-        by_format = self.divides_by_format(config)
-        return _TextSource(split, config, tokenizer, downloader, BLOCK_CHARS, by_format, threads)
 
     def token_header(self, file: File, config: DataConfig, vocab_size: int) -> TokenFileHeader:
         """Release 1 knew the headers of NumPy and llm.c, and took any other header for ids."""
@@ -148,7 +183,7 @@ class _Planner:
             blocks = WINDOW_BLOCKS
             if epoch == 0:  # The first windows are small, so that training starts sooner.
                 blocks = min(WINDOW_BLOCKS, FIRST_WINDOW_BLOCKS << min(window, 8))
-            room = blocks * BLOCK_CHARS
+            room = blocks * _TextSource.block_size
             addresses: list[Address] = []
             while room > 0:
                 opened = next(unopened, None) if len(lanes) < LANES else None
@@ -203,49 +238,3 @@ class _Planner:
             return taken
         order = _permutation(count, self._seed, "blocks", epoch, unit, part)
         return first + int(order[taken - first])
-
-
-class _TextSource(TextSource):
-    def first_epoch_stretch(self, unit: int) -> int | None:
-        """Return how many blocks of a part are shuffled together, or None for all of them."""
-        if self.is_hub_dataset:
-            return 1
-        if self.parts.has_sections(unit):
-            return ROW_GROUP_STRETCH
-        return None
-
-    def held_out_blocks(self) -> Iterator[DocumentBlock]:
-        for address in self.held_out():
-            if self.part_sizes(address[0]) and self.block_chars(address) is not None:
-                _, validation = self.divide(address, self.text(address))
-                yield validation
-
-    def held_out_key(self) -> str:
-        return "held-out"
-
-    def kept_key(self, address: Address) -> str:
-        return "kept"
-
-    def divide(self, address: Address, block: DocumentBlock) -> tuple[DocumentBlock, DocumentBlock]:
-        """Hold out the first documents that fit, or else the shortest, or else the first lines."""
-        unit, _, _ = address
-        if self.is_hub_dataset or self.parts.has_sections(unit):
-            unit_size = max(block.chars, sum(file.size for file in self.parts.units[unit]))
-        else:
-            unit_size = int(self.block_sizes(unit, 0).sum())
-        room = max(1, min(BLOCK_CHARS, int(unit_size * _held_out_shares(self.units)[unit])))
-
-        lengths = block.finished_lengths()
-        held = set()
-        for index, length in enumerate(lengths):
-            if 0 < length <= room:
-                held.add(index)
-                room -= length
-        if not held and len(lengths) >= 5:
-            held = {lengths.index(min(lengths))}
-        if held:
-            return block.partition(held)
-
-        first, *others = block.documents
-        cut = first.rfind("\n", room // 2, room) + 1 or room
-        return DocumentBlock([first[cut:], *others], block.unfinished), DocumentBlock([first[:cut]])
