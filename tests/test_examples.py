@@ -3,10 +3,12 @@
 import math
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from baton import api
 from tests.support import ROOT, column, losses
 
 TINY = ["model=tiny", "datamodule.seq_len=32", "datamodule.val_tokens=256", "trainer.max_steps=12"]
@@ -16,7 +18,8 @@ TINY += ["trainer.sample_tokens=1", "trainer.log_every_n_steps=1", "trainer.acce
 def run_example(baton, name, *more):
     Path("examples").symlink_to(ROOT / "examples")
     (command,) = re.findall(r"^baton (.*)", Path("examples", name).read_text(), re.MULTILINE)
-    result = baton(*shlex.split(command), *TINY, *more)
+    tiny = TINY[1:] if " model=" in command else TINY
+    result = baton(*shlex.split(command), *tiny, *more)
     assert result.code == 0 and "warning" not in result.err, result.err
     runs = sorted(Path("logs/quickstart").iterdir())
     assert all(losses(run)[-1] < losses(run)[0] for run in runs)
@@ -49,6 +52,14 @@ def test_an_objective_with_a_teacher(baton, workdir, trained_run):
 def test_gradient_norms_with_a_frozen_block(baton, workdir):
     (run,) = run_example(baton, "gradient_norms.py", "freeze=[blocks.0]")
     assert set(column(run, "grad_norm/block_0")) == {"0.0"}
+
+
+def test_a_recurrent_kind_of_network(baton, workdir):
+    (run,) = run_example(baton, "recurrent.py")
+    module, prompts = api.load(run, trust_code=True), ["def ", "import os"]
+    carried = api.generate(module, prompts, max_tokens=40)
+    module.network.decoder = partial(api.Network.decoder, module.network)
+    assert carried == api.generate(module, prompts, max_tokens=40)
 
 
 def test_another_optimizer(baton, workdir):

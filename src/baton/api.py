@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from baton.config.schema import NetworkSize
 from baton.data.datamodule import TextDataModule
 from baton.engine.checkpoint.hpc_checkpoint import HpcCheckpoint
 from baton.engine.environment import RequeueEnvironment
@@ -36,6 +37,7 @@ __all__ = [
     "GPTModule",
     "HpcCheckpoint",
     "Network",
+    "NetworkSize",
     "Objective",
     "Request",
     "RequeueEnvironment",

@@ -117,6 +117,18 @@ def test_a_frozen_part_is_left_out_of_the_gradient(monkeypatch, frozen):
     assert most_logits_for_the_true_gradient(module, monkeypatch) == CHUNK
 
 
+def test_the_head_computes_in_the_dtype_in_which_it_was_called():
+    def with_z_loss(head, x):
+        logits = head(x)
+        with torch.autocast("cpu", enabled=False):
+            return logits, logits.float().logsumexp(-1).square().mean()
+
+    module, tokens = Net(with_z_loss), random_tokens(2, 5)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = around(module).with_logits(tokens, None, lambda logits, z_loss: z_loss)
+        assert found == module(tokens)[1]
+
+
 def test_a_function_that_would_lose_the_gradient_is_refused(monkeypatch):
     with pytest.raises(InputError, match="clone"):
         most_logits_for_the_true_gradient(Net(lambda head, x: Doubled.apply(head(x))), monkeypatch)

@@ -42,7 +42,14 @@ class Halved(Attention):
 import torch
 from torch import nn
 
+from baton.api import Network
+
+class Kind(Network):
+    pass
+
 class Net(nn.Module):
+    network_class = Kind
+
     def __init__(self, vocab_size, width):
         super().__init__()
         self.tokens, self.head = nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size)

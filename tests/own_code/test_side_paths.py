@@ -126,6 +126,78 @@ def test_a_layer_that_a_callback_wraps_in_setup_is_trained(baton, trained_run, m
     assert base.equal(weights(trained_run)["blocks.0.mlp.up.weight"]) and added.all()
 
 
+class Outer(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, tokens):
+        return self.inner(tokens)
+
+
+class LikePeft(Callback):
+    """It wraps a layer, replaces another, and puts a module of its own around the whole."""
+
+    def setup(self, trainer, module, stage):
+        mlp = module.model.model.model.layers[0].mlp
+        mlp.up_proj, mlp.gate_proj = Adapted(mlp.up_proj, "cpu"), nn.Linear(32, 48, bias=False)
+        nn.init.ones_(mlp.gate_proj.weight)
+        module.model = Outer(module.model)
+
+
+def test_a_large_network_that_a_callback_wraps_whole_is_loaded_and_resumes(baton, monkeypatch):
+    monkeypatch.setattr("baton.models.skeleton.PIECE_PARAMETERS", 0)
+    published = save_tiny(Path("published")).model.layers[0].mlp.up_proj.weight
+    argv = [*BRIEF, "model=transformers", "init_from=published", callback("LikePeft")]
+    argv += ["optimizer.lr=0", "run_dir=run"]
+    assert baton(*argv).code == baton(*argv, "trainer.max_steps=4").code == 0
+    names = (f"inner.model.model.layers.0.mlp.{x}.weight" for x in ("up_proj.base", "gate_proj"))
+    tensors = {name: torch.empty(48, 32) for name in names}
+    load_tensors(Path("run/checkpoints/latest/model"), tensors)
+    wrapped, replaced = tensors.values()
+    assert wrapped.equal(published) and (replaced == 1).all()
+
+
+class Reads(Callback):
+    def setup(self, trainer, module, stage):
+        mine.given["embedding"] = module.model.embedding.detach().clone()
+
+
+class Writes(Callback):
+    def setup(self, trainer, module, stage):
+        module.model.embedding.data.zero_()
+
+
+def test_setup_sees_the_same_weights_in_each_attempt_and_loses_no_write(
+    baton, trained_run, monkeypatch
+):
+    for steps in (1, 2):
+        argv = [*BRIEF, f"init_from={trained_run}", f"trainer.max_steps={steps}", "run_dir=run"]
+        assert baton(*argv, callback("Reads")).code == 0
+        assert mine.given.pop("embedding").equal(weights(trained_run)["embedding"])
+    monkeypatch.setattr("baton.models.skeleton.PIECE_PARAMETERS", 0)
+    assert "still on the meta device" in baton(*BRIEF, callback("Writes")).err
+
+
+class Recurrent(nn.Module):
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.tokens, self.lstm = nn.Embedding(vocab_size, 8), nn.LSTM(8, 8, batch_first=True)
+        self.head = nn.Linear(8, vocab_size)
+        self.register_buffer("turn", torch.tensor(1j), persistent=False)
+
+    def forward(self, tokens):
+        return self.head(self.lstm(self.tokens(tokens))[0]) * self.turn.imag
+
+
+@pytest.mark.parametrize("most_whole", [0, 10**9])
+def test_an_lstm_with_a_complex_buffer_is_checked_trained_and_cast(baton, monkeypatch, most_whole):
+    monkeypatch.setattr("baton.models.skeleton.PIECE_PARAMETERS", most_whole)
+    done = baton(*BRIEF, f"+model._target_={HERE}.Recurrent", "run_dir=run")
+    assert done.code == 0 and "warning" not in done.err, done.err
+    assert api.load("run", torch.bfloat16, trust_code=True).model.turn == 1j
+
+
 class Leaky(Attention):
     def forward(self, x, rope, cache):
         return super().forward(x, rope, self)

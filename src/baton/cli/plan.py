@@ -167,7 +167,7 @@ def _shares(batch_size: int, ranks: int) -> str:
 
 def _guesses(config: Config) -> list[str]:
     guesses = {
-        "the network's activations and arithmetic, which are taken as a dense transformer's": (
+        "the network's activations, which are taken as a dense transformer's": (
             not config.model.is_stock
         ),
         "the optimizer's state, which is taken as AdamW's": config.optimizer.node,

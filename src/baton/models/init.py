@@ -86,6 +86,11 @@ def with_late_layers(module: nn.Module) -> nn.Module:
     return module
 
 
+def cast_floats(module: nn.Module, dtype: torch.dtype) -> None:
+    """Convert the real-valued tensors. `module.to` would also make a complex RoPE table real."""
+    module._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
 def weight(name: str, *shape: int) -> nn.Parameter:
     parameter = nn.Parameter(torch.empty(shape))
     _start(parameter, name)

@@ -35,8 +35,11 @@ class HeadInputs:
     as_float: bool = False
 
     def logits(self) -> Tensor:
-        bias = None if self.bias is None else self.bias[: self.vocab_size]
-        return self.finish(F.linear(self.hidden, self.weight[: self.vocab_size], bias))
+        # `hidden` has the dtype in which the head was called, whatever autocast is doing now.
+        dtype, rows = self.hidden.dtype, slice(self.vocab_size)
+        bias = None if self.bias is None else self.bias[rows].to(dtype)
+        with torch.autocast(self.hidden.device.type, enabled=False):
+            return self.finish(F.linear(self.hidden, self.weight[rows].to(dtype), bias))
 
     def finish(self, logits: Tensor) -> Tensor:
         if self.as_float:

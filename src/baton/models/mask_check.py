@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from baton.config.schema import ModelConfig
 from baton.errors import InputError
 from baton.models.network import Network
-from baton.models.skeleton import replace_values
+from baton.models.skeleton import replace_weight
 from baton.seeds import seeded
 
 log = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ def _give_random_weights(module: nn.Module) -> None:
             values = pool[offset : offset + weight.numel()].view(weight.shape)
         else:  # a gain or a gate
             values = torch.randn(weight.shape)
-        replace_values(weight, values.to(weight.dtype))
+        replace_weight(module, weight, values.to(weight.dtype))
 
 
 def _name(config: ModelConfig) -> str:

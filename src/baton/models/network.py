@@ -29,7 +29,7 @@ from baton.models.hf import code, export
 from baton.models.hf.files import ModelFiles
 from baton.models.hf.settings import ModelSettings
 from baton.models.hf.weights import fill_shard
-from baton.models.init import with_late_layers
+from baton.models.init import cast_floats, with_late_layers
 from baton.models.inner_gpt import inner_gpt, vocabulary_padding, write_shape
 from baton.models.loss import (
     IGNORE,
@@ -136,10 +136,10 @@ class Network:
 
     def allocate(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         """Move the network to `device`, and give memory to the weights on the meta device."""
-        for weight in self.module.parameters():
-            if weight.is_meta and not isinstance(weight, DTensor):
+        for weight in list(self.module.parameters()):
+            if weight.is_meta and not isinstance(weight, DTensor):  # `to_empty` would break a tie
                 values = torch.empty_like(weight, device=device, dtype=dtype)
-                skeleton.replace_values(weight, values)  # `to_empty` would break a tie
+                skeleton.replace_weight(self.module, weight, values)
 
         def move(tensor: Tensor) -> Tensor:
             return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
@@ -148,7 +148,7 @@ class Network:
 
     def cast(self, dtype: torch.dtype) -> None:
         """Convert a loaded network to the dtype that it will run in."""
-        self.module.to(dtype)
+        cast_floats(self.module, dtype)
 
     def initialize(self, weights: dict[str, Tensor]) -> None:
         """Give first values to this rank's shard of each weight, by its name at construction."""

@@ -27,11 +27,23 @@ def release(parameter: nn.Parameter) -> None:
     if type(parameter) is not nn.Parameter or not parameter.ndim or has_gradient_hooks(parameter):
         return
     with suppress(RuntimeError):  # a view of it is held somewhere
-        replace_values(parameter, parameter.detach().to("meta"))
+        _swap_values(parameter, parameter.detach().to("meta"))
 
 
-def replace_values(parameter: Tensor, values: Tensor) -> None:
-    """Give a parameter other storage, on any device, and keep it the same Python object."""
+def replace_weight(network: nn.Module, weight: nn.Parameter, values: Tensor) -> None:
+    """Give one of a network's weights other storage, on any device, and keep its ties."""
+    try:
+        _swap_values(weight, values)
+    except RuntimeError:  # something holds a view or a weak reference, as `nn.LSTM` does
+        other = nn.Parameter(values, weight.requires_grad)
+        for module in network.modules():
+            for name, held in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                if held is weight:
+                    setattr(module, name, other)
+
+
+def _swap_values(parameter: Tensor, values: Tensor) -> None:
+    """The parameter stays the same Python object, so a list that holds it stays valid."""
     other = nn.Parameter(values, parameter.requires_grad)
     vars(other).update(vars(parameter))
     torch.utils.swap_tensors(parameter, other)

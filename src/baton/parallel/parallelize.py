@@ -15,11 +15,9 @@ from torch import Tensor, nn
 from torch._functorch import config as functorch_config
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from baton.config.schema import TrainerConfig
-from baton.errors import InputError
 from baton.models.inner_gpt import original_class
 from baton.models.loss import fusable_chunk_loss
 from baton.models.network import Network
@@ -177,18 +175,6 @@ class Accumulation:
         finally:
             for module in freed_after_forward:
                 module.set_reshard_after_forward(True, recurse=False)
-
-
-def refuse_unsharded_weights(network: Network) -> None:
-    """Nothing would average the gradient of a weight that was added after FSDP was applied."""
-    if not isinstance(network.module, FSDPModule):
-        return
-    for name, weight in network.module.named_parameters():
-        if weight.ndim and weight.requires_grad and not isinstance(weight, DTensor):
-            raise InputError(
-                f"{name} was added after the network was sharded. Add it in a callback's `setup`, "
-                "and list that callback before any that averages weights."
-            )
 
 
 def copy_module(module: nn.Module) -> nn.Module:

@@ -104,11 +104,11 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
             max_steps=config.trainer.max_steps,
         )
 
-    def network() -> Network:
-        return builder.network  # a callback's `setup` may yet replace it
-
-    reporter = Reporter(config, startup, network)
-    callbacks = [reporter, *_configured_callbacks(config, _describer(startup, tokenizer, network))]
+    reporter = Reporter(config, startup, lambda: builder.network)
+    callbacks = [
+        reporter,
+        *_configured_callbacks(config, _describer(startup, tokenizer, builder.network)),
+    ]
     builder.prepare_for(callbacks)
     for callback in callbacks:
         if isinstance(callback, TaskScores):
@@ -198,7 +198,7 @@ def _configured_callbacks(config: Config, describe: Describe) -> list[Callback]:
     return [*callbacks, saver]
 
 
-def _describer(startup: Startup, tokenizer: Tokenizer, network: Callable[[], Network]) -> Describe:
+def _describer(startup: Startup, tokenizer: Tokenizer, network: Network) -> Describe:
     """Return the function that adds to a checkpoint all that it needs to be opened alone."""
     config = startup.config
     texts = {"config.yaml": to_yaml(config), "data.json": json.dumps(startup.pin)}
@@ -213,7 +213,7 @@ def _describer(startup: Startup, tokenizer: Tokenizer, network: Callable[[], Net
             (folder / name).write_text(text, encoding="utf-8")
         if startup.base:
             checkpoint.base_file.write_text(startup.base.to_json())
-        network().describe(folder)
+        network.describe(folder)
 
     return describe
 

@@ -7,12 +7,16 @@
 5. allocate, and then initialise or load, each rank its own shard
 """
 
-from collections.abc import Iterable
+import logging
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from baton.config.schema import Config, TrainerConfig
 from baton.errors import InputError
@@ -25,7 +29,9 @@ from baton.models.network import Network
 from baton.models.transforms import apply_transforms
 from baton.parallel.dims import ParallelDims
 from baton.parallel.parallelize import Placement
-from baton.runs.checkpoints import Checkpoint
+from baton.runs.checkpoints import Check, Checkpoint
+
+log = logging.getLogger(__name__)
 
 
 class NetworkBuilder:
@@ -45,62 +51,75 @@ class NetworkBuilder:
         apply_transforms(self.network, config)
         weights = dict(self.network.module.named_parameters())
         self._first_names = {weight: name for name, weight in weights.items()}
-        self._unfilled = [name for name, weight in weights.items() if weight.is_meta]
-        self._versions = {weights[name]: weights[name]._version for name in self._unfilled}
+        self._unfilled = {name for name, weight in weights.items() if weight.is_meta}
 
     def prepare_for(self, callbacks: Iterable[Callback]) -> None:
         """If a user's callback has a `setup`, let it see real weights, unless they are too many."""
-        if not any(
-            _is_users(each) and is_overridden("setup", each, Callback) for each in callbacks
-        ):
+        users = [c for c in callbacks if _is_users(c) and is_overridden("setup", c, Callback)]
+        if not users:
             return
-        if sum(weight.numel() for weight in self._versions) <= skeleton.PIECE_PARAMETERS:
-            self._fill_on_host()
+        unfilled = sum(weight.numel() for weight in self._first_names if weight.is_meta)
+        if unfilled > skeleton.PIECE_PARAMETERS:
+            for callback in users:
+                callback.setup = _RefuseWrites().around(callback.setup)  # type: ignore[method-assign]
+            return
+        config = self._config
+        if config.init_from and not self._source:  # on a resume, `setup` must see what it first saw
+            try:
+                self._source = open_pretrained(
+                    config.init_from, into=config.model, check=Check.SIZES
+                )
+            except InputError as error:
+                log.warning("The callbacks' `setup` will not see init_from's weights. %s", error)
+        self._fill_on_host()
 
     def finish(self, module: nn.Module, placement: Placement) -> Network:
         """Run the remaining steps on `module`, which a callback may have put in place."""
-        self._refuse_lost_changes(module)
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            if tensor.is_meta and tensor not in self._first_names:
+                raise _lost_in_setup(f"created {name}")
         if module is not self.network.module:
-            self._fill_on_host()
+            if self._needs_values:
+                self._fill_on_host()
             self.network = network_around(module, self._config.model, self.network.seq_len)
         network = self.network
         network.note_layers()
-        # A wrapped layer's weights have new names. Ask now, since FSDP replaces the parameters.
-        renamed = {
-            name: self._first_names.get(weight, name) for name, weight in module.named_parameters()
-        }
+        present_names = self._present_names()  # now, since FSDP replaces the parameters
         placement.recompute(network)
         placement.compile(network)
         placement.shard(network)
         network.allocate(placement.device)
         if self._needs_values:
-            self._fill(renamed)
+            self._fill(present_names)
         return network
 
-    def _fill_on_host(self) -> None:
-        self.network.allocate(torch.device("cpu"))
-        self._fill({})
-        self._needs_values, self._source, self._unfilled, self._versions = False, None, [], {}
+    def _present_names(self) -> dict[str, str | None]:
+        """Map each weight's first name to its name now that layers may have been wrapped."""
+        now = {weight: name for name, weight in self.network.module.named_parameters()}
+        return {first: now.get(weight) for weight, first in self._first_names.items()}
 
-    def _fill(self, renamed: dict[str, str]) -> None:
+    def _fill_on_host(self) -> None:
+        present_names = self._present_names()
+        self.network.allocate(torch.device("cpu"))
+        self._fill(present_names)
+        self._needs_values = False
+
+    def _fill(self, present_names: dict[str, str | None]) -> None:
         """Load what the source has, and initialise the other weights that have no values yet."""
         module = self.network.module
-        missing = set(self._unfilled)
+        weights = {first: module.get_parameter(now) for first, now in present_names.items() if now}
+        missing = self._unfilled & weights.keys()
         if self._source:
-            state = {renamed.get(name, name): value for name, value in module.state_dict().items()}
+            state = module.state_dict()
+            for weight, first in self._first_names.items():
+                now = present_names[first]
+                if now is None:  # a callback has replaced it, and the new layer keeps its values
+                    state[first] = torch.empty(weight.shape, device="cpu")
+                elif now != first:
+                    state[first] = state.pop(now)
             missing -= set(self._source.load_into(self.network, state))
-        weights = {renamed.get(name, name): value for name, value in module.named_parameters()}
         if missing:
             self.network.initialize({name: weights[name] for name in weights if name in missing})
-
-    def _refuse_lost_changes(self, module: nn.Module) -> None:
-        for name, weight in module.named_parameters():
-            if weight.is_meta and self._versions.get(weight) != weight._version:
-                raise InputError(
-                    f"A callback's `setup` has set {name}, but a network of this size is still on "
-                    "the meta device then. Create new layers with device='cpu', and change "
-                    "existing weights in `on_train_start`."
-                )
 
     def finish_lightning_module(
         self, settings: TrainerConfig, dims: ParallelDims, device: torch.device
@@ -157,6 +176,33 @@ def load_frozen(placement: Placement, name: str, trust_code: bool = False) -> Ne
     network.allocate(placement.device)
     source.fill(network)
     return network
+
+
+class _RefuseWrites(TorchFunctionMode):
+    """Writing to a weight on the meta device does nothing, and torch does not say so."""
+
+    def around(self, function: Callable[..., None]) -> Callable[..., None]:
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            with self:
+                function(*args, **kwargs)
+
+        return guarded
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        writes = name == "__setitem__" or re.fullmatch(r"(?!requires_grad)\w*[a-z]_", name)
+        written = args[0] if args else kwargs.get("tensor")
+        if writes and isinstance(written, torch.Tensor) and written.is_meta:
+            raise _lost_in_setup("written to a weight")
+        return func(*args, **kwargs)
+
+
+def _lost_in_setup(what: str) -> InputError:
+    return InputError(
+        f"A callback's `setup` has {what}, but a network of this size is still on the meta device "
+        "then. Create new layers with device='cpu', and change weights in `on_train_start`."
+    )
 
 
 def _is_users(callback: Callback) -> bool:

@@ -64,6 +64,7 @@ class GPTModule(LightningModule):
         self.last_step: dict[str, Any] = {}  # the last step's metrics
         self._builder: NetworkBuilder | None = None
         self._is_from_pipeline = False
+        self._placed: set[str] = set()  # the weights that went through the pipeline
         self._frozen: list[Network] = []  # the objective's
         self._accumulation = parallelize.Accumulation()
         self._is_last_pass = True
@@ -142,12 +143,18 @@ class GPTModule(LightningModule):
         settings = replace(self.config.trainer, precision=str(self.trainer.precision))
         placement = parallelize.Placement.of(settings, self.trainer.strategy.root_device, self.dims)
         self._network = builder.finish(self.model, placement)
+        self._placed = {name for name, _ in self.model.named_parameters()}
         self._accumulation = parallelize.Accumulation.of(self.model, self.unsharded)
         self.objective.setup(partial(self._load_frozen, placement))
 
     def configure_optimizers(self) -> Any:
         config = self.config
-        parallelize.refuse_unsharded_weights(self.network)
+        added = [name for name, _ in self.model.named_parameters() if name not in self._placed]
+        if added and self._is_from_pipeline:  # nothing has sharded or averaged them
+            raise InputError(
+                f"{added[0]} was added after the network was built. List the callback that adds "
+                "it before any that averages weights, which builds the network early."
+            )
         # BaseFinetuning adds a weight to the optimizer when it thaws it. Any other callback that
         # thaws a weight expects it to be there already.
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
@@ -333,7 +340,9 @@ class GPTModule(LightningModule):
             nullcontext() if tokens.positions is None else signals.sparing_children(),
         ):
             scores, count = self.objective.validate(self.network, tokens)
-        self._val_sums[source] += torch.stack([scores.loss, count])
+        self._val_sums[source] += torch.stack(
+            [scores.loss, torch.as_tensor(count, device=self.device)]
+        )
         for name, value in scores.metrics.items():
             self._val_metrics[name] += value
         parallelize.reshard(self.network)

@@ -7,6 +7,7 @@ So each module that the network needs is copied under a flat name, with its impo
 import ast
 import importlib.metadata
 import importlib.util
+import logging
 import re
 import sys
 from collections.abc import Callable
@@ -24,11 +25,15 @@ from baton.models.hf.export import write_json, writing_weights
 from baton.models.hf.files import CONFIG, GENERATION_CONFIG, WEIGHTS
 from baton.models.hf.settings import ModelSettings
 
+log = logging.getLogger(__name__)
+
 ARCHITECTURE = "custom"
 # The modules of Baton that need only torch, NumPy and transformers.
 _PORTABLE = re.compile(
     r"baton\.(errors|seeds|config\.schema|models\.(cost|gpt|init|linear|loss|mask|norm|hf\.wrapper))"
 )
+# A user's file may subclass these beside its network. Nothing calls them in an export.
+_FOR_TRAINING = ("Network", "NetworkSize", "Objective", "Scores", "Tokens")
 _MODELING = '''\
 """Builds the network as the run that trained it did. Written by `baton export`."""
 
@@ -117,6 +122,9 @@ def write_with_code(
     modeling = _MODELING.format(imports=imports, seed=seed, expression=expression)
     for name, source in _bundle(modeling).items():
         (folder / f"{name}.py").write_text(source, encoding="utf-8")
+        needs = re.search(r"^\s*(?:from|import) (baton|lightning)\b", source, re.MULTILINE)
+        if needs:
+            log.warning("%s.py imports %s, so loading the export will need that.", name, needs[1])
 
     ids = {key: value for key, value in settings.generation.items() if key.endswith("_token_id")}
     dtype = str(next(module.parameters()).dtype).removeprefix("torch.")
@@ -182,7 +190,11 @@ def _rewritten(node: ast.Import | ast.ImportFrom, package: str, needed: list[str
         spelt = ast.unparse(alias)
         if isinstance(node, ast.ImportFrom):
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            if _travels(f"{base}.{alias.name}"):
+            if base.startswith("baton.") and alias.name in _FOR_TRAINING:
+                statements.append(f"{alias.asname or alias.name} = object")
+            elif base == "baton.api" and alias.name == "GPT":
+                statements.append(f"from .{travelling('baton.models.gpt')} import {spelt}")
+            elif _travels(f"{base}.{alias.name}"):
                 flat = travelling(f"{base}.{alias.name}")
                 statements.append(f"from . import {flat} as {alias.asname or alias.name}")
             elif _travels(base):

@@ -13,6 +13,7 @@ from transformers import AutoConfig, GenerationConfig, GenerationMixin, PreTrain
 from transformers.modeling_outputs import CausalLMOutput
 from transformers.utils.hub import cached_file
 
+from baton.models.init import cast_floats
 from baton.models.loss import logits_and_aux_loss
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
@@ -47,8 +48,8 @@ class ExportedModel(PreTrainedModel, GenerationMixin):
         device = options.get("device_map") or "cpu"
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
-        model.network.to(device, getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-        return model.eval()
+        cast_floats(model, getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+        return model.to(device).eval()
 
     def forward(
         self,

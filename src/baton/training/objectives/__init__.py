@@ -39,14 +39,14 @@ class Objective(nn.Module):
         """Return the sums of the loss and of any metrics over one micro-batch."""
         raise NotImplementedError(f"{type(self).__name__} has no `score`")
 
-    def count(self, batch: Tokens) -> Tensor:
+    def count(self, batch: Tokens) -> Tensor | int:
         """Return how many things `score` sums over. The default is the scored targets.
 
         It is apart from `score` because a step must know its total before the first backward pass.
         """
         return (batch.targets != IGNORE).sum()
 
-    def validate(self, network: Network, batch: Tokens) -> tuple[Scores, Tensor]:
+    def validate(self, network: Network, batch: Tokens) -> tuple[Scores, Tensor | int]:
         """Return a validation batch's sums, and their count.
 
         The default is the plain cross-entropy, so that `val/loss` compares across objectives.

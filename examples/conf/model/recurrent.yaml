@@ -1,0 +1,2 @@
+_target_: examples.recurrent.Recurrent
+width: 128
