@@ -46,9 +46,8 @@ class SeedGroup:
 
     def mean_of(self, attribute: str) -> float | None:
         """Return the mean of a `RunSummary` attribute over the averaged runs that have it."""
-        members = self.averaged
-        if attribute == "parameters":  # a model's size is known before its run finishes
-            members = self.members
+        # A model's size is known before its run finishes.
+        members = self.members if attribute == "parameters" else self.averaged
         values = [getattr(member, attribute) for member in members]
         known = [value for value in values if value is not None]
         return statistics.mean(known) if known else None
@@ -56,9 +55,7 @@ class SeedGroup:
     @property
     def std(self) -> float | None:
         values = [member.value for member in self.averaged if member.value is not None]
-        if len(values) < 2:
-            return None
-        return statistics.stdev(values)
+        return statistics.stdev(values) if len(values) > 1 else None
 
     @property
     def validations(self) -> list[str]:
@@ -69,10 +66,8 @@ def higher_is_better(metric: str) -> bool:
     """Guess from a metric's name whether it should rise. A name that says nothing should fall."""
     snake_case = re.sub("(?<=[a-z])(?=[A-Z])", "_", metric).lower()
     words = set(re.split(r"[^a-z0-9]+", snake_case))
-    if words & _LOWER_IS_BETTER:
-        return False
     is_speed = re.search(r"per_s(ec(ond)?)?$", metric)
-    return bool(words & _HIGHER_IS_BETTER or is_speed)
+    return bool(words & _HIGHER_IS_BETTER or is_speed) and not words & _LOWER_IS_BETTER
 
 
 def ranked_groups(runs: list[RunSummary], highest_first: bool) -> list[SeedGroup]:
@@ -82,8 +77,7 @@ def ranked_groups(runs: list[RunSummary], highest_first: bool) -> list[SeedGroup
     """
     groups: dict[str, SeedGroup] = {}
     for run, changes in _distinguishing_settings(runs).items():
-        group = groups.setdefault(_hashable(changes), SeedGroup(changes, []))
-        group.members.append(run)
+        groups.setdefault(_hashable(changes), SeedGroup(changes, [])).members.append(run)
     for group in groups.values():
         _leave_out_repeated_seeds(group)
     sign = -1 if highest_first else 1
@@ -126,11 +120,11 @@ def _distinguishing_settings(runs: list[RunSummary]) -> dict[RunSummary, Setting
 
     The seed does not count, nor does a difference that nobody chose, such as a moved corpus.
     """
-    staged = {run: [_settings_of(stage.config) for stage in run.stages] for run in runs}
-    staged = {run: stages for run, stages in staged.items() if stages}
+    staged = {run: [_settings_of(each.config) for each in run.stages] for run in runs if run.stages}
+    every_stage = [settings for stages in staged.values() for settings in stages]
     _unify_moved_files(staged)
-    _fill_in_data_orders(staged)
-    _settle_vocabulary_sizes(staged)
+    _fill_in_data_orders(every_stage)
+    _settle_vocabulary_sizes(every_stage)
     _hide_what_cooldowns_imply(staged)
     keys = _differing_keys([stages[-1] for stages in staged.values()])
     inherited_columns = _differences_in_ancestry(staged)
@@ -149,10 +143,6 @@ def _distinguishing_settings(runs: list[RunSummary]) -> dict[RunSummary, Setting
 def _settings_of(config: Config) -> Settings:
     values = result_values(config)
     return {key: value for key, value in values.items() if key != "seed" and value is not None}
-
-
-def _every_stage(staged: StagedSettings) -> list[Settings]:
-    return [settings for stages in staged.values() for settings in stages]
 
 
 def _unify_moved_files(staged: StagedSettings) -> None:
@@ -175,27 +165,24 @@ def _unify_moved_files(staged: StagedSettings) -> None:
             settings[key] = min(paths_of_content[key, content])
 
 
-def _fill_in_data_orders(staged: StagedSettings) -> None:
+def _fill_in_data_orders(every_stage: list[Settings]) -> None:
     """A run gets its data order when it starts, so expect a queued run to take the newest."""
-    with_batons_data = []
-    for settings in _every_stage(staged):
-        if _OWN_DATAMODULE in settings:
-            settings.pop(_ORDER, None)
-        else:
-            with_batons_data.append(settings)
-    newest = max((settings.get(_ORDER, 0) for settings in with_batons_data), default=0)
-    for settings in with_batons_data:
+    orders = [each.get(_ORDER, 0) for each in every_stage if _OWN_DATAMODULE not in each]
+    newest = max(orders, default=0)
+    for settings in every_stage:
         settings.setdefault(_ORDER, newest)
+        if _OWN_DATAMODULE in settings:
+            del settings[_ORDER]
 
 
-def _settle_vocabulary_sizes(staged: StagedSettings) -> None:
+def _settle_vocabulary_sizes(every_stage: list[Settings]) -> None:
     """A run gets its vocabulary size from its tokenizer, so show only a size that was chosen."""
     sizes_by_tokenizer = defaultdict(set)
-    for settings in _every_stage(staged):
+    for settings in every_stage:
         if _VOCABULARY in settings:
             sizes_by_tokenizer[settings.get(_TOKENIZER)].add(settings[_VOCABULARY])
     is_chosen = any(len(sizes) > 1 for sizes in sizes_by_tokenizer.values())
-    for settings in _every_stage(staged):
+    for settings in every_stage:
         sizes = sizes_by_tokenizer[settings.get(_TOKENIZER)]
         if not is_chosen:
             settings.pop(_VOCABULARY, None)

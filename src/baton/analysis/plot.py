@@ -27,6 +27,7 @@ Line = tuple[Numbers, Numbers]  # x and y
 # Okabe and Ito's colours, less the yellow. The markers tell the lines apart in grey as well.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "osD^vPX"
+_MEAN_STYLE = {"markersize": 3.2, "linewidth": 1.3}
 _LEFT_OUT_STYLE: dict[str, Any] = {"linestyle": (0, (3, 2)), "linewidth": 0.8}
 _UNCOLOURED_STYLE: dict[str, Any] = {"color": "0.78", "linewidth": 0.6, "zorder": 0.9}
 _FIGURE_STYLE: Any = {
@@ -41,7 +42,14 @@ _FIGURE_STYLE: Any = {
     "grid.color": "0.92",
     "text.usetex": False,
 }
-_X_LABELS = {"steps": "Steps", "tokens": "Tokens", "flops": "Training FLOPs"}
+_X_LABELS = {
+    "steps": "Steps",
+    "tokens": "Tokens",
+    "flops": "Training FLOPs",
+    "time": "Training time",
+}
+# Each unit, its seconds, and the length of a curve beyond which it is used.
+_TIME_UNITS = (("h", 3600, 7200), ("min", 60, 300), ("s", 1, -math.inf))
 _Y_LABELS = {"val/loss": "Validation loss", "train/loss": "Training loss"}
 _MOST_POINTS = 400
 _MOST_MARKERS = 8
@@ -73,11 +81,12 @@ def draw(groups: list[SeedGroup], metric: str, axis: str, zoom: bool) -> Figure:
     the curves' steep start.
     """
     curves = _read_curves(groups, metric, axis)
+    x_label = _X_LABELS[axis]
     if axis == "time":
-        curves, unit = _in_a_fitting_time_unit(curves)
-        x_label = f"Training time ({unit})"
-    else:
-        x_label = _X_LABELS[axis]
+        longest = max(curve.x[-1] for curve in curves.values())
+        unit, seconds = next((u, s) for u, s, beyond in _TIME_UNITS if longest > beyond)
+        curves = {run: curve._replace(x=curve.x / seconds) for run, curve in curves.items()}
+        x_label += f" ({unit})"
     y_label = _Y_LABELS.get(metric, printable(metric))
     rows_per_point = max(curve.rows_per_point for curve in curves.values())
     if rows_per_point > 1:
@@ -95,8 +104,10 @@ def draw(groups: list[SeedGroup], metric: str, axis: str, zoom: bool) -> Figure:
     left_out: list[Line] = []
     for rank, group in enumerate(coloured):
         band_edges += _draw_mean(axes, _curves_of(group.averaged, curves), rank, labels[rank])
-        not_averaged = [member for member in group.members if member.left_out]
-        left_out += _draw_left_out(axes, _curves_of(not_averaged, curves), rank)
+        for curve in _curves_of([member for member in group.members if member.left_out], curves):
+            marker = "." if len(curve.x) == 1 else ""  # a line of one point would be invisible
+            axes.plot(curve.x, curve.y, color=_COLOURS[rank], marker=marker, **_LEFT_OUT_STYLE)
+            left_out.append((curve.x, curve.y))
     _draw_uncoloured(axes, drawn[len(_COLOURS) :], curves)
     if left_out:
         axes.plot([], [], color="0.3", label="a run that is not averaged", **_LEFT_OUT_STYLE)
@@ -113,9 +124,7 @@ def _read_curves(groups: list[SeedGroup], metric: str, axis: str) -> dict[RunSum
     for run in runs:
         # A branch starts where it leaves its parent, whose line it would otherwise hide.
         origin = run.run.origin()
-        first_step = 0
-        if origin and origin["parent"] in paths:
-            first_step = origin["step"]
+        first_step = origin["step"] if origin and origin["parent"] in paths else 0
         curve = _read_curve(run, axis, first_step)
         if curve:
             curves[run] = curve
@@ -180,17 +189,6 @@ def _training_seconds(run: RunSummary, rows: list[Row]) -> Numbers:
     return steps * seconds_training / (steps_done or math.nan)
 
 
-def _in_a_fitting_time_unit(curves: dict[RunSummary, Curve]) -> tuple[dict[RunSummary, Curve], str]:
-    longest = max(curve.x[-1] for curve in curves.values())
-    if longest > 7200:
-        unit, seconds = "h", 3600
-    elif longest > 300:
-        unit, seconds = "min", 60
-    else:
-        unit, seconds = "s", 1
-    return {run: curve._replace(x=curve.x / seconds) for run, curve in curves.items()}, unit
-
-
 def _curves_of(runs: list[RunSummary], curves: dict[RunSummary, Curve]) -> list[Curve]:
     return [curves[run] for run in runs if run in curves]
 
@@ -200,9 +198,7 @@ def _mean_and_spread(curves: list[Curve]) -> tuple[Numbers, Numbers, Numbers]:
     steps = np.unique(np.concatenate([curve.steps for curve in curves]))
     x = np.ma.masked_invalid([np.interp(steps, c.steps, c.x, np.nan, np.nan) for c in curves])
     y = np.ma.masked_invalid([np.interp(steps, c.steps, c.y, np.nan, np.nan) for c in curves])
-    spread = np.zeros(len(steps))
-    if len(curves) > 1:
-        spread = y.std(axis=0, ddof=1).filled(0)
+    spread = y.std(axis=0, ddof=1).filled(0) if len(curves) > 1 else np.zeros(len(steps))
     return x.mean(axis=0).filled(), y.mean(axis=0).filled(), spread
 
 
@@ -220,13 +216,8 @@ def _labels(groups: list[SeedGroup], names: dict[str, str], metric: str) -> list
 
 def _draw_mean(axes: Axes, seeds: list[Curve], rank: int, label: str) -> list[Line]:
     """Draw the line and the band of the group at `rank`, and return the band's two edges."""
-    style: dict[str, Any] = {
-        "color": _COLOURS[rank],
-        "marker": _MARKERS[rank],
-        "markersize": 3.2,
-        "linewidth": 1.3,
-        "zorder": 3 - rank / 10,  # a better group lies on top
-    }
+    style: dict[str, Any] = {"color": _COLOURS[rank], "marker": _MARKERS[rank], **_MEAN_STYLE}
+    style["zorder"] = 3 - rank / 10  # a better group lies on top
     if not seeds:  # the legend must still say which group the dashed lines belong to
         axes.plot([], [], label=label, **style)
         return []
@@ -236,13 +227,6 @@ def _draw_mean(axes: Axes, seeds: list[Curve], rank: int, label: str) -> list[Li
     axes.plot(x, y, label=label, markevery=np.unique(marked).tolist(), **style)
     axes.fill_between(x, y - spread, y + spread, color=_COLOURS[rank], alpha=0.2, linewidth=0)
     return [(x, y - spread), (x, y + spread)]
-
-
-def _draw_left_out(axes: Axes, curves: list[Curve], rank: int) -> list[Line]:
-    for curve in curves:
-        marker = "." if len(curve.x) == 1 else ""  # a line of one point would be invisible
-        axes.plot(curve.x, curve.y, color=_COLOURS[rank], marker=marker, **_LEFT_OUT_STYLE)
-    return [(curve.x, curve.y) for curve in curves]
 
 
 def _draw_uncoloured(axes: Axes, groups: list[SeedGroup], curves: dict[RunSummary, Curve]) -> None:

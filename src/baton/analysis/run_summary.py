@@ -21,35 +21,24 @@ DEFAULT_METRIC = "val/loss"
 
 @dataclass(eq=False)
 class RunSummary:
-    """What `baton compare` knows of one run.
-
-    Attributes:
-        stages: The stages that a branch inherited, and then the run's own. There are none if the
-            run has no readable config.
-        remark: What the config alone does not show, such as that the run was extended.
-        value: The last value of `metric`, which was logged at `step`.
-        left_out: Why the run is not averaged. It is empty for a run that is.
-        validation: A letter that runs share if they were validated on the same tokens.
-    """
+    """What `baton compare` knows of one run."""
 
     run: Run
     history: list[Attempt]
     state: str
     logged: MetricsReader
     metric: str
-    stages: list[Stage] = field(default_factory=list)
-    remark: str = ""
-    value: float | None = None
-    step: int | None = None
+    stages: list[Stage] = field(default_factory=list)  # inherited, then its own; none if no config
+    remark: str = ""  # what the config alone does not show, such as that the run was extended
+    value: float | None = None  # the last value of `metric`
+    step: int | None = None  # the step of `value`
     tokens: int | None = None
-    left_out: str = ""
-    validation: str = ""
+    left_out: str = ""  # why the run is not averaged, if it is not
+    validation: str = ""  # a letter that runs share if they were validated on the same tokens
 
     @property
     def config(self) -> Config | None:
-        if not self.stages:
-            return None
-        return self.stages[-1].config
+        return self.stages[-1].config if self.stages else None
 
     @property
     def seed(self) -> int | None:
@@ -66,16 +55,11 @@ class RunSummary:
         """The size of the model, from its config if that says it, or else as it was counted."""
         if self.config and self.config.model.is_stock and self.config.model.vocab_size:
             return cost.parameters(self.config.model)
-        for attempt in reversed(self.history):
-            if attempt.parameters:
-                return attempt.parameters
-        return None
+        return next((each.parameters for each in reversed(self.history) if each.parameters), None)
 
     @property
     def flops(self) -> float | None:
-        if not self.tokens:
-            return None
-        return self.flops_for(self.tokens)
+        return self.flops_for(self.tokens) if self.tokens else None
 
     def flops_for(self, tokens: float) -> float | None:
         """Return the cost of the run's first `tokens` tokens, or None if that is not known.
@@ -128,20 +112,15 @@ def _summarize_run(
     try:
         _read_stages(summary)
     except (InputError, OSError, ValueError, TypeError) as error:
-        summary.remark = _first_line(str(error)).replace(f"{run.path}/", "")
+        summary.remark = str(error).partition("\n")[0].replace(f"{run.path}/", "")
     try:
         _read_result(summary)
     except (Unreadable, OSError) as error:
         summary.left_out = str(error)
     if state != "finished":
-        summary.left_out = state
-        if status["cause"]:
-            summary.left_out += f" ({_first_line(status['cause'])})"
+        cause = (status["cause"] or "").partition("\n")[0]
+        summary.left_out = f"{state} ({cause})" if cause else state
     return summary
-
-
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0]
 
 
 def _read_stages(summary: RunSummary) -> None:

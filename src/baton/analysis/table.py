@@ -15,7 +15,7 @@ from baton.analysis.run_summary import RunSummary
 
 log = logging.getLogger(__name__)
 
-_FIGURE_HEADINGS = ["mean", "std", "runs", "params", "tokens", "FLOPs", "dev h"]
+_FIGURE_HEADINGS = ["mean", "std", "runs", "params", "tokens", "FLOPs", "dev h", "text"]
 _UNKNOWN = "-"
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -33,9 +33,7 @@ def short_names(keys: list[str]) -> dict[str, str]:
     for key in keys:
         name = key.replace("._target_", "").removesuffix(".name")
         needs_prefix = name.startswith(("branch.", "datamodule.mixture.")) or ".name " in name
-        if not needs_prefix:
-            name = name.rpartition(".")[2]
-        names[key] = name
+        names[key] = name if needs_prefix else name.rpartition(".")[2]
     uses = Counter(names.values())
     return names | {key: key for key, name in names.items() if uses[name] > 1}
 
@@ -60,17 +58,17 @@ def warn_of_different_validations(runs: list[RunSummary], aspects: list[str]) ->
         f"comparable. They differ in: {', '.join(aspects)}."
     ]
     for letter, (first, *others) in runs_by_letter.items():
-        line = f"  {letter}: {printable(str(first.run))}"
-        if others:
-            line += f" and {len(others)} more"
-        lines.append(line)
+        more = f" and {len(others)} more" if others else ""
+        lines.append(f"  {letter}: {printable(str(first.run))}{more}")
     log.warning("%s", "\n".join(lines))
 
 
 def show_table(groups: list[SeedGroup], metric: str, highest_first: bool) -> None:
     """Print a row for each group. Settings that do not fit in columns go above their row."""
     width = shutil.get_terminal_size().columns
-    figures = _figure_rows(groups)
+    figures = [_FIGURE_HEADINGS, *map(_figures, groups)]
+    if not have_different_validations(groups):
+        figures = [row[:-1] for row in figures]  # without the column `text`
     lines = _lines_with_settings(groups, figures, width)
     has_setting_columns = lines is not None
     if lines is None:
@@ -139,13 +137,10 @@ def _record(group: SeedGroup, metric: str) -> dict[str, Any]:
 
 
 def _details(run: RunSummary) -> dict[str, Any]:
-    value = run.value
-    if value is not None and not math.isfinite(value):
-        value = None
     return {
         "run_dir": str(run.run.path),
         **{name: getattr(run, name) for name in ("seed", "state", "step", *COSTS)},
-        "value": value,
+        "value": run.value if math.isfinite(run.value or 0) else None,
         "left_out": run.left_out or None,
         "validation": run.validation or None,
     }
@@ -156,9 +151,7 @@ def _remarks(group: SeedGroup) -> list[str]:
     furthest_step = max((member.step or 0 for member in group.averaged), default=0)
     lines = []
     for member in group.members:
-        parts = []
-        if member.remark:
-            parts.append(member.remark.removesuffix("."))
+        parts = [member.remark.removesuffix(".")] if member.remark else []
         if member.left_out or member.step != furthest_step:
             if member.left_out:
                 parts.append(f"not averaged: {member.left_out}")
@@ -171,26 +164,19 @@ def _remarks(group: SeedGroup) -> list[str]:
     return lines
 
 
-def _figure_rows(groups: list[SeedGroup]) -> list[list[str]]:
-    """Return the headings of the table's figures, and then a row of them for each group."""
-    rows = [list(_FIGURE_HEADINGS)]
-    for group in groups:
-        rows.append(
-            [
-                _format_value(group.mean_of("value")),
-                _format_value(group.std),
-                f"{len(group.averaged)}/{len(group.members)}",
-                _format_count(group.mean_of("parameters")),
-                _format_count(group.mean_of("tokens")),
-                _format_flops(group.mean_of("flops")),
-                _format_hours(group.mean_of("device_hours")),
-            ]
-        )
-    if have_different_validations(groups):
-        rows[0].append("text")
-        for group, row in zip(groups, rows[1:], strict=True):
-            row.append(",".join(group.validations) or _UNKNOWN)
-    return rows
+def _figures(group: SeedGroup) -> list[str]:
+    """Return a group's cells under `_FIGURE_HEADINGS`."""
+    flops = group.mean_of("flops")
+    return [
+        _format_value(group.mean_of("value")),
+        _format_value(group.std),
+        f"{len(group.averaged)}/{len(group.members)}",
+        _format_count(group.mean_of("parameters")),
+        _format_count(group.mean_of("tokens")),
+        f"{flops:.1e}".replace("+", "") if flops else _UNKNOWN,
+        _format_hours(group.mean_of("device_hours")),
+        ",".join(group.validations) or _UNKNOWN,
+    ]
 
 
 def _lines_with_settings(
@@ -209,9 +195,7 @@ def _lines_with_settings(
 
 
 def _format_setting(value: Any) -> str:
-    if value is None:
-        return _UNKNOWN
-    return printable(value)
+    return _UNKNOWN if value is None else printable(value)
 
 
 def _format_value(value: float | None) -> str:
@@ -234,20 +218,12 @@ def _format_count(count: float | None) -> str:
     return f"{rounded / 1000**thousands:g}{suffixes[thousands]}"
 
 
-def _format_flops(flops: float | None) -> str:
-    if not flops:
-        return _UNKNOWN
-    return f"{flops:.1e}".replace("+", "")
-
-
 def _format_hours(hours: float | None) -> str:
     if hours is None:
         return _UNKNOWN
     if hours >= 100:
         return f"{hours:,.0f}"
-    if hours >= 1:
-        return f"{hours:.1f}"
-    return f"{hours:.3f}"
+    return f"{hours:.1f}" if hours >= 1 else f"{hours:.3f}"
 
 
 def _aligned(rows: list[list[str]], text_columns: int) -> list[str]:
@@ -260,8 +236,6 @@ def _aligned(rows: list[list[str]], text_columns: int) -> list[str]:
 
 def _print_wrapped(text: str, width: int) -> None:
     """Lines break only at spaces, so that a path or a setting can be copied whole."""
-    print(
-        textwrap.fill(
-            text, width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
-        )
-    )
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    wrapper.subsequent_indent = "    "
+    print(wrapper.fill(text))

@@ -11,13 +11,10 @@ _READING_KEYS = ("text_field", "rows", "encoding", "delimiter", "separator", "sp
 
 
 class _Aspect(NamedTuple):
-    """One thing that a validation loss depends on.
-
-    The pinned content is the better evidence, but only a run with a checkpoint has it.
-    """
+    """One thing that a validation loss depends on."""
 
     configured: Any
-    pinned: Any = None
+    pinned: Any = None  # the better evidence, but only a run with a checkpoint has it
 
 
 def label_validations(runs: list[RunSummary], metric: str) -> list[str]:
@@ -45,7 +42,8 @@ def label_validations(runs: list[RunSummary], metric: str) -> list[str]:
             kind[name] = repr(aspect.pinned or borrowed or aspect.configured)
         if kind not in kinds:
             kinds.append(kind)
-        run.validation = _letter(kinds.index(kind))
+        lap, place = divmod(kinds.index(kind), 26)
+        run.validation = chr(ord("A") + place) + str(lap or "")  # A to Z, and then A1, B1 and so on
     if not kinds:
         return []
     return [name for name in kinds[0] if len({kind[name] for kind in kinds}) > 1]
@@ -59,15 +57,7 @@ def pinned_content(pin: dict[str, Any], key: str) -> str | None:
     source_pin = _pin_of_source(pin, source)
     splits = ["validation"] if leaf == "val_path" else ["train", "validation"]
     contents = [_content_of_split(source_pin, split) for split in splits]
-    if not any(contents):
-        return None
-    return repr(contents)
-
-
-def _letter(number: int) -> str:
-    """A to Z, and then A1, B1 and so on."""
-    lap, place = divmod(number, 26)
-    return chr(ord("A") + place) + str(lap or "")
+    return repr(contents) if any(contents) else None
 
 
 def _aspects(stage: Stage, metric: str) -> dict[str, _Aspect]:
@@ -85,15 +75,13 @@ def _aspects(stage: Stage, metric: str) -> dict[str, _Aspect]:
     else:
         configured_text = [_configured_text(source) for source in sources.values()]
     pinned_text = None
-    pinned_tokenizer = None
     if stage.pin:
-        pinned_tokenizer = stage.pin.get("tokenizer")
         pinned_text = [
             _pinned_text(source, _pin_of_source(stage.pin, name), data.trains_on(name))
             for name, source in sources.items()
         ]
     return {
-        "the tokenizer": _Aspect(data.tokenizer, pinned_tokenizer),
+        "the tokenizer": _Aspect(data.tokenizer, stage.pin and stage.pin.get("tokenizer")),
         "the validation text": _Aspect(configured_text, pinned_text),
         "the mixture's first weights": _Aspect(list(shares.values())),
         "datamodule.val_tokens": _Aspect(data.val_tokens),
@@ -125,6 +113,4 @@ def _content_of_split(pin: dict[str, Any], split: str) -> Any:
     if local:
         return list(local.get("files", {}).values()) or local.get("digest")
     hub_files = pin.get("hub", {}).get(split)
-    if hub_files:
-        return pin.get("revision"), hub_files
-    return None
+    return (pin.get("revision"), hub_files) if hub_files else None

@@ -20,8 +20,6 @@ from baton.training.optim.optimizers import (
 )
 from baton.training.startup import Startup
 
-ParameterGroup = dict[str, Any]
-
 
 class ReplayCheck(Callback):
     """Compares each replayed step with the batch digest and the loss that the parent logged.
@@ -132,7 +130,7 @@ def _retune(
 
 
 def _step_users_scheduler(
-    optimizer: Optimizer, config: Config, step: int, saved_groups: list[ParameterGroup]
+    optimizer: Optimizer, config: Config, step: int, saved_groups: list[dict[str, Any]]
 ) -> Any:
     """Return the state that a user's scheduler would have at `step`, and put its rates in place."""
     scheduler = build_scheduler(optimizer, config.scheduler, config.trainer.max_steps)

@@ -121,8 +121,7 @@ def _stored_cursor(run: Run, stages: list[Stage], before: int) -> DataCursor:
         if step >= before and tokenizer:  # a later checkpoint is needed only for its tokenizer
             continue
         with suppress(OSError, ValueError, InputError):  # a live run may prune at any moment
-            damage = checkpoint.verify(Check.SIZES, weights_only=True)
-            if damage:
+            if checkpoint.verify(Check.SIZES, weights_only=True):  # it is damaged
                 continue
             tokenizer = tokenizer or load_tokenizer(str(checkpoint.tokenizer_dir))
             if step < before:

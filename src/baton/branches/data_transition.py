@@ -85,11 +85,8 @@ def _with_earlier_hold_out(
 ) -> CorpusManifest:
     """Hold out as much as the parent did of the same text, or the branch would train on it."""
     for old_source, old_pin in earlier:
-        is_same_text = _training_text(old_source, old_pin) == _training_text(source, pin)
-        if is_same_text:
-            if "val_tokens" in old_pin:
-                return pin | {"val_tokens": old_pin["val_tokens"]}
-            break
+        if _training_text(old_source, old_pin) == _training_text(source, pin):
+            return pin | {key: value for key, value in old_pin.items() if key == "val_tokens"}
     return pin
 
 
@@ -124,10 +121,8 @@ def continued_sources(
     for name, (source, source_pin) in _pinned_sources(new, new_pin).items():
         text = _training_text(source, source_pin)
         alike = [old_name for old_name, old_text in old_texts.items() if old_text == text]
-        if name in alike:
-            old_names[name] = name
-        elif alike:
-            old_names[name] = alike[0]
+        if alike:
+            old_names[name] = name if name in alike else alike[0]
     return old_names
 
 
@@ -181,8 +176,7 @@ def carry_over(
 def validation_text(config: DataConfig, pin: CorpusManifest) -> Any:
     """Return a value that is equal for two configs whose `val/loss` means the same."""
     pins = pins_by_source(pin)
-    first_shares = config.shares()[1]
-    scored = [(pins[name], share) for name, share in first_shares.items() if share]
+    scored = [(pins[name], share) for name, share in config.shares()[1].items() if share]
     return scored, config.seq_len, config.val_tokens, config.mask_documents
 
 

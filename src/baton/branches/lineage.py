@@ -22,18 +22,12 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Stage:
-    """The steps that follow the previous stage, up to `last_step`. There may be none.
-
-    Attributes:
-        last_step: None for the last stage, which lasts until the run ends.
-        pin: The manifest of the stage's corpus, if a checkpoint has recorded it.
-        first_weights: The checkpoint that `init_from` led to when the run began, if known.
-    """
+    """The steps that follow the previous stage, up to `last_step`. There may be none."""
 
     config: Config
-    last_step: int | None = None
-    pin: dict[str, Any] | None = None
-    first_weights: str = ""
+    last_step: int | None = None  # None for the last stage, which lasts until the run ends
+    pin: dict[str, Any] | None = None  # the corpus's manifest, if a checkpoint has recorded it
+    first_weights: str = ""  # the checkpoint that `init_from` led to when the run began, if known
 
     def reaches(self, step: int) -> bool:
         return self.last_step is None or step <= self.last_step
@@ -41,19 +35,12 @@ class Stage:
 
 @dataclass(frozen=True)
 class Lineage:
-    """What a branch records of its parent, so that the parent can be changed or deleted.
+    """What a branch records of its parent, so that the parent can be changed or deleted."""
 
-    Attributes:
-        stages: The stages up to the branch point.
-        parent: The parent's config when the branch was made.
-        base: The config to which the branch's overrides were applied.
-        hardware: What the parent last ran on.
-    """
-
-    stages: list[Stage]
-    parent: Config
-    base: Config
-    hardware: str | None = None
+    stages: list[Stage]  # up to the branch point
+    parent: Config  # the parent's config when the branch was made
+    base: Config  # the config to which the branch's overrides were applied
+    hardware: str | None = None  # what the parent last ran on
 
     @property
     def branch_step(self) -> int:

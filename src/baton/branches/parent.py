@@ -48,8 +48,7 @@ class Parent:
         stages: list[Stage] = []
         for stage in self.stages:
             if stages and stages[-1].last_step == step:
-                is_extension = stage.config.branch == stages[-1].config.branch
-                if is_extension:
+                if stage.config.branch == stages[-1].config.branch:  # an extension
                     continue
                 if stage.config.branch.step != step:
                     break
@@ -119,11 +118,10 @@ def require_same_parent(branch: Run, record: Lineage, parent: Parent) -> None:
 
     The parent may have been extended since the branch began, or have moved its data.
     """
-    pairs = list(
-        zip(_without_extensions(record.stages), _without_extensions(parent.stages), strict=False)
+    pairs = zip(
+        _without_extensions(record.stages), _without_extensions(parent.stages), strict=False
     )
-    pairs.append((Stage(record.parent), Stage(parent.config)))
-    for recorded, current in pairs:
+    for recorded, current in [*pairs, (Stage(record.parent), Stage(parent.config))]:
         changed = identity.changes_to_run(recorded.config, current.config)
         for key in identity.LENGTH_KEYS:
             changed.pop(key, None)
@@ -156,15 +154,12 @@ def check_step(parent: Parent, config: Config) -> None:
         raise InputError(f"trainer.max_epochs={max_epochs} ends before branch.step={step}.")
     if not any(saved <= step for saved in saved_steps(parent.run.checkpoints)):
         require_first_weights(parent.stages[0])
-    _require_steps_of_its_own(parent, config, step)
 
-
-def _require_steps_of_its_own(parent: Parent, config: Config, step: int) -> None:
-    """A branch may end at its branch point only to recreate that step's checkpoint."""
+    # A branch may end at its branch point only to recreate that step's checkpoint.
     progress = Progress(step)
     with suppress(OSError, ValueError, KeyError):  # the step has no readable checkpoint
         progress = saved_steps(parent.run.checkpoints)[step].progress()
-    if not progress.at_end(config.trainer.max_steps, config.trainer.max_epochs):
+    if not progress.at_end(max_steps, max_epochs):
         return
     problem = f"The branch would end at step {step}, with no step of its own."
     if progress.stopped_early:

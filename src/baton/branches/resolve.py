@@ -30,8 +30,7 @@ from baton.runs.directory import Run
 
 log = logging.getLogger(__name__)
 
-_WEIGHT_KEY = re.compile(r"datamodule\.mixture\.([\w-]+)\.weight")
-_PARENTS_GROUPS = ("experiment", "recipe", "model", "branch.parent")
+_WEIGHT_KEY = re.compile(r"datamodule\.mixture\.(?P<source>[\w-]+)\.weight")
 _LONGEST_PARENT_NAME = 120
 
 # Makes a `Config` of what Hydra composed, with the given value, if any, for `${run_dir}`.
@@ -41,9 +40,8 @@ ToConfig = Callable[[DictConfig, str | None], Config]
 def register_parent(run: Run, overrides: Sequence[str]) -> None:
     """Register the last config of the parent `run`, so that Hydra can compose `overrides` on it."""
     parent = _parent_named(run, overrides)
-    stated = stored.keys_of(overrides)
-    for key in _PARENTS_GROUPS:
-        if key in stated:
+    for key in ("experiment", "recipe", "model", "branch.parent"):
+        if key in stored.keys_of(overrides):
             raise InputError(f"A branch cannot change {key}=, which is its parent's.")
     _store_base(parent, parent.config, overrides)
     stored.store_launcher(run, overrides)
@@ -96,7 +94,8 @@ def resolve_branch(composed: DictConfig, to_config: ToConfig) -> Config:
 
     check_changes(base, config)
     config = with_cooldown(base, config)
-    config = with_weights_as_a_phase(base, config, _sources_with_stated_weights(overrides))
+    weights = filter(None, map(_WEIGHT_KEY.fullmatch, stored.keys_of(overrides)))
+    config = with_weights_as_a_phase(base, config, {weight["source"] for weight in weights})
     check(config)
     if not record:
         _require_batons_optimizer(base, config)
@@ -175,11 +174,6 @@ def _last_shared_step(parent: Parent, step: int, record: Lineage | None) -> int:
         last_change,
     )
     return last_change
-
-
-def _sources_with_stated_weights(overrides: Sequence[str]) -> set[str]:
-    matches = (_WEIGHT_KEY.fullmatch(key) for key in stored.keys_of(overrides))
-    return {match[1] for match in matches if match}
 
 
 def _require_batons_optimizer(base: Config, config: Config) -> None:

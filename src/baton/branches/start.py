@@ -45,12 +45,8 @@ def start_branch(config: Config, check: Check) -> None:
     if record and record.branch_step == step:
         return
     parent = Parent.of(Run(Path(str(config.branch.parent))))
-    record = Lineage(
-        stages=parent.stages_until(step),
-        parent=parent.config,
-        base=parent.config_after(step),
-        hardware=parent.run.last_hardware(),
-    )
+    hardware = parent.run.last_hardware()
+    record = Lineage(parent.stages_until(step), parent.config, parent.config_after(step), hardware)
     store_config(config)
     _clear_interrupted_start(run)
     checkpoint = _share_checkpoint(parent.run, run, step, check)
@@ -99,8 +95,7 @@ def _share_checkpoint(parent: Run, run: Run, step: int, check: Check) -> Checkpo
             if original.path.exists():
                 raise InputError(f"Could not copy {original.path} to {run}: {error}") from None
             continue
-        damage = staged.verify(check)
-        if not damage:
+        if not staged.verify(check):
             checkpoint_store.commit(copy.path)
             point_link(run.checkpoints / "latest", copy.path)
             return copy
@@ -170,8 +165,7 @@ def start_stage(
     startup.earlier = [each.config for each in ended]
     startup.last_step = stage.last_step
 
-    is_replay = bool(stage.last_step)
-    if is_replay:
+    if stage.last_step:  # the stage is an ancestor's, and is replayed
         startup.logged_by_parent = _logged_by_parent(Run.of(config))
         if startup.pin:
             # Open the branch's own data now, so that wrong input is found before a long replay.
@@ -189,11 +183,10 @@ def to_prepare(config: Config, checkpoint: Checkpoint | None) -> Iterator[Startu
         if not stage.reaches(step + 1):
             continue
         max_steps = stage.last_step or config.trainer.max_steps
-        shortened = replace(
-            stage.config, trainer=replace(stage.config.trainer, max_steps=max_steps)
-        )
+        trainer = replace(stage.config.trainer, max_steps=max_steps)
         cursor = reading_before(Run.of(config), step + 1, config, preparing=True)
-        yield _startup_at(replace(cursor, config=shortened), checkpoint, preparing=True)
+        cursor = replace(cursor, config=replace(stage.config, trainer=trainer))
+        yield _startup_at(cursor, checkpoint, preparing=True)
         step = stage.last_step or step
 
 
@@ -231,17 +224,11 @@ def say_what_follows(config: Config, startup: Startup) -> None:
 
 
 def _describe_changes(old: Config, new: Config) -> str:
-    said_in_words = ["branch."]
+    said_in_words: tuple[str, ...] = ("branch.",)
     if new.branch.cooldown:
         said_in_words += KEYS_OF_A_COOLDOWN
-    changed = {
-        key: change
-        for key, change in differences(old, new).items()
-        if not key.startswith(tuple(said_in_words))
-    }
-    parts = []
-    if changed:
-        parts.append(identity.describe(changed))
+    changed = {k: v for k, v in differences(old, new).items() if not k.startswith(said_in_words)}
+    parts = [identity.describe(changed)] if changed else []
     if new.branch.skip_batches:
         parts.append(f"{new.branch.skip_batches} batch(es) are skipped")
     if new.branch.cooldown:
@@ -269,10 +256,18 @@ def _cross_branch_point(checkpoint: Checkpoint, stages: list[Stage]) -> Startup:
     for stage in stages[1:]:
         after = after.entering(stage)
     startup = _startup_at(after, checkpoint)
-    _mention_new_data(before, after)
-    old_text = data_transition.validation_text(before.config.datamodule, before.pin)
-    new_text = data_transition.validation_text(after.config.datamodule, after.pin)
-    startup.validates_anew = old_text != new_text
+
+    old = before.config.datamodule
+    new = after.config.datamodule
+    old_text = data_transition.validation_text(old, before.pin)
+    startup.validates_anew = old_text != data_transition.validation_text(new, after.pin)
+    continued = data_transition.continued_sources(old, before.pin, new, after.pin)
+    for name, source in new.sources().items():
+        if name not in continued and new.trains_on(name):
+            corpus = source.path or source.source
+            log.info("%s is new to this run, and is read from its start.", corpus)
+    if continued and old.seq_len != new.seq_len:
+        log.info("With another seq_len, the rest of the current shuffle window is passed over.")
     return startup
 
 
@@ -282,15 +277,3 @@ def _startup_at(
     startup = pin_inputs(cursor.config, checkpoint, preparing=preparing, pin=cursor.pin)
     startup.moved_to = Progress(cursor.step, data=DataRecord(cursor.position))
     return startup
-
-
-def _mention_new_data(before: DataCursor, after: DataCursor) -> None:
-    old = before.config.datamodule
-    new = after.config.datamodule
-    continued = data_transition.continued_sources(old, before.pin, new, after.pin)
-    for name, source in new.sources().items():
-        if name not in continued and new.trains_on(name):
-            corpus = source.path or source.source
-            log.info("%s is new to this run, and is read from its start.", corpus)
-    if continued and old.seq_len != new.seq_len:
-        log.info("With another seq_len, the rest of the current shuffle window is passed over.")

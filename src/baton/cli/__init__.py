@@ -72,32 +72,22 @@ def dispatch(argv: list[str]) -> None:
     if name == "--version":
         print(f"baton {baton.__version__}")
     elif name in COMMANDS:
-        _run_command(name, argv[1:])
+        from baton.cli.flags import parse
+
+        module = import_module(f"baton.cli.{COMMANDS[name].module or name}")
+        # Typer only parses. Running the command, it would use its own codes for Ctrl+C and EPIPE.
+        module.run(parse(name, module.Flags, module.__doc__ or "", argv[1:]))
     elif re.fullmatch("[a-z]+", name):
-        guesses = difflib.get_close_matches(name, COMMANDS)
-        hint = "To train: baton experiment=NAME"
-        if guesses:
-            hint = f"Did you mean `baton {guesses[0]}`?"
+        guess = difflib.get_close_matches(name, COMMANDS)
+        hint = f"Did you mean `baton {guess[0]}`?" if guess else "To train: baton experiment=NAME"
         raise InputError(f"`{name}` is neither a command nor a KEY=VALUE override. {hint}")
     else:
-        _train(argv)
+        from baton.launch.compose import run_hydra
+        from baton.launch.train import train
 
-
-def _run_command(name: str, argv: list[str]) -> None:
-    from baton.cli.flags import parse
-
-    module = import_module(f"baton.cli.{COMMANDS[name].module or name}")
-    # Typer only parses. If it ran the command, it would have its own codes for Ctrl+C and EPIPE.
-    module.run(parse(name, module.Flags, module.__doc__ or "", argv))
-
-
-def _train(argv: list[str]) -> None:
-    from baton.launch.compose import run_hydra
-    from baton.launch.train import train
-
-    if "-h" in argv or "--help" in argv:  # Hydra then adds the config's groups and keys
-        print(_HELP.format(commands=_list_commands()))
-    run_hydra(train, argv, trains=True)
+        if "-h" in argv or "--help" in argv:  # Hydra then adds the config's groups and keys
+            print(_HELP.format(commands=_list_commands()))
+        run_hydra(train, argv, trains=True)
 
 
 def _list_commands() -> str:

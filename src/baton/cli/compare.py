@@ -46,12 +46,8 @@ class Flags:
 def run(args: Flags) -> None:
     if args.json and args.csv:
         raise InputError("Give --json or --csv, not both.")
-    plot_path = None
-    if args.plot is not None:
-        plot_path = _checked_plot_path(args.plot)
-    highest_first = args.best == "max"
-    if args.best == "auto":
-        highest_first = higher_is_better(args.metric)
+    plot_path = None if args.plot is None else _checked_plot_path(args.plot)
+    highest_first = higher_is_better(args.metric) if args.best == "auto" else args.best == "max"
 
     runs = summarize(_find_runs(args.dirs), args.metric)
     _require_logged(runs, args.metric)
@@ -102,11 +98,8 @@ def _find_runs(dirs: list[str]) -> list[Run]:
 
 def _require_logged(runs: list[RunSummary], metric: str) -> None:
     """Refuse a metric that no run has. Runs that have logged nothing yet are still listed."""
-    logged = set()
-    for summary in runs:
-        if "step" in summary.logged.names:
-            logged.update(summary.logged.names)
-    names = sorted(logged - {"", "batch_digest"})
+    headers = [summary.logged.names for summary in runs if "step" in summary.logged.names]
+    names = sorted({name for header in headers for name in header} - {"", "batch_digest"})
     if not names or any(summary.metric in names for summary in runs):
         return
     message = f"No run logged {metric}."

@@ -15,14 +15,9 @@ Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto is CUDA if 
 TrustCode = Annotated[
     bool, Option("--trust_code", help="build the classes that the checkpoint's config names")
 ]
+_WORDS = "KEY=VALUE, and Hydra's own flags"
 Overrides = Annotated[
-    list[str],
-    Argument(
-        metavar="OVERRIDES",
-        default_factory=list,
-        show_default=False,
-        help="KEY=VALUE, and Hydra's own flags",
-    ),
+    list[str], Argument(metavar="OVERRIDES", default_factory=list, show_default=False, help=_WORDS)
 ]
 
 

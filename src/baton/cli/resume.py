@@ -8,7 +8,6 @@ baton resume logs/hf_wikitext/default -m hydra/launcher=as_submitted    # as its
 baton resume logs/quickstart/default checkpoint.keep_last=1    # prunes a finished run
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,20 +42,16 @@ def run(args: Flags) -> None:
     resumed = Run(Path(absolute(path)))
     refuse_a_checkpoint(resumed)
     config = config_of_run(resumed)
-    _refuse_fixed_keys(resumed, overrides)
-    stored.store(stored.values_of(config, overrides) | {"run_dir": literal(str(resumed.path))})
-    stored.store_launcher(resumed, overrides)
-    prunes = any(override.lstrip("+").startswith("checkpoint.keep_") for override in overrides)
-    run_hydra(_train_or_prune if prunes else train, overrides, trains=True, root="resume")
-
-
-def _refuse_fixed_keys(run: Run, overrides: Sequence[str]) -> None:
     fixed = sorted(stored.keys_of(overrides) & _FIXED_KEYS)
     if fixed:
         raise InputError(
             f"{fixed[0]}= cannot be changed when resuming, though single keys can. To go on with "
-            f"another schedule, loss or data in a new run: baton branch {run} branch.step=N"
+            f"another schedule, loss or data in a new run: baton branch {resumed} branch.step=N"
         )
+    stored.store(stored.values_of(config, overrides) | {"run_dir": literal(str(resumed.path))})
+    stored.store_launcher(resumed, overrides)
+    prunes = any(override.lstrip("+").startswith("checkpoint.keep_") for override in overrides)
+    run_hydra(_train_or_prune if prunes else train, overrides, trains=True, root="resume")
 
 
 def _train_or_prune(config: Config) -> float | None:

@@ -71,10 +71,8 @@ def _layout(trainer: TrainerConfig, settings: resources.Settings) -> RankLayout:
     if resources.is_slurm(settings):
         slurm.require_sbatch()
         return resources.job_layout(trainer, settings)
-    if "timeout_min" in settings:  # hydra/launcher=submitit_local
-        layout = resources.job_layout(trainer, settings)
-    else:
-        layout = requested_layout(trainer)
+    is_submitted = "timeout_min" in settings  # hydra/launcher=submitit_local
+    layout = resources.job_layout(trainer, settings) if is_submitted else requested_layout(trainer)
     if layout.nodes > 1:
         raise InputError(f"{layout.nodes} nodes need a job: add hydra/launcher=submitit_slurm.")
     return layout
@@ -101,13 +99,9 @@ def _folders_of(config: Config, settings: resources.Settings) -> tuple[Folder, F
         warning_seconds=jobs.warning_seconds({"timeout_min": 60} | settings),
     )
     tokens = (config.trainer.max_steps or 0) * data.batch_size * data.seq_len
-    cache = Folder(
-        "cache",
-        str(writable(cache_root(data)).absolute()),
-        key="datamodule.cache_dir=",
-        needed=_CACHED_BYTES_PER_TOKEN * tokens,
-        needs_locks=False,
-    )
+    cache_path = str(writable(cache_root(data)).absolute())
+    needed = _CACHED_BYTES_PER_TOKEN * tokens
+    cache = Folder("cache", cache_path, "datamodule.cache_dir=", needed, needs_locks=False)
     return run_folder, cache
 
 
@@ -148,16 +142,12 @@ def _run_checks(trials: Trials, folders: list[Folder], timed: bool) -> list[Chec
     interrupt = {"_target_": "baton.doctor.probe.Interrupt", "step": verdicts.STOP_STEP}
     stopped = trials.run("stopped", interrupt=interrupt)
     checks.append(verdicts.exact_resume(whole, stopped, on_slurm=trials.settings is not None))
-    if timed:
-        checks += _timed_checks(trials, whole)
-    return checks
+    if not timed:
+        return checks
 
-
-def _timed_checks(trials: Trials, whole: verdicts.Outcome) -> list[Check]:
-    """Compare the speed of the run `whole` with that of other settings."""
     log.info("Short run 3: with trainer.deterministic=false.")
     fast = trials.run("fast", {"deterministic": False})
-    checks = list(map(verdicts.speed, _SPEED_CHECKS, (whole, fast)))
+    checks += map(verdicts.speed, _SPEED_CHECKS, (whole, fast))
     config = trials.config
     # With document masks there is no choice, since they always use flex attention.
     if whole.was_on_gpu and config.model.has_stock_attention and not config.datamodule.masked_by:
@@ -199,16 +189,12 @@ def report(checks: list[Check], argv: Sequence[str]) -> str:
         versions.append(slurm.run("sbatch", "--version").strip())
     versions.append(platform.platform())
     lines = [shlex.join(["baton", "doctor", *argv]), ", ".join(versions), ""]
+    wrapper = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
     for check in checks:
         verdict = "ok" if check.ok else "FAIL"
         heading = f"{verdict:<6}{check.check:<26}"
-        lines += textwrap.wrap(
-            check.detail,
-            100,
-            initial_indent=heading,
-            subsequent_indent=" " * len(heading),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
+        wrapper.initial_indent = heading
+        wrapper.subsequent_indent = " " * len(heading)
+        lines += wrapper.wrap(check.detail)
     passed = sum(check.ok for check in checks)
     return "\n".join([*lines, "", f"{passed} of {len(checks)} checks passed."])

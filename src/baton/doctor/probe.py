@@ -104,10 +104,12 @@ def _all_reduce(ranks: Ranks, device: torch.device) -> Check:
         dist.all_reduce(values)
         values[0].item()
         seconds.append(time.monotonic() - began)
-    met = f"{count} ranks on {ranks.layout.nodes} node(s) met over {_backend(device)}"
+    backend = "gloo"
+    if device.type == "cuda":
+        backend = "NCCL " + ".".join(map(str, torch.cuda.nccl.version()))
+    met = f"{count} ranks on {ranks.layout.nodes} node(s) met over {backend}"
     met += f", on the interface {os.environ.get('GLOO_SOCKET_IFNAME', 'that gloo chose')}"
-    is_wrong_here = bool((values != sum(range(1, count + 1))).any())
-    (is_wrong,) = ranks.all_reduce_max(is_wrong_here)
+    (is_wrong,) = ranks.all_reduce_max(bool((values != sum(range(1, count + 1))).any()))
     if is_wrong:
         advice = "Do not train here: report it to the administrators. NCCL_P2P_DISABLE=1 may help."
         return Check(RANKS, False, f"{met}, but an all-reduce gave a wrong sum. {advice}")
@@ -118,12 +120,6 @@ def _all_reduce(ranks: Ranks, device: torch.device) -> Check:
     if settings and device.type == "cuda":
         detail += f", with {' '.join(sorted(settings))}"
     return Check(RANKS, True, f"{detail}.")
-
-
-def _backend(device: torch.device) -> str:
-    if device.type == "cuda":
-        return "NCCL " + ".".join(map(str, torch.cuda.nccl.version()))
-    return "gloo"
 
 
 class Interrupt(Callback):

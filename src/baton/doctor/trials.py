@@ -109,13 +109,8 @@ class Trials:
     def _submit(self, config: Config, settings: Settings) -> str:
         """Submit the run, wait for its job to end, and return what the job printed."""
         run = Run.of(config)
-        settings = settings | {
-            "submitit_folder": str(run.path / "jobs"),
-            "wait": True,
-            "prepare": False,
-            "max_num_timeout": 3,
-            "min_nodes": None,
-        }
+        settings = settings | {"submitit_folder": str(run.path / "jobs"), "max_num_timeout": 3}
+        settings |= {"wait": True, "prepare": False, "min_nodes": None}
         member = sweep.SweepMember(config, settings)
         try:
             with redirect_stdout(io.StringIO()):  # stdout is for the doctor's report alone

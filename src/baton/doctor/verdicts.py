@@ -50,34 +50,31 @@ def _describe_failure(attempts: list[Attempt], output: str) -> str:
     """Return the run's own message. If it could record none, quote what it printed."""
     if attempts and attempts[-1].message:
         return attempts[-1].message
-    ending = "It ended before its first step."
-    if attempts:
-        ending = f"It ended by `{attempts[-1].cause}`."
+    ending = f"by `{attempts[-1].cause}`" if attempts else "before its first step"
     lines = output.splitlines()
     errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-    return " ".join([ending, *(errors[:1] or lines[-5:])]).strip()
+    return " ".join([f"It ended {ending}.", *(errors[:1] or lines[-5:])]).strip()
 
 
 def exact_resume(whole: Outcome, stopped: Outcome, on_slurm: bool) -> Check:
     """Compare the run that was stopped and resumed with the `whole` one that was not."""
     causes = [attempt.cause for attempt in stopped.attempts]
+    problem = None
     if on_slurm and (causes == ["SIGUSR1"] or "scontrol requeue" in (stopped.failure or "")):
-        return Check(
-            RESUME,
-            False,
+        problem = (
             "The job saved at the signal, but did not come back. It needs `scontrol requeue` on "
             "the compute nodes, and no `--no-requeue`: ask the administrators. Until then, submit "
-            f"the same command again after each job. {stopped.failure}",
+            f"the same command again after each job. {stopped.failure}"
         )
-    if stopped.failure:
-        return Check(RESUME, False, f"The stopped run failed. {stopped.failure}")
-    if "SIGUSR1" not in causes:
-        return Check(
-            RESUME,
-            False,
+    elif stopped.failure:
+        problem = f"The stopped run failed. {stopped.failure}"
+    elif "SIGUSR1" not in causes:
+        problem = (
             "USR1 never reached the ranks, so a job would run into its time limit unsaved. Have "
-            "any wrapper or container pass it on, or set trainer.max_time below the limit.",
+            "any wrapper or container pass it on, or set trainer.max_time below the limit."
         )
+    if problem:
+        return Check(RESUME, False, problem)
     came_back = "requeued by SLURM" if on_slurm else "resumed"
     story = f"Stopped by USR1 at step {stopped.attempts[0].step} of {STEPS} and {came_back}"
     differing = [
@@ -107,22 +104,16 @@ def speed(name: str, outcome: Outcome) -> Check:
     rows = outcome.rows[_WARM_UP_STEPS:]
     if not rows[0]["tokens"]:
         return Check(name, True, "Not measured: only your own module knows what its batches hold.")
-
-    def median(column: str) -> float:
-        return statistics.median(float(row[column]) for row in rows)
-
     mfu = "no MFU (it needs a known GPU, at its default precision)"
     if rows[0]["mfu"]:
-        mfu = f"MFU {median('mfu'):.1%}"
+        mfu = f"MFU {statistics.median(float(row['mfu']) for row in rows):.1%}"
     rates = outcome.rates
-    spread = f"{min(rates):,.0f} to {max(rates):,.0f} in {len(rates)} steps"
-    return Check(
-        name,
-        True,
-        f"{median('tokens_per_s'):,.0f} tokens/s ({spread}), {mfu}, "
-        f"{rows[-1]['memory_gb']} GB on rank 0: "
-        f"{int(outcome.rows[0]['tokens']):,} tokens a step on {outcome.attempts[-1].hardware}.",
+    detail = (
+        f"{statistics.median(rates):,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f} in "
+        f"{len(rates)} steps), {mfu}, {rows[-1]['memory_gb']} GB on rank 0: "
+        f"{int(outcome.rows[0]['tokens']):,} tokens a step on {outcome.attempts[-1].hardware}."
     )
+    return Check(name, True, detail)
 
 
 def faster_attention(outcomes: dict[str, Outcome]) -> Check:

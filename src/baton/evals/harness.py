@@ -49,10 +49,7 @@ class Harness:
         self._own_error: Exception | None = None
 
     def rehearse(self) -> None:
-        """Take every document through its task's templates and metrics, with no network.
-
-        Raises `TaskFailed` for a task that fails or gives no score.
-        """
+        """Take every document through its task's templates and metrics, with no network."""
         scores = flat_scores(self._evaluate(DryRun(), errors=False))
         for name in self.names:
             if not any(key.startswith(f"{name}/") for key in scores):
@@ -64,12 +61,8 @@ class Harness:
         `passes` gives the sizes of the context and of a batch, and `answer` runs the batches.
         `tokenizer` is one of `transformers`. With `errors`, the results have standard errors.
         """
-        model = TaskModel(
-            passes,
-            tokenizer,
-            answer=partial(self._call_own_code, answer),
-            heartbeat=partial(self._call_own_code, heartbeat),
-        )
+        answer = partial(self._call_own_code, answer)
+        model = TaskModel(passes, tokenizer, answer, partial(self._call_own_code, heartbeat))
         return self._evaluate(model, errors)
 
     def _evaluate(self, model: Any, errors: bool) -> Results:

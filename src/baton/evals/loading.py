@@ -133,10 +133,7 @@ def _expand(patterns: list[str], index: Index, unreadable: list[TaskFailed]) -> 
     """Return the names that `patterns` match, each once, and check that groups' members exist."""
     names = []
     for pattern in patterns:
-        if pattern in index:
-            names.append(pattern)
-            continue
-        matches = sorted(fnmatch.filter(index, pattern))
+        matches = [pattern] if pattern in index else sorted(fnmatch.filter(index, pattern))
         if not matches:
             raise InputError(f"{pattern} is not a known task. {_hint(pattern, index, unreadable)}")
         names += matches
@@ -159,10 +156,8 @@ def _is_defined_in(index: Index, name: str, parent_groups: tuple[str, ...] = ())
     """Return whether `index` is sure to hold all that the task or group `name` needs."""
     if name in parent_groups:
         raise InputError(f"The group {name} contains itself.")
-    if name not in index:
-        return False
-    if index[name].kind is not Kind.GROUP:
-        return True
+    if name not in index or index[name].kind is not Kind.GROUP:
+        return name in index
     members = _named_members(index[name])
     if members != index[name].cfg.get("task"):  # A config in place may extend a task of lm-eval's.
         return False

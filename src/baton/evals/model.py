@@ -47,9 +47,8 @@ class TaskModel(TemplateLM):  # type: ignore[misc]
     @property
     def prefix_token_id(self) -> int:
         """The token that stands before a text which has no context."""
-        if self.tokenizer.bos_token_id is None:
-            return self.eot_token_id
-        return int(self.tokenizer.bos_token_id)
+        bos_id = self.tokenizer.bos_token_id
+        return self.eot_token_id if bos_id is None else int(bos_id)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         self._heartbeat()
@@ -141,12 +140,10 @@ def _decoding_of(request: Any) -> Decoding:
     """Read a request's generation settings. Raises `TaskFailed` for one that Baton lacks."""
     settings = dict(normalize_gen_kwargs(request.args[1]))
     temperature = float(settings.pop("temperature", 1.0))
-    if not settings.pop("do_sample"):
-        temperature = 0.0
     decoding = Decoding(
         max_tokens=settings.pop("max_gen_toks"),
         until=tuple(stop for stop in settings.pop("until") if stop),
-        temperature=temperature,
+        temperature=temperature if settings.pop("do_sample") else 0.0,
         top_k=max(0, settings.pop("top_k", None) or 0),  # vLLM's tasks turn it off with -1.
         top_p=settings.pop("top_p", None) or 1.0,
     )

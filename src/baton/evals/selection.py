@@ -63,7 +63,8 @@ def select(
         raise InputError(f"{prefix}tasks names no task.")
     if num_fewshot is not None and not (type(num_fewshot) is int and num_fewshot >= 0):
         raise InputError(f"{prefix}num_fewshot must be 0 or more, not {num_fewshot}.")
-    if limit is not None and not _is_count_or_share(limit):
+    is_positive = type(limit) in (int, float) and limit > 0
+    if limit is not None and not (is_positive and (limit < 1 or limit % 1 == 0)):
         raise InputError(
             f"{prefix}limit must be a number of documents, or a share below 1, not {limit}."
         )
@@ -73,9 +74,3 @@ def select(
             "clone pip install -e '.[eval]'."
         )
     return Selection(names, include_path and str(include_path), num_fewshot, limit)
-
-
-def _is_count_or_share(limit: Any) -> bool:
-    if type(limit) not in (int, float) or limit <= 0:
-        return False
-    return bool(limit < 1 or limit % 1 == 0)

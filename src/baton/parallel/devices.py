@@ -38,11 +38,7 @@ def requested_layout(trainer: TrainerConfig) -> RankLayout:
 
 
 def launched_layout(trainer: TrainerConfig) -> RankLayout | None:
-    """Return this rank's place if a launcher started the ranks, or None if Baton must start them.
-
-    Raises:
-        InputError: If the config asks for other ranks than were started, or than Baton can start.
-    """
+    """Return this rank's place, or None if Baton must start the ranks. A conflict raises."""
     layout = layout_from_launcher()
     if layout is None:
         _check_that_baton_can_start(requested_layout(trainer))
@@ -83,9 +79,7 @@ def host_memory(layout: RankLayout) -> int:
 
 
 def usable_cores() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def share_cores(layout: RankLayout) -> None:

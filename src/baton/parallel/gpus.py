@@ -134,9 +134,8 @@ def build_fits() -> bool:
         if torch.cuda.is_available():  # so the problem is that the build lacks this GPU's kernels
             return False
     card = first_card()
-    if card is None:  # the card may have fallen off the bus
-        return True
-    return _driver_runs(card, torch.version.cuda)
+    # With no card, the GPU may have fallen off the bus.
+    return card is None or _driver_runs(card, torch.version.cuda)
 
 
 def _what_to_install(card: Card) -> str:
@@ -167,8 +166,7 @@ def fitting_cuda(card: Card, release: str) -> str | None:
 
 
 def _driver_runs(card: Card, cuda: str) -> bool:
-    driver_major = int(card.driver.split(".")[0])
-    return driver_major >= _MIN_DRIVER.get(cuda.split(".")[0], 0)
+    return int(card.driver.split(".")[0]) >= _MIN_DRIVER.get(cuda.split(".")[0], 0)
 
 
 def _torch_release() -> str:

@@ -8,7 +8,6 @@ import socket
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
 
 import psutil
 
@@ -29,11 +28,7 @@ _meeting_numbers = itertools.count()
 
 
 def join(layout: RankLayout, trainer: TrainerConfig) -> Ranks:
-    """Meet the other ranks, and make torch's default process group with them.
-
-    Raises:
-        RanksNotMet: If not all ranks arrive within `trainer.rendezvous_minutes`.
-    """
+    """Make torch's default process group. Raises `RanksNotMet` if a rank does not come in time."""
     if layout.world_size == 1:
         return Ranks(layout)
     os.environ.update(layout.environment())
@@ -61,7 +56,10 @@ def _make_groups(layout: RankLayout, trainer: TrainerConfig, can_use_gpu: bool) 
 
     first_node = os.environ["MASTER_ADDR"]
     introduction = {"gpu": can_use_gpu, "address": _own_address_towards(first_node)}
-    peers = _exchange(store, layout, introduction)
+    # No process group exists yet, so the ranks introduce themselves through the store.
+    store.set(f"rank {layout.rank}", json.dumps(introduction))
+    keys = [f"rank {rank}" for rank in range(layout.world_size)]
+    peers = [json.loads(value) for value in store.multi_get(keys)]
     _choose_gloo_interface(first_node, [peer["address"] for peer in peers])
     # NCCL starts only at its first collective. By then the run is open, and can record a failure.
     backend = "nccl" if all(peer["gpu"] for peer in peers) else "gloo"
@@ -81,13 +79,6 @@ def _make_groups(layout: RankLayout, trainer: TrainerConfig, can_use_gpu: bool) 
         assert group
         group.set_timeout(timeout)
     return replace(ranks, timeout=timeout)
-
-
-def _exchange(store: Any, layout: RankLayout, own: dict[str, Any]) -> list[dict[str, Any]]:
-    """Gather one value from every rank through the store, since no process group exists yet."""
-    store.set(f"rank {layout.rank}", json.dumps(own))
-    keys = [f"rank {rank}" for rank in range(layout.world_size)]
-    return [json.loads(value) for value in store.multi_get(keys)]
 
 
 def _choose_gloo_interface(first_node: str, addresses: list[str | None]) -> None:

@@ -166,9 +166,7 @@ def _sections_given_a_target(overrides: list[str]) -> set[str]:
 
 def _keys(config: Any, section: str) -> set[str]:
     """Return the keys that one file, or the composed config, has in a section."""
-    if not isinstance(config, DictConfig):
-        return set()
-    node = as_written(config, section)
+    node = as_written(config, section) if isinstance(config, DictConfig) else None
     if not isinstance(node, DictConfig):
         return set()
     return {str(key) for key in node.keys()}  # noqa: SIM118 (an empty node has no iterator)

@@ -27,7 +27,12 @@ def explain(error: BaseException) -> str:
     if isinstance(error, UnicodeDecodeError):
         return "A YAML config is not UTF-8. Save it as UTF-8."
     if isinstance(error, OverrideParseException):
-        return _unparsed_override(error.override)
+        if "=" not in error.override and error.override.endswith((".yaml", ".yml")):
+            return f"A config is not given by its path. {_OWN_EXPERIMENT}"
+        return (
+            f"Could not parse the override {error.override}. Write KEY=VALUE, and "
+            "quote a value that has commas, brackets or `=` twice: \"key='a,b'\"."
+        )
 
     text = re.sub(r"\n+Config search path:.*", "", str(error), flags=re.DOTALL).strip()
     cause = error
@@ -49,15 +54,6 @@ def explain(error: BaseException) -> str:
     if text.startswith("Sweeping over Hydra's configuration"):
         return f"{text}\nIf it is one value with commas, quote it twice: \"key='a,b'\"."
     return re.sub(r"\s+(full_key|reference_type|object_type)[:=].*", "", text)
-
-
-def _unparsed_override(override: str) -> str:
-    if "=" not in override and override.endswith((".yaml", ".yml")):
-        return f"A config is not given by its path. {_OWN_EXPERIMENT}"
-    return (
-        f"Could not parse the override {override}. Write KEY=VALUE, and "
-        "quote a value that has commas, brackets or `=` twice: \"key='a,b'\"."
-    )
 
 
 def _mistake_in_a_file(text: str) -> str | None:
@@ -94,9 +90,6 @@ def _unknown_key(name: str, is_in_dict: bool) -> str:
     known = [field.name for field in fields(SlurmSettings)]
     if key in known:
         return f"{name} needs `-m hydra/launcher=submitit_slurm`."
-    guesses = [each for each in known if each.startswith(key)]
-    guesses += difflib.get_close_matches(key, known)
-    hint = "`--cfg hydra -p hydra.launcher` lists them."
-    if guesses:
-        hint = f"Did you mean {guesses[0]}?"
+    guess = [each for each in known if each.startswith(key)] + difflib.get_close_matches(key, known)
+    hint = f"Did you mean {guess[0]}?" if guess else "`--cfg hydra -p hydra.launcher` lists them."
     return f"{name} is not one of the launcher's keys. {hint}"
