@@ -130,6 +130,8 @@ def test_a_sources_fault_names_its_own_keys(config):
     config.mixture["code"].text_field = "body"
     with pytest.raises(InputError, match=r"set datamodule\.mixture\.code\.text_field"):
         take(config, 1)
+    with pytest.raises(InputError, match=r"set datamodule\.mixture\.code\.text_field"):
+        prepare.prepare(Config(datamodule=config, trainer=TrainerConfig(max_steps=90)))
 
 
 def test_positions_restart_at_documents_and_where_blocks_were_shuffled_apart(tmp_path):

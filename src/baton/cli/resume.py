@@ -8,20 +8,29 @@ baton resume logs/hf_wikitext/default -m hydra/launcher=as_submitted    # as its
 baton resume logs/quickstart/default checkpoint.keep_last=1    # prunes a finished run
 """
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from baton.branches.parent import refuse_a_checkpoint
 from baton.cli.flags import Overrides
+from baton.cluster.slurm import client as slurm
 from baton.config.parse import absolute, literal
 from baton.config.schema import Config
 from baton.engine.layout import layout_from_launcher
 from baton.errors import InputError
-from baton.launch import prune, stored
+from baton.launch import stored
 from baton.launch.compose import run_hydra
 from baton.launch.train import train
+from baton.runs import lock
+from baton.runs.checkpoint_store import Keep, publish
+from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
-from baton.runs.stored_config import config_of_run
+from baton.runs.stored_config import check_run, config_of_run, resume_command, store_config
+
+log = logging.getLogger(__name__)
 
 # Choosing one of these anew would replace a whole section of the stored config, or move the run.
 _FIXED_KEYS = {
@@ -59,7 +68,59 @@ def _train_or_prune(config: Config) -> float | None:
 
     Only `baton resume` prunes a finished run, since it alone knows all the run's `keep_` keys.
     """
-    if not prune.is_finished(config) or layout_from_launcher():
+    if not _is_finished(config) or layout_from_launcher():
         return train(config)
-    prune.prune(config)
+    _prune(config)  # with no ranks, so that a login node can prune a run of any size
     return Run.of(config).val_loss()
+
+
+def _is_finished(config: Config) -> bool:
+    """Tell whether the run's newest checkpoint is of its last step.
+
+    That checkpoint counts even if its weights are damaged. Passing over it would start training
+    on the machine where the user only meant to prune.
+    """
+    saved = saved_steps(Run.of(config).checkpoints)
+    try:
+        progress = saved[max(saved)].progress()
+    except (OSError, ValueError, TypeError):  # there is no checkpoint, or its progress is damaged
+        return False
+    return progress.finished(config.trainer.max_steps, config.trainer.max_epochs)
+
+
+def _prune(config: Config) -> None:
+    """Delete the checkpoints that `config` does not keep, if the newest checkpoint is whole."""
+    run = Run.of(config)
+    check_run(config)
+    slurm.refuse_if_taken(run)
+    with lock.acquire(run.path):
+        saved = saved_steps(run.checkpoints)
+        last_step = max(saved)
+        damage = saved[last_step].verify()
+        if damage:
+            raise InputError(
+                f"Nothing was removed, since step_{last_step} is damaged: {damage}. To go back "
+                f"to a whole checkpoint and finish again: {resume_command(config)}"
+            )
+        publish(saved[last_step], _keep_rules(config))
+        store_config(config)
+    kept = sorted(saved_steps(run.checkpoints))
+    log.info(
+        "Removed %d checkpoint(s), and kept step %s. The run takes %s.",
+        len(saved) - len(kept),
+        ", ".join(map(str, kept)),
+        decimal(run.disk_bytes()),
+    )
+
+
+def _keep_rules(config: Config) -> Keep:
+    """Return the `checkpoint.keep_` keys. The arguments of an `HpcCheckpoint` outrank them."""
+    rules = dict(vars(config.checkpoint))
+    for name, node in config.callbacks.items():
+        if node and (name == "hpc_checkpoint" or "HpcCheckpoint" in node["_target_"]):
+            rules |= node
+            if "monitor" in node:
+                rules["keep_best"] = bool(node["monitor"])
+    return Keep(
+        rules["keep_last"], rules["keep_every_n_steps"], rules["keep_epochs"], rules["keep_best"]
+    )

@@ -36,12 +36,8 @@ def run_hydra(
 ) -> None:
     """Compose a config from the words of `argv`, and call `task` with it.
 
-    With `-m`, Hydra calls a launcher instead, which may submit each member as a job.
-
-    Args:
-        trains: The task is training, so a launcher checks all members first and may submit them.
-        prepares: The task is `baton prepare`, which SLURM's launcher spreads over a job array.
-        root: The file in `configs/` from which the composition starts.
+    The composition starts from the file `root` in `configs/`. With `-m`, Hydra calls a launcher
+    instead, which submits jobs only for a task that `trains` or `prepares`.
     """
     from hydra_plugins.baton_launcher._settings import register as register_launchers
 

@@ -54,9 +54,7 @@ def _read(path: Path, modified: int) -> tuple[Config, dict[str, Any]]:
 
 def _settings_without_paths(config: Config) -> dict[str, Any]:
     values = identity.result_values(config) | dict.fromkeys(identity.movable_paths(config), "local")
-    return {
-        key: value for key, value in values.items() if value is not None and key not in _FILLED_IN
-    }
+    return {k: value for k, value in values.items() if value is not None and k not in _FILLED_IN}
 
 
 def _is_named_like(own: Run, run: Run, stored: Config) -> bool:

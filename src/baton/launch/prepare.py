@@ -57,11 +57,11 @@ class Need:
         source = self.stream.train
         if not (isinstance(source, TextSource) and self.is_surveyed):
             return 0
+        share = min(1, self.share_of_corpus * len(self.tokens))  # its errors name the source
         survey = self.stream.survey()
         corpus_bytes = float(survey.tokens * source.token_bytes)
         if not source.parts.takes_bookmarks(0):  # the cache then keeps a copy of the text too
             corpus_bytes += _CACHED_BYTES_PER_CHAR * survey.chars
-        share = min(1, self.share_of_corpus * len(self.tokens))
         return max(0, int(corpus_bytes * share) - source.cache.disk_bytes())
 
 
@@ -212,9 +212,8 @@ def _check_download(stream: CorpusReader, done: int, wanted: float, limit: int |
     """Refuse to go on if the tokens from `done` to `wanted` need more than `limit` bytes."""
     if limit is None:
         return
-    bytes_per_token = _DOWNLOADED_BYTES_PER_TOKEN
-    if stream.config.tokenizer == "bytes":
-        bytes_per_token = _DOWNLOADED_BYTES_PER_CHAR
+    is_bytes = stream.config.tokenizer == "bytes"
+    bytes_per_token = _DOWNLOADED_BYTES_PER_CHAR if is_bytes else _DOWNLOADED_BYTES_PER_TOKEN
     corpus_bytes = sum(file.size for file in stream.splits["train"].files if file.remote)
     left = min(corpus_bytes, wanted * bytes_per_token) - done * bytes_per_token
     if left > limit:

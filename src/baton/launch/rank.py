@@ -31,9 +31,7 @@ def run_local_task(config_yaml: str, port: int) -> NoReturn:
     def train_or_ask_for_requeue() -> int:
         code = _train(config_yaml)
         was_warned = code == 128 + signal.SIGUSR2  # the executor warns of its time limit with USR2
-        if was_warned or code == SourceOutage.exit_code:
-            return _LOCAL_REQUEUE
-        return code
+        return _LOCAL_REQUEUE if was_warned or code == SourceOutage.exit_code else code
 
     run_and_exit(train_or_ask_for_requeue)
 

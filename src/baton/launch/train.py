@@ -36,9 +36,7 @@ _STRAGGLER_SECONDS = 10
 def train(config: Config) -> float | None:
     """Train until the run ends, and return its validation loss for Hydra's sweepers.
 
-    Raises:
-        SystemExit: If a signal stopped the run.
-        Reported: If the run failed, which it has logged and recorded by then.
+    A signal that stops the run raises `SystemExit`. A failure is recorded, and raises `Reported`.
     """
     forgive_stdout()
     run = Run.of(config)
@@ -52,17 +50,11 @@ def train(config: Config) -> float | None:
         raise  # the first is recorded already, and after an outage `baton retry` requeues the job
     except Exception as error:
         if not signals.received():  # an error that follows a signal is the signal's doing
-            _record_early_failure(run, error)
+            # The error came before there was an attempt to record it.
+            kind = "" if isinstance(error, BatonError) else f"{type(error).__name__}: "
+            cause = NO_MEETING if isinstance(error, RanksNotMet) else ERROR
+            record_failed_start(run, failures.describe(cause, f"{kind}{error}", error, step=None))
         raise
-
-
-def _record_early_failure(run: Run, error: Exception) -> None:
-    """Record an error that came before there was an attempt to record it."""
-    message = str(error)
-    if not isinstance(error, BatonError):
-        message = f"{type(error).__name__}: {error}"
-    cause = NO_MEETING if isinstance(error, RanksNotMet) else ERROR
-    record_failed_start(run, failures.describe(cause, message, error, step=None))
 
 
 def _train(config: Config, launched: RankLayout | None) -> float | None:

@@ -134,11 +134,8 @@ def _share_a_run(members: list[sweep.SweepMember]) -> bool:
 def _job_return(overrides: Sequence[str], result: Summary | None) -> JobReturn:
     """Return a member's outcome for Hydra's sweeper. `result` is None if it was not awaited."""
     returned = JobReturn(overrides=list(overrides), status=JobStatus.COMPLETED)
-    if result is None:
-        returned.return_value = None
-    elif result["state"] == "finished":
-        returned.return_value = result["val_loss"]
-    else:
+    returned.return_value = result["val_loss"] if result else None
+    if result and result["state"] != "finished":
         returned.status = JobStatus.FAILED
         returned.return_value = BatonError(f"{result['run_dir']} did not finish: {result['cause']}")
     return returned

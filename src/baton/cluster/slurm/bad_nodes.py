@@ -121,9 +121,7 @@ def _can_do_without(node: str, job: slurm.Job, excluded: list[str]) -> bool:
     if node in slurm.hostnames(job.fields["ReqNodeList"]):
         return False
     # Two nodes are alike if they have the same GPUs and, if the job asks for any, features.
-    columns = "%N %t %G"
-    if job.fields["Features"]:
-        columns += " %f"
+    columns = "%N %t %G %f" if job.fields["Features"] else "%N %t %G"
     listing = slurm.run("sinfo", "-hN", "-p", job.fields["Partition"], f"-o{columns}")
     rows = [line.split(maxsplit=2) for line in listing.splitlines()]
     kinds = {kind for name, _, kind in rows if name == node}

@@ -10,6 +10,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -139,9 +140,7 @@ def run(*command: str, timeout: float = 60) -> str:
 
 def hostnames(nodes: str) -> list[str]:
     """Expand a node list such as `gpu[07-08]`."""
-    if not nodes:
-        return []
-    return run("scontrol", "show", "hostnames", nodes).split()
+    return run("scontrol", "show", "hostnames", nodes).split() if nodes else []
 
 
 @dataclass
@@ -187,16 +186,12 @@ class Job:
 
     @property
     def seconds_left(self) -> float:
-        limit = _parse_duration(self.fields["TimeLimit"]) or math.inf
-        return limit - self.seconds_run
+        return (_parse_duration(self.fields["TimeLimit"]) or math.inf) - self.seconds_run
 
 
 def show(job: str, *, patient: bool = True) -> Job:
     """Ask the controller about a job. If `patient`, wait for a controller that is down."""
-
-    def ask() -> str:
-        return run("scontrol", "show", "job", job)
-
+    ask = partial(run, "scontrol", "show", "job", job)
     shown = _until_answered(ask) if patient else ask()
     fields: dict[str, str] = {}
     for line in shown.splitlines()[1:]:  # the first line has the job's name, which may be any text
@@ -262,9 +257,8 @@ def queue(jobs: Iterable[str], timeout: float = 60) -> dict[str, Queued] | None:
     try:
         rows = run("squeue", "--noheader", "--array", "-o%i %T %r", "-j", arrays, timeout=timeout)
     except BatonError as error:
-        if "Invalid job id" in str(error):  # the jobs ended so long ago that SLURM forgot them
-            return {}
-        return None
+        # An id is invalid if its job ended so long ago that SLURM has forgotten it.
+        return {} if "Invalid job id" in str(error) else None
     cells = (row.split(maxsplit=2) for row in rows.splitlines())
     return {job: Queued(state, reason) for job, state, reason in cells if job in wanted}
 

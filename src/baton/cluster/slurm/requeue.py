@@ -48,10 +48,8 @@ def decide(history: History, attempt: Attempt, limits: Limits) -> bool:
     """Requeue the job if the end of `attempt` calls for it, and tell whether the job comes back.
 
     Rank 0 calls this after a stop, and `time_limit` in the job's last second. `baton retry` calls
-    it after every end, in case neither of them could, so a second call must do no harm.
-
-    Raises:
-        ChainEnded: If the job has spent its `limits`, or its error would only repeat.
+    it after every end, in case neither of them could, so a second call must do no harm. Raises
+    `ChainEnded` if the job has spent its `limits`, or its error would only repeat.
     """
     assert attempt.job_id
     job = slurm.show(attempt.job_id)
@@ -112,24 +110,19 @@ def _requeue(history: History, attempt: Attempt, job: slurm.Job, limits: Limits)
 
 def _check_chain(history: History, attempt: Attempt, job_id: str, limits: Limits) -> None:
     """Raise `ChainEnded` if the job should give up, after showing the traceback that ends it."""
-    final = final_failure(history, attempt)
-    if final:
-        reason, failure = final
-        _show_traceback(failure)
-        raise ChainEnded(f"Job {job_id} gives up: {reason}")
+    failures = history.failures(attempt.number)
     try:
+        final = final_failure(history, attempt)
+        if final:
+            reason, failure = final
+            failures = [failure]
+            raise ChainEnded(f"Job {job_id} gives up: {reason}")
         check_budget(history, job_id, limits)
     except ChainEnded:
-        failures = history.failures(attempt.number)
-        if failures:
-            _show_traceback(failures[0])
+        # The rank that failed may have written its traceback only to a log file.
+        if failures and failures[0].traceback:
+            log.info("%s", failures[0].traceback.rstrip())
         raise
-
-
-def _show_traceback(failure: Failure) -> None:
-    # The rank that failed may have written its traceback only to a log file.
-    if failure.traceback:
-        log.info("%s", failure.traceback.rstrip())
 
 
 def check_budget(history: History, job_id: str, limits: Limits) -> None:
@@ -174,9 +167,8 @@ def final_failure(history: History, attempt: Attempt) -> tuple[str, Failure] | N
         if failure.is_bad_input and not has_trained:
             return "its input is wrong, and the run has not begun.", failure
         if _fingerprint(failure, attempt) in earlier_errors:
-            if failure.step is None:
-                return "the same error came twice, while starting.", failure
-            return f"the same error came twice, at step {failure.step}.", failure
+            when = "while starting" if failure.step is None else f"at step {failure.step}"
+            return f"the same error came twice, {when}.", failure
     return None
 
 
@@ -222,10 +214,7 @@ def _attempt_of_this_start(attempts: list[Attempt], job_id: str) -> Attempt | No
 
 
 def record_failed_start(history: History, job_id: str, seconds: float, **outcome: Any) -> Attempt:
-    """Return this start's attempt. If it has no record yet, write one that lasted `seconds`.
-
-    `outcome` holds more fields for a new record.
-    """
+    """Return this start's attempt. If it has no record yet, write one that lasted `seconds`."""
     # Ranks may fail together. Each reads the history only once, so it either finds another rank's
     # record or takes the same number as that rank, and the start counts as one attempt.
     earlier = history.read()

@@ -72,14 +72,11 @@ def _watch(run: Run, job_id: str, limits: requeue.Limits) -> None:
         requeue.decide(history, attempt, limits)
 
 
-def _main(run_dir: str, limits: str) -> None:
+if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     run_log.to_console()
+    _, run_dir, limits = sys.argv
     try:
         _watch(Run(Path(run_dir)), str(slurm.job_id()), requeue.Limits(**json.loads(limits)))
     except BatonError as error:
         sys.exit(f"error: {error}")
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])

@@ -12,14 +12,7 @@ from baton.parallel import memory as estimate
 from baton.parallel.gpus import GPUS
 
 # With any of these options, SLURM would hold the job to one number of nodes.
-_FIXED_SIZE_OPTIONS = (
-    "ntasks",
-    "ntasks-per-node",
-    "gpus",
-    "gpus-per-task",
-    "ntasks-per-gpu",
-    "tres-per-task",
-)
+_FIXING = ("ntasks", "ntasks-per-node", "ntasks-per-gpu", "gpus", "gpus-per-task", "tres-per-task")
 
 
 def smallest_layout(config: Config, settings: Settings) -> RankLayout:
@@ -32,7 +25,7 @@ def smallest_layout(config: Config, settings: Settings) -> RankLayout:
     if not 1 <= min_nodes <= largest.nodes:
         raise InputError(f"{asked} must be from 1 to trainer.num_nodes, which is {largest.nodes}.")
     options = resources.stated_options(settings)
-    for name in _FIXED_SIZE_OPTIONS:
+    for name in _FIXING:
         if options.get(name) is not None:
             raise InputError(
                 f"{asked} does not go with --{name}, which fixes the job's size. Use "

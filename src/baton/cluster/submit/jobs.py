@@ -32,57 +32,37 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Task = Callable[[], Any]  # what one job of an array runs. submitit pickles it.
+Jobs = list["Job[Any]"]
 
 # The launcher's keys that are no parameters of submitit's.
 _BATONS_KEYS = (
-    "_target_",
-    "submitit_folder",
-    "max_num_timeout",
-    "wait",
-    "prepare",
-    "max_download_gb",
-    "min_nodes",
-    "prepare_jobs",
-    "python",
+    *("_target_", "submitit_folder", "max_num_timeout", "python", "min_nodes"),
+    *("wait", "prepare", "prepare_jobs", "max_download_gb"),
 )
 # The parameters that all of submitit's executors take. SLURM's others need the prefix `slurm_`.
 _COMMON_PARAMETERS = (
-    "name",
-    "timeout_min",
-    "mem_gb",
-    "nodes",
-    "cpus_per_task",
-    "gpus_per_node",
-    "tasks_per_node",
-    "stderr_to_stdout",
+    *("name", "timeout_min", "stderr_to_stdout"),
+    *("nodes", "tasks_per_node", "cpus_per_task", "gpus_per_node", "mem_gb"),
 )
 # These say where the submitter has put the tokenizer and the tokens.
 _CACHE_VARIABLES = ("BATON_CACHE", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE")
 
 
 def submit_training(
-    tasks: Sequence[Task],
-    configs: Sequence[Config],
-    settings: Settings,
-    rank_memory: int,
-    code: Path,
-) -> list["Job[Any]"]:
+    tasks: Sequence[Task], configs: Sequence[Config], settings: Settings, memory: int, code: Path
+) -> Jobs:
     """Submit a SLURM array with one job for each run, which saves and comes back when it must.
 
-    Args:
-        rank_memory: The bytes of host memory that a rank of the largest run needs.
-        code: The snapshot of the code that the jobs import.
+    A rank needs `memory` bytes on the host. `code` is the snapshot that the jobs import.
     """
-    added = resources.complete(configs[0].trainer, settings, rank_memory)
+    added = resources.complete(configs[0].trainer, settings, memory)
     parameters = _slurm_parameters(configs[0], settings, added)
     parameters["slurm_setup"] = _lines_before_srun(configs, settings, code)
     parameters["slurm_teardown"] = ["baton_finish $?"]
     return _submit(tasks, "slurm", settings, parameters, slurm_python=task_python(settings))
 
 
-def submit_preparation(
-    tasks: Sequence[Task], config: Config, settings: Settings
-) -> list["Job[Any]"]:
+def submit_preparation(tasks: Sequence[Task], config: Config, settings: Settings) -> Jobs:
     """Submit a SLURM array of jobs with one task and no GPU, even if `settings` ask for more."""
     settings = resources.without_gpus(settings)
     one_rank = replace(config, trainer=replace(config.trainer, devices=1, num_nodes=1))
@@ -91,19 +71,16 @@ def submit_preparation(
     del parameters["slurm_additional_parameters"]["signal"]
     parameters["slurm_signal_delay_s"] = warning_seconds(settings)
     parameters["slurm_setup"] = [*_export_cache_variables(), *(settings["setup"] or [])]
-    return _submit(
-        tasks,
-        "slurm",
-        settings,
-        parameters,
-        slurm_python=_python_command(settings),
-        slurm_max_num_timeout=settings["max_num_timeout"],
-    )
+    executor = {
+        "slurm_python": _python_command(settings),
+        "slurm_max_num_timeout": settings["max_num_timeout"],
+    }
+    return _submit(tasks, "slurm", settings, parameters, **executor)
 
 
 def submit_locally(
     tasks: Sequence[Task], trainer: TrainerConfig, settings: Settings, code: Path
-) -> list["Job[Any]"]:
+) -> Jobs:
     """Start the tasks on this machine, all at once, with the snapshot `code` on their path."""
     layout = resources.job_layout(trainer, settings)
     if layout.nodes > 1:
@@ -121,7 +98,7 @@ def submit_locally(
 
 def _submit(
     tasks: Sequence[Task], cluster: str, settings: Settings, parameters: Settings, **options: Any
-) -> list["Job[Any]"]:
+) -> Jobs:
     """`options` are the executor's, and `parameters` its jobs'."""
     import submitit
     from submitit.core.utils import FailedJobError
@@ -136,7 +113,8 @@ def _submit(
             return executor.submit_array(tasks)
     except FailedJobError as error:
         refusal = str(error).strip()
-    if "memory" in refusal.lower() and not resources.states_memory(settings):
+    states_memory = resources.stated_options(settings).keys() & resources.MEMORY_OPTIONS
+    if "memory" in refusal.lower() and not states_memory:
         refusal += "\nTo leave it to the site, add +hydra.launcher.additional_parameters.mem=null."
     raise InputError(f"SLURM refused the job: {refusal}")
 
@@ -150,18 +128,12 @@ def warning_seconds(settings: Settings) -> int:
             f"hydra.launcher.timeout_min={settings['timeout_min']} leaves no time to train before "
             f"the warning (hydra.launcher.signal_delay_s={stated})."
         )
-    if stated is None:
-        return int(min(120, limit // 4))
-    return int(stated)
+    return int(min(120, limit // 4) if stated is None else stated)
 
 
 def _stated_parameters(settings: Settings, layout: RankLayout) -> Settings:
-    parameters = {
-        key: value
-        for key, value in settings.items()
-        if value is not None and key not in _BATONS_KEYS
-    }
-    return parameters | {"nodes": layout.nodes, "tasks_per_node": layout.devices}
+    stated = {k: v for k, v in settings.items() if v is not None and k not in _BATONS_KEYS}
+    return stated | {"nodes": layout.nodes, "tasks_per_node": layout.devices}
 
 
 def _slurm_parameters(config: Config, settings: Settings, added: Options) -> Settings:
@@ -197,10 +169,7 @@ def _slurm_parameters(config: Config, settings: Settings, added: Options) -> Set
         name.replace("-", "_"): value for name, value in additional.items() if value is not None
     }
     parameters["srun_args"] = [*srun_arguments, *settings["srun_args"]]
-    return {
-        key if key in _COMMON_PARAMETERS else f"slurm_{key}": value
-        for key, value in parameters.items()
-    }
+    return {k if k in _COMMON_PARAMETERS else f"slurm_{k}": v for k, v in parameters.items()}
 
 
 def _srun_arguments(options: Options) -> list[str]:

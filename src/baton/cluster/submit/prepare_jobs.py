@@ -10,9 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
-from submitit import Job
 from submitit.helpers import DelayedSubmission
 
 from baton.cancellation import parallel_map
@@ -40,14 +38,7 @@ _BLOCKS_AT_ONCE = 32
 _NO_NETWORK = -1  # a job's result, in place of an exit code
 
 Groups = list[tuple[Startup, list[Config]]]  # as `prepare.pinned_groups` yields them
-
-
-class _Part(NamedTuple):
-    """A part of the corpus that the runs will read."""
-
-    unit: int
-    part: int
-    share: float  # how much of it, from its start
+_Part = tuple[int, int, float]  # a unit, a part of it, and the share of that part which is read
 
 
 @dataclass
@@ -112,9 +103,8 @@ def submit(configs: Sequence[Config], settings: resources.Settings) -> None:
     fetch_tasks(configs)
     groups = list(prepare.pinned_groups(configs))
     _check_space_and_hold_out(groups)
-    chars = sum(
-        need.stream.survey().chars * need.share_of_corpus for need, _ in _work_items(groups)
-    )
+    needs = (need for need, _ in _work_items(groups))
+    chars = sum(need.stream.survey().chars * need.share_of_corpus for need in needs)
     if chars:
         count = settings["prepare_jobs"] or min(_MAX_JOBS, math.ceil(chars / _CHARS_PER_JOB))
         tasks = [PrepareTask(groups, number, count) for number in range(count)]
@@ -165,7 +155,7 @@ def _parts_to_read(need: prepare.Need, seed: int) -> list[_Part]:
     until = share_read + 1.05 * need.share_of_corpus + margin
     if until >= 1 or position.get("epoch"):
         until = math.inf
-    return [_Part(*part) for part in stream.order(seed).parts_before(until)]
+    return stream.order(seed).parts_before(until)
 
 
 def _download(groups: Groups) -> None:
@@ -180,15 +170,14 @@ def _scan(source: Source, parts: list[_Part]) -> None:
     with progress("Fetching", len(parts), "parts") as advance:
 
         def scan(part: _Part) -> None:
-            source.block_sizes(part.unit, part.part)
+            unit, number, _ = part
+            source.block_sizes(unit, number)
             advance(1)
 
         parallel_map(scan, parts, source.width)
 
 
-def _submit(
-    tasks: list[PrepareTask], config: Config, settings: resources.Settings
-) -> list[Job[int]]:
+def _submit(tasks: list[PrepareTask], config: Config, settings: resources.Settings) -> jobs.Jobs:
     submitted = jobs.submit_preparation(tasks, config, settings)
     array = submitted[0].job_id.split("_")[0]
     print(f"Submitted job {array}, in {len(tasks)} part(s), to prepare the data.", flush=True)
@@ -196,7 +185,7 @@ def _submit(
     return submitted
 
 
-def _results(submitted: list[Job[int]]) -> list[int]:
+def _results(submitted: jobs.Jobs) -> list[int]:
     """Wait for the jobs, and return their results. Any failure but `_NO_NETWORK` raises."""
     try:
         _wait_for([job.job_id for job in submitted])

@@ -24,18 +24,13 @@ Options = dict[str, Any]  # sbatch's options, by sbatch's names. None leaves one
 
 _CPUS_PER_GPU = 4  # enough to tokenize, compile and write checkpoints beside the training thread
 _CPU_OPTIONS = ("cpus-per-task", "cpus-per-gpu")
-_MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
+MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 _GPU_OPTIONS = (
-    "gres",
-    "gpus",
-    "gpus-per-node",
-    "gpus-per-socket",
-    "gpus-per-task",
-    "tres-per-task",
-    "ntasks-per-gpu",
+    *("gres", "gpus", "gpus-per-node", "gpus-per-socket"),
+    *("gpus-per-task", "tres-per-task", "ntasks-per-gpu"),
 )
 _PLACEMENT_OPTIONS = ("partition", "constraint", "exclusive", "gpu-bind")
-_KNOWN_OPTIONS = (*_GPU_OPTIONS, *_CPU_OPTIONS, *_MEMORY_OPTIONS, *_PLACEMENT_OPTIONS)
+_KNOWN_OPTIONS = (*_GPU_OPTIONS, *_CPU_OPTIONS, *MEMORY_OPTIONS, *_PLACEMENT_OPTIONS)
 # What a job with one task and no GPU must drop from the settings of a training job.
 _TRAINING_OPTIONS = {
     *_GPU_OPTIONS,
@@ -66,9 +61,7 @@ def stated_options(settings: Settings) -> Options:
     for name, value in settings["additional_parameters"].items():
         options[name.replace("_", "-")] = value
     for name in _KNOWN_OPTIONS:
-        variable = f"SBATCH_{name.replace('-', '_').upper()}"
-        if name == "mem":
-            variable = "SBATCH_MEM_PER_NODE"
+        variable = "SBATCH_" + ("MEM_PER_NODE" if name == "mem" else name.replace("-", "_").upper())
         value = os.environ.get(variable)
         if not value or name == "cpus-per-task":  # sbatch has no variable for that option
             continue
@@ -85,23 +78,12 @@ def _warn_of_variable(variable: str, option: str) -> None:
     )
 
 
-def states_memory(settings: Settings) -> bool:
-    return not stated_options(settings).keys().isdisjoint(_MEMORY_OPTIONS)
-
-
 def without_gpus(settings: Settings) -> Settings:
     """Return the same request for one task on one node, with no GPU."""
-
-    def is_dropped(key: str) -> bool:
-        return key.replace("_", "-") in _TRAINING_OPTIONS
-
-    reduced = settings | {key: None for key in settings if is_dropped(key)}
-    reduced["additional_parameters"] = {
-        key: value
-        for key, value in settings["additional_parameters"].items()
-        if not is_dropped(key)
-    }
-    return reduced
+    additional = settings["additional_parameters"]
+    dropped = {key for key in settings | additional if key.replace("_", "-") in _TRAINING_OPTIONS}
+    kept = {key: value for key, value in additional.items() if key not in dropped}
+    return settings | dict.fromkeys(dropped & settings.keys()) | {"additional_parameters": kept}
 
 
 def job_layout(trainer: TrainerConfig, settings: Settings) -> RankLayout:
@@ -174,7 +156,7 @@ def complete(trainer: TrainerConfig, settings: Settings, rank_memory: int) -> Op
         log.warning("No node of the partition has these GPUs: they have %s.", on_offer)
     if not options.keys() & _CPU_OPTIONS and "cpu" not in str(options.get("tres-per-task")):
         added["cpus-per-task"] = _cpus_per_task(fitting, nodes)
-    if not options.keys() & _MEMORY_OPTIONS:
+    if not options.keys() & MEMORY_OPTIONS:
         share = _node_share(options | added, layout, gpus.total())
         added |= _memory_option(layout.devices * rank_memory, share, fitting)
     return added
@@ -218,19 +200,13 @@ def _memory_option(node_bytes: int, share: NodeShare | None, fitting: list[Node]
             needed // 1024,
             granted / 1024,
         )
-    if granted % 1024:
-        return {"mem": f"{granted}M"}
-    return {"mem": f"{granted // 1024}G"}
+    return {"mem": f"{granted}M" if granted % 1024 else f"{granted // 1024}G"}
 
 
 def describe(settings: Settings, layout: RankLayout, added: Options) -> str:
     """Return the request as the flags that one would give sbatch."""
-    options = {
-        "nodes": layout.nodes,
-        "ntasks-per-node": layout.devices,
-        "time": settings["timeout_min"],
-    }
-    options |= stated_options(settings) | added
+    options = {"nodes": layout.nodes, "ntasks-per-node": layout.devices}
+    options |= {"time": settings["timeout_min"]} | stated_options(settings) | added
     return _as_flags(options, ("nodes", "ntasks-per-node", *_KNOWN_OPTIONS, "time"))
 
 
@@ -292,11 +268,5 @@ def _agreed_count(counts: dict[str, int | None]) -> int:
 
 
 def _as_flags(options: Options, names: tuple[str, ...]) -> str:
-    flags = []
-    for name in names:
-        value = options.get(name)
-        if value is True:
-            flags.append(f"--{name}")
-        elif value is not None:
-            flags.append(f"--{name}={value}")
-    return " ".join(flags)
+    given = {name: options[name] for name in names if options.get(name) is not None}
+    return " ".join(f"--{k}" if value is True else f"--{k}={value}" for k, value in given.items())

@@ -25,8 +25,9 @@ _MAX_RESOURCE_BYTES = 2**16
 def freeze(folder: Path, configs: Iterable[Config]) -> None:
     """Copy Baton, and the user's own code that the configs name, into `folder`."""
     # Baton's bytecode comes along, or every rank of every job would compile it at its start.
-    hidden = shutil.ignore_patterns(".*")
-    shutil.copytree(Path(baton.__file__).parent, folder / "baton", ignore=hidden)
+    # `*.pyc.*` is bytecode that another process is writing, and may rename during the copy.
+    skipped = shutil.ignore_patterns(".*", "*.pyc.*")
+    shutil.copytree(Path(baton.__file__).parent, folder / "baton", ignore=skipped)
     (folder / "baton" / "VERSION").write_text(code_version())
     modules = {name for config in configs for name in target_modules(config)}
     for name in modules - {"baton", *sys.stdlib_module_names}:

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from baton.branches import lineage
 from baton.branches.start import start_branch
@@ -38,9 +37,6 @@ from baton.runs.status_table import show_runs
 from baton.runs.stored_config import check_run, store_config, store_launcher
 from baton.training import messages
 from baton.training.startup import with_likely_vocabulary
-
-if TYPE_CHECKING:
-    from submitit import Job
 
 log = logging.getLogger(__name__)
 
@@ -90,14 +86,10 @@ def show_results(members: Sequence[SweepMember]) -> None:
 
 
 def submit(members: Sequence[SweepMember], cluster: str, folder: str) -> Sequence[Summary | None]:
-    """Submit the members that are neither finished nor under way.
+    """Submit the members that are neither finished nor under way, to "slurm" or "local".
 
-    Args:
-        cluster: "slurm" or "local".
-        folder: Where the snapshot of the code goes.
-
-    Returns:
-        Each member's summary once all have ended, or a None for each if `wait` is false.
+    The snapshot of the code goes in `folder`. Returns each member's summary once all have ended,
+    or a None for each if `wait` is false.
     """
     _check_submission(members, cluster)
     under_way = _jobs_under_way(members)
@@ -119,13 +111,11 @@ def submit(members: Sequence[SweepMember], cluster: str, folder: str) -> Sequenc
 
     if not members[0].settings["wait"]:
         return [None] * len(members)
-    runs = [member.run for member in members]
-    if cluster == "local":
-        return _follow(runs, local_jobs=submitted)
     try:
-        return _follow(runs, local_jobs=[])
+        return _follow([member.run for member in members], submitted if cluster == "local" else [])
     except KeyboardInterrupt:
-        log.info("\nThe jobs go on. `baton status` shows them, and scancel stops them.")
+        if cluster == "slurm":
+            log.info("\nThe jobs go on. `baton status` shows them, and scancel stops them.")
         raise
 
 
@@ -179,11 +169,7 @@ def _starting_branches(members: Sequence[SweepMember]) -> Iterator[None]:
 
     If the `with` block refuses the sweep, the branches that were made here are removed again.
     """
-    branches = [
-        member
-        for member in members
-        if member.config.branch.step and not lock.is_held(member.run.path)
-    ]
+    branches = [m for m in members if m.config.branch.step and not lock.is_held(m.run.path)]
     new_runs = [member.run for member in branches if not member.run.path.exists()]
     try:
         for member in branches:
@@ -249,12 +235,10 @@ def _configs_with_ancestors(members: Sequence[SweepMember]) -> list[Config]:
     return configs
 
 
-def _submit_array(members: Sequence[SweepMember], cluster: str, code: Path) -> list["Job[Any]"]:
+def _submit_array(members: Sequence[SweepMember], cluster: str, code: Path) -> jobs.Jobs:
     """Submit members that ask for the same resources, and print each one's job."""
-    if cluster == "slurm":
-        submitted = _submit_to_slurm(members, code)
-    else:
-        submitted = _submit_locally(members, code)
+    submit_array = _submit_to_slurm if cluster == "slurm" else _submit_locally
+    submitted = submit_array(members, code)
     for member, job in zip(members, submitted, strict=True):
         log_dirs.remember(member.config.log_dir)
         print(f"Submitted job {job.job_id}: {member.run}", flush=True)
@@ -266,7 +250,7 @@ def _submit_array(members: Sequence[SweepMember], cluster: str, code: Path) -> l
     return submitted
 
 
-def _submit_to_slurm(members: Sequence[SweepMember], code: Path) -> list["Job[Any]"]:
+def _submit_to_slurm(members: Sequence[SweepMember], code: Path) -> jobs.Jobs:
     settings = members[0].settings
     configs = [member.config for member in members]
     for config in configs:
@@ -283,7 +267,7 @@ def _submit_to_slurm(members: Sequence[SweepMember], code: Path) -> list["Job[An
     return submitted
 
 
-def _submit_locally(members: Sequence[SweepMember], code: Path) -> list["Job[Any]"]:
+def _submit_locally(members: Sequence[SweepMember], code: Path) -> jobs.Jobs:
     tasks = []
     for member in members:
         member.reserved_port = ports.reserve()
@@ -292,7 +276,7 @@ def _submit_locally(members: Sequence[SweepMember], code: Path) -> list["Job[Any
     return jobs.submit_locally(tasks, members[0].config.trainer, members[0].settings, code)
 
 
-def _follow(runs: Sequence[Run], local_jobs: Sequence["Job[Any]"]) -> list[Summary]:
+def _follow(runs: Sequence[Run], local_jobs: jobs.Jobs) -> list[Summary]:
     """Report each change of state until no job is left, and then show and return the results."""
     reported: dict[Run, str] = {}
     pauses = slurm.polling_pauses()
@@ -304,9 +288,7 @@ def _follow(runs: Sequence[Run], local_jobs: Sequence["Job[Any]"]) -> list[Summa
             show_runs(results)
             return results
         for run, result in zip(runs, results, strict=True):
-            news = result["state"]
-            if result["cause"]:
-                news += f" ({result['cause']})"
+            news = f"{result['state']} ({result['cause']})" if result["cause"] else result["state"]
             if result["state"] in ("queued", "running") and reported.get(run) != news:
                 log.info("%s is %s, at step %d.", run, news, result["step"])
                 reported[run] = news
