@@ -21,7 +21,7 @@ from baton.errors import InputError
 from baton.runs import attempts, checkpoint_store, metrics
 from baton.runs.checkpoints import Check, Checkpoint, DataRecord, Progress, saved_steps
 from baton.runs.directory import Run
-from baton.runs.migrations import release_1
+from baton.runs.migrations import event_sizes
 from baton.runs.stored_config import store_config
 from baton.storage.atomic import point_link, write_text
 from baton.training.startup import Startup, pin_inputs
@@ -119,8 +119,7 @@ def _copy_curves(parent: Run, run: Run, step: int, checkpoint: Checkpoint | None
         progress = checkpoint.progress()
         copied_until = progress.logged_step
         metrics.write_rows(run.metrics, [row for row in rows if int(row["step"]) <= copied_until])
-        sizes = release_1.event_sizes(parent.events, progress)
-        metrics.copy_curves(parent.events, run.events, sizes)
+        metrics.copy_curves(parent.events, run.events, event_sizes(parent.events, progress))
     to_replay = {
         row["step"]: [row.get("batch_digest"), row.get("train/loss")]
         for row in rows
