@@ -158,13 +158,13 @@ def test_a_fault_deep_in_a_large_file_names_its_line(as_if_large, tmp_path):
         take(files_config(path), 200)
 
 
-def megatron(folder, dtype, code):
+def megatron(folder, dtype, code, ids=IDS):
     size = np.dtype(dtype).itemsize
     index = struct.pack(
         "<9sQBQQ2i5q", b"MMIDIDX", 1, code, 2, 3, 1000, 2000, 0, 1000 * size, 0, 1, 2
     )
     write(folder / "web.idx", index)
-    return write(folder / "web.bin", IDS.astype(dtype).tobytes())
+    return write(folder / "web.bin", ids.astype(dtype).tobytes())
 
 
 def test_token_files_of_other_tools_agree(tmp_path):
@@ -200,16 +200,24 @@ def test_files_that_only_resemble_what_is_refused_are_read(tmp_path, order):
         assert take(files_config(path, order=order), 1)
 
 
-def test_an_index_is_part_of_the_corpus_and_must_fit(tmp_path):
-    config = files_config(megatron(tmp_path, "<i4", 4))
+def test_an_index_is_part_of_the_corpus_and_must_fit(tmp_path, said):
+    config = files_config(megatron(tmp_path, "<i4", 4, IDS % 256))
     with opened(config) as module:
         module.next_batch()
+    assert "--append-eod" in said.text
     write(tmp_path / "web.bin", (tmp_path / "web.bin").read_bytes()[:-8])
     with pytest.raises(InputError, match="3000 tokens in its index"):
         take(config, 1)
     (tmp_path / "web.idx").unlink()
     with pytest.raises(InputError, match=r"web\.idx was removed"):
         pin_corpus(config, BYTES, module.pin)
+
+
+def test_nanogpts_character_ids_get_a_warning(tmp_path, said):
+    write(tmp_path / "train.bin", (IDS % 65).astype("<u2").tobytes())
+    write(tmp_path / "meta.pkl", b"never opened")
+    take(files_config(tmp_path), 1)
+    assert "nanoGPT's character ids" in said.text
 
 
 def test_a_tokenizer_that_loses_text_gets_a_warning(tmp_path, said):

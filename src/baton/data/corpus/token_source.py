@@ -1,7 +1,9 @@
 """A split of token files that were made elsewhere. They are read in place, with no cache."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +13,7 @@ from baton.data.corpus.blocks import Tokens, token_dtype
 from baton.data.corpus.source import MOST_UNITS_AT_ONCE, Address, HeldOut
 from baton.data.formats.file import File
 from baton.data.formats.token_files import TokenFileHeader
-from baton.data.notes import Tally
+from baton.data.notes import Tally, say_once
 from baton.data.tokenizer import Tokenizer
 from baton.errors import InputError
 
@@ -43,6 +45,28 @@ class TokenSource:
         self.is_small = self.units <= MOST_UNITS_AT_ONCE
         self.tally = Tally()
         self.held_out: Callable[[], HeldOut] = dict
+        if files:
+            self._warn_of_misreading()
+
+    def _warn_of_misreading(self) -> None:
+        """Look at the first file for two mistakes that would train without any error."""
+        file, header = self._files[0], self._headers[0]
+        vocabulary = Path(file.location).with_name("meta.pkl")
+        if vocabulary.exists() and not Path(self._config.tokenizer).is_absolute():
+            say_once(
+                logging.WARNING,
+                f"By {vocabulary}, these are nanoGPT's character ids, and not those of the "
+                f"tokenizer {self._config.tokenizer}: prompts and samples will be garbled. Train "
+                "on the text instead, as with datamodule.path=input.txt.",
+            )
+        if file.index and header.length:
+            offset = file.size - header.dtype.itemsize
+            if np.fromfile(file.location, header.dtype, 1, offset=offset) != self._tokenizer.eos_id:
+                say_once(
+                    logging.WARNING,
+                    f"The documents of {file} do not end with the tokenizer's end-of-text, so "
+                    "they run into each other. Megatron adds it with --append-eod.",
+                )
 
     def may_divide(self, unit: int) -> bool:
         return False
