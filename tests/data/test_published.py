@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from backports import zstd
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from baton.config.schema import DataConfig
@@ -135,6 +135,7 @@ def test_a_separator_parts_documents_and_is_suggested_until_then(small_blocks, t
 
 @settings(max_examples=150, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.text("ab\n", max_size=9), min_size=1), st.sampled_from(["\n\n", "ab", "\nb\n"]))
+@example(["\n", "b\n"], "\nb\n")
 def test_a_separator_is_found_across_pieces(texts, separator):
     pieces = [Piece(text, n == len(texts)) for n, text in enumerate(texts, 1)]
     found = "".join(p.text + "|" * p.ends_document for p in split_at(separator, pieces))

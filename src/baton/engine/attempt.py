@@ -18,12 +18,11 @@ from baton.engine import failures, signals
 from baton.engine.ranks import Ranks
 from baton.engine.watchdog import Watchdog
 from baton.errors import BatonError, ChainEnded, Interrupted, NodeFault
-from baton.runs import attempts, checkpoint_store, metrics
+from baton.runs import attempts, checkpoint_store, metrics, migrations
 from baton.runs import log as run_log
 from baton.runs.attempts import Attempt, Failure, History
 from baton.runs.checkpoints import Checkpoint, Progress
 from baton.runs.directory import Run, as_typed
-from baton.runs.migrations import release_1
 from baton.runs.status import expected_job
 
 log = logging.getLogger(__name__)
@@ -171,7 +170,7 @@ class RunAttempt:
         """On rank 0: cut the run's curves back to where its checkpoint stands."""
         assert self.record
         if self.checkpoint:
-            sizes = release_1.event_sizes(self.run.events, self.progress)
+            sizes = migrations.event_sizes(self.run.events, self.progress)
         else:
             self.run.set_aside_orphaned_curves()
             sizes = {}

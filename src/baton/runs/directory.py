@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from baton.errors import InputError
-from baton.runs import lock
+from baton.runs import lock, migrations
 from baton.runs.attempts import History
 from baton.runs.checkpoints import saved_steps
-from baton.runs.migrations import release_1
 from baton.storage.atomic import write_text
 
 log = logging.getLogger(__name__)
@@ -110,7 +109,7 @@ class Run:
         for attempt in reversed(self.history.read()):
             if attempt.hardware and attempt.saved_step > attempt.start_step:
                 return attempt.hardware
-        return release_1.hardware_in_log(self.log_file)
+        return migrations.hardware_in_log(self.log_file)
 
     def val_loss(self) -> float | None:
         attempts = self.history.read()

@@ -171,13 +171,15 @@ def _try_network(network: Network, objective: Objective, config: Config) -> None
     module = network.module
     layers = [objective, *module.modules()]
     is_causal = not any(getattr(layer, "sees_later_tokens", False) for layer in layers)
-    if not isinstance(module, LightningModule) or callback_nodes(config):
+    masked_by, needs_logits = config.datamodule.masked_by, True
+    if isinstance(module, LightningModule):
+        # It has its own loss, so only tasks need its `forward`. On its own data it may be anything.
+        masked_by, needs_logits = "", bool(callback_nodes(config))
+        is_causal = is_causal and not config.datamodule.node
+    if needs_logits:
         _check_call(network)
-    if not isinstance(module, LightningModule):
-        check_attention(network, is_causal=is_causal, masked_by=config.datamodule.masked_by)
-    elif not config.datamodule.node and type(module).forward is not LightningModule.forward:
-        # On Baton's text it is a language model, though its `forward` may be of any form.
-        check_attention(network, is_causal=is_causal, masked_by="", warns=False)
+    if needs_logits or is_causal:
+        check_attention(network, is_causal=is_causal, masked_by=masked_by, warns=needs_logits)
 
 
 def _check_call(network: Network) -> None:

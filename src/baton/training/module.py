@@ -47,14 +47,24 @@ class GPTModule(LightningModule):
     validation_can_restart = True  # so a signal may cut a validation short
 
     def __init__(
-        self, config: Config, tokenizer: Tokenizer, network: Network, settings: ModelSettings
+        self,
+        config: Config,
+        tokenizer: Tokenizer,
+        network: Network | NetworkBuilder | None = None,
+        settings: ModelSettings | None = None,
     ) -> None:
+        """`network` is a trained one, or a builder for `configure_model` to finish.
+
+        The default is a builder of the new model that `config` describes.
+        """
         super().__init__()
+        network = network or NetworkBuilder(config, None, None)
+        self._builder = network if isinstance(network, NetworkBuilder) else None
+        self._network = network.network if isinstance(network, NetworkBuilder) else network
         self.config = config
         self.tokenizer = tokenizer
-        self.settings = settings
-        self._network = network
-        self.model = network.module
+        self.settings = settings or ModelSettings(config.datamodule.seq_len)
+        self.model = self._network.module
         self.objective = NextToken()
         self.dims = ParallelDims()
         self.unsharded = memory.Unsharded()  # what FSDP keeps between a step's micro-batches
@@ -62,8 +72,7 @@ class GPTModule(LightningModule):
         self.tokens = 0
         self.skipped_in_a_row = 0
         self.last_step: dict[str, Any] = {}  # the last step's metrics
-        self._builder: NetworkBuilder | None = None
-        self._is_from_pipeline = False
+        self._is_batons_run = False
         self._placed: set[str] = set()  # the weights that went through the pipeline
         self._frozen: list[Network] = []  # the objective's
         self._accumulation = parallelize.Accumulation()
@@ -79,10 +88,9 @@ class GPTModule(LightningModule):
         settings: ModelSettings,
         hardware: memory.Hardware,
     ) -> "GPTModule":
-        """Return a module whose network `configure_model` will shard and fill."""
-        module = cls(config, tokenizer, builder.network, settings)
-        module._builder = builder
-        module._is_from_pipeline = True
+        """Return a module for a run of Baton's, which lays itself out over the ranks."""
+        module = cls(config, tokenizer, builder, settings)
+        module._is_batons_run = True
         module._set_objective()
         module.dims = hardware.dims
         module.unsharded = memory.unsharded(config, hardware, config.datamodule.micro_batch_size)
@@ -116,7 +124,7 @@ class GPTModule(LightningModule):
         return self._network
 
     def _set_objective(self) -> None:
-        compiled = self._is_from_pipeline and bool(self.config.trainer.compile)
+        compiled = self._is_batons_run and bool(self.config.trainer.compile)
         self.objective, loss = classes.build_objective(self.config, compiled=compiled)
         if isinstance(loss, nn.Module):
             self.own_loss = loss  # checkpoints hold its buffers under this name
@@ -128,13 +136,14 @@ class GPTModule(LightningModule):
         return self._frozen[-1]
 
     def setup(self, stage: str) -> None:
-        """Prepare a loaded model for a script's Trainer, which averages the gradients itself."""
-        if self._is_from_pipeline or stage != "fit":
+        """Prepare for a script's Trainer, which averages the gradients itself."""
+        if self._is_batons_run or stage != "fit":
             return
         self.dims = ParallelDims(replicate=self.trainer.world_size)
         self._set_objective()  # only now, since it may run a user's code
-        placement = parallelize.Placement(self.trainer.strategy.root_device)
-        self.objective.setup(partial(self._load_frozen, placement))
+        if self._builder is None:  # or else `configure_model` does this
+            placement = parallelize.Placement(self.trainer.strategy.root_device)
+            self.objective.setup(partial(self._load_frozen, placement))
 
     def configure_model(self) -> None:
         builder, self._builder = self._builder, None
@@ -150,7 +159,7 @@ class GPTModule(LightningModule):
     def configure_optimizers(self) -> Any:
         config = self.config
         added = [name for name, _ in self.model.named_parameters() if name not in self._placed]
-        if added and self._is_from_pipeline:  # nothing has sharded or averaged them
+        if added and self._is_batons_run:  # nothing has sharded or averaged them
             raise InputError(
                 f"{added[0]} was added after the network was built. List the callback that adds "
                 "it before any that averages weights, which builds the network early."
@@ -259,7 +268,7 @@ class GPTModule(LightningModule):
         return int(self.trainer.strategy.reduce(tokens.inputs.new_full((), rows), reduce_op="max"))
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        if self._is_from_pipeline and self.dims.is_ddp and self._is_last_pass:
+        if self._is_batons_run and self.dims.is_ddp and self._is_last_pass:
             ranks = self.trainer.attempt.ranks  # type: ignore[attr-defined]
             with averaging_gradients(self.network, ranks.all_reduce_max):
                 super().backward(loss, *args, **kwargs)

@@ -226,8 +226,6 @@ def split_at(separator: str, pieces: Iterable[Piece | None]) -> Iterator[Piece |
         mended += piece.mended
         texts = (pending + piece.text).split(separator)
         for number, text in enumerate(texts, 1):
-            if not is_in_document:
-                text = text.lstrip("\n")
             ends_document = number < len(texts) or piece.ends_document
             if ends_document:
                 certain = text.rstrip("\n")
@@ -235,6 +233,8 @@ def split_at(separator: str, pieces: Iterable[Piece | None]) -> Iterator[Piece |
             else:
                 certain = text[: -len(separator)].rstrip("\n")
                 pending = text[len(certain) :]
+            if not is_in_document:  # only now, since a leading line end may begin a separator
+                certain = certain.lstrip("\n")
             if certain or (ends_document and is_in_document):
                 yield Piece(certain, ends_document, mended)
                 is_in_document = not ends_document
