@@ -111,6 +111,8 @@ def test_a_resumed_fine_tune_of_a_fine_tune_needs_neither_base(ok, train, family
         shutil.rmtree(gone)
     ok("resume", "resumed")
     ok("export", "resumed", "out")
+    if family == "gpt2":
+        expected["config"]["n_ctx"] = 128  # added for llama.cpp
     assert behaviour("out") == expected
     assert AutoModelForCausalLM.from_pretrained("out").dtype == torch.float32  # as it was trained
     module = api.load("resumed")

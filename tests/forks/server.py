@@ -83,7 +83,7 @@ def import_libraries():
     assert "huggingface_hub" not in sys.modules, "it reads each test's variables as it is imported"
     # A collection that visited the imports would make a fork copy every page of them.
     gc.freeze()
-    gc.unfreeze = lambda: None
+    gc.freeze = gc.unfreeze = lambda: None
     gc.enable()
 
 
