@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support import ROOT, RUN_PY, assert_same_run, fault, saved
+from tests.support import ROOT, RUN_PY, assert_same_run, fault, saved, wait_for
 
 pytestmark = pytest.mark.slurm
 
@@ -32,7 +32,8 @@ def test_a_queued_run_is_taken_and_a_cancelled_one_can_be_resumed(
 def test_retry_finds_a_run_in_log_dir_which_stays_taken_between_attempts(cluster, base, workdir):
     argv = [*base, "log_dir=disk", fault("backward@6@SIGKILL")]
     job = cluster.ask("sbatch", "--parsable", ROOT / "examples" / "srun.sbatch", *argv)
-    cluster.until(job, lambda: cluster.restarts(job) and cluster.field(job, "State") == "PENDING")
+    # Not `cluster.until`, which would let the job start again before it can be held.
+    wait_for(lambda: cluster.restarts(job) and cluster.field(job, "State") == "PENDING", 240, 0.4)
     cluster.ask("scontrol", "hold", job)
     assert f"as SLURM job {job}." in cluster.run(*RUN_PY, *argv).stderr
     assert "queued" in cluster.ask(*RUN_PY, "status") and not (workdir / "logs").exists()
