@@ -147,9 +147,5 @@ def describe(changed: Changes) -> str:
     return ", ".join(f"{name}: {_spell(a)} -> {_spell(b)}" for name, (a, b) in changed.items())
 
 
-def as_overrides(changed: Changes) -> str:
-    return " ".join(f"{name}={_spell(new)}" for name, (_, new) in changed.items())
-
-
 def _spell(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
