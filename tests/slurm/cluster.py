@@ -18,6 +18,8 @@ SANDBOX = Path(__file__).with_name("sandbox")
 FORKED = Path(__file__).with_name("forked")
 # A job that is submitted with these variables starts each of its tasks as a new interpreter.
 UNFORKED = {"BATON_TEST_TASK_SERVER": None}
+# A job passes through many other states, such as SIGNALING while SLURM sends it its warning.
+ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY")
 SUBMIT = ("-m", "hydra/launcher=submitit_slurm", "hydra.launcher.wait=false", "experiment=debug")
 
 
@@ -112,9 +114,14 @@ class Cluster:
         wait_for(lambda: not self.ask("squeue", "-h"), pause=0.4)
 
     def final_state(self, job):
-        active = ("PENDING", "RUNNING", "COMPLETING", "REQUEUED", "CONFIGURING")
-        self.until(job, lambda: self.field(job, "State") not in active)
-        return self.field(job, "State")
+        states = []
+
+        def has_ended():
+            states.append(self.field(job, "State"))
+            return states[-1] in ENDED
+
+        self.until(job, has_ended)
+        return states[-1]
 
 
 @contextmanager
