@@ -22,6 +22,7 @@ from baton.analysis.validation import label_validations
 from baton.errors import InputError
 from baton.runs import log_dirs
 from baton.runs.directory import Run, as_typed
+from baton.storage.paths import refuse_url
 
 _DIRS = Argument(
     metavar="DIR", help="runs, or folders of runs", default_factory=list, show_default=False
@@ -70,6 +71,7 @@ def run(args: Flags) -> None:
 
 
 def _checked_plot_path(name: str) -> Path:
+    refuse_url(name, "--plot")
     path = Path(name).expanduser()
     if path.suffix.lower() not in (".png", ".pdf"):
         raise InputError(f"--plot {name} must end in .png or .pdf.")

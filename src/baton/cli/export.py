@@ -13,12 +13,13 @@ from baton.cli.flags import Model, TrustCode, require_positive
 from baton.data.tokenizer.settings import SENTENCEPIECE, TEMPLATE
 from baton.errors import InputError
 from baton.storage.atomic import whole_folder
+from baton.storage.paths import refuse_url
 
 
 @dataclass
 class Flags:
     model: Model
-    out_dir: Annotated[Path, Argument(metavar="OUT_DIR", help="a new or empty folder")]
+    out_dir: Annotated[str, Argument(metavar="OUT_DIR", help="a new or empty folder")]
     overwrite: Annotated[bool, Option("--overwrite", help="replace an earlier export")] = False
     context: Annotated[int | None, Option(help="to declare (default: its own)")] = None
     dtype: Annotated[
@@ -31,7 +32,8 @@ def run(args: Flags) -> None:
     from baton.inference.pretrained import open_pretrained
 
     require_positive(args, "context")
-    target = check_target(args.out_dir, args.overwrite)
+    refuse_url(args.out_dir, "OUT_DIR")
+    target = check_target(Path(args.out_dir), args.overwrite)
     pretrained = open_pretrained(args.model, trust_code=args.trust_code)
     if args.context and pretrained.model_config.node:
         raise InputError("--context is for Baton's GPT. This model keeps its own config's.")

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from baton.runs.directory import Run, find_runs
+from baton.storage.paths import refuse_url
 
 # This file in the working directory lists each other `log_dir` that was used from there.
 _NOTES = Path(".baton_log_dirs")
@@ -16,6 +17,7 @@ def log_dir(stated: str | None = None) -> Path:
     Links are not followed.
     """
     folder = stated or os.environ.get("BATON_LOG_DIR") or "logs"
+    refuse_url(folder, "The folder of runs" if stated else "$BATON_LOG_DIR")
     return Path(os.path.abspath(os.path.expanduser(folder)))  # noqa: PTH100, PTH111
 
 
