@@ -83,3 +83,11 @@ def test_a_run_that_lacks_the_axis_is_named(baton, workdir):
     make("known", 1)
     make("script", 2, None)
     assert "flops: logs/script\n" in baton("compare", "--plot", "a.png", "--x", "flops").err
+
+
+@pytest.mark.parametrize("name", ["out.png", "out.pdf"])
+def test_only_an_earlier_plot_is_overwritten(baton, workdir, name):
+    make("a", 1)
+    assert [baton("compare", "--plot", name).code for _ in "ab"] == [0, 0]
+    Path(name).write_text("my figure")
+    assert (baton("compare", "--plot", name).code, Path(name).read_text()) == (2, "my figure")

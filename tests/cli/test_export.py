@@ -73,3 +73,39 @@ def test_a_full_disk_leaves_things_as_they_were(baton, trained_run, tmp_path, mo
         result = baton("export", trained_run, tmp_path / name, "--overwrite")
         assert (result.code, contents(tmp_path)) == (1, before)
         assert "No space left" in result.err
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("README.md", "More about my model."),
+        ("generation_config.json", " "),
+        ("chat_template.jinja", "{{ messages }}"),
+        ("results/scores.csv", "1"),
+    ],
+)
+def test_what_was_edited_or_added_since_an_export_is_not_overwritten(
+    baton, trained_run, tmp_path, name, text
+):
+    assert baton("export", trained_run, tmp_path).code == 0
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    with (tmp_path / name).open("a") as file:
+        file.write(text)
+    before = contents(tmp_path)
+    refused = baton("export", trained_run, tmp_path, "--overwrite")
+    assert (refused.code, contents(tmp_path)) == (2, before) and name in refused.err
+
+
+def test_a_model_that_baton_did_not_export_is_not_overwritten(baton, trained_run, tmp_path):
+    save_tiny(tmp_path)
+    before = contents(tmp_path)
+    refused = baton("export", trained_run, tmp_path, "--overwrite")
+    assert (refused.code, contents(tmp_path)) == (2, before) and "not an export" in refused.err
+
+
+def test_an_export_whose_card_has_no_checksums_is_overwritten(baton, trained_run, tmp_path):
+    assert baton("export", trained_run, tmp_path).code == 0
+    card = (tmp_path / "README.md").read_text()
+    (tmp_path / "README.md").write_text(card.partition("\n<!--")[0])
+    assert baton("export", trained_run, tmp_path, "--overwrite").code == 0
+    assert (tmp_path / "README.md").read_text() == card

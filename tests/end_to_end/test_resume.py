@@ -209,21 +209,17 @@ def test_a_signal_cuts_a_validation_short_where_no_hook_has_begun_it(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["odd", "unpicklable"])
-def test_a_state_that_could_not_be_loaded_is_named_first_and_never_dropped(
+def test_a_state_that_could_not_be_loaded_is_refused_before_the_first_step(
     stoppable, base, workdir, kind
 ):
     odd = f"+callbacks.odd={{_target_:tests.faults.OddState,kind:{kind}}}"
     argv = [*base, "run_dir=run", odd, fault("backward@2@SIGTERM")]
-    said = stoppable(*argv).err
-    assert said.index("The state of the callback OddState") < said.index("step 1/")
     refused = stoppable(*argv)
-    assert (
-        refused.code == 2 and ("add_safe_globals" if kind == "odd" else "OddState") in refused.err
-    )
-    assert weights(RUN)
+    assert refused.code == 2 and "The state of the callback OddState" in refused.err
+    assert "add_safe_globals" in refused.err and "step 1/" not in refused.err
     if kind == "odd":
         with torch.serialization.safe_globals([Fraction]):
-            assert stoppable(*argv).code == 0
+            assert [stoppable(*argv).code for _ in "ab"] == [143, 0]
 
 
 @pytest.mark.slow

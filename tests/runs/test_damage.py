@@ -1,6 +1,8 @@
 """A run's small files, zeroed, cut short, emptied or joined by strays."""
 
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import pytest
 
 from baton.config.parse import read_config, to_yaml
 from baton.errors import InputError
+from baton.runs.attempts import Attempt
 from baton.runs.directory import Run
 from baton.runs.metrics import MetricsFile, read_rows
 from baton.runs.stored_config import stored_config
@@ -106,3 +109,20 @@ def test_an_empty_config_before_any_checkpoint_has_a_remedy(baton, base, workdir
     (RUN / "config.yaml").write_text("")
     assert "Run the command that began the run" in baton("resume", RUN).err
     assert baton(*argv).code == 0
+
+
+@pytest.mark.parametrize("full_at", ["storage.lock.hold", "runs.attempts.write_text"])
+def test_status_gives_a_full_disk_as_the_cause_of_a_failed_restart(
+    baton, trained_run, workdir, monkeypatch, full_at
+):
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    rewound(trained_run, RUN, 10)
+    Run(RUN).history.write(Attempt(1, 0, cause="SIGTERM"))
+    with monkeypatch.context() as disk:
+        disk.setattr(f"baton.{full_at}", full)
+        assert baton("resume", RUN).code != 0
+    assert status(baton)["state"] == "failed" and "No space left" in status(baton)["cause"]
+    assert baton("resume", RUN, fault("backward@11@raise")).code == 1
+    assert "No space left" not in status(baton)["cause"]

@@ -119,3 +119,17 @@ def test_without_locks_a_dead_holders_file_blocks_nobody(tmp_path, monkeypatch, 
 def test_a_folder_that_is_gone_is_not_made_again(tmp_path):
     with pytest.raises(FileNotFoundError), lock.acquire(tmp_path / "gone"):
         pass
+
+
+@pytest.mark.parametrize("is_alive", [True, False])
+def test_a_live_attempt_on_another_node_is_noticed_though_its_lock_is_not(
+    tmp_path, monkeypatch, is_alive
+):
+    def heartbeat(seconds):
+        History(tmp_path).write(Attempt(1, 0, ended=seconds * is_alive, host="far", pid=5))
+
+    heartbeat(0)
+    monkeypatch.setattr(lock, "time", SimpleNamespace(sleep=heartbeat, time=lambda: 1))
+    refusal = pytest.raises(InputError, match="process 5 on far") if is_alive else nullcontext()
+    with refusal, lock.acquire(tmp_path):
+        assert lock.is_held(tmp_path)

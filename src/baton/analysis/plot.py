@@ -3,6 +3,8 @@
 import logging
 import math
 import textwrap
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from baton.analysis.run_summary import RunSummary
 from baton.analysis.table import assignments, printable, short_names
 from baton.errors import InputError
 from baton.runs.metrics import Row, Unreadable
+from baton.storage.atomic import replacing
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +54,9 @@ _X_LABELS = {
 # Each unit, its seconds, and the length of a curve beyond which it is used.
 _TIME_UNITS = (("h", 3600, 7200), ("min", 60, 300), ("s", 1, -math.inf))
 _Y_LABELS = {"val/loss": "Validation loss", "train/loss": "Training loss"}
+_SIGNATURE = "baton compare"  # in a plot's metadata, so that no other file is overwritten
 _MOST_POINTS = 400
+_MOST_TIMES = 4096  # the points from which the time of a step is interpolated
 _MOST_MARKERS = 8
 _STEEP_SHARE = 0.2  # the first part of each curve, which the vertical axis need not fit
 
@@ -66,12 +71,21 @@ class Curve(NamedTuple):
 
 
 def save_plot(path: Path, groups: list[SeedGroup], metric: str, axis: str, zoom: bool) -> None:
-    with matplotlib.rc_context(_FIGURE_STYLE):
-        figure = draw(groups, metric, axis, zoom)
-        try:
-            figure.savefig(path, dpi=300, bbox_inches="tight")
-        except OSError as error:
-            raise InputError(f"Cannot write --plot {path}: {error.strerror}.") from None
+    """Draw the groups into `path`, which may hold an earlier plot but nothing else."""
+    kind = path.suffix.lower().removeprefix(".")
+    metadata = {"Creator" if kind == "pdf" else "Software": _SIGNATURE}
+    try:
+        earlier = path.read_bytes() if path.exists() else b""
+        if earlier and _SIGNATURE.encode() not in earlier:
+            raise InputError(
+                f"--plot {path} exists, and is not marked as a plot of `baton compare`. "
+                "Choose another name, or delete it yourself."
+            )
+        with matplotlib.rc_context(_FIGURE_STYLE), replacing(path.resolve()) as new:
+            figure = draw(groups, metric, axis, zoom)
+            figure.savefig(new, format=kind, dpi=300, bbox_inches="tight", metadata=metadata)
+    except OSError as error:
+        raise InputError(f"Cannot write --plot {path}: {error.strerror}.") from None
 
 
 def draw(groups: list[SeedGroup], metric: str, axis: str, zoom: bool) -> Figure:
@@ -138,52 +152,87 @@ def _read_curves(groups: list[SeedGroup], metric: str, axis: str) -> dict[RunSum
 
 def _read_curve(run: RunSummary, axis: str, first_step: int) -> Curve | None:
     """Return the curve from its last point at or before `first_step`, or None if it has none."""
+    names = (run.metric, "tokens", "tokens_per_s")
+    needed = ("step", run.metric, "tokens") if axis in ("tokens", "flops") else ("step", run.metric)
+    sorted_rows: list[Row] = []
+
+    def rows() -> Iterable[Row]:
+        """A long run's rows would not fit in memory, so each use reads the file again."""
+        return sorted_rows or run.logged.rows(*names)
+
+    def points() -> Iterator[Row]:
+        for row in rows():
+            if all(math.isfinite(row.get(name, math.nan)) for name in needed):
+                yield row
+
     try:
-        rows = run.logged.rows(run.metric, "tokens", "tokens_per_s")
+        count, until_first_step, is_in_order = _count(points(), first_step)
+        if not count:
+            return None
+        if not is_in_order:  # somebody has sorted the file by another column
+            sorted_rows = sorted(rows(), key=lambda row: row["step"])
+        skipped = max(0, until_first_step - 1)
+        rows_per_point = math.ceil((count - skipped) / _MOST_POINTS)
+        means = _means(islice(points(), skipped, count), needed, rows_per_point)
+        steps = means["step"]
+        if axis == "time":
+            x = _training_seconds(run, rows(), steps)
+        elif axis == "flops":
+            x = np.array([run.flops_for(tokens) or math.nan for tokens in means["tokens"]])
+        else:
+            x = means["tokens" if axis == "tokens" else "step"]
     except (Unreadable, OSError):
         return None
-    rows.sort(key=lambda row: row["step"])
-    points = np.array([_column(rows, "step"), _x(run, rows, axis), _column(rows, run.metric)])
-    points = points[:, np.isfinite(points).all(axis=0)]
-    points_until_first_step = int((points[0] <= first_step).sum())
-    points = points[:, max(0, points_until_first_step - 1) :]
-    count = points.shape[1]
-    if not count:
+    known = np.isfinite(x)
+    if not known.any():
         return None
-    rows_per_point = math.ceil(count / _MOST_POINTS)
-    starts = np.arange(0, count, rows_per_point)
-    steps, x, y = np.add.reduceat(points, starts, axis=1) / np.diff([*starts, count])
-    return Curve(steps, x, y, rows_per_point)
+    return Curve(steps[known], x[known], means[run.metric][known], rows_per_point)
 
 
-def _column(rows: list[Row], name: str) -> Numbers:
-    return np.array([row.get(name, math.nan) for row in rows], float)
+def _count(rows: Iterable[Row], first_step: int) -> tuple[int, int, bool]:
+    """Return how many rows there are, how many up to `first_step`, and whether they are sorted."""
+    count = until_first_step = 0
+    is_in_order = True
+    previous_step = 0.0
+    for row in rows:
+        count += 1
+        until_first_step += row["step"] <= first_step
+        is_in_order &= row["step"] >= previous_step
+        previous_step = row["step"]
+    return count, until_first_step, is_in_order
 
 
-def _x(run: RunSummary, rows: list[Row], axis: str) -> Numbers:
-    """Return each row's place on the horizontal axis, with NaN where that is not known."""
-    if axis == "steps":
-        return _column(rows, "step")
-    if axis == "tokens":
-        return _column(rows, "tokens")
-    if axis == "time":
-        return _training_seconds(run, rows)
-    flops = np.full(len(rows), math.nan)
+def _means(rows: Iterator[Row], names: tuple[str, ...], size: int) -> dict[str, Numbers]:
+    """Return, for each of `names`, its mean over each `size` rows in a row."""
+    sums = {name: np.zeros(_MOST_POINTS) for name in names}
+    counts = np.zeros(_MOST_POINTS)
     for index, row in enumerate(rows):
-        if run.metric in row and "tokens" in row:
-            flops[index] = run.flops_for(row["tokens"]) or math.nan
-    return flops
+        counts[index // size] += 1
+        for name, column in sums.items():
+            column[index // size] += row[name]
+    used = counts > 0
+    return {name: column[used] / counts[used] for name, column in sums.items()}
 
 
-def _training_seconds(run: RunSummary, rows: list[Row]) -> Numbers:
-    steps = _column(rows, "step")
-    tokens = _column(rows, "tokens")
-    speeds = _column(rows, "tokens_per_s")
-    timed = (speeds > 0) & (tokens > 0)
-    if timed.any():
+def _training_seconds(run: RunSummary, rows: Iterable[Row], steps: Numbers) -> Numbers:
+    """Return the training time at each of `steps`."""
+    times: list[tuple[float, float]] = []  # the step and the seconds of every `stride`-th timed row
+    stride = 1
+    step = tokens = seconds = 0.0
+    timed = (row for row in rows if row.get("tokens_per_s", 0) > 0 and row.get("tokens", 0) > 0)
+    for index, row in enumerate(timed):
         # A row's speed covers the steps since the row before, in the attempt whose work was kept.
-        seconds = np.cumsum(np.diff(tokens[timed], prepend=0) / speeds[timed])
-        return np.array(np.interp(steps, steps[timed], seconds))
+        seconds += (row["tokens"] - tokens) / row["tokens_per_s"]
+        step = row["step"]
+        tokens = row["tokens"]
+        if index % stride == 0:
+            times.append((step, seconds))
+        if len(times) > _MOST_TIMES:
+            times = times[::2]
+            stride *= 2
+    if times:
+        timed_steps, timed_seconds = np.array([*times, (step, seconds)]).T
+        return np.array(np.interp(steps, timed_steps, timed_seconds))
     steps_done = sum(attempt.steps_done for attempt in run.history)
     seconds_training = sum(attempt.seconds_training for attempt in run.history)
     return steps * seconds_training / (steps_done or math.nan)

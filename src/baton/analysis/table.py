@@ -12,6 +12,7 @@ from typing import Any
 
 from baton.analysis.groups import COSTS, SeedGroup, changed_keys, have_different_validations
 from baton.analysis.run_summary import RunSummary
+from baton.runs import log as run_log
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def printable(value: Any) -> str:
     """Return a value on one line, with any character that a terminal would obey escaped."""
     if not isinstance(value, str):
         value = json.dumps(value, separators=(",", ":"), default=str)
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in value)
+    return run_log.printable(value)
 
 
 def short_names(keys: list[str]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from baton.config.schema import Config
 from baton.errors import InputError
 from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
-from baton.runs.metrics import read_rows
+from baton.runs.metrics import iter_rows
 from baton.runs.migrations.configs import upgrade
 from baton.storage.atomic import write_text
 
@@ -115,17 +115,20 @@ def stages_of(run: Run, config: Config) -> list[Stage]:
 
 def furthest_step(run: Run) -> int:
     """Return the last step that the run's metrics, attempts or checkpoints show it to have made."""
-    logged = [int(row["step"]) for row in read_rows(run.metrics)[-1:]]
+    logged = max((int(row["step"]) for row in iter_rows(run.metrics)), default=0)
     recorded = [attempt.step for attempt in run.history.read()[-1:]]
-    return max([0, *logged, *recorded, *saved_steps(run.checkpoints)])
+    return max([logged, *recorded, *saved_steps(run.checkpoints)])
 
 
 def _stored_pin(run: Run, stage: Stage, first_step: int) -> dict[str, Any] | None:
     """Return the corpus manifest from any checkpoint that was saved during the stage."""
-    for step, checkpoint in saved_steps(run.checkpoints).items():
+    saved = saved_steps(run.checkpoints)
+    for step, checkpoint in saved.items():
         if first_step <= step and stage.reaches(step):
             with suppress(OSError, ValueError):  # the checkpoint is damaged, or was just pruned
                 return checkpoint.pin()
+    if saved_steps(run.checkpoints) != saved:  # a live run has saved and pruned meanwhile
+        return _stored_pin(run, stage, first_step)
     return None
 
 

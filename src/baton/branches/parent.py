@@ -149,9 +149,10 @@ def check_step(parent: Parent, config: Config) -> None:
         raise InputError(f"branch.step={step}, but {parent.run} has made only {furthest} steps.")
     if max_steps and max_steps < step:
         raise InputError(f"trainer.max_steps={max_steps} comes before branch.step={step}.")
-    rows = [row for row in metrics.read_rows(parent.run.metrics) if int(row["step"]) <= step]
-    if rows and max_epochs and max_epochs <= int(rows[-1]["epoch"]):
-        raise InputError(f"trainer.max_epochs={max_epochs} ends before branch.step={step}.")
+    if max_epochs:
+        for row in metrics.iter_rows(parent.run.metrics):
+            if int(row["step"]) <= step and max_epochs <= int(row["epoch"]):
+                raise InputError(f"trainer.max_epochs={max_epochs} ends before branch.step={step}.")
     if not any(saved <= step for saved in saved_steps(parent.run.checkpoints)):
         require_first_weights(parent.stages[0])
 

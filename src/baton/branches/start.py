@@ -19,11 +19,11 @@ from baton.config import identity
 from baton.config.schema import Config
 from baton.errors import InputError
 from baton.runs import attempts, checkpoint_store, metrics
-from baton.runs.checkpoints import Check, Checkpoint, DataRecord, Progress, saved_steps
+from baton.runs.checkpoints import MANIFEST, Check, Checkpoint, DataRecord, Progress, saved_steps
 from baton.runs.directory import Run
 from baton.runs.migrations import event_sizes
 from baton.runs.stored_config import store_config
-from baton.storage.atomic import point_link, write_text
+from baton.storage.atomic import write_text
 from baton.training.startup import Startup, pin_inputs
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def start_branch(config: Config, check: Check) -> None:
     hardware = parent.run.last_hardware()
     record = Lineage(parent.stages_until(step), parent.config, parent.config_after(step), hardware)
     store_config(config)
-    _clear_interrupted_start(run)
+    run.discard_work()  # of a start that was interrupted
     checkpoint = _share_checkpoint(parent.run, run, step, check)
     _copy_curves(parent.run, run, step, checkpoint)
     # With the parent's versions, the branch notices a change to the user's code since then.
@@ -70,59 +70,64 @@ def _logged_by_parent(run: Run) -> dict[int, list[str]]:
         return {}
 
 
-def _clear_interrupted_start(run: Run) -> None:
-    folders = [checkpoint.path for checkpoint in saved_steps(run.checkpoints).values()]
-    for folder in (*folders, *run.checkpoints.glob(".step_*.tmp"), run.events):
-        shutil.rmtree(folder, ignore_errors=True)
-    run.metrics.unlink(missing_ok=True)
-    (run.checkpoints / "latest").unlink(missing_ok=True)
-
-
 def _share_checkpoint(parent: Run, run: Run, step: int, check: Check) -> Checkpoint | None:
     """Give the branch the parent's last whole checkpoint up to `step`, if it has one.
 
-    The copy is verified and not the original, because a running parent may prune at any moment.
+    The copy is verified and not the original, since a running parent may have pruned that already.
     """
     for saved, original in saved_steps(parent.checkpoints).items():
         if saved > step:
             continue
         copy = Checkpoint(run.checkpoints / original.path.name)
         staged = Checkpoint(checkpoint_store.staging_path(copy.path))
+        original.hold()
         try:
-            shutil.copytree(original.path, staged.path, copy_function=_link_or_copy)
+            _share_files(original, staged)
         except OSError as error:
             shutil.rmtree(staged.path, ignore_errors=True)
-            if original.path.exists():
+            if (original.path / MANIFEST).exists():
                 raise InputError(f"Could not copy {original.path} to {run}: {error}") from None
             continue
         if not staged.verify(check):
             checkpoint_store.commit(copy.path)
-            point_link(run.checkpoints / "latest", copy.path)
+            checkpoint_store.point_latest(copy)
             return copy
         shutil.rmtree(staged.path)
     return None
 
 
-def _link_or_copy(source: str, target: str) -> None:
-    """A checkpoint's files are never written again, so two runs can share them."""
-    try:
-        os.link(source, target)
-    except OSError:  # the file is on another filesystem, or belongs to another user
-        shutil.copyfile(source, target)
+def _share_files(original: Checkpoint, copy: Checkpoint) -> None:
+    """A checkpoint's files are never written again, so two runs can share them.
+
+    Files that a user has put in the checkpoint are left out.
+    """
+    copy.path.mkdir(parents=True)
+    for name in original.own_files() - {MANIFEST}:
+        source = original.path / name
+        target = copy.path / name
+        if not source.is_file() or not target.resolve().is_relative_to(copy.path.resolve()):
+            continue  # the checkpoint is damaged, as verifying the copy will show
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source, target)
+        except OSError:  # the file is on another filesystem, or belongs to another user
+            shutil.copyfile(source, target)
+    # Readers lock the manifest, and a reader of one run must not hold the other's checkpoint.
+    shutil.copyfile(original.path / MANIFEST, copy.path / MANIFEST)
 
 
 def _copy_curves(parent: Run, run: Run, step: int, checkpoint: Checkpoint | None) -> None:
     """Copy the curves up to the checkpoint, and keep the rest up to `step` to check the replay."""
-    rows = metrics.read_rows(parent.metrics)
     copied_until = 0
     if checkpoint:
         progress = checkpoint.progress()
         copied_until = progress.logged_step
-        metrics.write_rows(run.metrics, [row for row in rows if int(row["step"]) <= copied_until])
+        rows = metrics.iter_rows(parent.metrics)
+        metrics.write_rows(run.metrics, (row for row in rows if int(row["step"]) <= copied_until))
         metrics.copy_curves(parent.events, run.events, event_sizes(parent.events, progress))
     to_replay = {
         row["step"]: [row.get("batch_digest"), row.get("train/loss")]
-        for row in rows
+        for row in metrics.iter_rows(parent.metrics)
         if copied_until < int(row["step"]) <= step
     }
     write_text(run.path / _REPLAY_FILE, json.dumps(to_replay))

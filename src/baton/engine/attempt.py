@@ -23,6 +23,7 @@ from baton.runs import log as run_log
 from baton.runs.attempts import Attempt, Failure, History
 from baton.runs.checkpoints import Checkpoint, Progress
 from baton.runs.directory import Run, as_typed
+from baton.runs.migrations.event_files import written_by_release_1
 from baton.runs.status import expected_job
 
 log = logging.getLogger(__name__)
@@ -43,10 +44,11 @@ def record_failed_start(run: Run, failure: Failure, *, is_claimed: bool = False)
     if not job_id:
         return
     history = run.history
-    with suppress(OSError):
+    with suppress(OSError), run.noting_full_disk():
         is_ours = is_claimed or expected_job(run) == job_id
         if is_ours and not requeue.current_attempt(history, job_id):
             attempt = requeue.record_start_failure(history, job_id, time.time() - _began, failure)
+            run.forget_full_disk()
             if requeue.final_failure(history, attempt):
                 requeue.end_chain(history, job_id)
 
@@ -126,9 +128,10 @@ class RunAttempt:
         Rank 0 calls `open_folder` once it has the lock, and that may raise to refuse the folder.
         `planned_steps` is the run's length for `baton status`, if the caller already knows it.
         """
-        self.ranks.on_rank_zero(lambda: self._lock(open_folder))
-        self._holds_lock = self.ranks.is_first
-        checkpoint = checkpoint_store.recover(self.run.checkpoints, self.ranks)
+        with self.run.noting_full_disk():
+            self.ranks.on_rank_zero(lambda: self._lock(open_folder))
+            self._holds_lock = self.ranks.is_first
+            checkpoint = checkpoint_store.recover(self.run.checkpoints, self.ranks)
         if checkpoint:
             self.resume_from(checkpoint)
         self.watchdog.feed(starting=True)  # verifying a large checkpoint may have taken long
@@ -138,6 +141,7 @@ class RunAttempt:
             if self.ranks.is_first:
                 log.info("Run %s is already finished, at step %d.", self.run, self.progress.step)
                 self.history.settle_as_finished(self.progress.step, self.progress.val_loss)
+                checkpoint_store.finish_pruning(checkpoint)
             return False
         record = Attempt(
             self.ranks.on_rank_zero(self.history.next_number),
@@ -176,7 +180,8 @@ class RunAttempt:
             sizes = {}
             if self.record.number == 1:  # keep what a validation before `fit` has logged
                 sizes = metrics.event_sizes(self.run.events)
-        metrics.rewind_events(self.run.events, sizes)
+        unmarked = written_by_release_1(self.run.events, self.history.read())
+        metrics.rewind_events(self.run.events, sizes, also_own=unmarked)
         logged_step = metrics_file.rewind(self.progress.logged_step)
         self.record.furthest_before = self.history.furthest_step(self.record.number, logged_step)
 
@@ -196,16 +201,22 @@ class RunAttempt:
         if self._job_id:
             # SLURM requeues a job by itself when a node fails, so the limits apply here too.
             requeue.check_budget(self.history, self._job_id, self.limits)
-            self.run.record_place()
+            with self.run.noting_full_disk():
+                self.run.record_place()
             if not (slurm.can_be_asked() or os.environ.get(slurm.SCRIPT_REQUEUES)):
                 log.warning(
                     "There is no scontrol or slurm.conf here, so the job comes back only if "
                     "its batch script ends in `baton retry`."
                 )
             self._reopened_chain = requeue.reopen_chain(self._job_id)
-        self.history.write(record)
+        self._write_record(record)
         threading.Thread(target=self._keep_record_fresh, args=[record], daemon=True).start()
         self._cleanup.callback(self._ended.set)
+
+    def _write_record(self, record: Attempt) -> None:
+        with self.run.noting_full_disk():
+            self.history.write(record)
+        self.run.forget_full_disk()
 
     def _keep_record_fresh(self, record: Attempt) -> None:
         """Rewrite the record now and then, for `baton status` and in case the job is killed."""
@@ -239,7 +250,7 @@ class RunAttempt:
             self.record.message = message
             self.record.ended = time.time()
             with suppress(OSError):
-                self.history.write(self.record)
+                self._write_record(self.record)
 
     def _stop(self, stop: Interrupted) -> None:
         """End an attempt whose ranks agreed to stop. The others wait while rank 0 requeues."""

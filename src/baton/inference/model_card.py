@@ -1,14 +1,21 @@
 """The README.md of an export."""
 
+import html
+import re
 from pathlib import Path
 
 from baton import __version__
 from baton.data.tokenizer import Tokenizer
 from baton.inference.pretrained import Pretrained
-from baton.inference.request import printable
 from baton.models.hf import code
 from baton.models.hf.files import ModelFiles
 from baton.models.hf.settings import ModelSettings
+from baton.runs.log import printable
+from baton.storage.export_record import SIGNATURE
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+", re.ASCII)
+# What Markdown would take for markup. Inside a word, it leaves underscores alone.
+_MARKUP = re.compile(r"[\\`*\[\]|#~$]|\b_+|_+\b")
 
 CARD = """\
 ---
@@ -17,9 +24,9 @@ pipeline_tag: text-generation
 tags: [baton]
 {base_model}---
 
-# {name}
+# {title}
 
-A causal language model with the {family} architecture, exported by Baton {version}.
+A causal language model with the {family} architecture, {signature} {version}.
 
 | | |
 |---|---|
@@ -61,17 +68,18 @@ def model_card(
     facts["Chat template"] = "yes" if tokenizer.chat_template else "none"
     source, base = pretrained.source, None
     if isinstance(source, ModelFiles):
-        facts["Copy of"] = source.name if source.on_hub else Path(source.name).resolve().name
+        facts["Copy of"] = _text(source.name if source.on_hub else Path(source.name).resolve().name)
     else:
         config, progress = pretrained.config(), source.progress()
         if config.init_from:
-            facts["Started from"] = base = public_name(config.init_from)
+            base = public_name(config.init_from)
+            facts["Started from"] = _text(base)
         if config.branch.parent:
-            parent = Path(config.branch.parent).name
+            parent = _text(Path(config.branch.parent).name)
             facts["Branch of"] = f"{parent}, after its step {config.branch.step:,}"
         data = config.datamodule
         corpora = (public_name(each.path or each.source) for each in data.corpora().values())
-        facts["Data"] = data.node["_target_"] if data.node else ", ".join(corpora)
+        facts["Data"] = _text(data.node["_target_"] if data.node else ", ".join(corpora))
         facts["Sequence length in training"] = f"{data.seq_len:,} tokens"
         facts["Training"] = f"{progress.step:,} steps"
         if progress.module.tokens:
@@ -83,24 +91,35 @@ def model_card(
     rows = "\n".join(f"| {key} | {value} |" for key, value in facts.items())
     return CARD.format(
         name=name,
+        title=_text(name),
+        signature=SIGNATURE,
         family=family,
         version=__version__,
         trust=", trust_remote_code=True" if family == code.ARCHITECTURE else "",
         rows=rows,
-        base_model=f"base_model: {base}\n" if base and "/" in base else "",  # only a Hub id has one
+        base_model=f"base_model: {base}\n" if base and _HUB_ID.fullmatch(base) else "",
         chat=CHAT if tokenizer.chat_template else "",
     )
+
+
+def _text(name: str) -> str:
+    """Spell a name so that Markdown shows it as it is, on one line."""
+    escaped = _MARKUP.sub(lambda match: "\\" + "\\".join(match[0]), printable(name))
+    return html.escape(escaped, quote=False)
 
 
 def _shown(tokenizer: Tokenizer, ids: list[int]) -> str:
     """Spell tokens for a table's cell. A config may name ids that the tokenizer lacks."""
     known = (each for each in ids if 0 <= each < tokenizer.vocab_size)
-    return ", ".join(f"`{printable(tokenizer.decode([each]))}`" for each in known).replace(
-        "|", r"\|"
-    )
+    cells = []
+    for token in (tokenizer.decode([each]) for each in known):
+        if "`" in token:  # which would end a span of code
+            cells.append(_text(token))
+        else:
+            cells.append(f"`{printable(token)}`".replace("|", r"\|"))
+    return ", ".join(cells)
 
 
 def public_name(source: str) -> str:
     """Return a Hub id as it is, but of a path only its last part, since a card gets published."""
-    path = Path(source)
-    return source if len(path.parts) == 2 and not path.is_absolute() else path.name
+    return source if _HUB_ID.fullmatch(source) else Path(source).name

@@ -1,34 +1,69 @@
 """A run's checkpoints as a set: which one to resume, which to keep, and the links to them.
 
-Only the process that holds the run's lock may call these functions. A kill at any line of them
-leaves a folder that `recover` can put right.
+Only the process that holds the run's lock may call the functions that write. A kill at any line of
+them leaves a folder that `recover` can put right.
 """
 
+import filecmp
+import json
 import logging
-import shutil
+import os
+import re
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from baton.runs.checkpoints import Checkpoint, Progress, newest_whole, on_rank_zero, saved_steps
-from baton.storage.atomic import point_link, sync
+from baton.runs import checkpoint_removal as removal
+from baton.runs.attempts import FINISHED, History
+from baton.runs.checkpoints import (
+    MANIFEST,
+    Check,
+    Checkpoint,
+    Progress,
+    linked_name,
+    newest_whole,
+    on_rank_zero,
+    saved_steps,
+)
+from baton.storage.atomic import point_link, sync, write_text
 
 if TYPE_CHECKING:
     from baton.engine.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
+# In the run's folder: the last pruning's rules, and the steps that it spared for their readers.
+KEEP_FILE = "keep_rules.json"
+_EPOCH_LINK = re.compile(r"hpc_ckpt_[0-9]+\.ckpt")
+
 
 @dataclass(frozen=True)
 class Keep:
-    """Which checkpoints outlive a newer one."""
+    """Which checkpoints outlive a newer one. Those at which the run once finished always do."""
 
     last: int
     every_n_steps: int | None
     epochs: bool
     best: bool
+    monitor: str | None = None  # with `mode`, what makes a checkpoint the best
+    mode: str = "min"
+    steps: list[int] = field(default_factory=list)  # kept by rules of which there is no record
+
+
+def stored_rules(folder: Path) -> Keep | None:
+    """Return the rules by which `folder` was last pruned, if they are known."""
+    with suppress(KeyError, TypeError):
+        return Keep(**_last_pruning(folder)["rules"])
+    return None
+
+
+def _last_pruning(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder.parent / KEEP_FILE).read_bytes()))
+    return {}
 
 
 def staging_path(target: Path) -> Path:
@@ -38,64 +73,85 @@ def staging_path(target: Path) -> Path:
 
 def commit(target: Path) -> None:
     """Rename the folder at `staging_path(target)` into place."""
-    # A folder cannot be renamed over another. `recover` undoes a kill between the two renames.
-    replaced = target.with_name(f".{target.name}.old")
-    if target.exists():
-        target.rename(replaced)
-    staging_path(target).rename(target)
+    removal.replace(target, staging_path(target))
     sync(target.parent)
-    if replaced.exists():
-        _delete(replaced)
+    removal.remove_replaced(target.parent)
+
+
+def point_latest(checkpoint: Checkpoint) -> None:
+    _point(checkpoint.path.with_name("latest"), checkpoint.path)
 
 
 def publish(checkpoint: Checkpoint, keep: Keep) -> None:
     """Point the links at a checkpoint that was just committed, and then prune the older ones."""
     folder = checkpoint.path.parent
-    point_link(folder / "latest", checkpoint.path)
+    point_latest(checkpoint)
     sync(folder)
-    best_step = checkpoint.progress().best_step
     saved = saved_steps(folder)
-    pruned = [
-        older
+    progress = checkpoint.progress()
+    kept_steps = {progress.step, *keep.steps, *_final_steps(folder.parent)}
+    if keep.best and progress.best_step is not None:
+        kept_steps.add(progress.best_step)
+    pruned = {
+        step: older
         for step, older in list(saved.items())[keep.last :]
-        if not _is_kept(older, step, keep, best_step)
-    ]
-    _link_epochs(folder, [each for each in saved.values() if each not in pruned])
-    for older in pruned:
-        _delete(older.path)
+        if step not in kept_steps and not _is_kept(older, step, keep)
+    }
+    _link_epochs(folder, [each for step, each in saved.items() if step not in pruned])
+    being_read = [step for step, older in pruned.items() if not removal.remove(older)]
+    # The record is written last, so that pruning can make room on a full disk.
+    record = {"rules": asdict(keep), "being_read": being_read}
+    if record != _last_pruning(folder):
+        write_text(folder.parent / KEEP_FILE, json.dumps(record))
 
 
-def _is_kept(checkpoint: Checkpoint, step: int, keep: Keep, best_step: int | None) -> bool:
+def _is_kept(checkpoint: Checkpoint, step: int, keep: Keep) -> bool:
     if keep.every_n_steps and step % keep.every_n_steps == 0:
-        return True
-    if keep.best and step == best_step:
         return True
     if keep.epochs:
         progress = _progress_if_readable(checkpoint)
-        return progress is not None and progress.ends_epoch
-    return False
+        if progress and progress.ends_epoch:
+            return True
+    return not removal.is_removable(checkpoint)
+
+
+def _final_steps(run_dir: Path) -> set[int]:
+    """Return each step at which the run has finished, though it may have been extended since."""
+    attempts = History(run_dir).read()
+    steps = {attempt.saved_step for attempt in attempts if attempt.cause == FINISHED}
+    # An attempt that is killed just after its last save does not record that it has finished.
+    for earlier, later in pairwise(attempts):
+        if later.start_step == earlier.max_steps:
+            steps.add(later.start_step)
+    return steps
+
+
+def finish_pruning(newest: Checkpoint) -> None:
+    """Prune what a finished run's last save had to spare because it was being read."""
+    folder = newest.path.parent
+    rules = stored_rules(folder)
+    if rules and _last_pruning(folder).get("being_read"):
+        publish(newest, rules)
+
+
+def discard_all(folder: Path) -> None:
+    """Delete all that Baton wrote in `folder`, and its links to that, in a run that never began."""
+    removal.clear_up(folder)
+    _link_epochs(folder, [])
+    if linked_name(folder / "latest"):
+        (folder / "latest").unlink()
+    for checkpoint in saved_steps(folder).values():
+        if removal.is_removable(checkpoint):
+            removal.remove(checkpoint)
+    (folder.parent / KEEP_FILE).unlink(missing_ok=True)
 
 
 def recover(folder: Path, ranks: "Ranks | None" = None) -> Checkpoint | None:
     """Clear up after the last attempt, and return the checkpoint to resume from."""
-    on_rank_zero(ranks, lambda: _clear_up(folder))
+    on_rank_zero(ranks, lambda: removal.clear_up(folder))
     checkpoint, passed_over = newest_whole(folder, ranks=ranks)
     on_rank_zero(ranks, lambda: _go_back_to(folder, checkpoint, passed_over))
     return checkpoint
-
-
-def _clear_up(folder: Path) -> None:
-    for replaced in folder.glob(".step_*.old"):
-        target = folder / replaced.name[1:].removesuffix(".old")
-        if target.exists():
-            _delete(replaced)
-        else:
-            replaced.rename(target)
-    for leftover in folder.glob(".*.tmp"):
-        if leftover.is_symlink():
-            leftover.unlink()
-        else:
-            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def _go_back_to(folder: Path, checkpoint: Checkpoint | None, passed_over: list[str]) -> None:
@@ -108,8 +164,36 @@ def _go_back_to(folder: Path, checkpoint: Checkpoint | None, passed_over: list[s
                 aside = folder / f"unused_{step}_{uuid.uuid4().hex[:6]}"
                 later.path.rename(aside)
                 log.warning("Moved %s to %s, which you may delete.", later.path.name, aside)
-        point_link(folder / "latest", checkpoint.path)
+        _remove_copied_links(folder)
+        point_latest(checkpoint)
     _link_epochs(folder, list(saved_steps(folder).values()))
+
+
+def _remove_copied_links(folder: Path) -> None:
+    """`cp -rL` turns each link into a copy of its target. Delete those whose original is whole."""
+    for path in (folder / "latest", *_epoch_links(folder)):
+        if path.is_symlink() or not path.exists():
+            continue
+        for original in saved_steps(folder).values():
+            if _is_copy_of(path, original) and not original.verify(Check.SIZES):
+                if path.is_dir():
+                    removal.remove(Checkpoint(path))
+                else:
+                    path.unlink()
+                break
+
+
+def _is_copy_of(path: Path, original: Checkpoint) -> bool:
+    with suppress(OSError):
+        if path.is_dir():
+            return filecmp.cmp(path / MANIFEST, original.path / MANIFEST, shallow=False)
+        return filecmp.cmp(path, original.entry, shallow=False)
+    return False
+
+
+def _epoch_links(folder: Path) -> list[Path]:
+    """Return the paths that are named like an epoch's link. Some may be a user's own files."""
+    return [path for path in folder.parent.glob("hpc_ckpt_*") if _EPOCH_LINK.fullmatch(path.name)]
 
 
 def _link_epochs(folder: Path, newest_first: list[Checkpoint]) -> None:
@@ -120,10 +204,16 @@ def _link_epochs(folder: Path, newest_first: list[Checkpoint]) -> None:
         if progress:
             links.setdefault(folder.parent / f"hpc_ckpt_{progress.epoch}.ckpt", checkpoint.entry)
     for link, target in links.items():
-        point_link(link, target)
-    for link in folder.parent.glob("hpc_ckpt_*.ckpt"):
-        if link not in links and link.is_symlink():
+        _point(link, target)
+    for link in _epoch_links(folder):
+        if link not in links and linked_name(link):
             link.unlink()
+
+
+def _point(link: Path, target: Path) -> None:
+    """Point a link at `target`, unless a file or link of the user's has its name."""
+    if linked_name(link) or not os.path.lexists(link):
+        point_link(link, target)
 
 
 def _progress_if_readable(checkpoint: Checkpoint) -> Progress | None:
@@ -131,9 +221,3 @@ def _progress_if_readable(checkpoint: Checkpoint) -> Progress | None:
     with suppress(OSError, ValueError, TypeError):
         return checkpoint.progress()
     return None
-
-
-def _delete(path: Path) -> None:
-    """The folder is renamed first, so that a half-deleted one never looks like a checkpoint."""
-    hidden = path.rename(path.with_name(f".{uuid.uuid4().hex}.tmp"))
-    shutil.rmtree(hidden, ignore_errors=True)

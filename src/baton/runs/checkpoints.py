@@ -13,20 +13,20 @@ A model of `transformers` has its config in `transformers/`, and a user's module
 stock GPT has that GPT's shape in `gpt.json`.
 """
 
-import heapq
 import json
 import logging
+import os
+import re
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import xxhash
-
 from baton.errors import BatonError, InputError
+from baton.storage.checksums import checksum, divide, first_damaged
+from baton.storage.lock import ReadLock
 
 if TYPE_CHECKING:
     from baton.engine.ranks import Ranks
@@ -42,7 +42,10 @@ STATE = "state.ckpt"
 TRANSFORMERS_CONFIG = "transformers"
 INNER_GPT = "gpt.json"
 PROGRESS = "baton_progress"  # the key of the records in the dict that Lightning dumps
+STEP_NAME = re.compile(r"step_(0|[1-9][0-9]*)")
 
+_CHANGED = "a live run pruned it or saved it again while it was being verified"
+_TELLTALE_FILES = (MANIFEST, "progress.json", "data.json")  # even a damaged checkpoint has one
 _ONLY_FOR_TRAINING = ("optimizer/", "other/", "rank_")
 _TENSOR_FILES = (".distcp", ".metadata", ".ckpt")
 
@@ -85,7 +88,7 @@ def load_record(kind: type[Record], values: Mapping[str, Any]) -> Record:
 
 
 def _fields_in(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
+    return {each.name: values[each.name] for each in fields(kind) if each.name in values}
 
 
 @dataclass
@@ -167,6 +170,21 @@ class Check(Enum):
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
+    _locks: list[ReadLock] = field(default_factory=list, init=False, repr=False, compare=False)
+
+    def hold(self) -> None:
+        """Keep a live run from pruning this checkpoint, while this object or a copy of it lives."""
+        self._locks[:] = [ReadLock(self.path / MANIFEST)]
+
+    def own_files(self) -> set[str]:
+        """Return the relative paths of what Baton wrote here. Without a manifest none is known."""
+        try:
+            entries = self._read_manifest()
+        except (InputError, OSError):
+            return set()
+        if isinstance(entries, str):
+            return set()
+        return {MANIFEST, *entries}
 
     @property
     def weights_dir(self) -> Path:
@@ -197,7 +215,7 @@ class Checkpoint:
         entries = {}
         for file in files:
             name = file.relative_to(self.path).as_posix()
-            entries[name] = {"size": file.stat().st_size, "xxh3_128": _checksum(file)}
+            entries[name] = {"size": file.stat().st_size, "xxh3_128": checksum(file)}
         return entries
 
     def write_manifest(self, entries: Manifest) -> None:
@@ -214,20 +232,23 @@ class Checkpoint:
         """Return what is wrong with this checkpoint, or None if it is whole.
 
         All `ranks` make the call, divide the files among them, and get the same answer.
-        `weights_only` skips the files that only further training needs.
+        `weights_only` is for a reader from outside the run. It skips the files that only further
+        training needs, and calls `hold`, so that the answer stays true.
         """
+        if weights_only:
+            self.hold()
         entries = on_rank_zero(ranks, self._read_manifest)
         if isinstance(entries, str):
             return entries
         names = [n for n in entries if not (weights_only and n.startswith(_ONLY_FOR_TRAINING))]
         damage_in = partial(self._damage_in, entries, check)
         if ranks is None:
-            findings = [_first_damaged(names, damage_in)]
+            findings = [first_damaged(names, damage_in)]
         else:
             sizes = {name: entries[name]["size"] for name in names}
             checker_of = divide(sizes, ranks.layout.world_size)
             own_names = [name for name in names if checker_of[name] == ranks.layout.rank]
-            findings = ranks.on_each(lambda: _first_damaged(own_names, damage_in))
+            findings = ranks.on_each(lambda: first_damaged(own_names, damage_in))
         for rank, finding in enumerate(findings):
             if finding is None:
                 continue
@@ -261,21 +282,38 @@ class Checkpoint:
 
     def _damage_in(self, entries: Manifest, check: Check, name: str) -> str | None:
         file = self.path / name
-        if not file.is_file():
+        try:
+            is_same = file.stat().st_size == entries[name]["size"]
+            if is_same and (check is Check.CHECKSUMS or not name.endswith(_TENSOR_FILES)):
+                is_same = self.measure([file]) == {name: entries[name]}
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return f"{name} is missing"
-        is_same = file.stat().st_size == entries[name]["size"]
-        if is_same and (check is Check.CHECKSUMS or not name.endswith(_TENSOR_FILES)):
-            is_same = self.measure([file]) == {name: entries[name]}
         if not is_same:
             return f"{name} differs from the manifest in size or checksum"
         return None
 
 
 def saved_steps(folder: Path) -> dict[int, Checkpoint]:
-    """Return the `step_<N>` checkpoints in `folder` by their steps, newest first."""
-    numbers = (path.name.removeprefix("step_") for path in folder.glob("step_*"))
-    steps = sorted((int(number) for number in numbers if number.isdecimal()), reverse=True)
-    return {step: Checkpoint(folder / f"step_{step}") for step in steps}
+    """Return the `step_<N>` checkpoints in `folder` by their steps, newest first.
+
+    A user's file or folder of such a name is left out.
+    """
+    found = {}
+    for path in folder.glob("step_*"):
+        match = STEP_NAME.fullmatch(path.name)
+        if match and any(os.path.lexists(path / name) for name in _TELLTALE_FILES):
+            found[int(match[1])] = Checkpoint(path)
+    return dict(sorted(found.items(), reverse=True))
+
+
+def linked_name(link: Path) -> str | None:
+    """Return the `step_<N>` to which one of Baton's links leads. Any other path gives None."""
+    try:
+        target = link.readlink()
+    except OSError:
+        return None
+    name = target.parent.name if target.name == STATE else target.name
+    return name if STEP_NAME.fullmatch(name) else None
 
 
 def newest_whole(
@@ -292,7 +330,9 @@ def newest_whole(
     """
     candidates, passed_over = on_rank_zero(ranks, lambda: _candidates(folder))
     for candidate in candidates:
-        damage = candidate.verify(check, ranks=ranks, weights_only=weights_only)
+        damage = _verify_in_live_run(candidate, check, ranks, weights_only)
+        if damage == _CHANGED:
+            return newest_whole(folder, check, ranks=ranks, weights_only=weights_only)
         if not damage:
             return candidate, passed_over
         passed_over.append(f"{candidate.path.name}: {damage}")
@@ -304,18 +344,39 @@ def newest_whole(
     return None, []
 
 
+def _verify_in_live_run(
+    checkpoint: Checkpoint, check: Check, ranks: "Ranks | None", weights_only: bool
+) -> str | None:
+    """Do as `Checkpoint.verify`, but return `_CHANGED` if the folder went or was replaced."""
+
+    def inode() -> int | None:
+        try:
+            return checkpoint.path.stat().st_ino
+        except FileNotFoundError:
+            return None
+
+    before = on_rank_zero(ranks, inode)
+    damage = checkpoint.verify(check, ranks=ranks, weights_only=weights_only)
+    if before is None or before != on_rank_zero(ranks, inode):
+        return _CHANGED
+    return damage
+
+
 def _candidates(folder: Path) -> tuple[list[Checkpoint], list[str]]:
     """Return the checkpoints in the order in which to try them, and any problem with `latest`."""
-    candidates = list(saved_steps(folder).values())
     link = folder / "latest"
-    latest = Checkpoint(folder / link.resolve().name)
-    if latest in candidates:
-        candidates.remove(latest)
-        return [latest, *candidates], []
+    name = linked_name(link)
+    candidates = list(saved_steps(folder).values())
+    if linked_name(link) != name:  # a live run has saved meanwhile
+        return _candidates(folder)
+    if name is None and os.path.lexists(link):  # a user's file, or a copy that followed the link
+        return candidates, []
+    if name and Checkpoint(folder / name) in candidates:
+        return sorted(candidates, key=lambda each: each.path.name != name), []
     if candidates:
         return candidates, ["latest: the link is missing or leads nowhere"]
-    if link.is_symlink():
-        return [], [f"latest: {latest.path.name} is gone"]
+    if name:
+        return [], [f"latest: {name} is gone"]
     return [], []
 
 
@@ -324,11 +385,13 @@ def find_checkpoint(
 ) -> Checkpoint | None:
     """Return the checkpoint that a run directory, a checkpoint or a link to one stands for.
 
-    Only its weights are verified. The result is None if `path` is none of those things.
+    Only its weights are verified, and it is held. The result is None if `path` is none of those.
     """
     named = on_rank_zero(ranks, lambda: _checkpoint_at(path))
     if named:
-        damage = named.verify(check, ranks=ranks, weights_only=True)
+        damage = _verify_in_live_run(named, check, ranks, weights_only=True)
+        if damage == _CHANGED:
+            return find_checkpoint(path, check, ranks=ranks)
         if damage:
             raise InputError(f"{path} is damaged: {damage}.")
         return named
@@ -347,6 +410,13 @@ def _checkpoint_at(path: Path) -> Checkpoint | None:
         raise InputError(f"{path} is a link to {path.readlink()}, which is gone.")
     if (path / "progress.json").exists() or (path / "model" / ".metadata").exists():
         return Checkpoint(path.resolve())
+    if STEP_NAME.fullmatch(path.name) and not (path / "config.json").exists():
+        saved = saved_steps(path.parent)
+        if saved and Checkpoint(path) not in saved.values():
+            raise InputError(
+                f"{path} is gone, or was never saved. The run has the steps "
+                f"{', '.join(map(str, sorted(saved)))}."
+            )
     return None
 
 
@@ -355,32 +425,3 @@ def on_rank_zero(ranks: "Ranks | None", work: Callable[[], T]) -> T:
     if ranks is None:
         return work()
     return ranks.on_rank_zero(work)
-
-
-def divide(sizes: Mapping[T, int], takers: int) -> dict[T, int]:
-    """Give each key to one of `takers`, so that no load exceeds the mean by the largest size."""
-    loads = [(0, taker) for taker in range(takers)]
-    taker_of = {}
-    for key in sorted(sizes, key=lambda key: (-sizes[key], key)):
-        lightest_load, taker = loads[0]
-        taker_of[key] = taker
-        heapq.heapreplace(loads, (lightest_load + sizes[key], taker))
-    return taker_of
-
-
-def _first_damaged(
-    names: list[str], damage_in: Callable[[str], str | None]
-) -> tuple[str, str] | None:
-    with ThreadPoolExecutor(8) as pool:
-        for name, problem in zip(names, pool.map(damage_in, names), strict=True):
-            if problem:
-                return name, problem
-    return None
-
-
-def _checksum(file: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with file.open("rb") as stream:
-        while chunk := stream.read(2**22):
-            digest.update(chunk)
-    return digest.hexdigest()

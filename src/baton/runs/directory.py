@@ -1,5 +1,6 @@
 """The run directory: where each of a run's files lives."""
 
+import errno
 import json
 import logging
 import os
@@ -13,12 +14,28 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from baton.errors import InputError
-from baton.runs import lock, migrations
+from baton.runs import checkpoint_store, lock, metrics, migrations
 from baton.runs.attempts import History
 from baton.runs.checkpoints import saved_steps
 from baton.storage.atomic import write_text
 
 log = logging.getLogger(__name__)
+
+# What a start writes in a run's folder, apart from its checkpoints and its event files.
+_OWN_FILES = (
+    *("config.yaml", "versions.json", "origin.json", "train.log", "wandb_id"),
+    *("metrics.csv", ".metrics.csv.header", "branch.json", "lineage.json", "replay.json"),
+    *("job_id", ".job_folder", "launcher.json", ".lock"),
+)
+_OWN_FOLDERS = ("attempts", "code", "base")
+# A start would write over these without reading them first.
+_REPLACED_FILES = ("versions.json", "branch.json", "replay.json", checkpoint_store.KEEP_FILE)
+# An empty file needs no room, so its name can record that the disk had none.
+_FULL_DISK_MARKS = {
+    errno.ENOSPC: ".disk_full",
+    errno.EDQUOT: ".quota_exceeded",
+    errno.EFBIG: ".file_too_large",
+}
 
 
 class _NamesARun(Protocol):
@@ -85,14 +102,49 @@ class Run:
         """Make the run's folder, and hold its lock."""
         with ExitStack() as held:
             try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                held.enter_context(lock.acquire(self.path))
+                with self.noting_full_disk():
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    self._refuse_users_files()
+                    held.enter_context(lock.acquire(self.path))
             except OSError as error:
                 raise InputError(f"Cannot write to run_dir={self}: {error.strerror}.") from None
             yield
 
+    def _refuse_users_files(self) -> None:
+        """Refuse a folder that is no run yet, and has a file under a name that a run replaces."""
+        if any((self.path / name).exists() for name in (".lock", "attempts", "job_id")):
+            return
+        for name in _REPLACED_FILES:
+            if (self.path / name).exists() and not self.has_checkpoint():
+                raise InputError(
+                    f"{self} holds {name}, which Baton did not write and would replace. "
+                    "Choose another folder for the run."
+                )
+
+    @contextmanager
+    def noting_full_disk(self) -> Iterator[None]:
+        """If a write inside fails for lack of room, leave a mark of that for `baton status`."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno in _FULL_DISK_MARKS:
+                with suppress(OSError):
+                    (self.path / _FULL_DISK_MARKS[error.errno]).touch()
+            raise
+
+    def full_disk(self) -> str | None:
+        """Return the error that kept the last start from writing its record, if there was one."""
+        for number, name in _FULL_DISK_MARKS.items():
+            if os.path.lexists(self.path / name):
+                return os.strerror(number)
+        return None
+
+    def forget_full_disk(self) -> None:
+        for name in _FULL_DISK_MARKS.values():
+            (self.path / name).unlink(missing_ok=True)
+
     def discard_if_unused(self, has_inherited: bool = False) -> None:
-        """Delete a new run that bad input ended before its first step.
+        """Delete a new run that bad input ended before its first step. Others' files stay.
 
         With `has_inherited` the run is a branch, whose curves and checkpoint may be its parent's.
         """
@@ -101,8 +153,27 @@ class Run:
                 is_used = any(attempt.steps_done for attempt in self.history.read())
             else:
                 is_used = self.has_work()
-            if not is_used:
-                shutil.rmtree(self.path)
+            if is_used:
+                return
+            self.discard_work()
+            self.forget_full_disk()
+            for name in _OWN_FOLDERS:
+                shutil.rmtree(self.path / name, ignore_errors=True)
+            for name in _OWN_FILES:
+                (self.path / name).unlink(missing_ok=True)
+            for folder in (self.checkpoints, self.events, self.path):
+                with suppress(OSError):  # it is missing, or has a user's files
+                    folder.rmdir()
+
+    def discard_work(self) -> None:
+        """Delete the checkpoints and curves of a run that has taken no step of its own."""
+        checkpoint_store.discard_all(self.checkpoints)
+        self.metrics.unlink(missing_ok=True)
+        copied_from_parent = set()
+        origin = self.origin()
+        if origin:
+            copied_from_parent = set(metrics.event_sizes(Run(Path(origin["parent"])).events))
+        metrics.rewind_events(self.events, {}, also_own=copied_from_parent)
 
     def last_hardware(self) -> str | None:
         """Return what the run's latest saved steps were trained on."""
@@ -154,6 +225,7 @@ class Run:
         self.path.mkdir(parents=True, exist_ok=True)
         write_text(self.path / "job_id", job_id)
         self.record_place()
+        self.forget_full_disk()
 
     def record_place(self) -> None:
         """Note which folder the job writes to, so that a copy of the run does not pass for it."""
@@ -172,7 +244,20 @@ def as_typed(path: Path) -> str:
     here = str(Path.cwd())
     if str(path) == here:
         return "."
-    return shlex.quote(str(path).removeprefix(f"{here}/"))
+    name = str(path).removeprefix(f"{here}/")
+    if name.isprintable():
+        return shlex.quote(name)
+    return f"$'{''.join(map(_shell_escape, name))}'"  # bash and zsh read escapes in these quotes
+
+
+def _shell_escape(char: str) -> str:
+    if char in "\\'":
+        return f"\\{char}"
+    if char in "\n\r\t":
+        return repr(char)[1:-1]
+    if char.isprintable():
+        return char
+    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))
 
 
 def find_runs(root: Path) -> list[Run]:

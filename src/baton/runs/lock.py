@@ -16,6 +16,8 @@ from baton.storage import lock
 log = logging.getLogger(__name__)
 
 _FILE = ".lock"
+# An attempt whose record is older than this is dead, even if the nodes' clocks differ a little.
+_STALE_SECONDS = 6 * attempts.HEARTBEAT_SECONDS
 
 
 @contextmanager
@@ -31,14 +33,31 @@ def acquire(run_dir: Path) -> Iterator[None]:
             lock_error = held.enter_context(lock.hold(path, _describe_this_process()))
         except lock.LockTaken:
             raise InputError(in_use(run_dir)) from None
+        _refuse_unlocked_attempt(run_dir, has_locks=lock_error is None)
         if lock_error:
             log.warning(
-                "This filesystem has no locks (%s), so nothing stops a second launch from "
-                "writing to %s. Start only one at a time.",
+                "This filesystem has no locks (%s), so nothing stops two launches that begin "
+                "together from both writing to %s. Start only one at a time.",
                 lock_error.strerror,
                 run_dir,
             )
         yield
+
+
+def _refuse_unlocked_attempt(run_dir: Path, has_locks: bool) -> None:
+    """Refuse a run whose last attempt is alive, though its lock did not keep this process out.
+
+    Some filesystems have no locks, and on others a lock holds only on its own node.
+    """
+    for last in attempts.History(run_dir).read()[-1:]:
+        if has_locks and last.host == socket.gethostname():
+            return
+        is_recent = abs(time.time() - last.ended) < _STALE_SECONDS
+        if last.cause == attempts.KILLED and is_recent and not _is_silent(run_dir):
+            raise InputError(
+                f"{run_dir} is in use by process {last.pid} on {last.host}. Stop that one first, "
+                "or give another run_dir=."
+            )
 
 
 def is_held(run_dir: Path) -> bool:

@@ -9,6 +9,7 @@ from baton.storage.paths import refuse_url
 
 # This file in the working directory lists each other `log_dir` that was used from there.
 _NOTES = Path(".baton_log_dirs")
+_NEWLINE = b"/./n"  # stands for a newline there, since a normalised path never has `/./`
 
 
 def log_dir(stated: str | None = None) -> Path:
@@ -25,9 +26,10 @@ def known_log_dirs() -> list[Path]:
     """Return the default folders, and those that `remember` has noted and that still exist."""
     folders = [log_dir(), log_dir("logs")]
     with suppress(OSError):
-        for line in _NOTES.read_bytes().splitlines():
-            if line.startswith(b"/") and os.path.isdir(line):  # noqa: PTH112
-                folders.append(Path(os.fsdecode(line)))
+        for line in _NOTES.read_bytes().split(b"\n"):
+            name = line.replace(_NEWLINE, b"\n")
+            if name.startswith(b"/") and os.path.isdir(name):  # noqa: PTH112
+                folders.append(Path(os.fsdecode(name)))
     return list(dict.fromkeys(folders))
 
 
@@ -36,7 +38,7 @@ def remember(stated: str | None) -> None:
     folder = log_dir(stated)
     if folder == log_dir("logs"):
         return
-    line = bytes(folder) + b"\n"
+    line = bytes(folder).replace(b"\n", _NEWLINE) + b"\n"
     with suppress(OSError), _NOTES.open("a+b") as notes:  # the working directory may be read-only
         notes.seek(0)
         if line not in notes.readlines():

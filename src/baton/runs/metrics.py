@@ -5,10 +5,11 @@ import io
 import logging
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from baton.errors import InputError
 from baton.storage.atomic import keep_damaged, replacing, write_text
@@ -16,6 +17,8 @@ from baton.storage.atomic import keep_damaged, replacing, write_text
 log = logging.getLogger(__name__)
 
 Row = dict[str, float]
+
+EVENT_FILE_SUFFIX = ".baton"  # tells a run's own event files from those of another program
 
 _TAIL_BYTES = 2**13
 
@@ -62,24 +65,28 @@ class MetricsReader:
             if is_whole and row["step"].isdecimal():
                 yield row
 
-    def rows(self, *names: str, tail_bytes: int | None = None) -> list[Row]:
-        """Return each row's `step`, and those of `names` that it has, as numbers."""
+    def rows(self, *names: str, tail_bytes: int | None = None) -> Iterator[Row]:
+        """Yield each row's `step`, and those of `names` that it has, as numbers."""
         wanted = ("step", *names)
-        return [
-            {name: _number(name, row[name]) for name in wanted if row.get(name, "").strip()}
-            for row in self.text_rows(tail_bytes)
-        ]
+        for row in self.text_rows(tail_bytes):
+            yield {name: _number(name, row[name]) for name in wanted if row.get(name, "").strip()}
 
     def last_rows(self, metric: str, *others: str) -> list[Row]:
-        """Return rows in order of step, from far enough back to hold the last value of `metric`."""
+        """Return the last row that has a value of `metric`, and then the last row of all."""
         for tail_bytes in (_TAIL_BYTES, 32 * _TAIL_BYTES, None):
-            rows = self.rows(metric, *others, tail_bytes=tail_bytes)
-            by_step = sorted(rows, key=lambda row: row["step"])
-            has_value = any(metric in row or metric not in self.names for row in rows)
-            # If somebody has sorted the file, its last step may be anywhere.
-            if has_value and rows == by_step:
+            last: Row = {}
+            last_with_value: Row = {}
+            is_in_order = True  # if somebody has sorted the file, its last step may be anywhere
+            for row in self.rows(metric, *others, tail_bytes=tail_bytes):
+                if row["step"] >= last.get("step", 0):
+                    last = row
+                else:
+                    is_in_order = False
+                if metric in row and row["step"] >= last_with_value.get("step", 0):
+                    last_with_value = row
+            if last and is_in_order and (last_with_value or metric not in self.names):
                 break
-        return by_step
+        return [row for row in (last_with_value, last) if row]
 
     def _lines_after_the_first(self, tail_bytes: int | None) -> Iterator[str]:
         """The first line is the header or, in a tail, the end of a row."""
@@ -139,19 +146,27 @@ class MetricsFile:
         return highest_step
 
 
-def read_rows(path: Path) -> list[dict[str, str]]:
-    """Return the intact rows of a `metrics.csv`, as text."""
+def iter_rows(path: Path) -> Iterator[dict[str, str]]:
+    """Yield the intact rows of a `metrics.csv`, as text."""
     try:
-        return list(MetricsReader(path).text_rows())
+        yield from MetricsReader(path).text_rows()
     except Unreadable as error:
         raise Unreadable(f"In {path.parent}, {error}.") from None
 
 
-def write_rows(path: Path, rows: list[dict[str, str]]) -> None:
+def read_rows(path: Path) -> list[dict[str, str]]:
+    """Return all the rows of a short run. A long run's would not fit in memory."""
+    return list(iter_rows(path))
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, str]]) -> None:
     """Replace a `metrics.csv` with `rows`, which all have the first one's columns."""
     columns = dict.fromkeys(["step", "epoch"])
-    if rows:
-        columns |= dict.fromkeys(filter(None, rows[0]))
+    rows = iter(rows)
+    first = next(rows, None)
+    if first:
+        columns |= dict.fromkeys(filter(None, first))
+        rows = chain([first], rows)
     _write(path, list(columns), rows)
 
 
@@ -195,9 +210,14 @@ def event_sizes(folder: Path) -> dict[str, int]:
     return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
 
 
-def rewind_events(folder: Path, sizes: dict[str, int]) -> None:
-    """Cut the event files back to `sizes`, which works whatever steps their writers gave."""
+def rewind_events(folder: Path, sizes: dict[str, int], also_own: Container[str] = ()) -> None:
+    """Cut the run's event files back to `sizes`, which works whatever steps their writers gave.
+
+    Another writer's files stay as they are. `also_own` names files of Baton's that lack its suffix.
+    """
     for name, size in event_sizes(folder).items():
+        if not name.endswith(EVENT_FILE_SUFFIX) and name not in also_own:
+            continue
         if not sizes.get(name):
             (folder / name).unlink()
         elif sizes[name] < size:
@@ -210,22 +230,28 @@ def copy_curves(source: Path, target: Path, sizes: dict[str, int]) -> None:
     The table of hyperparameters is left out, because TensorBoard shows only a run's first.
     """
     for name in sizes.keys() & event_sizes(source).keys():
-        records = event_records((source / name).read_bytes()[: sizes[name]])
-        curves = [record for record in records if b"_hparams_/" not in record[:64]]
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (target / name).write_bytes(b"".join(curves))
+        with (source / name).open("rb") as original, (target / name).open("wb") as copy:
+            for record in _records(original, sizes[name]):
+                if b"_hparams_/" not in record[:64]:
+                    copy.write(record)
 
 
 def event_records(data: bytes) -> Iterator[bytes]:
-    """Yield an event file's whole records.
+    """Yield the whole records of an event file's content."""
+    return _records(io.BytesIO(data), len(data))
+
+
+def _records(file: BinaryIO, size: int) -> Iterator[bytes]:
+    """Yield the whole records in an event file's first `size` bytes.
 
     A record is an 8-byte length, a 4-byte checksum, the event, and another 4-byte checksum.
     """
-    start = 0
-    while start + 12 <= len(data):
-        (length,) = struct.unpack_from("<Q", data, start)
-        end = start + 16 + length
-        if not length or end > len(data):
+    while len(header := file.read(12)) == 12:
+        (length,) = struct.unpack_from("<Q", header)
+        if not length or file.tell() + length + 4 > size:
             return
-        yield data[start:end]
-        start = end
+        rest = file.read(length + 4)
+        if len(rest) < length + 4:  # the file has been cut back since it was measured
+            return
+        yield header + rest

@@ -109,6 +109,9 @@ def _state_and_cause(
         return "running", ""
     if job:
         return "queued", "" if job.reason == "None" else job.reason
+    full_disk = run.full_disk()
+    if full_disk:
+        return "failed", f"its last start could not write to the run's folder: {full_disk}"
     if is_job_unknown and (is_unbegun or not history[-1].gave_up):
         return "unknown", "SLURM did not say in time whether its job is still under way"
     if is_unbegun:

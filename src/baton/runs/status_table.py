@@ -1,10 +1,11 @@
 """The tables that `baton status` prints: one of runs, and one of a run's attempts."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from baton.runs.directory import as_typed
+from baton.runs.log import printable
 from baton.runs.status import Summary
 
 _RUN_HEADERS = ("state", "job", "step", "loss", "val", "left", "tries", "redone", "goodput", "disk")
@@ -20,17 +21,28 @@ def show_runs(summaries: list[Summary]) -> None:
     for summary, row in zip(summaries, rows, strict=True):
         print(as_typed(Path(summary["run_dir"])))
         print(row)
-        branch = summary["branch"]
-        if branch:
-            print(f"  branch of {as_typed(Path(branch['parent']))}, after step {branch['step']}")
-        if summary["cause"]:
-            print(f"  cause: {summary['cause'].splitlines()[0]}")
-        if summary["gave_up"]:
-            print(f"  not requeued: {summary['gave_up']}")
-        if summary["left_out"]:
-            print(f"  nodes left out after a failure: {', '.join(summary['left_out'])}")
-            if summary["state"] == "queued" and "NodeNotAvail" in (summary["cause"] or ""):
-                print(f"  to allow all: scontrol update JobId={summary['job_id']} ExcNodeList=")
+        for remark in _remarks(summary):
+            print(f"  {printable(remark)}")
+
+
+def _remarks(summary: Summary) -> Iterator[str]:
+    branch = summary["branch"]
+    if branch:
+        yield f"branch of {as_typed(Path(branch['parent']))}, after step {branch['step']}"
+    if summary["cause"]:
+        yield f"cause: {_without_advice(summary['cause'])}"
+    if summary["gave_up"]:
+        yield f"not requeued: {summary['gave_up']}"
+    if summary["left_out"]:
+        yield f"nodes left out after a failure: {', '.join(summary['left_out'])}"
+        if summary["state"] == "queued" and "NodeNotAvail" in (summary["cause"] or ""):
+            yield f"to allow all: scontrol update JobId={summary['job_id']} ExcNodeList="
+
+
+def _without_advice(message: str) -> str:
+    """Return how a message begins. A line that is not indented may continue a file's name."""
+    lines = message.partition("\n ")[0].strip().split("\n")
+    return "\n".join(lines[:2])
 
 
 def show_attempts(history: list[Summary]) -> None:
@@ -42,7 +54,7 @@ def show_attempts(history: list[Summary]) -> None:
 
 def _lines(headers: Sequence[str], rows: list[list[object]]) -> list[str]:
     """Lay out a table by hand, since rich takes a second for a thousand rows."""
-    table = [list(headers)] + [[str(cell) for cell in row] for row in rows]
+    table = [list(headers)] + [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(len(cell) for cell in column) for column in zip(*table, strict=True)]
     gap = "  " if sum(widths) + 2 * len(widths) <= 80 else " "
     aligners = [str.ljust if header in _LEFT_ALIGNED else str.rjust for header in headers]

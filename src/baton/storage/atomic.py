@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from baton.errors import BatonError, InputError
+from baton.storage import export_record
 
 
 def sync(path: Path) -> None:
@@ -52,8 +53,6 @@ def point_link(link: Path, target: Path) -> None:
     relative = target.relative_to(link.parent)
     if link.is_symlink() and link.readlink() == relative:
         return
-    if link.is_dir() and not link.is_symlink():  # a copy that followed links made it a folder
-        link.rename(_temporary_beside(link))
     temporary = _temporary_beside(link)
     temporary.symlink_to(relative)
     temporary.replace(link)
@@ -63,7 +62,7 @@ def point_link(link: Path, target: Path) -> None:
 def whole_folder(target: Path, overwrite: bool, optional: Container[str] = ()) -> Iterator[Path]:
     """Yield a hidden folder beside `target`, and rename it to `target` once it is filled.
 
-    `overwrite` refuses to lose a file that the new folder lacks, unless it is named in `optional`.
+    `overwrite` replaces an earlier export: see `export_record.refuse_to_lose_files`.
     """
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -75,10 +74,11 @@ def whole_folder(target: Path, overwrite: bool, optional: Container[str] = ()) -
     try:
         new.mkdir()
         yield new
+        export_record.add_to_card(new)
         for path in new.iterdir():
             sync(path)
         if overwrite and target.exists():
-            _refuse_to_lose_files(target, new, optional)
+            export_record.refuse_to_lose_files(target, new, optional)
             target.rename(old)
         new.rename(target)  # this replaces an empty folder, and fails on any other
     except OSError as error:
@@ -87,15 +87,6 @@ def whole_folder(target: Path, overwrite: bool, optional: Container[str] = ()) -
         if old.exists() and not target.exists():
             old.rename(target)
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _refuse_to_lose_files(target: Path, replacement: Path, optional: Container[str]) -> None:
-    for path in sorted(target.iterdir()):
-        if not (replacement / path.name).exists() and path.name not in optional:
-            raise InputError(
-                f"{target} holds {path.name}, which is not part of an export and would be "
-                "lost. Move it, or choose another folder."
-            )
 
 
 def _temporary_beside(path: Path) -> Path:

@@ -2,15 +2,18 @@
 
 Use `hold` where two writers would do harm. It rests on `flock`, so the kernel frees the lock of a
 process that dies, and a suspended process keeps it. Use `claim` where a second writer would only
-repeat work. It needs no `flock`, which many cluster filesystems lack or keep to one node.
+repeat work. It needs no `flock`, which many cluster filesystems lack or keep to one node. Use a
+`ReadLock` to keep another process from deleting what this one reads.
 """
 
 import fcntl
 import os
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,6 +22,10 @@ from filelock import FileLock, Timeout
 PATIENCE_SECONDS = 1.0
 # A claim's holder touches its file five times in this span. An older file is a dead holder's.
 LAPSE_SECONDS = 5.0
+# Each `ReadLock` keeps a file open, and a process may have as few as 256 of those.
+_MOST_READ_LOCKS = 200
+
+_read_locked: weakref.WeakSet[FileIO] = weakref.WeakSet()
 
 
 class LockTaken(Exception):
@@ -59,6 +66,51 @@ def is_held(path: Path) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+class ReadLock:
+    """A shared lock on a file, which lasts as long as this object. It needs no write access.
+
+    A copy that is sent to another process locks the file too, and a forked child does not. Nothing
+    is locked if the file is missing, or its filesystem has no locks.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        if len(_read_locked) >= _MOST_READ_LOCKS:
+            return
+        with suppress(OSError):
+            file = FileIO(path)
+            weakref.finalize(self, file.close)
+            _read_locked.add(file)
+            fcntl.flock(file, fcntl.LOCK_SH)  # `excluding_readers` lasts only for a rename
+
+    def __reduce__(self) -> tuple[type["ReadLock"], tuple[Path]]:
+        return ReadLock, (self._path,)
+
+
+def _close_inherited_read_locks() -> None:
+    for file in _read_locked:
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_read_locks)
+
+
+@contextmanager
+def excluding_readers(path: Path) -> Iterator[bool]:
+    """Yield whether `path` is free of any `ReadLock`, and keep new ones out. This never waits.
+
+    A file that this user may not write counts as taken.
+    """
+    with ExitStack() as opened:
+        is_free = True
+        try:
+            file = opened.enter_context(path.open("r+b"))  # NFS needs write access for this lock
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            is_free = not isinstance(error, BlockingIOError | PermissionError)
+        yield is_free
 
 
 def create_new(path: Path) -> bool:

@@ -3,24 +3,31 @@
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Final, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from baton.errors import InputError
-from baton.runs import checkpoint_store
+from baton.runs.checkpoint_store import Keep, stored_rules
 from baton.runs.checkpoints import Checkpoint, Progress, saved_steps
 
 log = logging.getLogger(__name__)
+
+# The default of each rule. It is text, because LightningCLI writes every default to YAML.
+AS_BEFORE: Final = "as_before"
+AsBefore = Literal["as_before"]
+_NEW_RUNS_RULES = Keep(last=3, every_n_steps=None, epochs=False, best=False)
 
 
 class HpcCheckpoint(ModelCheckpoint):
     """Writes `checkpoints/step_<N>` in `default_root_dir`, and links `hpc_ckpt_<epoch>.ckpt` to it.
 
-    A run is saved at the given intervals, at a stop, and at its end.
+    A run is saved at the given intervals, at a stop, and at its end. If `monitor` or a `keep_`
+    argument is left out, the run keeps the value that it had. A new run keeps its last three.
 
     Args:
         monitor: A logged metric. Each new best of it is saved too, and kept.
@@ -35,27 +42,31 @@ class HpcCheckpoint(ModelCheckpoint):
     def __init__(
         self,
         *,
-        monitor: str | None = None,
+        monitor: str | None = AS_BEFORE,
         mode: str = "min",
         every_n_train_steps: int | None = None,
         every_n_epochs: int | None = 1,
         every_n_minutes: float | None = 15.0,
-        keep_last: int = 3,
-        keep_every_n_steps: int | None = None,
-        keep_epochs: bool = False,
+        keep_last: int | AsBefore = AS_BEFORE,
+        keep_every_n_steps: int | AsBefore | None = AS_BEFORE,
+        keep_epochs: bool | AsBefore = AS_BEFORE,
         asynchronous: bool = True,
         sharded: bool = False,
         describe: Callable[[Path], None] | None = None,
     ) -> None:
-        super().__init__(monitor=monitor, mode=mode, every_n_epochs=every_n_epochs or 0)
-        if keep_last < 1:
+        super().__init__(mode=mode, every_n_epochs=every_n_epochs or 0)
+        if keep_last != AS_BEFORE and keep_last < 1:
             raise InputError(f"keep_last={keep_last} must be at least 1.")
         self.every_n_train_steps = every_n_train_steps
         self.every_n_minutes = every_n_minutes
         self.asynchronous = asynchronous
         self.sharded = sharded
         self.describe = describe
-        self.keep = checkpoint_store.Keep(keep_last, keep_every_n_steps, keep_epochs, bool(monitor))
+        rules = {"last": keep_last, "every_n_steps": keep_every_n_steps, "epochs": keep_epochs}
+        self._named_rules: dict[str, Any] = {k: v for k, v in rules.items() if v != AS_BEFORE}
+        if monitor != AS_BEFORE:
+            self._named_rules |= {"best": bool(monitor), "monitor": monitor, "mode": mode}
+        self._follow(replace(_NEW_RUNS_RULES, mode=mode))
         self._has_warned = False
 
     # ModelCheckpoint saves from these hooks, which run inside a step, where a save could not be
@@ -73,7 +84,23 @@ class HpcCheckpoint(ModelCheckpoint):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not hasattr(trainer, "hpc_checkpoint"):
             raise InputError("HpcCheckpoint saves only under baton.api.Trainer.")
-        self.dirpath = str(Path(trainer.default_root_dir, "checkpoints").absolute())
+        folder = Path(trainer.default_root_dir, "checkpoints").absolute()
+        self.dirpath = str(folder)
+        earlier = stored_rules(folder)
+        if earlier is None:
+            earlier = replace(_NEW_RUNS_RULES, mode=self.mode)
+            saved = list(saved_steps(folder))
+            if len(saved) > earlier.last:  # some rule has kept these, and no file says which
+                earlier = replace(earlier, steps=saved)
+        if self._named_rules:
+            earlier = replace(earlier, steps=[])
+        self._follow(earlier)
+
+    def _follow(self, earlier: Keep) -> None:
+        """Take the rules that the arguments name, and the others from `earlier`."""
+        self.keep = replace(earlier, **self._named_rules)
+        self.monitor = self.keep.monitor
+        self.mode = self.keep.mode
 
     def is_due(self, progress: Progress) -> bool:
         """Return whether the step that has just ended is to be saved, whatever the clock says."""

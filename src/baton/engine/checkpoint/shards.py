@@ -16,8 +16,8 @@ from torch.distributed import tensor as distributed
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from baton.engine.ranks import Ranks
-from baton.runs.checkpoints import divide
 from baton.runs.tensors import load_tensors
+from baton.storage.checksums import divide
 
 Parts = dict[str, dict[str, Tensor]]  # by folder, and then by name
 Keys = tuple[Any, ...]  # the path to a value in nested dicts and lists

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from baton.engine.checkpoint import pickling, shards
 from baton.engine.loaders.common import digest
 from baton.engine.ranks import Ranks
-from baton.errors import BatonError
+from baton.errors import BatonError, InputError
 from baton.runs import checkpoint_store
 from baton.runs.checkpoints import MANIFEST, PROGRESS, STATE, Checkpoint, Manifest, Progress
 from baton.runs.tensors import local, save_tensors
@@ -38,6 +38,7 @@ class _Snapshot:
 
     path: Path
     state: bytes
+    left_out: list[str]  # the names of the states that could not be pickled
     parts: shards.Parts
     parameter_names: set[str]
     progress: Progress
@@ -73,9 +74,12 @@ class CheckpointWriter:
         return self._error is not None
 
     def rehearse(self, dump: dict[str, Any]) -> None:
-        """Warn now of any state in `dump` that a resume could not load. Nothing is written."""
+        """Refuse any state in `dump` that a resume could not load. Nothing is written."""
         without_tensors, _ = shards.split(dump, self._module, self.ranks.layout.rank)
-        self._serialise(without_tensors)
+        _, left_out, refused = _serialise(without_tensors)
+        _require_whole(left_out)
+        if refused:
+            raise InputError(refused[0])
 
     def save(
         self,
@@ -95,14 +99,16 @@ class CheckpointWriter:
         progress = copy.deepcopy(progress.with_records(dump.get(PROGRESS, {})))
         progress.averaged_weights = "current_model_state" in dump  # `WeightAveraging` adds that
         dump, parts = self._own_part_of(dump)
-        state = self._serialise(dump)
+        state, left_out, refused = _serialise(dump)
+        for problem in refused:  # nothing is lost, since the class can be allowed before a resume
+            self._warn(problem)
         # torch would copy a GPU's tensors to the host itself, beside the copies that are kept here.
         is_on_gpu = any(tensor.is_cuda for part in parts.values() for tensor in part.values())
         if background or is_on_gpu:
             parts = self._copy_to_host(parts)
         names = {name for name, _ in self._module.named_parameters()}
         names |= {name.removeprefix("model.") for name in names}
-        snapshot = _Snapshot(path, state, parts, names, progress, then)
+        snapshot = _Snapshot(path, state, left_out, parts, names, progress, then)
         if background:
             self._thread = threading.Thread(
                 target=self._write_in_background, args=[snapshot], daemon=True
@@ -125,13 +131,14 @@ class CheckpointWriter:
         rank = self.ranks.layout.rank
         is_sharded = shards.is_sharded(self._module)
         drifted = [] if is_sharded else self._drifted_ranks()
+        if drifted or not (self._sharded or is_sharded):
+            # Shards are checked later, in `_write`, while training goes on.
+            self.ranks.on_each(lambda: _check_finite(dict(self._module.named_parameters())))
         if self._sharded or is_sharded:
-            if drifted:
-                self._warn(f"Rank {drifted[0]}'s weights are not rank 0's, and one copy is saved.")
-            dump, parts = shards.split(dump, self._module, rank)
+            parts: shards.Parts = {}
+            if rank not in drifted:  # a drifted rank pickles its own weights whole
+                dump, parts = shards.split(dump, self._module, rank)
             return dump, shards.own_share(parts, self.ranks)
-        # Shards are checked later, in `_write`, while training goes on.
-        self.ranks.on_each(lambda: _check_finite(dict(self._module.named_parameters())))
         if rank > 0 and rank not in drifted:
             replicated = ("state_dict", "optimizer_states")
             dump = {key: value for key, value in dump.items() if key not in replicated}
@@ -144,40 +151,6 @@ class CheckpointWriter:
         sums = [weight.detach().sum().cpu() for weight in self._module.parameters()]
         digests = self.ranks.on_each(lambda: digest(sums))
         return [rank for rank, found in enumerate(digests) if found != digests[0]]
-
-    def _serialise(self, dump: dict[str, Any]) -> bytes:
-        state = _pickled_or_none(dump)
-        if state and not pickling.refused_classes(state):
-            return state
-        # Something cannot be pickled or loaded. Try each entry alone, to name it.
-        callbacks = dict(dump.get("callbacks", {}))
-        left_out: list[str] = []
-        dump = dump | {"callbacks": callbacks, LEFT_OUT: left_out}
-        for key in list(callbacks):
-            self._check_entry(callbacks, key, f"the callback {key}", left_out)
-        for key in list(dump):
-            if key != "callbacks":
-                self._check_entry(dump, key, f"`{key}`", left_out)
-        return pickling.dumps(dump)
-
-    def _check_entry(
-        self, holder: dict[str, Any], key: str, name: str, left_out: list[str]
-    ) -> None:
-        """Warn if a resume could not load `holder[key]`, and drop it if it cannot be pickled."""
-        pickled = _pickled_or_none(holder[key])
-        refused = pickling.refused_classes(pickled) if pickled else []
-        if pickled and not refused:
-            return
-        if key in _OPTIONAL_KEYS:
-            del holder[key]
-            return
-        if refused:
-            problem = f"holds {refused[0]}, which a resume will refuse"
-        else:
-            problem = "cannot be pickled, so this run cannot resume"
-            left_out.append(name)
-            del holder[key]
-        self._warn(f"The state of {name} {problem}. {pickling.HOW_TO_ALLOW}")
 
     def _warn(self, problem: str) -> None:
         if problem not in self._warned and self.ranks.is_first:
@@ -222,6 +195,8 @@ class CheckpointWriter:
                 save_tensors(staged.path / folder, parts.get(folder, {}), ranks.group)
             measured = ranks.on_each(lambda: self._write_own_state(staged, snapshot.state))
             ranks.on_rank_zero(lambda: _seal_and_commit(staged, measured, snapshot.path))
+            # A checkpoint that no resume could load must not displace those that one can.
+            ranks.on_each(lambda: _require_whole(snapshot.left_out))
             if snapshot.then:
                 snapshot.then(Checkpoint(snapshot.path), snapshot.progress)
         except OSError as error:
@@ -252,10 +227,12 @@ def _seal_and_commit(staged: Checkpoint, measured_by_ranks: list[Manifest], path
     """On rank 0: write the manifest, sync what the ranks have not, and rename the folder."""
     contents = list(staged.path.rglob("*"))
     folders = [each for each in contents if each.is_dir()]
-    small_files = [f for f in contents if f.is_file() and f.suffix not in (".distcp", ".ckpt")]
-    manifest = staged.measure(small_files)
+    manifest: Manifest = {}
     for entries in measured_by_ranks:
         manifest |= entries
+    measured = {staged.path / name for name in manifest}
+    small_files = [each for each in contents if each.is_file() and each not in measured]
+    manifest |= staged.measure(small_files)
     staged.write_manifest(manifest)
     for written in (*small_files, staged.path / MANIFEST, *folders, staged.path):
         sync(written)
@@ -270,6 +247,45 @@ def _check_finite(tensors: dict[str, Tensor]) -> None:
         # The extremes show a NaN or an infinity, with no mask of the tensor's size.
         if not torch.stack(values.aminmax()).isfinite().all():
             raise BatonError(f"The run diverged: {name} is not finite, so it was not saved.")
+
+
+def _serialise(dump: dict[str, Any]) -> tuple[bytes, list[str], list[str]]:
+    """Pickle `dump`, without the entries that cannot be pickled.
+
+    Also returns the names of those, and a message for each entry that a resume would refuse.
+    """
+    left_out: list[str] = []
+    refused: list[str] = []
+    state = _pickled_or_none(dump)
+    if state and not pickling.refused_classes(state):
+        return state, left_out, refused
+    # Something cannot be pickled or loaded. Try each entry alone, to name it.
+    callbacks = dict(dump.get("callbacks", {}))
+    dump = dump | {"callbacks": callbacks}
+    entries = [(callbacks, key, f"the callback {key}") for key in callbacks]
+    entries += [(dump, key, f"`{key}`") for key in dump if key != "callbacks"]
+    for holder, key, name in entries:
+        pickled = _pickled_or_none(holder[key])
+        classes = pickling.refused_classes(pickled) if pickled else []
+        if pickled and not classes:
+            continue
+        if key in _OPTIONAL_KEYS:
+            del holder[key]
+        elif classes:
+            problem = f"The state of {name} holds {classes[0]}, which a resume would refuse."
+            refused.append(f"{problem} {pickling.HOW_TO_ALLOW}")
+        else:
+            left_out.append(name)
+            del holder[key]
+    return pickling.dumps(dump | {LEFT_OUT: left_out}), left_out, refused
+
+
+def _require_whole(left_out: list[str]) -> None:
+    if left_out:
+        raise InputError(
+            f"The state of {left_out[0]} cannot be pickled, so the run could not resume. "
+            f"{pickling.HOW_TO_ALLOW}"
+        )
 
 
 def _pickled_or_none(value: Any) -> bytes | None:
