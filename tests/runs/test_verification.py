@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
+from baton.engine.checkpoint.writer import CheckpointWriter
 from baton.engine.layout import RankLayout
 from baton.engine.ranks import Ranks
 from baton.errors import BatonError
@@ -127,3 +129,17 @@ def test_the_job_finds_what_the_login_node_could_not_in_the_weights_it_starts_fr
     assert baton("plan", *argv).code == 0
     result = baton(*argv)
     assert result.code == 2 and "is damaged: model/__0_0.distcp" in result.err
+
+
+def test_a_replica_that_has_drifted_saves_its_own_weights_beside_the_shards():
+    def own_part(ranks):
+        module = torch.nn.Linear(2, 1, bias=False)
+        torch.nn.init.constant_(module.weight, float(ranks.layout.rank == 2))
+        writer = CheckpointWriter(Ranks(RankLayout()), module, sharded=True, describe=None)
+        writer.ranks = ranks
+        dump, parts = writer._own_part_of({"state_dict": module.state_dict()})
+        return dump["state_dict"]["weight"], parts
+
+    (reference, shards), _, (drifted, no_shards) = together(3, own_part)
+    assert reference["shards"] == ("model", "weight") and shards["model"]["weight"].sum() == 0
+    assert (drifted.tolist(), no_shards) == ([[1, 1]], {})
