@@ -2,15 +2,18 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from baton import api
 from baton.branches.data_transition import carry_over
 from baton.config.schema import DataConfig
 from baton.data.corpus.blocks import BEGINS
+from baton.data.inspect.documents import documents
 from baton.data.sampling.packing import pack_carry, unpack_carry
 from tests.branches.watchers import SEQUENCES, sequences, texts
 from tests.data.chats import chat_run
@@ -168,6 +171,23 @@ def test_a_documents_mark_does_not_become_part_of_an_id_when_masks_go_off():
 def test_scoring_less_leaves_the_held_out_text_held_out(parent, branch):
     made = branch(run := parent(), 8, "datamodule.val_tokens=8", "datamodule.test_split=null")
     assert column(made, "batch_digest") == column(run, "batch_digest")
+
+
+@pytest.mark.slow
+def test_a_grandparents_held_out_text_stays_held_out(base, parent, branch):
+    def held_out(run):
+        module = api.load_datamodule(run)
+        return set(documents(module.config, module.tokenizer, module.pin, "validation"))
+
+    Path("both").mkdir()
+    shutil.copy(base[2].partition("=")[2], "both/copy.jsonl")
+    write_lines("both/more.jsonl", "y")
+    other = f"datamodule.path={write_lines('other.jsonl', 'z')}"
+    between = branch(run := parent(), 12, other, "trainer.max_steps=13", to="between")
+    made = branch(between, 13, "datamodule.path=both", "trainer.max_steps=28", SEQUENCES)
+    assert held_out(run) < held_out(made)
+    trained = "\n".join(texts(made, 14, 28))
+    assert "Entry" in trained and not any(text[:9] in trained for text in held_out(run))
 
 
 def test_the_best_loss_begins_anew_on_other_validation_text(parent, branch):

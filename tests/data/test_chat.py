@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 from collections import Counter
 from datetime import date
 
@@ -421,7 +420,7 @@ def test_the_hub_gives_the_batches_of_a_local_copy(tmp_path, stand_in):
 RENDERED = [f"<|turn|>user\nq{n}<|end|><|turn|>assistant\na{n}<|over|>" for n in range(80)]
 
 
-def test_markers_in_text_are_spelt_with_a_warning_or_read_as_asked(tmp_path, tokenizer, said):
+def test_markers_in_text_are_refused_unless_they_are_read_as_tokens(tmp_path, tokenizer, said):
     path = write(tmp_path / "rendered.jsonl", RENDERED)
     keys = {"tokenizer": tokenizer, "seq_len": 100, "mask_documents": True}
     [batch] = take(files_config(path, special_tokens=True, **keys), 1)
@@ -431,8 +430,8 @@ def test_markers_in_text_are_spelt_with_a_warning_or_read_as_asked(tmp_path, tok
     whole = [ids for ids, _ in unpacked(batch) if ids[:1] == [TURN] and ids[-2:] == [OVER, EOS]]
     assert len(whole) > 12 and sum(ids not in expected for ids in whole) <= len(batch.tokens)
 
-    assert TURN not in take(files_config(path, **keys), 1)[0].tokens
-    assert re.search(r"holds <\|turn\|>.* add datamodule\.special_tokens=true", said.text)
+    with pytest.raises(InputError, match=r"holds <\|turn\|>.* add datamodule\.special_tokens=true"):
+        take(files_config(path, **keys), 1)
 
 
 @pytest.mark.parametrize("bos", [BOS, EOS])

@@ -1,10 +1,13 @@
 import ast
 import gzip
+import json
 import logging
 import os
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -67,6 +70,44 @@ def test_a_new_format_is_one_class_that_is_named_once(tmp_path, monkeypatch):
         take(files_config(tmp_path / "new", order=1), 1)
 
 
+def test_editing_an_added_format_gives_new_tokens_and_stops_a_resume(tmp_path, monkeypatch):
+    def install(expression, comment=""):
+        path = tmp_path / "lines.py"
+        path.write_text(f"""from baton.data.formats.base import Format
+class Lines(Format):  {comment}
+    name, suffixes = "lines", (".lines",)
+    def records(self, reader):
+        with reader.open_text() as stream:
+            yield from ({{"text": {expression}}} for line in reader.lines(stream))
+""")
+        module = sys.modules["lines"] = ModuleType("lines")
+        module.__file__ = str(path)
+        exec(path.read_text(), vars(module))
+        monkeypatch.setattr(formats, "FORMATS", (*shipped, module.Lines()))
+
+    monkeypatch.setitem(sys.modules, "lines", None)
+    shipped, tokenizer = formats.FORMATS, load_tokenizer("bytes")
+    config = files_config(write(tmp_path / "a.lines", b"some words\n" * 99))
+    other = files_config(write(tmp_path / "a.jsonl", TEXTS))
+    others_pin = pin_corpus(other, tokenizer)
+    install("line")
+    pin = pin_corpus(config, tokenizer)
+    assert ord("w") in take(config, 1)[0].tokens
+    install("line", "# a comment")
+    assert pin_corpus(config, tokenizer) == pin
+    install("line.upper()")
+    assert ord("w") not in take(config, 1)[0].tokens
+    with pytest.raises(InputError, match="code of the format lines has changed"):
+        pin_corpus(config, tokenizer, pin)
+    assert pin_corpus(other, tokenizer) == others_pin
+
+
+def test_an_array_named_jsonl_gives_the_batches_of_its_lines(small_blocks, tmp_path):
+    array = json.dumps([{"text": text} for text in TEXTS], indent=1).encode()
+    expected = digests(files_config(write(tmp_path / "a.jsonl", TEXTS)), 120)
+    assert digests(files_config(write(tmp_path / "b.jsonl", array)), 120) == expected
+
+
 @pytest.mark.parametrize(
     "suffix",
     ["jsonl", "jsonl.gz", "jsonl.zst", "jsonl.xz", "csv", "csv.gz", "parquet", "arrow", "feather"],
@@ -81,6 +122,10 @@ def test_each_format_gives_its_documents(small_blocks, tmp_path, suffix):
         ("a.csv", b'id;text\n1;a, b\n\n2;\n3;"c\nd"\n'),
         ("a.csv", b'sep=;\ntext\na, b\n"c\nd"'),
         ("a.csv", b'ID, TEXT\n1, "a, b"\n  \n2, "c\nd"\n'),
+        ("a.csv", b'Stories\nSaved on 3 May, at noon, by me\n\nid,text\n1,"a, b"\n2,"c\nd"\n'),
+        ("a.csv", b'Stories;\n;\nid;text\n1;a, b\n2;"c\nd"\n'),
+        ("a.csv", b'Stories\ntext\n"a, b"\n"c\nd"\n'),
+        ("a.jsonl", b'\xef\xbb\xbf\n[\n {"text": "a, b"},\n {"text": "c\\nd"}\n]'),
         ("a.tsv", b'text\tid\na, b\t1\n"c\nd"\t2\n'),
         ("a.jsonl", b'\n{"text": "a, b"}\n \n{"text": null}\n{"text": "c\\nd"}'),
         ("a.json", b'[\n {"text": "a, b"},\n {"text": "c\\nd"}\n]'),
@@ -113,6 +158,7 @@ def test_dialects(tmp_path, name, content):
         ("a.json", b'[{"text": "a"},\n 7]', "record 2: .*not a JSON object"),
         ("a.csv", b"text,text\na,b\n", "line 1.*more than once"),
         ("a.csv", b"id;body\n1;a\n", "line 1.*'id', 'body'"),
+        ("a.csv", b"id,type,body\n1,text,a\n2,text,b\n", "line 1.*'id', 'type', 'body'"),
         ("a.csv", b"id,text\n1,a\n2,b, c\n", "line 3.*3 fields"),
         ("a.csv", b'id,text\n1,"open\n2,b\n', "line 2: broken CSV"),
         ("a.parquet", parquet_bytes(TEXTS, field="body"), "'id', 'body'"),

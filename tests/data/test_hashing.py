@@ -13,7 +13,8 @@ import xxhash
 
 from baton.cancellation import heartbeat
 from baton.data.corpus import hashing
-from baton.data.corpus.manifest import pin_corpus
+from baton.data.corpus.cache import fingerprint
+from baton.data.corpus.manifest import open_splits, pin_corpus
 from baton.data.formats.file import File
 from baton.data.tokenizer import load_tokenizer
 from baton.engine.watchdog import Watchdog
@@ -94,6 +95,39 @@ def test_progress_is_stored_as_it_goes_so_that_a_kill_loses_little(tmp_path, mon
     pin = pin_corpus(config, BYTES)
     monkeypatch.delattr(File, "hash_content")
     assert pin_corpus(config, BYTES) == pin
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_file_replaced_with_the_same_size_and_time_is_another_file(tmp_path, in_place):
+    config = files_config(path := old_file(tmp_path / "a.txt"))
+    before, pin = digests(config), pin_corpus(config, BYTES)
+    [opened] = open_splits(config, pin)["train"].files
+    new = write(path if in_place else tmp_path / "new", path.read_bytes().upper())
+    os.utime(new, (1, 1))
+    new.rename(path)
+    assert digests(config) != before
+    for read in (lambda: pin_corpus(config, BYTES, pin), opened.check_unchanged):
+        with pytest.raises(InputError, match=r"a\.txt was edited"):
+            read()
+
+
+def test_any_files_are_hashed_once(tmp_path, cache_dir, monkeypatch):
+    paths = [write(tmp_path / name, name.encode()) for name in ("b/x", "a/x")]
+    expected = [xxhash.xxh3_64_hexdigest(name) for name in (b"b/x", b"a/x")]
+    assert hashing.content_hashes(paths, cache_dir) == expected
+    monkeypatch.delattr(File, "hash_content")
+    assert hashing.content_hashes(paths, cache_dir) == expected
+
+
+def test_a_large_file_that_release_1_hashed_keeps_its_name_in_the_cache(
+    tmp_path, cache_dir, monkeypatch
+):
+    monkeypatch.setattr(hashing, "PIECE_BYTES", 500)
+    path = old_file(tmp_path / "a.txt")
+    memo = {fingerprint(str(path), path.stat().st_size, 10**9): "of an earlier content"}
+    hashing.open_records(cache_dir).put_json(fingerprint(str(path), str(path)), memo)
+    hashes = pin_corpus(files_config(path), BYTES)["local"]["train"]["files"]
+    assert hashes == {"a.txt": xxhash.xxh3_64_hexdigest(path.read_bytes())}
 
 
 def test_a_large_file_is_checked_as_it_was_pinned(tmp_path, monkeypatch):

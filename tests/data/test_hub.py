@@ -80,7 +80,9 @@ def test_wikitext_rows_become_articles_across_row_groups_and_files(stand_in, tmp
     stand_in.publish("acme/text", wikitext_files("raw", train=text, validation=text, test=text))
     config = replace(CONFIG, config="raw", rows="wikitext")
     for split in ("train", "valid", "test"):
-        write(tmp_path / "copy" / f"wiki.{split}.raw", text.encode())
+        # A copy of the training file would not be trained on, so the others get a byte-order mark.
+        encoding = "utf-8" if split == "train" else "utf-8-sig"
+        write(tmp_path / "copy" / f"wiki.{split}.raw", text.encode(encoding))
     for source in (config, replace(config, path=str(tmp_path / "copy"))):
         pin = pin_corpus(source, BYTES)
         assert list(documents(source, BYTES, pin, "test")) == articles

@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -8,9 +9,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from baton.branches.data_transition import repin
 from baton.config.schema import Config, DataConfig, Phase, SourceConfig, TrainerConfig
+from baton.data.corpus.manifest import pin_as_configured
 from baton.data.sampling import stream
-from baton.data.sampling.mixture import schedule
+from baton.data.sampling.mixture import schedule, token_columns
+from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from baton.launch import prepare
 from tests.data.corpora import digests, file_bytes, files_config, make_texts, opened, take, write
@@ -137,7 +141,8 @@ def test_a_sources_fault_names_its_own_keys(config):
 def test_positions_restart_at_documents_and_where_blocks_were_shuffled_apart(tmp_path):
     """Each id of this file is its place in a block of 100, and an end-of-text is at 40."""
     ids = np.tile(np.where(np.arange(100) == 40, 256, np.arange(100)), 30).astype("<u2")
-    path, other = (write(tmp_path / name, ids.tobytes()) for name in ("a.bin", "b.bin"))
+    path = write(tmp_path / "a.bin", ids.tobytes())
+    other = write(tmp_path / "b.bin", ids[::-1].tobytes())
     plain = files_config(path, val_path=str(other), seq_len=64)
     masked = take(replace(plain, mask_documents=True), 20)
     assert [batch.digest for batch in masked] == digests(plain, 20)
@@ -154,9 +159,40 @@ def test_an_epoch_follows_the_sources_of_its_phase(config):
     assert ends[0] == 79 and {*np.diff(ends[1:])} <= {7, 8} and len(ends) > 5
 
 
-def test_no_source_trains_on_what_another_validates_on(config, tmp_path):
-    config.mixture["code"].path = f"{tmp_path}/*.jsonl"
-    with pytest.raises(InputError, match=r"code would train on .*p\.jsonl, which probe validates"):
-        take(config, 1)
-    config.mixture["code"].test_path = config.mixture["probe"].path
-    assert not any(ord("p") in batch.tokens for batch in take(config, 40))
+@pytest.fixture
+def with_chat(tmp_path):
+    """A conversation fills just over half of a sequence, so the rest is padding."""
+    records = ({"prompt": f"Question {n:03}?", "completion": f"Answer {n:03}."} for n in range(400))
+    chat = write(tmp_path / "chat.jsonl", "\n".join(map(json.dumps, records)).encode())
+    sources = {
+        "chat": SourceConfig("files", str(chat), rows="chat", weight=3),
+        "text": SourceConfig("files", str(write(tmp_path / "a.jsonl", make_texts(200))), weight=1),
+    }
+    return DataConfig(mixture=sources, seq_len=90, batch_size=5)
+
+
+def test_weights_count_real_tokens_and_not_padding(with_chat, said):
+    with opened(with_chat) as module:
+        batches = [module.next_batch() for _ in range(40)]
+    real, scored = Counter(), Counter()
+    for batch in batches:
+        for name, row, targets in zip(batch.sources, batch.tokens, batch.targets, strict=True):
+            # A conversation ends with a line break, and the padding is end-of-text.
+            real[name] += 90 if name == "text" else int((row != 256).nonzero().max())
+            scored[name] += int((targets >= 0).sum())
+        assert abs(real["text"] - real.total() / 4) <= 90
+    assert token_columns(batches[-1].position, 90) == {
+        **{f"tokens/{name}": count for name, count in real.items()},
+        **{f"scored_tokens/{name}": count for name, count in scored.items()},
+    }
+    assert re.search(r"chat: 75.0%.* About 2\d% of its tokens are scored", said.text)
+    position = json.loads(json.dumps(batches[16].position))
+    resumed = digests(with_chat, 23, pin=module.pin, position=position)
+    assert resumed == [batch.digest for batch in batches[17:]]
+
+
+def test_a_stored_mixture_and_its_branches_go_on_counting_sequences(with_chat):
+    tokenizer = load_tokenizer("bytes")
+    stored = pin_as_configured(with_chat, tokenizer)
+    for pin in (stored, repin(with_chat, stored, with_chat, tokenizer)):
+        assert take(with_chat, 20, pin=pin)[-1].position["sequences"] == {"chat": 75, "text": 25}

@@ -4,6 +4,8 @@ import bz2
 import copy
 import gzip
 import json
+import pickle
+import re
 import struct
 from dataclasses import replace
 
@@ -14,7 +16,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from baton.config.schema import DataConfig
-from baton.data.corpus.manifest import pin_corpus
+from baton.data.corpus.manifest import pin_as_configured, pin_corpus
 from baton.data.corpus.parts import split_at
 from baton.data.corpus.splits import find_splits
 from baton.data.formats.readers import Piece
@@ -26,6 +28,13 @@ from tests.data.corpora import digests, file_bytes, files_config, make_texts, op
 TEXTS = make_texts(60)
 BYTES = load_tokenizer("bytes")
 IDS = np.random.default_rng(0).integers(0, 257, 3000)
+
+
+def assert_only_a_new_run_is_refused(config, words, said):
+    assert take(config, 1, pin=pin_as_configured(config, load_tokenizer(config.tokenizer)))
+    assert words in said.text
+    with pytest.raises(InputError, match=re.escape(words)):
+        take(config, 1)
 
 
 def splits_of(folder, names, **keys):
@@ -123,14 +132,22 @@ def test_half_an_emoji_is_replaced_and_counted(tmp_path, said):
     assert "Replaced 1 broken characters" in said.text
 
 
-def test_a_separator_parts_documents_and_is_suggested_until_then(small_blocks, tmp_path, said):
+def test_a_separator_parts_documents_and_a_new_run_without_it_is_refused(
+    small_blocks, tmp_path, said
+):
     stories = [f"Mole {n} dug.\nIt slept." for n in range(90)]
     path = write(tmp_path / "a.txt", "\r\n<|endoftext|>\r\n".join([*stories, ""]).encode())
     parted = files_config(path, separator="<|endoftext|>")
     assert list(documents_at(str(path), parted)) == stories
     assert not any(ord("<") in batch.tokens for batch in take(parted, 40)) and not said.text
-    take(files_config(path), 1)
-    assert "datamodule.separator='<|endoftext|>'" in said.text
+    assert_only_a_new_run_is_refused(
+        files_config(path), "datamodule.separator='<|endoftext|>'", said
+    )
+
+
+def test_a_marker_that_is_only_mentioned_stays_text(tmp_path):
+    texts = [f'eos{n} = "<|endoftext|>"  # the <|endoftext|> token' for n in range(90)]
+    assert ord("<") in take(files_config(write(tmp_path / "a.jsonl", texts)), 1)[0].tokens
 
 
 @settings(max_examples=150, derandomize=True, database=None, deadline=None)
@@ -214,21 +231,20 @@ def test_an_index_is_part_of_the_corpus_and_must_fit(tmp_path, said):
         pin_corpus(config, BYTES, module.pin)
 
 
-def test_nanogpts_character_ids_get_a_warning(tmp_path, said):
-    write(tmp_path / "train.bin", (IDS % 65).astype("<u2").tobytes())
-    write(tmp_path / "meta.pkl", b"never opened")
-    take(files_config(tmp_path), 1)
-    assert "nanoGPT's character ids" in said.text
+def test_nanogpts_character_ids_need_a_tokenizer_with_those_ids(tmp_path, said):
+    write(tmp_path / "train.bin", (IDS % 3).astype("<u2").tobytes())
+    write(tmp_path / "meta.pkl", pickle.dumps({"stoi": {"\n": 0, "a": 1, "b": 2}}))
+    assert_only_a_new_run_is_refused(files_config(tmp_path), "datamodule.path=input.txt", said)
+    write(tmp_path / "meta.pkl", pickle.dumps({"stoi": {chr(n): n for n in range(3)}}))
+    assert take(files_config(tmp_path), 1)
 
 
-def test_a_tokenizer_that_loses_text_gets_a_warning(tmp_path, said):
+def test_a_tokenizer_that_loses_most_of_the_text_is_refused(tmp_path, said):
     import tokenizers
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0, "baton": 1}, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     words.add_special_tokens(["<unk>", "</s>"])
     words.save(name := str(tmp_path / "words.json"))
-    take(files_config(write(tmp_path / "a.jsonl", TEXTS), tokenizer=name), 1)
-    assert [r.levelname for r in said.records if name in r.message and "%" in r.message] == [
-        "WARNING"
-    ]
+    config = files_config(write(tmp_path / "a.jsonl", TEXTS), tokenizer=name)
+    assert_only_a_new_run_is_refused(config, f"datamodule.tokenizer={name} loses 9", said)

@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from baton.data import tokenizer as module
-from baton.data.tokenizer import load_tokenizer, warn_if_lossy
+from baton.data.tokenizer import load_tokenizer, review_loss
 from baton.errors import InputError
 from baton.inference.scoring import SAMPLE_CHARS, excerpts
 from baton.runs.migrations.order_1 import Order1
@@ -185,6 +185,6 @@ def test_a_large_text_is_sampled_throughout():
 def test_only_a_notable_loss_is_warned_of(monkeypatch):
     said = []
     monkeypatch.setattr(module.log, "warning", lambda text, *values: said.append(text % values))
-    warn_if_lossy("t5", 0.004)
-    warn_if_lossy("t5", 0.005)
+    review_loss("t5", 0.004, pytest.fail)
+    review_loss("t5", 0.005, pytest.fail)
     assert len(said) == 1 and "t5 loses 0.5%" in said[0]

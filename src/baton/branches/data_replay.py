@@ -8,7 +8,7 @@ from typing import Any
 from baton.branches import data_transition, lineage
 from baton.branches.lineage import Stage
 from baton.cancellation import CancelScope, heartbeat
-from baton.config.schema import Config
+from baton.config.schema import Config, DataConfig
 from baton.data.corpus.manifest import CorpusManifest, pin_corpus
 from baton.data.sampling import mixture
 from baton.data.sampling.order import DataPosition
@@ -47,7 +47,10 @@ class DataCursor:
         with CancelScope():
             streams = open_streams(data, self.tokenizer, self.pin)
             batches = mixture.batches(
-                data, lambda name, at: streams[name].sequences(self.config.seed, at), self.position
+                data,
+                self.pin,
+                lambda name, at: streams[name].sequences(self.config.seed, at),
+                self.position,
             )
             with progress("Passing over", steps, "batches") as advance:
                 for batch in islice(batches, steps):
@@ -63,7 +66,7 @@ class DataCursor:
         old = self.config.datamodule
         new = stage.config.datamodule
         pin = stage.pin or data_transition.repin(
-            old, self.pin, new, self.tokenizer, preparing=preparing
+            old, self.pin, new, self.tokenizer, preparing=preparing, older=self._older_data(stage)
         )
         position = self.position
         is_new_branch = stage.config.branch != self.config.branch  # and not an extension
@@ -71,13 +74,25 @@ class DataCursor:
             position = self.after(stage.config.branch.skip_batches).position
             if position and self.position and old.mixture:
                 # Skipped sequences do not count towards any source's tokens.
-                position = position | {"sequences": self.position["sequences"]}
+                counts = ("sequences", "tokens")
+                position = position | {k: v for k, v in self.position.items() if k in counts}
         position = data_transition.carry_over(old, self.pin, new, pin, position, self.step)
         if position and self.position and bool(old.mixture) == bool(new.mixture):
             # The run's count of epochs goes on from here, wherever in its epoch the data now is.
             epoch: Any = self.position.get(mixture.COUNTED_EPOCH, self.position["epoch"])
             position[mixture.COUNTED_EPOCH] = epoch + self.ends_epoch
         return DataCursor(stage.config, self.tokenizer, pin, position, self.step)
+
+    def _older_data(self, stage: Stage) -> list[tuple[DataConfig, CorpusManifest]]:
+        """Return the data of the stages up to this step, other than what the cursor reads."""
+        record = lineage.read(Run.of(stage.config))
+        older = []
+        for each in record.stages if record else []:
+            data = (each.config.datamodule, each.pin or {})
+            is_listed = data in older or data == (self.config.datamodule, self.pin)
+            if each.pin and not each.reaches(self.step + 1) and not is_listed:
+                older.append(data)
+        return older
 
 
 def reading_before(

@@ -7,6 +7,7 @@ A corpus that is not a mixture counts as one source, whose name is empty.
 
 import copy
 import glob
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -16,12 +17,13 @@ from baton.config.parse import PATH_KEYS
 from baton.config.schema import CorpusConfig, DataConfig
 from baton.data.corpus.manifest import (
     CorpusManifest,
+    has_edited_formats,
     is_same_corpus,
     naming,
-    pin_corpus,
+    pin_as_configured,
     pins_by_source,
-    refuse_leaks,
 )
+from baton.data.overlap import settle
 from baton.data.sampling import mixture
 from baton.data.sampling.order import DataPosition
 from baton.data.sampling.packing import past_its_window, without_marks
@@ -42,21 +44,44 @@ def repin(
     tokenizer: Tokenizer,
     *,
     preparing: bool = False,
+    older: Sequence[_PinnedSource] = (),
 ) -> CorpusManifest:
-    """Return the manifest of `new`. A source of the parent keeps its revision and held-out text."""
-    if new.mixture:
-        refuse_leaks(new)
-    earlier = list(_pinned_sources(old, pin).values())
+    """Return the manifest of `new`. A source of the parent keeps its revision and held-out text.
+
+    `older` has the data and the manifests of the stages before the parent's.
+    """
+    earlier = _pinned_sources(old, pin)
     pins = {}
+    unchanged = []
     for name, source in new.sources().items():
         with naming(name):
-            known = _pin_if_unchanged(source, earlier, pin["version"])
-            source_pin = pin_corpus(source, tokenizer, known, preparing=preparing)
-        pins[name] = _with_earlier_hold_out(source, source_pin, earlier)
-    if not new.mixture:
-        return pins[""]
+            known = _pin_if_unchanged(source, list(earlier.values()), pin["version"])
+            pins[name] = pin_as_configured(source, tokenizer, known, preparing=preparing)
+        for old_name, (old_source, old_pin) in earlier.items():
+            is_same_text = _all_text(old_source, old_pin) == _all_text(source, pins[name])
+            if is_same_text and old.trains_on(old_name) == new.trains_on(name):
+                pins[name] = _going_on(old_pin, pins[name])
+                unchanged.append(name)
+                break
+        else:
+            pins[name] = {k: v for k, v in pins[name].items() if k not in ("withheld", "scored")}
+
     version = max(source_pin["version"] for source_pin in pins.values())
-    return {"version": version, "tokenizer": tokenizer.fingerprint, "sources": pins}
+    manifest = {"version": version, "tokenizer": tokenizer.fingerprint, "sources": pins}
+    if not new.mixture:
+        manifest = pins[""]
+    manifest = settle(new, tokenizer, manifest, [*older, (old, pin)], unchanged)
+    if old.mixture and old.has_chat and "weighs_real_tokens" not in pin:
+        manifest.pop("weighs_real_tokens", None)  # The weights go on meaning what they meant.
+    return manifest
+
+
+def _going_on(old_pin: CorpusManifest, pin: CorpusManifest) -> CorpusManifest:
+    """Return the parent's manifest of a source, with the test split that the branch names."""
+    going_on = {key: value for key, value in old_pin.items() if key != "trained_tests"}
+    if "hub" in pin:
+        going_on |= {"hub": pin["hub"], "revision": pin["revision"]}
+    return going_on
 
 
 def _pinned_sources(config: DataConfig, pin: CorpusManifest) -> dict[str, _PinnedSource]:
@@ -72,22 +97,16 @@ def _pin_if_unchanged(
         if (source.order or parents_order) != old_pin["version"]:
             continue
         changed = {key for key in _CORPUS_KEYS if getattr(source, key) != getattr(old_source, key)}
-        if not changed:
+        if not changed and not has_edited_formats(source, old_pin):
             return old_pin
         may_have_moved = changed <= set(PATH_KEYS) and not old_pin.get("hub")
-        if may_have_moved and is_same_corpus(source, old_pin):
+        if (
+            may_have_moved
+            and not has_edited_formats(source, old_pin)
+            and is_same_corpus(source, old_pin)
+        ):
             return old_pin
     return None
-
-
-def _with_earlier_hold_out(
-    source: DataConfig, pin: CorpusManifest, earlier: list[_PinnedSource]
-) -> CorpusManifest:
-    """Hold out as much as the parent did of the same text, or the branch would train on it."""
-    for old_source, old_pin in earlier:
-        if _training_text(old_source, old_pin) == _training_text(source, pin):
-            return pin | {key: value for key, value in old_pin.items() if key == "val_tokens"}
-    return pin
 
 
 def relocated(old: DataConfig, pin: CorpusManifest | None, new: DataConfig) -> DataConfig:
@@ -149,9 +168,9 @@ def carry_over(
         if old_place is None:  # the parent has not read this source yet
             continue
         place = {key: value for key, value in old_place.items() if key != mixture.COUNTED_EPOCH}
-        held_out_before = _holds_out(pins_by_source(pin)[old_name])
-        holds_out_now = _holds_out(pins_by_source(new_pin)[name])
-        if old.seq_len != new.seq_len or held_out_before != holds_out_now:
+        held_out_before = _held_out(pins_by_source(pin)[old_name])
+        held_out_now = _held_out(pins_by_source(new_pin)[name])
+        if old.seq_len != new.seq_len or held_out_before != held_out_now:
             # The current window would be cut into other sequences, and so repeat some text.
             place = past_its_window(place)
         if not new.mask_documents:
@@ -167,6 +186,8 @@ def carry_over(
             tokens = position["sequences"][old_name] * old.seq_len
             carried["sequences"][name] = tokens // new.seq_len
             carried["epochs_before"][name] = position["epochs_before"][old_name]
+            if old_name in position.get("tokens", {}):
+                carried.setdefault("tokens", {})[name] = position["tokens"][old_name]
         carried["epoch"] = position["epoch"]
         if old.mixture.keys() == new.mixture.keys():
             carried["owed"] = position["owed"]
@@ -187,9 +208,16 @@ def _training_text(source: DataConfig, pin: CorpusManifest) -> Any:
     else:
         files = pin["local"].get("train", {}).get("digest")
     settings = [getattr(source, key) for key in _CORPUS_KEYS if key not in _LOCATION_KEYS]
-    return pin["version"], files, settings
+    return pin["version"], files, settings, pin.get("formats")
 
 
-def _holds_out(pin: CorpusManifest) -> bool:
-    """A corpus with no validation split holds that text out of its training split."""
-    return "validation" not in pin["local"] and "validation" not in pin.get("hub", {})
+def _all_text(source: DataConfig, pin: CorpusManifest) -> Any:
+    """Return a value that is equal for two sources with the same training and validation files."""
+    on_hub = pin.get("hub", {}).get("validation")
+    return _training_text(source, pin), pin["local"].get("validation", {}).get("digest") or on_hub
+
+
+def _held_out(pin: CorpusManifest) -> Any:
+    """Return a value that is equal for two manifests that skip the same of their training text."""
+    has_validation_split = "validation" in pin["local"] or "validation" in pin.get("hub", {})
+    return has_validation_split, pin.get("withheld"), pin.get("scored")

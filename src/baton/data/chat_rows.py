@@ -5,6 +5,7 @@ import json
 import logging
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from baton.data.corpus.blocks import BEGINS, UNSCORED, DocumentBlock, Tokens
 from baton.data.corpus.cache import fingerprint
 from baton.data.sampling.packing import PackedWindow
 from baton.data.sampling.shuffles import permutation
-from baton.data.tokenizer import Tokenizer, warn_if_lossy
+from baton.data.tokenizer import Tokenizer, review_loss
 from baton.errors import InputError
 
 
@@ -90,8 +91,10 @@ class ChatEncoder:
             "omitted": sorted(self._template.omitted),
         }
 
-    def warn(self, findings: dict[str, Any], prefix: str) -> None:
-        warn_if_lossy(self._config.tokenizer, findings["lost_share"])
+    def review(
+        self, findings: dict[str, Any], prefix: str, complain: Callable[[str], None]
+    ) -> None:
+        review_loss(self._config.tokenizer, findings["lost_share"], complain)
         # The template warns of these as it renders, but it renders nothing if the cache is full.
         for role in findings["omitted"]:
             warn_of_omitted(role)

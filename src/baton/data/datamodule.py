@@ -16,7 +16,7 @@ from baton.cancellation import CancelScope, heartbeat, parallel_map, spawn
 from baton.config.schema import DataConfig
 from baton.data.batches import Batch, ValidationBatches, ids_of, positions_of, scored_targets
 from baton.data.corpus.blocks import Tokens
-from baton.data.corpus.manifest import CorpusManifest, naming, pin_corpus
+from baton.data.corpus.manifest import CorpusManifest, naming, pin_as_configured, pin_corpus
 from baton.data.orders import version_of
 from baton.data.rows import masks_targets
 from baton.data.sampling import mixture
@@ -69,9 +69,9 @@ class TextDataModule(LightningDataModule):
         self.tokenizer = tokenizer or load_tokenizer(config.tokenizer)
         self.position = position  # After the last batch that a Trainer took.
         self.scores_every_batch = False  # Set for a module that takes each validation batch's mean.
-        # A script's own Trainer stores a position and no manifest, so the position names the order.
-        self._follows_position = not pin and not config.order
-        self.pin = pin or self._pin_corpus()
+        # Under a script's own Trainer nobody else stores the manifest, so `state_dict` does.
+        self._stores_pin = not pin
+        self.pin = pin or pin_corpus(self._config_for_position(), self.tokenizer)
 
         self._max_steps = max_steps
         self._most_rows = math.ceil(config.batch_size / world_size)
@@ -108,6 +108,8 @@ class TextDataModule(LightningDataModule):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
+        if self._stores_pin:
+            return {"position": self.position, "pin": self.pin}
         return {"position": self.position}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -115,9 +117,13 @@ class TextDataModule(LightningDataModule):
         if self._producer and position != self.position:
             raise InputError("This TextDataModule has begun reading. Resume with a new one.")
         self.position = position
-        if self._follows_position and position and version_of(position) != self.pin["version"]:
-            self.pin = self._pin_corpus()
-            self._validation = Future()
+        if self._stores_pin and position and not self._producer:
+            # A position that was stored with no manifest is one in the files as they are.
+            stored = state_dict.get("pin")
+            pin = pin_as_configured(self._config_for_position(), self.tokenizer, stored)
+            if pin != self.pin:
+                self.pin = pin
+                self._validation = Future()
 
     def wait(self, timeout: float | None) -> bool:
         """Return whether the next batch and the validation set are ready within `timeout`.
@@ -165,11 +171,11 @@ class TextDataModule(LightningDataModule):
         """Stop the background threads."""
         self._scope.cancel()
 
-    def _pin_corpus(self) -> CorpusManifest:
-        config = self.config
-        if self._follows_position and self.position:
-            config = replace(config, order=version_of(self.position))
-        return pin_corpus(config, self.tokenizer)
+    def _config_for_position(self) -> DataConfig:
+        """Return the config with the data order that made the position, unless it names its own."""
+        if self.position and not self.config.order:
+            return replace(self.config, order=version_of(self.position))
+        return self.config
 
     def _open(self) -> dict[str, CorpusReader]:
         return open_streams(self.config, self.tokenizer, self.pin)
@@ -182,6 +188,7 @@ class TextDataModule(LightningDataModule):
                 stream.downloader.started = self.position is not None
             batches = mixture.batches(
                 self.config,
+                self.pin,
                 lambda name, start: streams[name].sequences(self.seed, start),
                 self.position,
             )
@@ -221,15 +228,19 @@ class TextDataModule(LightningDataModule):
             return
         for name, stream in streams.items():
             size = None
+            scored = ""
             # A resumed run on one corpus has been surveyed before, and has no shares to log.
             is_worth_a_survey = stream.is_trained_on and (name or self.position is None)
             if is_worth_a_survey and stream.data_order.reads_ahead:
                 with naming(name):
-                    size = stream.survey().tokens
+                    survey = stream.survey()
                     stream.mention_narrow_order()
+                size = survey.tokens
+                if survey.scored_share < 1:
+                    scored = f" About {survey.scored_share:.0%} of its tokens are scored."
             if name:
                 shares = mixture.describe(self.config, self._max_steps, name, size)
-                log.info("%s: %s.", name, shares)
+                log.info("%s: %s.%s", name, shares, scored)
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ To add a kind of row, write a class with the members of `RowKind` in a file besi
 name it in `ROW_KINDS`, and allow its name among the choices of `rows` in the config's schema.
 """
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,8 +34,13 @@ class Encoder(Protocol):
     def examine(self, documents: list[str]) -> dict[str, Any]:
         """Return, for JSON, what looks like a mistake in a sample that was just encoded."""
 
-    def warn(self, findings: dict[str, Any], prefix: str) -> None:
-        """Log what `examine` found. `prefix` is that of the corpus's keys in the config."""
+    def review(
+        self, findings: dict[str, Any], prefix: str, complain: Callable[[str], None]
+    ) -> None:
+        """Log what `examine` found, and `complain` of what would ruin the model.
+
+        `prefix` is that of the corpus's keys in the config.
+        """
 
 
 class Packer(Protocol):

@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, pairwise
 from typing import Any
 
@@ -23,7 +23,7 @@ from baton.data.formats.file import File
 from baton.data.formats.readers import LONGEST_RECORD, PIECE_CHARS, Malformed, Piece, listed
 from baton.data.notes import say_once
 from baton.data.sampling.packing import PackedWindow, join_blocks, mark_after_eos
-from baton.data.tokenizer import Tokenizer, warn_if_lossy
+from baton.data.tokenizer import Tokenizer, review_loss
 from baton.errors import InputError
 
 _ENCODED_AT_ONCE = 256 << 10  # Characters. More would only raise the tokenizer's memory.
@@ -185,7 +185,8 @@ class TextEncoder:
     def examine(self, documents: list[str]) -> dict[str, Any]:
         """Find the text that the tokenizer loses, and special tokens that the text often spells.
 
-        `marker` is one that seems to part documents, and `special` is any other.
+        `marker` is one that seems to part documents, and `special` is any other. `in_use` is one
+        of either kind that most documents use, and do not merely mention.
         """
         findings: dict[str, Any] = {"lost_share": self._tokenizer.lost_share(documents)}
         specials = set(self._tokenizer.markers.ids)
@@ -197,18 +198,37 @@ class TextEncoder:
                 findings["marker"] = marker
             elif marker not in ends and count > max(2, len(documents) // 50):
                 findings["special"] = marker
+            is_frequent = marker in (findings.get("marker"), findings.get("special"))
+            # Where there are chat markers too, `special_tokens` is the key that reads them all.
+            is_preferred = marker not in ends or "in_use" not in findings
+            if is_frequent and is_preferred and _is_in_use(marker, documents):
+                findings["in_use"] = marker
         return findings
 
-    def warn(self, findings: dict[str, Any], prefix: str) -> None:
-        warn_if_lossy(self._config.tokenizer, findings["lost_share"])
-        marker = findings.get("special") or findings.get("marker")
-        if marker:
-            say_once(
-                logging.WARNING,
-                f"The text holds {marker}, which the model will learn to spell. If it parts "
-                f"documents, add \"{prefix}.separator='{marker}'\". If it is a special token of "
-                f"the tokenizer, add {prefix}.special_tokens=true.",
-            )
+    def review(
+        self, findings: dict[str, Any], prefix: str, complain: Callable[[str], None]
+    ) -> None:
+        review_loss(self._config.tokenizer, findings["lost_share"], complain)
+        marker = findings.get("in_use") or findings.get("special") or findings.get("marker")
+        if not marker:
+            return
+        message = (
+            f"The text holds {marker}, which the model would learn to spell. If it parts "
+            f"documents, add \"{prefix}.separator='{marker}'\". If it is a special token of "
+            f"the tokenizer, add {prefix}.special_tokens=true."
+        )
+        if "in_use" in findings:
+            complain(message)
+        else:
+            say_once(logging.WARNING, message)
+
+
+def _is_in_use(marker: str, documents: list[str]) -> bool:
+    """Return whether most documents use a marker. One in spaces or quotes is only mentioned."""
+    escaped = re.escape(marker)
+    mention = re.compile(rf"""(?<= ){escaped}(?=[ ,.;:)])|(?<=["'`]){escaped}(?=["'`])""")
+    users = sum(text.count(marker) > 2 * len(mention.findall(text)) for text in documents)
+    return users > len(documents) / 2
 
 
 def _slices(block: DocumentBlock) -> Iterator[Piece]:

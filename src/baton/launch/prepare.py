@@ -40,6 +40,7 @@ class Need:
     stream: CorpusReader
     position: DataPosition | None  # where they stand, or None at the start
     tokens: dict[int, float]  # by seed, and infinite for a run that has no last step
+    weighs_real_tokens: bool = False  # whether `tokens` leaves padding out
 
     @property
     def share_of_corpus(self) -> float:
@@ -126,7 +127,7 @@ def needs_of(startup: Startup, configs: Sequence[Config]) -> Iterator[list[Need]
             position = startup.progress.data.position
             if position and name:  # only the sources of a mixture have names
                 position = position["sources"].get(name)
-            needs.append(Need(stream, position, tokens))
+            needs.append(Need(stream, position, tokens, "weighs_real_tokens" in startup.pin))
         yield needs
 
 
@@ -205,7 +206,10 @@ def _read_windows(need: Need, seed: int) -> Iterator[int]:
         need.stream.downloader.started = True
         if window.epoch >= end_epoch:
             return
-        yield (len(window.sequences) - window.first) * need.stream.config.seq_len
+        tokens = (len(window.sequences) - window.first) * need.stream.config.seq_len
+        if need.weighs_real_tokens and need.stream.rows.masks_targets:
+            tokens = max(0, tokens - int(mixture.padding(window.sequences).sum()))
+        yield tokens
 
 
 def _check_download(stream: CorpusReader, done: int, wanted: float, limit: int | None) -> None:

@@ -3,9 +3,12 @@
 import json
 import logging
 import time
+from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from baton.cancellation import sleep
 from baton.data.corpus.cache import DiskCache, fingerprint
 from baton.data.formats.file import File
 from baton.runs.migrations.old_caches import were_hashed_whole
@@ -19,18 +22,45 @@ MOST_FILES_IN_A_MANIFEST = 2000
 
 # A split's entry in a manifest. `digest` covers all its files. `files` has each file's hash, unless
 # there are too many: those are then in the cache. `piece_bytes` says how large files were hashed.
+# `left_out` names the files that the config includes, but that are no part of the split.
 Identity = dict[str, Any]
+
+
+def content_hashes(paths: Iterable[str | Path], cache_root: Path) -> list[str]:
+    """Return a hash of each local file's content. An untouched file is read only the first time."""
+    files = [File.local(str(Path(path).absolute()), Path(path).name) for path in paths]
+    return hashes_of(files, open_records(cache_root))
+
+
+def hashes_of(files: list[File], records: DiskCache) -> list[str]:
+    if not files:
+        return []
+    with Hashes(files, records) as known:
+        return [known.digest(file, PIECE_BYTES) for file in files]
+
+
+def open_records(cache_root: Path) -> DiskCache:
+    """Return the part of the cache that holds files' hashes and the Hub's listings."""
+    return DiskCache(cache_root, "listings")
+
+
+def members(files: list[File], identity: Identity) -> list[File]:
+    """Return the files that an identity has not left out."""
+    left_out = set(identity.get("left_out", ()))
+    return [file for file in files if file.name not in left_out]
 
 
 def identify(files: list[File], records: DiskCache, pinned: Identity | None) -> Identity:
     """Hash a split's files, in the same way as `pinned` was made if that is given."""
-    files = _with_indexes(files)
     with Hashes(files, records) as known:
         piece_bytes = pinned.get("piece_bytes") if pinned else known.usual_piece_bytes()
+        files = _with_indexes(members(files, pinned or {}))
         hashes = {file.name: known.digest(file, piece_bytes) for file in files}
     identity: Identity = {"digest": fingerprint(hashes)}
     if piece_bytes:
         identity["piece_bytes"] = piece_bytes
+    if pinned and "left_out" in pinned:
+        identity["left_out"] = pinned["left_out"]
     if len(hashes) <= MOST_FILES_IN_A_MANIFEST:
         identity["files"] = hashes
     elif records.get(identity["digest"]) is None:
@@ -40,11 +70,12 @@ def identify(files: list[File], records: DiskCache, pinned: Identity | None) -> 
 
 def matches(files: list[File], records: DiskCache, pinned: Identity) -> bool:
     """Return whether the files are those of `pinned`. Hashing stops at the first that is not."""
-    files = _with_indexes(files)
-    expected = _file_hashes(pinned, records)
+    known = Hashes(files, records)
+    files = _with_indexes(members(files, pinned))
+    expected = file_hashes(pinned, records)
     if expected and expected.keys() != {file.name for file in files}:
         return False
-    with Hashes(files, records) as known:
+    with known:
         for file in files:
             digest = known.digest(file, pinned.get("piece_bytes"))
             if expected and digest != expected[file.name]:
@@ -54,8 +85,8 @@ def matches(files: list[File], records: DiskCache, pinned: Identity) -> bool:
 
 def describe_changes(before: Identity, after: Identity, records: DiskCache) -> str:
     """Say which files differ between two identities. A split that is absent has an empty one."""
-    old = _file_hashes(before, records)
-    new = _file_hashes(after, records)
+    old = file_hashes(before, records)
+    new = file_hashes(after, records)
     if before and not old:
         return "its files differ"
     changes = [f"{name} was edited" for name in old if name in new and new[name] != old[name]]
@@ -66,7 +97,8 @@ def describe_changes(before: Identity, after: Identity, records: DiskCache) -> s
     return ", ".join(changes)
 
 
-def _file_hashes(identity: Identity, records: DiskCache) -> dict[str, str]:
+def file_hashes(identity: Identity, records: DiskCache) -> dict[str, str]:
+    """Return each file's hash by its name. Those of a large corpus are lost with the cache."""
     if not identity:
         return {}
     return identity.get("files") or records.get_json(identity["digest"]) or {}
@@ -102,8 +134,9 @@ class Hashes:
 
     def usual_piece_bytes(self) -> int | None:
         """Return the piece size for a new manifest, or None to hash each file whole."""
-        large = [_stamp(file) for file in self._files if file.size > PIECE_BYTES]
-        if not large or were_hashed_whole(large, self._known):
+        large = [file for file in self._files if file.size > PIECE_BYTES]
+        is_known_whole = all(_memo_key(file) in self._known for file in large)
+        if is_known_whole or were_hashed_whole(large, self._known):
             return None
         return PIECE_BYTES
 
@@ -114,14 +147,12 @@ class Hashes:
         return file.digest
 
     def _hash_span(self, file: File, *span: int) -> str:
-        stamp = _stamp(file, *span)
-        if stamp in self._known:
-            return self._known[stamp]
-        # A file that was written this instant could be written again with the same time stamp.
-        is_settled = abs(time.time_ns() - file.modified) > 50_000_000
+        key = _memo_key(file, *span)
+        if key in self._known:
+            return self._known[key]
+        _wait_until_settled(file)
         digest = file.hash_content(*span)
-        if is_settled:
-            self._unsaved[stamp] = digest
+        self._unsaved[key] = digest
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
             self._save()
             if not self._has_announced:
@@ -137,5 +168,16 @@ class Hashes:
         self._saved_at = time.monotonic()
 
 
-def _stamp(file: File, *span: int) -> str:
-    return fingerprint(file.location, file.size, file.modified, *span)
+def _memo_key(file: File, *span: int) -> str:
+    # The device is not part of the key, because nodes number a shared filesystem differently.
+    return fingerprint(file.location, file.size, file.stamp, *span)
+
+
+def _wait_until_settled(file: File) -> None:
+    """Wait out the clock tick in which a file was written, as another write would get its stamp."""
+    changed = file.stamp.changed
+    keeps_whole_seconds = changed % 10**9 == 0  # as Lustre does
+    tick = 1.02 if keeps_whole_seconds else 0.02
+    age = time.time() - changed / 1e9
+    if abs(age) < tick:
+        sleep(tick - age)

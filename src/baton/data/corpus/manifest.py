@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from baton.config.schema import CorpusConfig, DataConfig
@@ -15,6 +14,7 @@ from baton.data.corpus.cache import DiskCache, cache_root, fingerprint
 from baton.data.corpus.files import is_local
 from baton.data.corpus.source import Split
 from baton.data.corpus.splits import Splits
+from baton.data.formats import added_formats
 from baton.data.formats.file import File
 from baton.data.orders import ORDERS, data_order
 from baton.data.rows import row_kind
@@ -34,7 +34,13 @@ NEWEST_ORDER = max(ORDERS)
 #   revision, hub    the Hub's commit, and the name and size of each split's files there
 #   val_tokens       how much text was held out for
 #   splitting        for chat, the tokenizer's `chat_splitting`
-#   sources          in a mixture, one manifest for each source, in place of the four rows above
+#   formats          a hash of the code of each format that a user has added
+#   is_strict        whether text that is plainly misread is refused, and not only warned of
+#   withheld         text of its files that others hold out, as packed `Passages`
+#   scored           its validation text, where an ancestor has trained on its files
+#   trained_tests    the names of its test files that an ancestor has trained on
+#   sources          in a mixture, one manifest for each source, in place of all rows but two
+#   weighs_real_tokens    whether a mixture's weights leave padding out
 CorpusManifest = dict[str, Any]
 
 
@@ -49,6 +55,23 @@ def pin_corpus(
 
     With `preparing`, the Hub is asked for its newest revision even if one was prepared before.
     """
+    manifest = pin_as_configured(config, tokenizer, previous, preparing=preparing)
+    is_stored_run = previous or manifest["version"] != NEWEST_ORDER
+    if is_stored_run:
+        return manifest
+    from baton.data.overlap import settle  # It reads the corpus, for which it needs this module.
+
+    return settle(config, tokenizer, manifest)
+
+
+def pin_as_configured(
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    previous: CorpusManifest | None = None,
+    *,
+    preparing: bool = False,
+) -> CorpusManifest:
+    """Like `pin_corpus`, but a new manifest has each source's files, whatever others hold out."""
     version = config.order or NEWEST_ORDER
     if previous:
         version = previous["version"]
@@ -61,21 +84,18 @@ def pin_corpus(
         )
     manifest: CorpusManifest = {"version": version, "tokenizer": tokenizer.fingerprint}
     if config.mixture:
-        earlier = {}
-        if previous:
-            earlier = previous["sources"]
-        else:
-            refuse_leaks(config)
+        earlier = previous["sources"] if previous else {}
         manifest["sources"] = {}
         for name, source in config.sources().items():
             with naming(name):
-                pin = pin_corpus(source, tokenizer, earlier.get(name), preparing=preparing)
+                pin = pin_as_configured(source, tokenizer, earlier.get(name), preparing=preparing)
             manifest["sources"][name] = pin
-        return manifest
+        return (previous or {}) | manifest
 
     splits = order.find_splits(config)
     if previous:
         _refuse_changes(splits, config, previous)
+        _refuse_edited_formats(config, previous)
         return previous
     if order.holds_out_by_val_tokens:
         # The held-out text must not change when a later program scores fewer or more tokens.
@@ -85,31 +105,10 @@ def pin_corpus(
         manifest["splitting"] = tokenizer.chat_splitting
     if config.source == "huggingface" and not is_local(str(config.path)):
         manifest |= _list_on_hub(config, preparing)
+    formats = _formats_now(splits, config, manifest)
+    if formats:
+        manifest["formats"] = formats
     return manifest
-
-
-def refuse_leaks(config: DataConfig) -> None:
-    """Raise if one source of a mixture would train on a file that another validates on."""
-    order = data_order(config.order or NEWEST_ORDER)
-    trained_by: dict[Path, str] = {}
-    scored_by: dict[Path, str] = {}
-    for name, source in config.sources().items():
-        with naming(name):
-            splits = order.find_splits(source)
-        for split in ("train", "validation"):
-            paths = {Path(file.location).resolve(): name for file in splits.get(split, [])}
-            if split == "train" and config.trains_on(name):
-                trained_by |= paths
-            else:
-                scored_by |= paths
-    leaked = trained_by.keys() & scored_by.keys()
-    if leaked:
-        path = min(leaked)
-        raise InputError(
-            f"The source {trained_by[path]} would train on {path}, which {scored_by[path]} "
-            "validates on. Move it, or leave it out with "
-            f"datamodule.mixture.{trained_by[path]}.test_path=."
-        )
 
 
 def pins_by_source(manifest: CorpusManifest) -> dict[str, CorpusManifest]:
@@ -140,9 +139,19 @@ def open_splits(config: DataConfig, manifest: CorpusManifest) -> dict[str, Split
     splits = {name: hub_split(config, manifest, name) for name in on_hub}
     local = data_order(manifest["version"]).find_splits(config)
     _refuse_changes(local, config, manifest)
+    _refuse_edited_formats(config, manifest)
     for name, identity in manifest["local"].items():
-        splits[name] = Split(local[name], identity["digest"])
+        splits[name] = pinned_split(
+            hashing.members(local[name], identity), identity["digest"], manifest
+        )
     return splits
+
+
+def pinned_split(files: list[File], digest: str, manifest: CorpusManifest) -> Split:
+    """Return a split whose name in the cache also covers the code of the formats that read it."""
+    if "formats" in manifest:
+        digest = fingerprint(digest, manifest["formats"])
+    return Split(files, digest)
 
 
 def hub_split(config: DataConfig, manifest: CorpusManifest, name: str) -> Split:
@@ -152,7 +161,7 @@ def hub_split(config: DataConfig, manifest: CorpusManifest, name: str) -> Split:
     files = [
         File(path, hub_datasets.file_url(dataset, commit, path), size) for path, size in listing
     ]
-    return Split(files, fingerprint(dataset, commit, listing))
+    return pinned_split(files, fingerprint(dataset, commit, listing), manifest)
 
 
 def is_same_corpus(config: DataConfig, manifest: CorpusManifest) -> bool:
@@ -171,9 +180,29 @@ def is_same_corpus(config: DataConfig, manifest: CorpusManifest) -> bool:
     )
 
 
+def has_edited_formats(config: DataConfig, manifest: CorpusManifest) -> bool:
+    """Return whether the code of an added format that reads this corpus has changed."""
+    if "formats" not in manifest:
+        return False
+    splits = data_order(manifest["version"]).find_splits(config)
+    return bool(_formats_now(splits, config, manifest) != manifest["formats"])
+
+
+def _formats_now(splits: Splits, config: DataConfig, manifest: CorpusManifest) -> dict[str, str]:
+    on_hub = [hub_split(config, manifest, name).files for name in manifest.get("hub", {})]
+    return added_formats([file for files in (*splits.values(), *on_hub) for file in files])
+
+
+def _refuse_edited_formats(config: DataConfig, manifest: CorpusManifest) -> None:
+    if has_edited_formats(config, manifest):
+        raise InputError(
+            f"The code of the format {' or '.join(manifest['formats'])} has changed since the run "
+            "started. Restore it, give another run_dir=, or go on with the edit in a branch."
+        )
+
+
 def _records(config: DataConfig) -> DiskCache:
-    """Return the part of the cache that holds files' hashes and the Hub's listings."""
-    return DiskCache(cache_root(config), "listings")
+    return hashing.open_records(cache_root(config))
 
 
 def _identify(

@@ -91,6 +91,7 @@ class Parts:
         self._remember = remember
         self._sections = lru_cache(maxsize=512)(self._list_sections)
         self._span_count = lru_cache(maxsize=512)(self._count_spans)
+        self._starts_anywhere = lru_cache(maxsize=512)(self._can_start_at_any_line)
 
         self.is_small = not by_format and sum(map(_text_bytes, files)) <= SMALL_CORPUS_BYTES
         self.units: list[list[File]] = []
@@ -133,10 +134,7 @@ class Parts:
         """Return whether reading can begin at any block of the unit."""
         if self._rows.joins_lines or self._config.separator:
             return False
-        return all(
-            not file.remote and not file.compression and format_of(file).can_start_at_any_line(file)
-            for file in self.units[unit]
-        )
+        return self._starts_anywhere(unit)
 
     def reader(
         self, unit: int, part: int, start: Bookmark | None = None, wants_few_rows: bool = False
@@ -194,6 +192,12 @@ class Parts:
         if self._by_format:
             return format_of(file).is_plain_text
         return self.is_small or file.size < SMALL_FILE_BYTES
+
+    def _can_start_at_any_line(self, unit: int) -> bool:
+        return all(
+            not file.remote and not file.compression and format_of(file).can_start_at_any_line(file)
+            for file in self.units[unit]
+        )
 
     def _list_sections(self, unit: int) -> list[Section]:
         [file] = self.units[unit]

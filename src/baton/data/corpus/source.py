@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from baton.cancellation import parallel_map
 from baton.data.corpus.blocks import Tokens
+from baton.data.corpus.passages import Passages
 from baton.data.formats.file import File
 from baton.data.notes import Tally
 
@@ -36,6 +37,7 @@ class Source(Protocol):
     marks_starts: bool  # Whether its tokens carry `BEGINS`. If not, end-of-text parts documents.
     tally: Tally
     held_out: Callable[[], HeldOut]
+    withheld: Passages  # What other sources, or the run's ancestors, hold out of these files.
 
     def may_divide(self, unit: int) -> bool:
         """Return whether the unit may have several parts."""
@@ -60,6 +62,9 @@ class Source(Protocol):
 
     def held_out_tokens(self) -> Iterator[Tokens]:
         """Yield the tokens that are held out of training."""
+
+    def tokens_of(self, passages: Passages) -> Iterator[Tokens]:
+        """Yield the tokens of these passages of the split's files."""
 
     def remember(self, key: str, make: Callable[[], bytes]) -> bytes:
         """Return what `make` returns, from the split's cache if it is there."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from functools import partial
+from functools import cache, partial
 from typing import TypedDict, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from baton.config.schema import DataConfig
 from baton.data.corpus.blocks import DocumentBlock, Tokens, cut_blocks
 from baton.data.corpus.cache import DiskCache, cache_root, fingerprint
 from baton.data.corpus.parts import Bookmark, PartReader, Parts
+from baton.data.corpus.passages import PassageCutter, Passages
 from baton.data.corpus.source import MOST_UNITS_AT_ONCE, Address, HeldOut, Split, front_to_back
 from baton.data.formats.readers import Malformed, Piece
 from baton.data.notes import Tally
@@ -73,6 +74,8 @@ class TextSource:
         self.width = 32 if split.files[0].remote else 2
         self.tally = Tally()
         self.held_out: Callable[[], HeldOut] = dict
+        self.withheld: Passages = {}
+        self._withheld_key = cache(lambda unit: fingerprint(self._withheld_in(unit)))
         self._threads = threads  # How many blocks are tokenized at one time.
         self._indexes: dict[tuple[int, int], PartIndex] = {}
         self._scans: dict[tuple[int, int], Future[None]] = {}
@@ -184,6 +187,23 @@ class TextSource:
         data = self.remember(f"{self.held_out_key()}/{self.encoder.key}", encode)
         yield np.frombuffer(data, self.encoder.dtype)
 
+    def tokens_of(self, passages: Passages) -> Iterator[Tokens]:
+        block = DocumentBlock([text for texts in passages.values() for text in texts])
+        key = f"passages/{fingerprint(passages)}/{self.encoder.key}"
+        data = self.remember(key, lambda: self.encoder.encode(block).tobytes())
+        yield np.frombuffer(data, self.encoder.dtype)
+
+    def cutter(self, address: Address) -> PassageCutter | None:
+        """Return what removes all held-out text from a block, if some of that is `withheld`."""
+        unit, _, _ = address
+        passages = self._withheld_in(unit)
+        if not passages:
+            return None
+        if address in self.held_out():  # Its own passages may overlap the others.
+            _, validation = self.divide(address, self.text(address))
+            passages += validation.documents
+        return PassageCutter(passages)
+
     def divide(self, address: Address, block: DocumentBlock) -> tuple[DocumentBlock, DocumentBlock]:
         """Split the block at a held-out address into (training, validation)."""
         least, most = self.held_out()[address]
@@ -219,14 +239,24 @@ class TextSource:
                 self.cache.put(key, data)
         return data
 
+    def _withheld_in(self, unit: int) -> list[str]:
+        return [
+            text for file in self.parts.units[unit] for text in self.withheld.get(file.name, ())
+        ]
+
     def _token_key(self, address: Address) -> str:
-        if address in self.held_out():
-            return f"{self.kept_key(address)}/{self.encoder.key}/{address}"
-        return f"tokens/{self.encoder.key}/{address}"
+        unit, _, _ = address
+        kind = self.kept_key(address) if address in self.held_out() else "tokens"
+        if self._withheld_in(unit):
+            kind += f"/without/{self._withheld_key(unit)}"
+        return f"{kind}/{self.encoder.key}/{address}"
 
     def _encode(self, address: Address) -> bytes:
         block = self.text(address)
-        if address in self.held_out():
+        cutter = self.cutter(address)
+        if cutter:
+            block = cutter.cut(block, self.rows.can_be_cut)
+        elif address in self.held_out():
             block, _ = self.divide(address, block)
         return self.tokenize(block, address).tobytes()
 

@@ -2,14 +2,17 @@
 
 import logging
 import math
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from baton.config.schema import DataConfig
 from baton.data.corpus.blocks import Tokens, token_dtype
+from baton.data.corpus.passages import Passages
 from baton.data.corpus.source import MOST_UNITS_AT_ONCE, Address, HeldOut
 from baton.data.formats.file import File
 from baton.data.formats.token_files import TokenFileHeader
@@ -45,19 +48,18 @@ class TokenSource:
         self.is_small = self.units <= MOST_UNITS_AT_ONCE
         self.tally = Tally()
         self.held_out: Callable[[], HeldOut] = dict
-        if files:
-            self._warn_of_misreading()
+        self.withheld: Passages = {}
 
-    def _warn_of_misreading(self) -> None:
+    def review(self, complain: Callable[[str], None]) -> None:
         """Look at the first file for two mistakes that would train without any error."""
         file, header = self._files[0], self._headers[0]
         vocabulary = Path(file.location).with_name("meta.pkl")
-        if vocabulary.exists() and not Path(self._config.tokenizer).is_absolute():
-            say_once(
-                logging.WARNING,
-                f"By {vocabulary}, these are nanoGPT's character ids, and not those of the "
-                f"tokenizer {self._config.tokenizer}: prompts and samples will be garbled. Train "
-                "on the text instead, as with datamodule.path=input.txt.",
+        ids = _character_ids(vocabulary)
+        if any(self._tokenizer.encode(char) != [number] for char, number in ids.items()):
+            complain(
+                f"By {vocabulary}, these are nanoGPT's character ids, and datamodule.tokenizer="
+                f"{self._config.tokenizer} has others, so prompts and samples would be garbled. "
+                "Train on the text instead, as with datamodule.path=input.txt."
             )
         if file.index and header.length:
             offset = file.size - header.dtype.itemsize
@@ -95,11 +97,29 @@ class TokenSource:
         return make()
 
     def tokens(self, addresses: list[Address]) -> list[Tokens]:
-        return [self._read(address, self._held(address), BLOCK_TOKENS) for address in addresses]
+        return [self._read(each, self._first_trained(each), BLOCK_TOKENS) for each in addresses]
 
     def held_out_tokens(self) -> Iterator[Tokens]:
         for address in self.held_out():
             yield self._read(address, 0, self._held(address))
+
+    def held_out_passages(self) -> Passages:
+        passages: Passages = {}
+        for unit, part, block in self.held_out():
+            held = (block, self._held((unit, part, block)))
+            passages.setdefault(self._files[unit].name, []).append(held)
+        return passages
+
+    def tokens_of(self, passages: Passages) -> Iterator[Tokens]:
+        for unit, file in enumerate(self._files):
+            # The passages of a block all begin at its start, so the longest holds the others.
+            for block, count in dict(sorted(passages.get(file.name, ()))).items():
+                yield self._read((unit, 0, block), 0, count)
+
+    def _first_trained(self, address: Address) -> int:
+        unit, _, block = address
+        passages = self.withheld.get(self._files[unit].name, ())
+        return max([self._held(address), *(count for each, count in passages if each == block)])
 
     def _held(self, address: Address) -> int:
         """Return how many tokens validation takes from the start of a block."""
@@ -133,3 +153,19 @@ class TokenSource:
                 "Set datamodule.tokenizer to the one that made the file."
             )
         return ids.astype(dtype, copy=False)
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Reads numbers, strings and containers, and so can run no code."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+
+
+def _character_ids(path: Path) -> dict[str, int]:
+    """Return the vocabulary in nanoGPT's `meta.pkl`, or none if `path` is no such file."""
+    try:
+        with path.open("rb") as stream:
+            return dict(_PlainUnpickler(stream).load()["stoi"])
+    except (OSError, EOFError, pickle.UnpicklingError, LookupError, TypeError, ValueError):
+        return {}

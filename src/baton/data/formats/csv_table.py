@@ -1,14 +1,18 @@
 """CSV and TSV, as programs and spreadsheets save them."""
 
 import csv
+import logging
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 from baton.data.formats import readers
 from baton.data.formats.base import Format
 from baton.data.formats.readers import FileReader, Malformed
+from baton.data.notes import say_once
 
 _DELIMITERS = ",;\t|"
+_MOST_TITLE_LINES = 10
 
 
 class Csv(Format):
@@ -22,7 +26,10 @@ class Csv(Format):
             delimiter, header = _read_header(reader, lines)
             if not header:
                 return
-            columns = _columns(reader, header)
+            try:
+                columns = _columns(reader, header)
+            except Malformed as error:
+                raise Malformed(f"this line is taken as the header, and {error}") from error
             # In "id, text", the space after each delimiter is not part of the cell.
             is_padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
             csv.field_size_limit(readers.LONGEST_RECORD)
@@ -55,25 +62,60 @@ def _read_header(reader: FileReader, lines: Iterator[str]) -> tuple[str, list[st
     elif ".tsv" in reader.file.name.lower():
         delimiters = "\t"
 
-    line = next((line for line in lines if line.strip(f"{_DELIMITERS} \n")), "")
-    if line.lower().startswith("sep=") and len(line.rstrip("\n")) == len("sep=;"):  # Excel's hint
-        delimiters = line[len("sep=")]
-        line = next(lines, "")
+    filled_lines = (line for line in lines if line.strip(f"{_DELIMITERS} \n"))
+    first = next(filled_lines, "")
+    if first.lower().startswith("sep=") and len(first.rstrip("\n")) == len("sep=;"):  # Excel's hint
+        delimiters = first[len("sep=")]
+        first = next(filled_lines, "")
+    first_number = reader.number
 
-    def cells(delimiter: str) -> list[str]:
-        return next(csv.reader([line[: readers.PIECE_CHARS]], delimiter=delimiter))
+    titles: list[str] = []
+    for line in chain([first], islice(filled_lines, _MOST_TITLE_LINES)):
+        delimiter, header = _split_header(line, delimiters, reader.config.text_field)
+        if _has_fields(reader, header):
+            # Under a line as wide as itself, this is a row that happens to spell a field's name.
+            width = _width(line, delimiter)
+            if width > 1 and any(_width(title, delimiter) == width for title in titles):
+                break
+            if titles:
+                message = f"{reader.file}: the lines above the header, line {reader.number}, are"
+                say_once(logging.INFO, f"{message} left out as a title.")
+            return delimiter, header
+        titles.append(line)
 
+    # No line has the fields, so the error is about the first.
+    reader.number = first_number
+    return _split_header(first, delimiters, reader.config.text_field)
+
+
+def _split_header(line: str, delimiters: str, text_field: str) -> tuple[str, list[str]]:
     def plausibility(delimiter: str) -> tuple[bool, int]:
-        names = [cell.strip() for cell in cells(delimiter)]
-        return reader.config.text_field in names, len(names)
+        names = [cell.strip() for cell in _cells(line, delimiter)]
+        return text_field in names, len(names)
 
     best = max(delimiters, key=plausibility)
-    return best, cells(best)
+    return best, _cells(line, best)
 
 
-def _columns(reader: FileReader, header: list[str]) -> dict[str, int]:
-    """Return the column of each field that is used. Case matters only if it tells two apart."""
-    text_field = reader.config.text_field
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[: readers.PIECE_CHARS]], delimiter=delimiter))
+
+
+def _width(line: str, delimiter: str) -> int:
+    """Count a line's cells, without the empty ones with which a spreadsheet pads it."""
+    return len(_cells(line.rstrip(f"{delimiter} \n"), delimiter))
+
+
+def _has_fields(reader: FileReader, header: list[str]) -> bool:
+    try:
+        reader.rows.fields(_field_names(header, reader.config.text_field))
+    except Malformed:
+        return False
+    return True
+
+
+def _field_names(header: list[str], text_field: str) -> list[str]:
+    """Return the name of each column. Case matters only if it tells two apart."""
     written = [cell.strip() for cell in header]
     names = []
     for name in written:
@@ -83,14 +125,15 @@ def _columns(reader: FileReader, header: list[str]) -> dict[str, int]:
             names.append(name)
         else:
             names.append(text_field)
+    return names
 
-    try:
-        fields = reader.rows.fields(names)
-    except Malformed as error:
-        raise Malformed(f"this line is taken as the header, and {error}") from error
+
+def _columns(reader: FileReader, header: list[str]) -> dict[str, int]:
+    """Return the column of each field that is used."""
+    names = _field_names(header, reader.config.text_field)
     columns = {}
-    for field in fields:
+    for field in reader.rows.fields(names):
         if names.count(field) > 1:
-            raise Malformed(f"the header has the field '{field}' more than once")
+            raise Malformed(f"it has the field '{field}' more than once")
         columns[field] = names.index(field)
     return columns

@@ -6,9 +6,9 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 from backports import zstd
@@ -39,12 +39,20 @@ CONVERT_IT = "Unpack it, convert it to JSON Lines or Parquet, or write token ids
 _ANY_ZSTD_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 
+class Stamp(NamedTuple):
+    """What tells one version of a local file from the next without reading it."""
+
+    modified: int = 0  # `cp -p`, `rsync -t` and `tar` set this time, so it may stay the same.
+    changed: int = 0  # The inode's time of change, which no program can set.
+    inode: int = 0
+
+
 @dataclass
 class File:
     name: str  # Relative to the corpus, so that a moved corpus is the same corpus.
     location: str  # A path or a URL.
     size: int
-    modified: int = 0
+    stamp: Stamp = field(default_factory=Stamp)
     digest: str | None = None  # The hash of the content, once the corpus has been pinned.
     piece_bytes: int | None = None  # A file larger than this is hashed in pieces of this size.
     index: "File | None" = None  # The .idx that Megatron writes beside a token file.
@@ -55,7 +63,8 @@ class File:
             status = Path(location).stat()
         except OSError as error:
             raise InputError(f"Cannot read {location}: {error.strerror}.") from error
-        return cls(name, location, status.st_size, status.st_mtime_ns)
+        stamp = Stamp(status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+        return cls(name, location, status.st_size, stamp)
 
     @property
     def remote(self) -> bool:
@@ -110,14 +119,14 @@ class File:
         if self.remote:
             return
         current = File.local(self.location, self.name)
-        if (current.size, current.modified) == (self.size, self.modified):
+        if (current.size, current.stamp) == (self.size, self.stamp):
             return
         is_edited = current.size != self.size
         if self.digest and not is_edited:
             is_edited = self.digest != self.content_digest(self.hash_content)
         if is_edited:
             raise InputError(f"{self} was edited while the run was reading it. Restore it.")
-        self.modified = current.modified
+        self.stamp = current.stamp
 
 
 def _decompressed(raw: Any, compression: str | None) -> Any:

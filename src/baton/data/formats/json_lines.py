@@ -1,7 +1,9 @@
-"""JSON Lines, and a `.json` file that holds one array of records."""
+"""JSON Lines, and a file that holds one array of records."""
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from baton.data.formats import readers
@@ -9,13 +11,16 @@ from baton.data.formats.base import Format
 from baton.data.formats.file import File
 from baton.data.formats.readers import FileReader, Malformed
 
+# White space and byte-order marks, in any Unicode encoding.
+_BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
+
 
 class JsonLines(Format):
     name = "JSON"
     suffixes = (".jsonl", ".ndjson", ".json")
 
     def records(self, reader: FileReader) -> Iterator[dict[str, Any]]:
-        may_be_array = ".json." in f"{reader.file.name.lower()}." and not reader.offset
+        may_be_array = not reader.offset
         with reader.open_text() as stream:
             for line in reader.lines(stream):
                 line = line.lstrip("\ufeff")  # Files joined by `cat` keep their byte-order marks.
@@ -28,10 +33,17 @@ class JsonLines(Format):
                 yield _as_record(_parse(reader, line))
 
     def can_start_at_any_line(self, file: File) -> bool:
-        return not file.name.lower().endswith(".json")
+        return not (file.name.lower().endswith(".json") or _begins_an_array(file))
 
     def may_be_one_document(self, file: File) -> bool:
         return file.name.endswith(".json")
+
+
+def _begins_an_array(file: File) -> bool:
+    # A file that cannot be opened is reported when it is read.
+    with suppress(OSError), Path(file.location).open("rb") as stream:
+        return stream.read(4096).lstrip(_BEFORE_JSON).startswith(b"[")
+    return False
 
 
 def _array(reader: FileReader, text: str) -> Iterator[dict[str, Any]]:
@@ -51,7 +63,7 @@ def _parse(reader: FileReader, text: str) -> Any:
         reader.number += min(error.lineno - 1, text.rstrip().count("\n"))
         raise Malformed(
             f"broken JSON ({error.msg}, column {error.colno}). Each line must hold one object, "
-            "unless the file is one array and its name ends in .json"
+            "unless the whole file is one array"
         ) from error
     except (RecursionError, ValueError) as error:
         raise Malformed(f"broken JSON ({error})") from error

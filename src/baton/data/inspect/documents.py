@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from baton.config.schema import DataConfig
 from baton.data.chat.conversations import Conversation
+from baton.data.corpus import hashing
 from baton.data.corpus.files import find_files
 from baton.data.corpus.manifest import (
     NEWEST_ORDER,
@@ -50,6 +52,13 @@ def source_documents(
     elif not is_on_hub:
         files = order.find_splits(config).get(split)
 
+    if files and split == "validation":
+        files = hashing.members(files, pin["local"].get(split, {}))
+    elif files:
+        files = [file for file in files if file.name not in pin.get("trained_tests", ())]
+        if not files:
+            raise InputError("The run's ancestors trained on all of its test files.")
+
     if files:
         texts = _read(files, config)
     elif is_on_hub:
@@ -62,7 +71,8 @@ def source_documents(
         stream = CorpusReader(config, tokenizer, pin, is_trained_on=mixture.trains_on(name))
         if not isinstance(stream.train, TextSource):
             raise _not_text(stream.splits["train"].files[0])
-        texts = (text for block in stream.train.held_out_blocks() for text in block.documents)
+        held_out = (block.documents for block in stream.train.held_out_blocks())
+        texts = chain.from_iterable(stream.scored.values() or held_out)
     else:
         owner = f"The source {name}" if name else "The run's data"
         raise InputError(f"{owner} has no {split} split. Name files with --data PATH.")

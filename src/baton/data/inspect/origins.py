@@ -47,7 +47,7 @@ class Origins:
         self._source = stream.train
         self._position = position
         self._packing = stream.packing(seed)
-        self._block_files = _BlockFiles(stream)
+        self._block_files = BlockFiles(stream)
         self._carry = unpack_carry(position["carry"] if position else "")
         self._addresses: list[Address] = []
         self._first_numbers = [1 + len(self._carry)]  # Of each block, and of the next to come.
@@ -120,7 +120,7 @@ class _DistinctText(str):
     """A text that is never the same object as an equal text, which another file may hold."""
 
 
-class _BlockFiles:
+class BlockFiles:
     """Finds the file of a token in a block. The block of a bundle has several files' documents."""
 
     def __init__(self, stream: CorpusReader) -> None:
@@ -138,12 +138,13 @@ class _BlockFiles:
         source = self._stream.train
         if not isinstance(source, TextSource):
             return [], [str(self._stream.splits["train"].files[address[0]])]
-        files = self._files_of_documents(source, address)
+        files = self.files_of_documents(source, address)
         if len(set(files)) == 1:
             return [], files[:1]
 
         block = source.text(address)
-        if address in source.held_out():
+        cutter = source.cutter(address)
+        if address in source.held_out() and not cutter:
             documents: list[str] = [_DistinctText(text) for text in block.documents]
             block, held_out = source.divide(address, DocumentBlock(documents, block.unfinished))
             held_ids = {id(text) for text in held_out.documents}
@@ -157,7 +158,10 @@ class _BlockFiles:
         for file, run in groupby(files):
             end = first + len(list(run))
             unfinished = block.unfinished and end == len(files)
-            tokens = source.encoder.encode(DocumentBlock(block.documents[first:end], unfinished))
+            stretch = DocumentBlock(block.documents[first:end], unfinished)
+            if cutter:
+                stretch = cutter.cut(stretch, source.rows.can_be_cut)
+            tokens = source.encoder.encode(stretch)
             stretch_files.append(file)
             borders.append(borders[-1] + len(tokens))
             first = end
@@ -166,7 +170,7 @@ class _BlockFiles:
             return [], [UNKNOWN]
         return borders[1:-1], stretch_files
 
-    def _files_of_documents(self, source: TextSource, address: Address) -> Files:
+    def files_of_documents(self, source: TextSource, address: Address) -> Files:
         """Return the file of each document in a block, or one file that stands for them all."""
         unit, part, block = address
         first_file = str(source.parts.units[unit][0])

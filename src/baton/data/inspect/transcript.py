@@ -98,8 +98,8 @@ def read_batch(
 
     with CancelScope():
         streams = open_streams(config, tokenizer, pin)
-        batch = next(mixture.batches(config, open_ids, position))
-        numbers = next(mixture.batches(config, open_numbers, position)).tokens & ~FLAGS
+        batch = next(mixture.batches(config, pin, open_ids, position))
+        numbers = next(mixture.batches(config, pin, open_numbers, position)).tokens & ~FLAGS
         sequences = []
         for row, name in enumerate(batch.sources or [""] * config.batch_size):
             files = [origins[name].file_of(number) for number in numbers[row].tolist()]

@@ -9,9 +9,11 @@ from itertools import pairwise, repeat
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from baton.config.schema import DataConfig
-from baton.data.corpus.blocks import BEGINS, Tokens
+from baton.data.corpus.blocks import BEGINS, UNSCORED, Tokens
+from baton.data.corpus.manifest import CorpusManifest
 from baton.data.sampling.order import DataPosition
 from baton.data.sampling.packing import Sequences
 
@@ -33,7 +35,7 @@ class GlobalBatch:
 
 
 def batches(
-    config: DataConfig, open_source: OpenSource, position: DataPosition | None
+    config: DataConfig, pin: CorpusManifest, open_source: OpenSource, position: DataPosition | None
 ) -> Iterator[GlobalBatch]:
     """Return the endless batches after `position`.
 
@@ -45,7 +47,7 @@ def batches(
         counted_epoch = position.pop(COUNTED_EPOCH, None)
     take: Callable[[int], GlobalBatch]
     if config.mixture:
-        take = Mixture(config, open_source, position).take
+        take = Mixture(config, open_source, position, "weighs_real_tokens" in pin).take
     else:
         take = partial(_take_from_one, open_source("", position))
     return _with_epoch_ends(map(take, repeat(config.batch_size)), counted_epoch)
@@ -73,11 +75,21 @@ def first_position(config: DataConfig) -> DataPosition:
 
 
 class Mixture:
-    """Interleaves the sources by the weights of the current phase."""
+    """Interleaves the sources by the weights of the current phase.
+
+    With `weighs_real_tokens`, padding does not count towards a source's share. The position then
+    also has `tokens`: how many real tokens each source has given, and how many of them were scored.
+    """
 
     def __init__(
-        self, config: DataConfig, open_source: OpenSource, position: DataPosition | None
+        self,
+        config: DataConfig,
+        open_source: OpenSource,
+        position: DataPosition | None,
+        weighs_real_tokens: bool,
     ) -> None:
+        self._weighs_real_tokens = weighs_real_tokens
+        self._seq_len = config.seq_len
         self._shares_from_step = config.shares()
         self._open_source = open_source
         self._position = position or first_position(config)
@@ -91,15 +103,14 @@ class Mixture:
         if step in self._shares_from_step:
             self._begin_phase()
         owed = dict(before["owed"])
-        names = schedule(self._shares, owed, size)
-        counts = Counter(names)
-
-        # Take each source's sequences in one go, and then move them to their scheduled rows.
-        taken = np.concatenate([self._sources[name].take(counts[name]) for name in sorted(counts)])
-        tokens = np.empty_like(taken)
-        tokens[sorted(range(size), key=lambda row: names[row])] = taken
-
         after: DataPosition = before | {"step": step, "owed": owed}
+        if self._weighs_real_tokens:
+            names, tokens = self._take_by_real_tokens(owed, size)
+            after["tokens"] = self._token_totals(names, tokens)
+        else:
+            names, tokens = self._take_by_sequences(owed, size)
+
+        counts = Counter(names)
         after["sources"] = before["sources"] | {n: self._sources[n].position for n in counts}
         after["sequences"] = {n: total + counts[n] for n, total in before["sequences"].items()}
         # The run's epoch ends once every source in use has ended an epoch of its own.
@@ -109,6 +120,44 @@ class Mixture:
             after["epochs_before"] = before["epochs_before"] | epochs
         self._position = after
         return GlobalBatch(tokens, after["epoch"], after, sources=names)
+
+    def _take_by_sequences(self, owed: dict[str, int], size: int) -> tuple[list[str], Tokens]:
+        names = schedule(self._shares, owed, size)
+        counts = Counter(names)
+        # Take each source's sequences in one go, and then move them to their scheduled rows.
+        taken = np.concatenate([self._sources[name].take(counts[name]) for name in sorted(counts)])
+        tokens = np.empty_like(taken)
+        tokens[sorted(range(size), key=lambda row: names[row])] = taken
+        return names, tokens
+
+    def _take_by_real_tokens(self, owed: dict[str, int], size: int) -> tuple[list[str], Tokens]:
+        names = []
+        rows = []
+        for _ in range(size):
+            [name] = schedule(self._shares, owed, 1)
+            row = self._sources[name].take(1)
+            # The schedule has counted a whole sequence, so the part that is padding is taken back.
+            unused = _ONE * int(padding(row)[0]) // self._seq_len
+            for other, share in self._shares.items():
+                refund = round(share * unused)
+                owed[other] -= refund
+                owed[name] += refund
+            names.append(name)
+            rows.append(row)
+        return names, np.concatenate(rows)
+
+    def _token_totals(self, names: list[str], tokens: Tokens) -> dict[str, list[int]]:
+        """Return each source's real and scored tokens so far, with those of a new batch."""
+        # What a source gave before a branch added conversations had no padding.
+        totals = {
+            n: [count * self._seq_len] * 2 for n, count in self._position["sequences"].items()
+        }
+        totals |= self._position.get("tokens", {})
+        real = self._seq_len - padding(tokens)
+        scored = ((tokens[:, 1:] & UNSCORED) == 0).sum(axis=1)
+        for name, row_real, row_scored in zip(names, real.tolist(), scored.tolist(), strict=True):
+            totals[name] = [totals[name][0] + row_real, totals[name][1] + row_scored]
+        return totals
 
     def _begin_phase(self) -> None:
         """Open the sources that the next step's phase uses, and let go of the others."""
@@ -121,6 +170,22 @@ class Mixture:
             position = self._position["sources"].get(name)
             sources[name] = self._sources.get(name) or self._open_source(name, position)
         self._sources = sources
+
+
+def padding(sequences: Tokens) -> NDArray[np.intp]:
+    """Return each sequence's tokens of padding, which is a last document with nothing scored."""
+    backwards = sequences[:, ::-1]
+    last_document = np.argmax(backwards & BEGINS, axis=1) + 1
+    unscored_end = np.argmin(backwards & UNSCORED, axis=1)
+    return np.where(unscored_end >= last_document, last_document, 0)
+
+
+def token_columns(position: DataPosition, seq_len: int) -> dict[str, int]:
+    """Return the metrics that count what each source of a mixture has given."""
+    columns = {f"tokens/{name}": count * seq_len for name, count in position["sequences"].items()}
+    for name, (real, scored) in position.get("tokens", {}).items():
+        columns |= {f"tokens/{name}": real, f"scored_tokens/{name}": scored}
+    return columns
 
 
 def schedule(shares: dict[str, float], owed: dict[str, int], count: int) -> list[str]:
@@ -157,7 +222,8 @@ def schedule(shares: dict[str, float], owed: dict[str, int], count: int) -> list
 def sequences_by_source(config: DataConfig, first_step: int, last_step: float) -> dict[str, float]:
     """Return how many sequences each source gives in those steps, to within one.
 
-    `last_step` may be infinite.
+    `last_step` may be infinite. Where weights count real tokens, this is the most that a source's
+    tokens would fill without any padding.
     """
     phases = config.shares()
     totals = dict.fromkeys(config.sources(), 0.0)

@@ -13,7 +13,8 @@ import numpy as np
 
 from baton.cancellation import prefetched
 from baton.config.schema import DataConfig
-from baton.data.corpus.blocks import DocumentBlock, Tokens
+from baton.data.corpus import passages
+from baton.data.corpus.blocks import UNSCORED, DocumentBlock, Tokens
 from baton.data.corpus.manifest import CorpusManifest, naming, open_splits, pins_by_source
 from baton.data.corpus.source import Source, Split, evenly_spaced, front_to_back, total_chars
 from baton.data.corpus.text_source import TextSource
@@ -46,6 +47,7 @@ class Survey(NamedTuple):
 
     chars: int
     tokens: int
+    scored_share: float = 1.0  # Of those tokens.
 
 
 def lookahead_batches(config: DataConfig) -> int:
@@ -65,7 +67,10 @@ def open_streams(
 
 
 class CorpusReader:
-    """One corpus, or one source of a mixture, under the data order that its manifest names."""
+    """One corpus, or one source of a mixture, under the data order that its manifest names.
+
+    `splits` stand in for those that the config and the manifest name.
+    """
 
     def __init__(
         self,
@@ -75,6 +80,7 @@ class CorpusReader:
         threads: int = 2,
         name: str = "",
         is_trained_on: bool = True,
+        splits: dict[str, Split] | None = None,
     ) -> None:
         self.config = replace(config, order=pin["version"])
         self.data_order = data_order(pin["version"])
@@ -86,12 +92,15 @@ class CorpusReader:
             tokenizer = tokenizer.with_chat_splitting(pin["splitting"])
         self._tokenizer = self.data_order.adapt_tokenizer(tokenizer)
         self._key_prefix = f"datamodule.mixture.{name}" if name else "datamodule"
+        self._is_strict = pin.get("is_strict", False)
 
-        self.splits = open_splits(self.config, pin)
+        self.splits = splits or open_splits(self.config, pin)
         self.sources = {key: self._open(split, threads) for key, split in self.splits.items()}
         self.train = self.sources["train"]
         self.survey = _once(self._survey)
-        if "validation" not in self.splits:
+        self.train.withheld = passages.unpack(pin.get("withheld"))
+        self.scored = passages.unpack(pin.get("scored"))
+        if "validation" not in self.splits and not self.scored:
             self.train.held_out = _once(
                 lambda: self.data_order.held_out(self.train, self.config, pin, is_trained_on)
             )
@@ -126,7 +135,7 @@ class CorpusReader:
         source = self.sources[split]
         wanted: float = self.config.val_tokens
         if is_held_out:
-            available = source.held_out_tokens()
+            available = source.tokens_of(self.scored) if self.scored else source.held_out_tokens()
             if self.data_order.holds_out_by_val_tokens:
                 wanted = math.inf
         else:
@@ -166,18 +175,28 @@ class CorpusReader:
             )
 
     def _survey(self) -> Survey:
-        """Estimate the training split's size, and warn of what looks like a mistake in it."""
+        """Estimate the training split's size, and review a sample of it for mistakes."""
         source = self.train
         has_small_parts = source.is_small or self.order(0).width >= MOST_LANES
         places = _SURVEYED_PLACES if has_small_parts else 1
         if not isinstance(source, TextSource):
+            assert isinstance(source, TokenSource)
+            source.review(self._complain)
             chars = total_chars(source, evenly_spaced(source, places))
             return Survey(chars, chars // CHARS_A_TOKEN)
 
         key = f"survey/{source.encoder.survey_key}"
+        if self._is_strict:  # The cache may hold a survey that made fewer checks.
+            key += "/strict"
         found = json.loads(source.remember(key, lambda: _survey_text(source, places)))
-        source.encoder.warn(found, self._key_prefix)
-        return Survey(found["chars"], found["tokens"])
+        source.encoder.review(found, self._key_prefix, self._complain)
+        return Survey(found["chars"], found["tokens"], found.get("scored_share", 1.0))
+
+    def _complain(self, message: str) -> None:
+        """Refuse a misread corpus, unless the run has already been training on it."""
+        if self._is_strict:
+            raise InputError(message)
+        say_once(logging.WARNING, message)
 
     def _open(self, split: Split, threads: int) -> Source:
         order = self.data_order
@@ -203,6 +222,8 @@ def _survey_text(source: TextSource, place_count: int) -> bytes:
     chars = total_chars(source, places)
     documents: list[str] = []
     tokens = 0
+    all_tokens = 0
+    unscored = 0
     for address in dict.fromkeys(places):
         if not source.part_sizes(address[0]) or not source.block_chars(address):
             continue
@@ -213,10 +234,17 @@ def _survey_text(source: TextSource, place_count: int) -> bytes:
                 break
             sample.append(text[:room] if source.rows.can_be_cut else text)
             room -= len(text)
-        tokens += source.encoder.trained_tokens(source.tokenize(DocumentBlock(sample), address))
+        encoded = source.tokenize(DocumentBlock(sample), address)
+        tokens += source.encoder.trained_tokens(encoded)
+        all_tokens += len(encoded)
+        unscored += int(np.count_nonzero(encoded & UNSCORED))
         documents += sample
     sample_chars = max(1, sum(map(len, documents)))
-    size = {"chars": chars, "tokens": chars * tokens // sample_chars}
+    size = {
+        "chars": chars,
+        "tokens": chars * tokens // sample_chars,
+        "scored_share": 1 - unscored / max(1, all_tokens),
+    }
     return json.dumps(size | source.encoder.examine(documents)).encode()
 
 

@@ -6,7 +6,7 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -35,6 +35,7 @@ from baton.errors import InputError
 log = logging.getLogger(__name__)
 
 NOTABLE_LOSS = 0.005  # The user is warned if the tokenizer loses this share of the text.
+RUINOUS_LOSS = 0.5  # A new run is refused if it loses this share.
 # The parts of a `tokenizer.json` that are saved again, but have no effect on Baton's ids.
 _FINISHING_PARTS = ("post_processor", "padding", "truncation")
 # The options by which a family's class in `transformers` decides how to split text.
@@ -319,8 +320,14 @@ def is_at_hand(name: str) -> bool:
     return name == "bytes" or Path(name).expanduser().exists() or cached_folder(name) is not None
 
 
-def warn_if_lossy(name: str, share: float) -> None:
-    if share >= NOTABLE_LOSS:
+def review_loss(name: str, share: float, complain: Callable[[str], None]) -> None:
+    """Tell the user of the share of the text that the tokenizer `name` loses, if it matters."""
+    if share >= RUINOUS_LOSS:
+        complain(
+            f"datamodule.tokenizer={name} loses {share:.0%} of the text: it has no token for most "
+            "of its characters. Choose one that was made for such text, or a byte-level one."
+        )
+    elif share >= NOTABLE_LOSS:
         log.warning(
             "The tokenizer %s loses %.1f%% of the text: it has no token for some characters, or "
             "drops or folds them. The model never sees those. A byte-level tokenizer loses none.",

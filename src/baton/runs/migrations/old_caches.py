@@ -2,6 +2,10 @@
 
 from collections.abc import Container
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from baton.data.formats.file import File
 
 
 def single_shard_file(folder: Path, shard: int) -> Path:
@@ -12,9 +16,13 @@ def single_shard_file(folder: Path, shard: int) -> Path:
     return folder / f"{shard}.cache"
 
 
-def were_hashed_whole(large_files: list[str], known_hashes: Container[str]) -> bool:
+def were_hashed_whole(large_files: list["File"], known_hashes: Container[str]) -> bool:
     """Tell whether release 1, which hashed no file in pieces, has hashed all these files.
 
-    Their tokens are then cached under the name that those hashes give. Files are given by stamp.
+    Their tokens are then cached under the name that those hashes give. The hashes themselves are
+    not used, because they were stored by size and time alone.
     """
-    return all(stamp in known_hashes for stamp in large_files)
+    from baton.data.corpus.cache import fingerprint  # which imports this module
+
+    keys = (fingerprint(file.location, file.size, file.stamp.modified) for file in large_files)
+    return all(key in known_hashes for key in keys)
