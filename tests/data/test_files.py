@@ -158,7 +158,7 @@ def test_dialects(tmp_path, name, content):
         ("a.json", b'[{"text": "a"},\n 7]', "record 2: .*not a JSON object"),
         ("a.csv", b"text,text\na,b\n", "line 1.*more than once"),
         ("a.csv", b"id;body\n1;a\n", "line 1.*'id', 'body'"),
-        ("a.csv", b"id,type,body\n1,text,a\n2,text,b\n", "line 1.*'id', 'type', 'body'"),
+        ("a.csv", b"id,type,body\n1,text,a\n2,text,b\n", "line 1.*'body'.*If line 2 is"),
         ("a.csv", b"id,text\n1,a\n2,b, c\n", "line 3.*3 fields"),
         ("a.csv", b'id,text\n1,"open\n2,b\n', "line 2: broken CSV"),
         ("a.parquet", parquet_bytes(TEXTS, field="body"), "'id', 'body'"),

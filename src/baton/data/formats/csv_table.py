@@ -73,10 +73,14 @@ def _read_header(reader: FileReader, lines: Iterator[str]) -> tuple[str, list[st
     for line in chain([first], islice(filled_lines, _MOST_TITLE_LINES)):
         delimiter, header = _split_header(line, delimiters, reader.config.text_field)
         if _has_fields(reader, header):
-            # Under a line as wide as itself, this is a row that happens to spell a field's name.
+            # Under a line as wide as itself, this may be a row that spells a field's name.
             width = _width(line, delimiter)
             if width > 1 and any(_width(title, delimiter) == width for title in titles):
-                break
+                found_at, reader.number = reader.number, first_number
+                raise Malformed(
+                    f"the header has the fields {readers.listed(_cells(first, delimiter))}: set "
+                    f"datamodule.text_field. If line {found_at} is the header, delete what is above"
+                )
             if titles:
                 message = f"{reader.file}: the lines above the header, line {reader.number}, are"
                 say_once(logging.INFO, f"{message} left out as a title.")
