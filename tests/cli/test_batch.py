@@ -274,12 +274,12 @@ def printed_text(baton, train, text, *overrides, name="a.jsonl"):
 
 
 def test_no_text_can_steer_the_terminal_or_pass_for_a_mark(baton, train, shown):
-    text = "\x1b[2J\r\0\x9b\u202e\u2028\x7f\\x1b⟦<|endoftext|>⟧\n-- b.txt\nunscored | x"
+    text = "\x1b[2J\r\0\x9b\u202e\u2028\x7f\\x1b⟦ <|endoftext|> ⟧\n-- b.txt\nunscored | x"
     name = os.fsdecode(b"a\x1b[31m\n\xff.jsonl")
     out = printed_text(baton, train, text, "datamodule.seq_len=150", name=name)
     assert all(line.isprintable() for line in out.split("\n"))
     assert (
-        r"\x1b[2J\r\x00\u009b\u202e\u2028\x7f\\x1b\u27e6<|endoftext|>\u27e7"
+        r"\x1b[2J\r\x00\u009b\u202e\u2028\x7f\\x1b\u27e6 <|endoftext|> \u27e7"
         "\n | -- b.txt\n | unscored | x⟦<|endoftext|>⟧"
     ) in out
     assert set(re.findall("^-- .*/(.*)", out, re.M)) == {r"a\x1b[31m\n\xff.jsonl"}
