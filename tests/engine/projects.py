@@ -320,6 +320,11 @@ def project(name):
         "reloaded": lambda: (Regressor(), Redrawn(), {"reload_dataloaders_every_n_epochs": 1}),
         "grows": lambda: (Grows(), shuffled(), {}),
         "fsdp": lambda: (ShardsItself(), shuffled(), {"strategy": ModelParallelStrategy(2, 1)}),
+        "fsdp by epoch": lambda: (
+            ShardsItself("epoch"),
+            shuffled(),
+            {"strategy": ModelParallelStrategy(2, 1)},
+        ),
     }[name]()
     data = (loader,) if isinstance(loader, LightningDataModule) else (loader, held_out)
     return module, data, QUIET | {"max_epochs": 3} | arguments

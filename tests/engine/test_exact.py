@@ -8,7 +8,6 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -44,8 +43,8 @@ def test_on_one_device(workdir, capsys, name):
     assert len(History(Path("run")).read()) >= 6
     assert_same_curves("run", "whole")
     said = capsys.readouterr().err
-    assert ("may differ" in said) == (name in ("iterable", "two loaders"))
-    assert "does not give the batches" not in said and "No checkpoint holds" not in said
+    assert "may differ" not in said
+    assert not any(attempt.changes for attempt in History(Path("run")).read())
     assert outcome(fit(name, "run")) == expected and "already finished" in capsys.readouterr().err
     assert_same_curves("run", "whole")
 
@@ -109,52 +108,9 @@ def test_the_scripts_own_handlers_come_back(workdir):
     assert signal.getsignal(signal.SIGINT) is before
 
 
-class Counts(Callback):
-    def __init__(self):
-        self.steps, self.rng = 0, torch.Generator()
-
-    def on_train_batch_end(self, *args):
-        self.steps += 1
-        self.last = torch.zeros(())
-
-
-def test_it_says_what_no_checkpoint_holds(workdir, capsys, monkeypatch):
-    fit("by epoch", "run", callbacks=[Counts()], max_time={"hours": 1})
-    said = capsys.readouterr().err
-    for words in (
-        "Counts.rng is a random generator",
-        "by the clock",
-        "holds Counts.last, Counts.steps",
-    ):
-        assert words in said
-    monkeypatch.delenv("PL_GLOBAL_SEED")
-    torch.seed()
-    Trainer(default_root_dir="unseeded", max_epochs=1, **QUIET).fit(Regressor(), shuffled())
-    assert "sets no seed" in capsys.readouterr().err
-
-
-class SavesSome(Counts):
-    def __init__(self):
-        super().__init__()
-        self.forgotten = 0
-        self.total = torch.zeros(2)
-        self.noise = torch.Generator().manual_seed(77)
-
-    def on_train_batch_end(self, *args):
-        self.steps += 1
-        self.forgotten += 1
-        self.total += 0.37
-
-    def state_dict(self):
-        return {"steps": self.steps, "sum": self.total.tolist(), "bits": self.noise.get_state()}
-
-
-def test_it_says_what_a_saving_hook_leaves_out(workdir, capsys):
-    fit("by epoch", "run", callbacks=[SavesSome()])
-    said = capsys.readouterr().err
-    assert "holds SavesSome.forgotten, which" in said
-    assert "SavesSome.rng is a random generator" in said
-    assert said.count("SavesSome.") == 2
+def test_it_says_that_a_limit_in_time_is_not_exact(workdir, capsys):
+    fit("by epoch", "run", max_steps=1, max_time={"hours": 1})
+    assert "by the clock" in capsys.readouterr().err
 
 
 def test_a_resume_from_an_epochs_end_has_no_sanity_check(workdir):
@@ -184,29 +140,6 @@ def test_the_number_of_steps_can_be_estimated_outside_fit(workdir):
 class Held(projects.Points):
     def __init__(self):
         self.table = torch.zeros(3)
-
-
-def test_validation_data_that_training_leaves_alone_is_not_warned_of(workdir, capsys):
-    validation = torch.utils.data.DataLoader(Held(), 14)
-    # Without the sanity check, the validation loader is first met once training has started.
-    trainer = Trainer(default_root_dir="run", max_epochs=1, num_sanity_val_steps=0, **QUIET)
-    trainer.fit(Regressor(), shuffled(), validation)
-    assert "No checkpoint holds" not in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_it_says_when_a_loader_has_not_come_back_the_same(workdir, capsys, monkeypatch):
-    with pytest.raises(SystemExit):
-        fit("stateful", "run", [3])
-    monkeypatch.setattr(projects, "augmented", lambda index: (torch.ones(3), torch.ones(1)))
-    fit("stateful", "run")
-    assert "does not give the batches" in History(Path("run")).read()[-1].changes[0]
-
-
-def test_it_says_when_another_experiment_is_given_the_same_folder(workdir, capsys):
-    fit("by epoch", "run", max_steps=1)
-    fit("plateau", "run", max_steps=1)
-    assert "schedule differs from the checkpoint's" in capsys.readouterr().err
 
 
 def test_it_keeps_off_files_that_are_not_its_own(workdir):

@@ -77,6 +77,8 @@ class Meter:
 class Budget(Callback):
     """Meters all that happens from the start of `step` to the start of the next."""
 
+    cache_attributes = ("meter",)
+
     def __init__(self, step):
         self.step, self.meter = step, Meter()
 
@@ -89,6 +91,8 @@ class Budget(Callback):
 
 class Graphs(Callback):
     """How many graphs had been compiled after each step."""
+
+    cache_attributes = ("counts",)
 
     def __init__(self):
         self.counts = []

@@ -11,6 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from baton import api
 from baton.cluster.submit import snapshot
+from baton.engine.checkpoint import pickling
+from baton.models.gpt import SwiGLU
 from baton.runs.attempts import History
 from baton.runs.directory import Run
 from baton.runs.stored_config import stored_config
@@ -37,6 +39,48 @@ def test_what_a_hook_draws_saves_and_logs_survives_a_crash(stoppable, base, work
     assert "meddled in step 16" in Path("run/train.log").read_text()
     assert series("run", "lr-AdamW/pg1") == series("whole", "lr-AdamW/pg1")
     assert dict(series("run", "lr-AdamW/pg1")) == dict(series("run", "lr"))
+
+
+class FadingMLP(SwiGLU):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x) / (1 + self.calls)
+
+
+class RunningLoss:
+    def __init__(self):
+        self.recent = []
+
+    def __call__(self, logits, targets):
+        losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+        self.recent.append(losses.detach().mean())
+        return losses / torch.stack(self.recent).mean()
+
+
+def test_the_attributes_of_a_part_and_a_loss_come_back(stoppable, base, workdir):
+    argv = [*base, f"model.mlp={__name__}.FadingMLP", f"+loss._target_={__name__}.RunningLoss"]
+    assert stoppable(*argv, "run_dir=whole").code == 0
+    stop = fault("backward@6@SIGTERM")
+    assert [stoppable(*argv, "run_dir=run", stop).code for _ in "ab"] == [143, 0]
+    assert_same_run("run", "whole")
+
+
+def test_batons_own_objects_add_nothing_to_a_checkpoint(trained_run):
+    saved = pickling.load(trained_run / "checkpoints/latest/state.ckpt")["baton"]["attributes"]
+    assert saved["changes"] == saved["started"] == saved["lost"] == {}
+
+
+def test_a_dated_folder_gets_true_advice_and_another_micro_batch_is_recorded(
+    stoppable, base, workdir
+):
+    argv = [*base, "trainer.max_steps=2", "run_dir=runs/${now:%H-%M-%S}"]
+    said = stoppable(*argv, fault("backward@1@SIGTERM")).err
+    (run,) = Path("runs").iterdir()
+    assert f"To continue, run: baton resume {run}" in said
+    assert "changes from 2 to 1" in stoppable("resume", run, "datamodule.micro_batch_size=1").err
+    assert "micro-batch changes" in History(run).read()[-1].changes[0]
 
 
 class Watcher(Callback):

@@ -4,6 +4,7 @@
 attributes from outside the class.
 """
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,11 @@ from lightning.pytorch import callbacks as stock
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
+from baton.engine.fit import Fit
 from baton.errors import InputError
+
+_ACCEPT = "BATON_ACCEPT_CHANGES"
+HOW_TO_ACCEPT = f"To go on with this run regardless, set {_ACCEPT}=1 in the environment."
 
 _TUNES = "it runs the loop itself, and rewinds it. Tune first, with Lightning's Trainer"
 REFUSED_CALLBACKS: dict[type[Callback], str] = {
@@ -55,6 +60,23 @@ def refuse_callbacks(callbacks: list[Any]) -> None:
                 raise InputError(f"{kind.__name__} is refused, because {reason}.")
 
 
+def accepts_changes() -> bool:
+    """Return whether the user wants the run to go on, though it will not end as it would have."""
+    return os.environ.get(_ACCEPT, "0") not in ("", "0")
+
+
+def stop_unless_accepted(fit: Fit, problem: str | None) -> None:
+    """Raise on all ranks if one has a `problem` with its resume. If that is accepted, record it."""
+    attempt = fit.attempt
+    problems = [each for each in attempt.ranks.on_each(lambda: problem) if each]
+    if not problems:
+        return
+    if fit.resumes_own_work and not attempt.ranks.on_rank_zero(accepts_changes):
+        raise InputError(f"{problems[0]} {HOW_TO_ACCEPT}")
+    if attempt.ranks.is_first:
+        attempt.note_change(problems[0])
+
+
 def start_may_reset_state(trainer: Any) -> bool:
     """Return whether the start of `fit` may have changed what was restored before it."""
     copies_first_ranks_state = isinstance(trainer.strategy, DDPStrategy)
@@ -94,16 +116,8 @@ def loader_caveats(trainer: Any, loader: Any, members: list[Any]) -> Iterator[st
         if trainer.limit_train_batches != 1.0:
             yield "limit_train_batches leaves the loader's state in mid-epoch at an epoch's end."
         return
-    is_combined = loader is not members[0]
-    datamodule_has_state = trainer.datamodule and trainer.datamodule.state_dict()
-    if is_combined or with_workers or not datamodule_has_state:
-        yield (
-            "The training loader is not one map-style DataLoader, and has no state_dict. A resume "
-            "reads its epoch again up to the stop, which is exact only if an epoch's batches "
-            "follow from the global random generators alone."
-        )
     if any(each.persistent_workers for each in with_workers):
-        yield "Such a loader's persistent workers keep their random state from epoch to epoch."
+        yield "An iterated loader's persistent workers keep their random state between epochs."
 
 
 def _has_own_hooks(trainer: Any, hooks: tuple[str, ...]) -> bool:

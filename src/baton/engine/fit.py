@@ -7,6 +7,7 @@ import torch
 from baton.engine.attempt import RunAttempt
 from baton.engine.checkpoint.hpc_checkpoint import HpcCheckpoint
 from baton.engine.checkpoint.writer import CheckpointWriter
+from baton.engine.lightning.loggers import Series
 from baton.runs.checkpoints import Progress
 from baton.seeds import derive_seed, reseed
 
@@ -35,6 +36,8 @@ class Fit:
     frozen_by_script: set[str]  # the parameters that required no gradient when `fit` was called
     attempt_seconds: float
     validate_at_end: bool
+    series: Series  # of the run's loggers, on rank 0
+    unseeded_with: int | None  # torch's own random seed, if a script has set none
 
     @property
     def attempt(self) -> RunAttempt:
@@ -43,6 +46,11 @@ class Fit:
     @property
     def progress(self) -> Progress:
         return self.attempt.progress
+
+    @property
+    def resumes_own_work(self) -> bool:
+        """Whether the checkpoint is the run's own, and neither a `ckpt_path` nor a parent's."""
+        return self.attempt.checkpoint is not None and not self.stage.inherits_checkpoint
 
     @property
     def data_parallel_rank(self) -> int:

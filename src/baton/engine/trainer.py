@@ -7,7 +7,9 @@ import logging
 import math
 import os
 import sys
+import weakref
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,29 +21,43 @@ from lightning.pytorch.loggers import CSVLogger, Logger
 
 from baton.cluster.slurm import time_limit
 from baton.cluster.slurm.requeue import Limits
-from baton.engine import exactness, signals
+from baton.engine import exactness, hyperparameters, signals
 from baton.engine.attempt import RunAttempt
+from baton.engine.attributes.watch import has_memory
 from baton.engine.checkpoint.hpc_checkpoint import HpcCheckpoint
 from baton.engine.checkpoint.writer import CheckpointWriter
 from baton.engine.environment import RequeueEnvironment
 from baton.engine.fit import Fit, Stage
 from baton.engine.layout import RankLayout, layout_from_launcher
 from baton.engine.lightning import parts, strategies
+from baton.engine.lightning.loggers import Series
 from baton.engine.lightning.loop import ResumableLoop
+from baton.engine.loaders.common import digest
 from baton.engine.logs import EVENT_FILE_SUFFIX, RunTensorBoard
 from baton.engine.ranks import Ranks
 from baton.errors import InputError, Interrupted
 from baton.runs import attempts
 from baton.runs import log as run_log
-from baton.runs.checkpoints import Progress
+from baton.runs.checkpoints import Progress, saved_steps
 from baton.runs.directory import Run
 from baton.runs.log_dirs import log_dir
 from baton.runs.metrics import MetricsFile
+from baton.runs.tensors import local
 from baton.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
-_fitted_folders: set[str] = set()  # where this process has finished a `fit`
+
+@dataclass
+class _Fitted:
+    """A `fit` that this process has finished."""
+
+    model: weakref.ref[pl.LightningModule]
+    weights: tuple[str, str]  # their digests, before and after
+
+
+_fitted_folders: dict[str, _Fitted] = {}
+_seeds_after_fits: set[int] = set()  # torch has one of these unless the script seeds it again
 
 
 class Trainer(pl.Trainer):
@@ -58,6 +74,7 @@ class Trainer(pl.Trainer):
     # Lightning sets these from outside its class, where mypy does not see them.
     callbacks: list[pl.Callback]
     fast_dev_run: int | bool
+    datamodule: pl.LightningDataModule | None
 
     def __init__(
         self,
@@ -87,7 +104,7 @@ class Trainer(pl.Trainer):
         if not any(isinstance(callback, HpcCheckpoint) for callback in self.callbacks):
             # With `enable_checkpointing=False` a run is still saved at a stop and at its end.
             self.callbacks.append(HpcCheckpoint(every_n_epochs=None, every_n_minutes=None))
-        self.metrics = parts.install(self, self._open_run)
+        self.metrics = parts.install(self, self._open_run, self._check_optimizers)
         for saver in self._cli_config_savers():
             # A later `test` or `predict` must neither die on the config of `fit`, nor replace it.
             if isinstance(self.logger, RunTensorBoard):
@@ -127,22 +144,34 @@ class Trainer(pl.Trainer):
                 "`pytorch_lightning`. Write `import lightning.pytorch as pl`."
             )
         self._model_to_fit = model
+        self._first_weights = "" if self._callers_stage else _digest_of_weights(model)
         with ExitStack() as self._until_fit_ends:
             if not self._callers_stage:
                 self._until_fit_ends.push(self._leave_after_a_stop)
                 self._until_fit_ends.enter_context(signals.listening())
             super().fit(model, *args, **kwargs)
-        _fitted_folders.add(self.default_root_dir)
+        if not self._callers_stage:
+            weights = self._first_weights, _digest_of_weights(model)
+            _fitted_folders[self.default_root_dir] = _Fitted(weakref.ref(model), weights)
 
     def _open_run(self) -> Fit:
         """Called inside `fit` on every rank, once they are launched and before any hook."""
         model = self._model_to_fit
         exactness.refuse_callbacks(self.callbacks)
         own_seed = torch.initial_seed() if self._stated_seed is None else self._stated_seed
+        # torch's own seed has 64 bits, and the seeds that people choose are small.
+        is_seeded = torch.initial_seed() < 2**32 or "PL_GLOBAL_SEED" in os.environ
+        unseeded_with = None if is_seeded or self._callers_stage else torch.initial_seed()
         stage = self._callers_stage or Stage(self._start_attempt(model))
         attempt = stage.attempt
         # The draw comes from the script's own stream, so that its next model is another one.
         seed, draw = attempt.ranks.on_rank_zero(lambda: (own_seed, int(torch.randint(2**31, ()))))
+        seed_afterwards = derive_seed(seed, draw)
+        if unseeded_with is None:  # or else the script's next `fit` would take it for seeded
+            seed_afterwards %= 2**32
+        _seeds_after_fits.add(seed_afterwards)
+        series = Series(attempt.run, self.loggers if attempt.ranks.is_first else [])
+        series.reopen()
         saver = self.hpc_checkpoint
         self._fit = Fit(
             stage,
@@ -150,10 +179,12 @@ class Trainer(pl.Trainer):
             CheckpointWriter(attempt.ranks, model, saver.sharded, saver.describe),
             self.strategy.root_device,
             seed=seed,
-            seed_afterwards=derive_seed(seed, draw) % 2**32,
+            seed_afterwards=seed_afterwards,
             frozen_by_script={name for name, p in model.named_parameters() if not p.requires_grad},
             attempt_seconds=self._attempt_seconds,
             validate_at_end=self._validate_at_end,
+            series=series,
+            unseeded_with=unseeded_with,
         )
         self._until_fit_ends.callback(self._finish_saving)
         metrics_file = MetricsFile(attempt.run.metrics, stage.first_columns)
@@ -168,8 +199,6 @@ class Trainer(pl.Trainer):
 
     def _start_attempt(self, model: pl.LightningModule) -> RunAttempt:
         """Connect a script's ranks, and start an attempt that ends when `fit` does."""
-        # torch's own seed has 64 bits, and the seeds that people choose are small.
-        is_unseeded = torch.initial_seed() >= 2**32 and "PL_GLOBAL_SEED" not in os.environ
         run = Run(Path(self.default_root_dir).absolute())
         environment = self.requeue_environment
         limits = environment.limits if environment else Limits()
@@ -185,30 +214,57 @@ class Trainer(pl.Trainer):
             ranks.for_another_thread(),
             limits,
             self._watchdog_minutes,
+            how_to_continue=lambda: f"run the script again, with default_root_dir={run}",
             requeue_job=environment.requeue if environment else None,
         )
         self._until_fit_ends.enter_context(attempt)
-        has_work = attempt.start(
-            lambda: _refuse_foreign_files(run, self.loggers),
-            self.max_steps,
-            parts.max_epochs_of(self),
-        )
-        if self.default_root_dir in _fitted_folders and self.is_global_zero:
-            log.warning(
-                "This script has already fitted in %s. That run is loaded, over any change made "
-                "since: give each stage or model a default_root_dir of its own.",
-                run,
-            )
+        accepted_changes = []
+
+        def open_folder() -> None:
+            _refuse_foreign_files(run, self.loggers)
+            settings = hyperparameters.of_script(model, self.datamodule, self._chosen_seed())
+            accepted_changes.append(hyperparameters.check(run, settings))
+            self._refuse_another_model(run, model)
+
+        has_work = attempt.start(open_folder, self.max_steps, parts.max_epochs_of(self))
+        for change in filter(None, accepted_changes):
+            attempt.note_change(change)
         if has_work and attempt.progress.step:
             log.info("Run %s: resuming from step %d.", run, attempt.progress.step)
         elif has_work:
             log.info("Run %s: starting from step 0.", run)
-        if has_work and is_unseeded and self.is_global_zero:
-            log.warning(
-                "The script sets no seed, so whatever it draws before `fit`, such as a random "
-                "split, will differ on resume. Call lightning.seed_everything first."
-            )
         return attempt
+
+    def _chosen_seed(self) -> int | None:
+        if self._stated_seed is not None:
+            return self._stated_seed
+        seed = torch.initial_seed()
+        return seed if seed < 2**32 and seed not in _seeds_after_fits else None
+
+    def _refuse_another_model(self, run: Run, model: pl.LightningModule) -> None:
+        """A second `fit` in a folder loads the first, which is right only if it is the same run."""
+        earlier = _fitted_folders.get(self.default_root_dir)
+        saved = saved_steps(run.checkpoints)
+        if not earlier or not saved or self._first_weights in earlier.weights:
+            return
+        is_finished = (
+            saved[max(saved)].progress().finished(self.max_steps, parts.max_epochs_of(self))
+        )
+        # A new model with a higher limit extends the run, as the script would if it were run again.
+        if is_finished or earlier.model() is model:
+            raise InputError(
+                f"This script has already fitted other weights in {run}, which would be loaded "
+                "over these. Give each stage, fold or model a default_root_dir of its own."
+            )
+
+    def _check_optimizers(self) -> None:
+        if self._callers_stage:  # whose config is checked, and holds the optimizer's settings
+            return
+        attempt = self.attempt
+        settings = hyperparameters.of_optimizers(self.optimizers)
+        change = attempt.ranks.on_rank_zero(lambda: hyperparameters.check(attempt.run, settings))
+        if change and attempt.ranks.is_first:
+            attempt.note_change(change)
 
     def _cli_config_savers(self) -> list[Any]:
         """LightningCLI's callbacks that write `config.yaml`. Its module is slow to import."""
@@ -294,6 +350,12 @@ def _as_list(given: Any) -> list[Any]:
     if isinstance(given, list | tuple):
         return list(given)
     return [given]
+
+
+def _digest_of_weights(model: pl.LightningModule) -> str:
+    """The first few values of each weight are enough to tell two models apart."""
+    weights = [weight for weight in model.parameters() if has_memory(weight)]
+    return digest([local(weight).flatten()[:64] for weight in weights])
 
 
 def _default_folder() -> str:

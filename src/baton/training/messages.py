@@ -98,9 +98,10 @@ def how_to_continue(config: Config) -> str:
     resume = _command_prefix() + stored_config.resume_command(config, *overrides)
     if must_stay:
         return f"keep {', '.join(must_stay)} in place, and run: {resume}"
-    # The same command finds a run that is named after its data's old place, but no other name.
-    is_named_after_job = _has_job_id(str(run).partition("datamodule.")[0])
-    if "init_from" in temporary or is_named_after_job:
+    # The same command finds a run that is named after its data's old place. Any other number in
+    # the name may be a date, a time or a job's id, which the next command would not repeat.
+    name_may_vary = re.search(r"\d", str(run).partition("datamodule.")[0])
+    if "init_from" in temporary or name_may_vary:
         return f"run: {resume}"
     return f"run the same command again, or: {resume}"
 
@@ -125,8 +126,8 @@ def known_cause(error: Exception) -> str | None:
         return (
             f"{nccl}Out of memory. Lower datamodule.micro_batch_size, set "
             "trainer.activation_checkpointing=true, raise trainer.devices, or under FSDP set "
-            "trainer.keep_unsharded=false; the batches stay the same. `baton plan` estimates "
-            "what fits."
+            "trainer.keep_unsharded=false. The run then goes on with the same batches, but its "
+            "rounding and its dropout may differ. `baton plan` estimates what fits."
         )
     if nccl:
         return f"{nccl}With NCCL_DEBUG=INFO it says more; NCCL_SOCKET_IFNAME chooses its interface."

@@ -58,6 +58,14 @@ def refused_classes(data: bytes) -> list[str]:
         return sorted(get_unsafe_globals_in_checkpoint(io.BytesIO(data)))
 
 
+def can_load(value: Any) -> bool:
+    """Return whether `value` would come back from `dumps` and `load`."""
+    try:
+        return not refused_classes(dumps(value))
+    except (pickle.PickleError, TypeError, AttributeError):
+        return False
+
+
 def load(path: pathlib.Path) -> Any:
     """Load a file onto the CPU. A class that is not allowed raises an `InputError`."""
     try:

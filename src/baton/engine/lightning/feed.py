@@ -6,8 +6,10 @@ from typing import Any
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES, CombinedLoader
 
+from baton.engine import exactness
 from baton.engine.fit import Fit
-from baton.engine.loaders.common import Batches, ResumableStream, State
+from baton.engine.lightning.user_state import UserState
+from baton.engine.loaders.common import DIFFERS, Batches, ResumableStream, State
 from baton.engine.loaders.indexed import Indexed, can_skip_by_index
 from baton.engine.loaders.iterated import Iterated
 
@@ -15,8 +17,9 @@ from baton.engine.loaders.iterated import Iterated
 class Feed(_DataFetcher):
     """Replaces Lightning's fetcher, which starts the loader at once and from its first batch."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, user_state: UserState) -> None:
         super().__init__()
+        self._user_state = user_state
         self._trainer = trainer
         self.loader: Any = None
         self._reader: Indexed | Iterated | None = None
@@ -25,6 +28,7 @@ class Feed(_DataFetcher):
 
     def begin(self, fit: Fit) -> None:
         self._fit = fit
+        self._has_checked_resume = False
 
     def setup(self, combined_loader: CombinedLoader) -> None:
         """Lightning calls this whenever it has built the training loader."""
@@ -52,7 +56,7 @@ class Feed(_DataFetcher):
         if self._reader is None and not self.stream:
             fit = self._fit
             datamodule = State(self._trainer.datamodule)
-            arguments = datamodule, fit.seed, fit.data_parallel_rank, fit.attempt.note_change
+            arguments = datamodule, self._user_state.data, fit.seed, fit.data_parallel_rank
             if can_skip_by_index(self.loader):
                 self._reader = Indexed(self.loader, *arguments, self._generator_seeds)
             else:
@@ -70,7 +74,13 @@ class Feed(_DataFetcher):
         if self._batches is None:
             self._batches = self._rest_of_epoch(taken=counts.current.ready)
         with self._trainer.profiler.profile("[_TrainingEpochLoop].train_dataloader_next"):
-            batch, self.done = next(self._batches)
+            fetched = next(self._batches, None)
+        if self.reader and self._fit.progress.step > 1 and not self._has_checked_resume:
+            exactness.stop_unless_accepted(self._fit, DIFFERS if self.reader.differs else None)
+        self._has_checked_resume = True
+        if fetched is None:
+            raise StopIteration
+        batch, self.done = fetched
         self._fit.reseed(counts.total.ready + 1)
         return batch, counts.current.ready, 0
 

@@ -8,7 +8,7 @@ import gc
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -26,8 +26,8 @@ from baton.engine.lightning import rank_state
 from baton.engine.lightning.feed import Feed
 from baton.engine.lightning.metrics import StepMetrics
 from baton.engine.lightning.restoring import Restorer
+from baton.engine.lightning.user_state import UserState
 from baton.engine.loaders.iterated import Iterated
-from baton.engine.unsaved import Saved, UnsavedAttributes, saved_by_hooks
 from baton.errors import InputError, Interrupted
 from baton.runs.versions import record_versions
 from baton.seeds import derive_seed, reseed, seeded
@@ -44,9 +44,12 @@ class ResumableLoop(_FitLoop):
     trainer: Any
     boundary: StepBoundary  # exists once training has begun
 
-    def __init__(self, trainer: Any, metrics: StepMetrics, restorer: Restorer) -> None:
+    def __init__(
+        self, trainer: Any, metrics: StepMetrics, restorer: Restorer, user_state: UserState
+    ) -> None:
         stock = trainer.fit_loop
-        self._feed = Feed(trainer)
+        self._feed = Feed(trainer, user_state)
+        self._user_state = user_state
         super().__init__(trainer, stock.min_epochs, stock.max_epochs)
         self._metrics = metrics
         self._restorer = restorer
@@ -57,8 +60,9 @@ class ResumableLoop(_FitLoop):
 
     def begin(self, fit: Fit) -> None:
         self._fit = fit
+        self._user_state.begin(fit)
         self._feed.begin(fit)
-        self._val_loop.begin(fit)
+        self._val_loop.begin(fit, self._user_state)
 
     @property
     def is_accumulating(self) -> bool:
@@ -69,6 +73,9 @@ class ResumableLoop(_FitLoop):
         fit = self._fit
         exactness.refuse_callbacks(self.trainer.callbacks)  # the module may have added some
         self._set_counters(epoch_is_open=False)
+        self._user_state.watch.mark()  # what a sanity check has changed, since no resume has one
+        if self.trainer.reload_dataloaders_every_n_epochs:
+            self._user_state.restore_for_reloading(resumes_an_epoch=self._resumes_an_epoch())
         self.setup_data()
         if self._combined_loader is None or self.max_batches == 0:
             return
@@ -110,7 +117,7 @@ class ResumableLoop(_FitLoop):
             progress.global_step = self.trainer.global_step
             self.boundary.after_step()
             self._close_step(took_a_batch)
-            self._look_for_unsaved_state()
+            self._user_state.check(self.boundary.record.steps_done)
 
     def _take_step(self) -> bool:
         """Run all batches whose gradients are accumulated, so that no save falls among them.
@@ -209,15 +216,29 @@ class ResumableLoop(_FitLoop):
         torch.set_grad_enabled(True)
         self.trainer.should_stop |= self._fit.progress.stopped_early
         self._fit.reseed("start")
-        self._unsaved = UnsavedAttributes(self._owners_of_state)
+        is_reloading = self.trainer.reload_dataloaders_every_n_epochs
+        if not is_reloading:  # a reloaded loader carries nothing over
+            self._watch_loaders()
         self.on_run_start()
+        self._user_state.after_start_hooks()
         resumes_an_epoch = self._resumes_an_epoch()
         if resumes_an_epoch:
-            with self._metrics.muted():
+            with self._metrics.muted(), self._user_state.repeating_hooks():
                 self._begin_epoch()
         if self._restorer.finish_restoring(self._feed):
             self._set_counters(epoch_is_open=resumes_an_epoch)
-        self._unsaved.accept_numbers()
+        if is_reloading and self._user_state.is_resumed and not resumes_an_epoch:
+            # The restored attributes are from before this epoch's loader was built.
+            self._last_train_dl_reload_epoch = -math.inf
+
+    def _watch_loaders(self) -> None:
+        if self._feed.stream:  # which keeps its own position
+            self._user_state.watch_loaders([], [])
+            return
+        if self.trainer.enable_validation:
+            self._val_loop.setup_data()  # now, or what it builds would look like training's work
+        validation = getattr(self._val_loop._combined_loader, "flattened", [])
+        self._user_state.watch_loaders(self._feed.combined_loader.flattened, validation)
 
     def _check_before_first_step(self) -> None:
         """Complete the attempt's record, and warn of whatever could make a resumed run differ."""
@@ -227,61 +248,41 @@ class ResumableLoop(_FitLoop):
         steps = trainer.estimated_stepping_batches
         if attempt.record.max_steps is None and 0 < steps < math.inf:
             attempt.record.max_steps = int(steps)
-        saved = None
         with suppress(AttributeError, KeyError):  # a hook may need what only training makes
             checkpoint = self._restorer.dump_checkpoint(weights_only=False)
-            saved = saved_by_hooks(checkpoint, trainer.lightning_module)
+            self._user_state.examine(checkpoint)
             rank_state.add_to(checkpoint, trainer, self._fit, self._feed)
             self._fit.writer.rehearse(checkpoint)
         if trainer.is_global_zero:
-            for caveat in self._caveats(saved):
+            for caveat in self._caveats():
                 log.warning("A resumed run may differ. %s", caveat)
             changes = record_versions(attempt.run.path)
             if attempt.checkpoint:
                 for change in changes:
                     attempt.note_change(change)
 
-    def _caveats(self, saved: Saved | None) -> Iterator[str]:
+    def _caveats(self) -> Iterator[str]:
         loaders = self._feed.combined_loader.flattened
         if isinstance(self._feed.reader, Iterated):
             yield from exactness.loader_caveats(self.trainer, self._feed.loader, loaders)
-        yield from self._unsaved.generator_caveats(loaders, saved)
         yield from exactness.trainer_caveats(
             self.trainer,
             validates_by_clock=self.trainer._val_check_time_interval is not None,
             warns_of_varying_kernels=self._fit.stage.warns_of_varying_kernels,
         )
 
-    def _look_for_unsaved_state(self) -> None:
-        """The scan is slow, so it runs after 1, 2, 4, 8... steps, and as many epochs."""
-        progress = self._fit.progress
-        is_due = self.boundary.record.steps_done.bit_count() == 1
-        if progress.ends_epoch and progress.epochs_done.bit_count() == 1:
-            is_due = True
-        if is_due and self.trainer.is_global_zero:
-            self._unsaved.report()
-
-    def _owners_of_state(self) -> list[Any]:
-        trainer = self.trainer
-        loaders = []
-        if not trainer.reload_dataloaders_every_n_epochs:  # a reloaded loader carries nothing over
-            for loop in (self, self._val_loop):
-                if loop._combined_loader is not None:
-                    loaders += loop._combined_loader.flattened
-        modules = trainer.lightning_module.modules()
-        return [*modules, trainer.datamodule, *loaders, *trainer.callbacks, *trainer.optimizers]
-
     def _dump(self) -> dict[str, Any]:
         """Return all that Lightning saves, and what it leaves out."""
         checkpoint = self._restorer.dump_checkpoint(weights_only=False)
-        if self.trainer.is_global_zero:
-            self._unsaved.report(saved_by_hooks(checkpoint, self.trainer.lightning_module))
+        attributes = self._user_state.dump(checkpoint)
         rank_state.add_to(checkpoint, self.trainer, self._fit, self._feed)
+        checkpoint[rank_state.KEY]["attributes"] = attributes
         return checkpoint
 
     def _begin_epoch(self) -> None:
         self._fit.reseed("epoch start", self.trainer.current_epoch)
         self.on_advance_start()
+        self._user_state.watch.mark()
         self._feed.begin_epoch()
 
     def _set_counters(self, *, epoch_is_open: bool) -> None:
@@ -330,7 +331,7 @@ class ResumableLoop(_FitLoop):
             )
 
     def setup_data(self) -> None:
-        with _seeded_if_reloading(self):
+        with _repeatable_if_reloading(self):
             super().setup_data()
 
     def on_run_start(self) -> None:
@@ -357,8 +358,9 @@ class _ValidationLoop(_EvaluationLoop):
     _boundary: StepBoundary | None = None  # None during a sanity check
     _may_stop = False
 
-    def begin(self, fit: Fit) -> None:
+    def begin(self, fit: Fit, user_state: UserState) -> None:
         self._fit = fit
+        self._user_state = user_state
 
     def run_during_training(self, boundary: StepBoundary, may_stop: bool) -> None:
         """Validate. With `may_stop`, a signal raises `Interrupted` between two batches."""
@@ -373,8 +375,10 @@ class _ValidationLoop(_EvaluationLoop):
             self._boundary = None
 
     def setup_data(self) -> None:
-        with _seeded_if_reloading(self):
+        with _repeatable_if_reloading(self):
             super().setup_data()
+        if self.trainer.sanity_checking:  # a resume builds the loader too, but runs no such check
+            self._user_state.watch.settle()
 
     def _evaluation_step(self, *args: Any, **kwargs: Any) -> None:
         if self._boundary:
@@ -384,13 +388,22 @@ class _ValidationLoop(_EvaluationLoop):
         super()._evaluation_step(*args, **kwargs)
 
 
-def _seeded_if_reloading(loop: ResumableLoop | _ValidationLoop) -> AbstractContextManager[None]:
+@contextmanager
+def _repeatable_if_reloading(loop: ResumableLoop | _ValidationLoop) -> Iterator[None]:
     """A loader that is built for each epoch must come out the same whenever that happens."""
     trainer = loop.trainer
     # `estimated_stepping_batches` also builds the loader outside `fit`, where there is no seed.
     if not trainer.reload_dataloaders_every_n_epochs or trainer.state.fn != TrainerFn.FITTING:
-        return nullcontext()
-    return seeded(derive_seed(loop._fit.seed, "loaders", trainer.current_epoch))
+        yield
+        return
+    is_built = isinstance(loop, ResumableLoop) and (
+        loop._combined_loader is None or loop._should_reload_train_dl
+    )
+    with (
+        seeded(derive_seed(loop._fit.seed, "loaders", trainer.current_epoch)),
+        loop._user_state.reloading(for_training=is_built),
+    ):
+        yield
 
 
 @contextmanager

@@ -6,6 +6,7 @@ Each rank saves its own, under `KEY`. The names inside are part of the checkpoin
 from dataclasses import fields
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _Metadata,
@@ -35,6 +36,8 @@ def add_to(checkpoint: dict[str, Any], trainer: Any, fit: Fit, feed: Feed) -> No
     state = checkpoint[KEY] = {
         "seed": fit.seed,
         "world_size": trainer.world_size,
+        "threads": torch.get_num_threads() if fit.device.type == "cpu" else None,
+        "logger_rows": fit.series.row_counts(),
         "should_stop": trainer.should_stop,
         "buffers": buffers,
         "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
@@ -74,10 +77,12 @@ def add_to(checkpoint: dict[str, Any], trainer: Any, fit: Fit, feed: Feed) -> No
 def load(state: dict[str, Any], trainer: Any, fit: Fit, feed: Feed) -> None:
     """Restore what `add_to` saved under `KEY`."""
     loader_state = state.pop("loader", None)  # which stays on the host
+    state.pop("attributes", None)  # `UserState` restores those
     state = move_data_to_device(state, fit.device)
     module = trainer.lightning_module
     networks = dict(_networks(trainer).named_modules())
     trainer.should_stop = state["should_stop"]
+    _mention_other_threads(state.get("threads"), fit)
     _load_buffers(state["buffers"], networks)
 
     # If the script itself now freezes other weights than it did, the script wins.
@@ -105,6 +110,17 @@ def load(state: dict[str, Any], trainer: Any, fit: Fit, feed: Feed) -> None:
         is_reloaded = bool(trainer.reload_dataloaders_every_n_epochs)
         limit = trainer.num_training_batches
         feed.reader.load_state_dict(loader_state, limit, is_reloaded=is_reloaded)
+
+
+def _mention_other_threads(before: int | None, fit: Fit) -> None:
+    """A CPU kernel divides a sum among its threads, so their number decides its rounding."""
+    now = torch.get_num_threads()
+    is_training_on_cpu = fit.device.type == "cpu" and fit.attempt.record is not None
+    if before and before != now and is_training_on_cpu and fit.attempt.ranks.is_first:
+        fit.attempt.note_change(
+            f"The earlier steps ran on {before} thread(s) a rank and these run on {now}, so "
+            f"rounding may differ from here on. OMP_NUM_THREADS={before} keeps it the same."
+        )
 
 
 def _networks(trainer: Any) -> nn.Module:

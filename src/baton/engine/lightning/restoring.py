@@ -16,7 +16,8 @@ from baton.engine.checkpoint.writer import LEFT_OUT
 from baton.engine.fit import Fit
 from baton.engine.lightning import rank_state
 from baton.engine.lightning.feed import Feed
-from baton.engine.loaders.common import digest
+from baton.engine.lightning.loggers import Series
+from baton.engine.lightning.user_state import UserState
 from baton.errors import InputError
 from baton.runs.checkpoints import MANIFEST, STATE, Progress, saved_steps
 from baton.runs.directory import Run
@@ -33,8 +34,9 @@ class Restorer(_CheckpointConnector):
 
     trainer: Any
 
-    def __init__(self, trainer: Any, open_run: Callable[[], Fit]) -> None:
+    def __init__(self, trainer: Any, user_state: UserState, open_run: Callable[[], Fit]) -> None:
         super().__init__(trainer)
+        self._user_state = user_state
         self._open_run = open_run
         self._rank_state: dict[str, Any] | None = None  # held from the first pass until the last
         self._is_incomplete = False  # the first pass had no place for some of the checkpoint
@@ -42,6 +44,7 @@ class Restorer(_CheckpointConnector):
 
     def finish_restoring(self, feed: Feed) -> bool:
         """Restore what had to wait for the start hooks. Return whether it took a second pass."""
+        self._rewind_loggers()
         if self._rank_state is None:
             return False
         needs_second_pass = self._is_incomplete or exactness.start_may_reset_state(self.trainer)
@@ -49,12 +52,21 @@ class Restorer(_CheckpointConnector):
             self._is_second_pass = True
             try:
                 self.restore(self._ckpt_path)
+                self._user_state.watch.mark(as_loaded=True)
             finally:
                 self._is_second_pass = self._is_incomplete = False
         if self._rank_state:  # it is empty unless Baton's loop wrote the checkpoint
             rank_state.load(self._rank_state, self.trainer, self._fit, feed)
         self._rank_state = None
         return needs_second_pass
+
+    def _rewind_loggers(self) -> None:
+        fit = self._fit
+        if fit.attempt.record:
+            row_counts = (self._rank_state or {}).get("logger_rows", {})
+            if not fit.resumes_own_work:
+                row_counts = {}
+            fit.series.rewind(row_counts, fit.progress.logged_step)
 
     @property
     def _is_fitting(self) -> bool:
@@ -68,6 +80,8 @@ class Restorer(_CheckpointConnector):
         """Lightning calls this on every rank, just before it runs `fit`, `test` or the like."""
         given = super()._select_ckpt_path(state_fn, *args, **kwargs)
         if state_fn != TrainerFn.FITTING:
+            if self.trainer.is_global_zero:  # a `test` must not erase the curves of `fit`
+                Series(Run(Path(self.trainer.default_root_dir)), self.trainer.loggers).reopen()
             return given
         self._fit = self._open_run()
         self._rank_state = None
@@ -107,8 +121,22 @@ class Restorer(_CheckpointConnector):
         self._fit.seed = state.get("seed", self._fit.seed)
         if not self._resumes_own_checkpoint:
             self._fit.attempt.start_at(_progress_from_lightnings_counters(checkpoint))
-        elif self.trainer.is_global_zero:
-            self._mention_other_hyperparameters(checkpoint.get("hyper_parameters", {}))
+        self._user_state.take_up(state)
+
+    def _restore_modules_and_callbacks(self, *args: Any, **kwargs: Any) -> None:
+        if not self._is_fitting:
+            super()._restore_modules_and_callbacks(*args, **kwargs)
+            return
+        follows_start_hook = self.trainer.strategy.restore_checkpoint_after_setup
+        with self._user_state.loading(follows_start_hook=follows_start_hook):
+            super()._restore_modules_and_callbacks(*args, **kwargs)
+
+    def restore_training_state(self) -> None:
+        if not self._is_fitting or self._is_second_pass:
+            super().restore_training_state()
+            return
+        with self._user_state.loading(follows_start_hook=True):
+            super().restore_training_state()
 
     def resume_end(self) -> None:
         path = self._ckpt_path
@@ -175,15 +203,6 @@ class Restorer(_CheckpointConnector):
         is_averaged = any(isinstance(each, WeightAveraging) for each in self.trainer.callbacks)
         if self._resumes_own_checkpoint and was_averaged and not is_averaged:
             checkpoint["state_dict"] = checkpoint["current_model_state"]
-
-    def _mention_other_hyperparameters(self, saved: dict[str, Any]) -> None:
-        now = self.trainer.lightning_module.hparams
-        changed = [key for key in saved if key in now and digest(saved[key]) != digest(now[key])]
-        if changed:
-            self._fit.attempt.note_change(
-                f"The module's {', '.join(changed)} differs from the checkpoint's, whose weights "
-                "and optimizer are loaded all the same. A new run needs another default_root_dir."
-            )
 
     def _read(self, folder: Path) -> dict[str, Any]:
         """Return this rank's dict from one of Baton's checkpoints, with its shards read in."""

@@ -1,7 +1,7 @@
 """What the two ways of resuming a loader in mid-epoch have in common."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, runtime_checkable
 
@@ -11,13 +11,13 @@ import xxhash
 from lightning_utilities.core.apply_func import apply_to_collection
 
 Batches = Iterator[tuple[Any, bool]]  # each batch, and whether it ends the epoch
-Note = Callable[[str], None]
 
 END = object()  # what `next` returns here for an iterator that has ended
 DIFFERS = (
-    "The training loader does not give the batches that it gave before the stop, so this run will "
-    "not end as an unstopped one would. Check that the script seeds whatever builds the data, and "
-    "that a state_dict holds all that decides the next batch."
+    "The training loader does not give the batches that it gave before the stop, so this run would "
+    "not end as an unstopped one. Check that the data and the batch size are the same, that the "
+    "script seeds whatever builds the data, and that no random generator or counter is kept where "
+    "Baton cannot save it, as in a closure, a library's object or a persistent worker."
 )
 
 
@@ -82,8 +82,10 @@ def digest(value: Any) -> str:
         if isinstance(leaf, torch.Tensor):
             dense = leaf.detach().cpu().to_dense().flatten().contiguous()
             leaf = dense.view(torch.uint8).numpy()
-        if isinstance(leaf, np.ndarray):
-            hasher.update(leaf.tobytes())
+        if isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
+            hasher.update(digest(leaf.tolist()).encode())
+        elif isinstance(leaf, np.ndarray):
+            hasher.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
         else:
             hasher.update(repr(leaf).encode())
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 
-from baton.engine.loaders.common import DIFFERS, END, Batches, Note, State, changed_keys, digest
+from baton.engine.attributes.state import DataAttributes
+from baton.engine.loaders.common import END, Batches, State, changed_keys, digest
 from baton.seeds import derive_seed, reseed
 
 log = logging.getLogger(__name__)
@@ -18,17 +19,22 @@ class Iterated:
 
     Like Lightning, it reads one batch ahead, to know which batch is an epoch's last. It saves the
     states from before that batch was read, and the batch's digest, which then checks a resume.
-    `note` is called with a warning if a resumed loader gives other batches than before.
     """
 
     def __init__(
-        self, loader: Any, datamodule: State, seed: int, data_parallel_rank: int, note: Note
+        self,
+        loader: Any,
+        datamodule: State,
+        attributes: DataAttributes,
+        seed: int,
+        data_parallel_rank: int,
     ) -> None:
+        self.differs = False  # a resume has found other batches than before
         self._loader = loader
         self._loader_state = State(loader)
         self._datamodule = datamodule
         self._seed = derive_seed(seed, "batch", data_parallel_rank)
-        self._note = note
+        self._attributes = attributes
         self._next_batch: Any = END
         self._saved: dict[str, Any] = {}  # a checkpoint's state, until the next batch is taken
 
@@ -38,9 +44,11 @@ class Iterated:
         self._saved = {}
         if taken and "ahead" in saved:
             self._states_at_start = saved["at_start"]
+            self._attributes_at_start = saved.get("attributes")
             batches = self._resume(epoch, taken, expected=saved["ahead"])
         else:
             self._states_at_start = self._loader_state.get(), self._datamodule.get()
+            self._attributes_at_start = self._attributes.get()
             batches = self._open(epoch, range(taken + 1))
         for number in count(taken + 1):
             batch = self._next_batch
@@ -62,6 +70,7 @@ class Iterated:
             "loader": self._loader_before,
             "ahead": digest(self._next_batch),
             "at_start": self._states_at_start,
+            "attributes": self._attributes_at_start,
         }
         # Undo only what reading ahead has changed. What a hook has changed since then stays.
         moved_keys = changed_keys(self._datamodule_before, self._datamodule_after)
@@ -77,16 +86,19 @@ class Iterated:
         restored = self._datamodule.get()
         may_know_its_position = loader_at_start or changed_keys(restored, datamodule_at_start)
         if may_know_its_position:
-            batches = self._open(epoch, [taken])
+            with self._attributes.replaying(None):
+                batches = self._open(epoch, [taken])
             if digest(self._next_batch) == expected:
                 return batches
-            log.info("The loader's state gives another batch, so its epoch is read again.")
             self._loader_state.set(loader_at_start)
             self._datamodule.set(restored)
-        with self._datamodule.replaying(datamodule_at_start):
+        log.info("The loader's epoch is read again, up to batch %d.", taken)
+        with (
+            self._datamodule.replaying(datamodule_at_start),
+            self._attributes.replaying(self._attributes_at_start),
+        ):
             batches = self._open(epoch, range(taken + 1))
-        if digest(self._next_batch) != expected:
-            self._note(DIFFERS)
+        self.differs = digest(self._next_batch) != expected
         return batches
 
     def _open(self, epoch: int, numbers: Iterable[int]) -> Iterator[Any]:

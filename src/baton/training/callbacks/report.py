@@ -40,6 +40,7 @@ COLUMNS = (
 )
 SAMPLE_QUESTION = "What can you do?"
 _SAMPLE_TEMPERATURE = 0.8
+_MICRO_BATCH = "baton_micro_batch_size"  # a checkpoint's key. 0 stands for the whole batch.
 _LINE_FORMATS = {"train/loss": "loss {:.4f}", "lr": "lr {:.2e}", "tokens_per_s": "{:,.0f} tok/s"}
 _BAR_FORMATS = {"train/loss": "loss {:.3f}", "tokens_per_s": "{:,.0f} tok/s"}
 
@@ -54,6 +55,7 @@ class Reporter(Callback):
         self._startup = startup
         self._run = Run.of(config)
         self._bar: bars.Progress | None = None
+        self._earlier_micro_batch: int | None = None  # as of the checkpoint that is resumed
         self._shown_step = 0
         self._tokens_so_far = 0
         # The speed is measured over the steps since the last row that was shown.
@@ -129,6 +131,11 @@ class Reporter(Callback):
         has_batons_data = isinstance(trainer.datamodule, TextDataModule)
         if trainer.progress.step and has_batons_data and not isinstance(module, GPTModule):
             save_record(checkpoint, ReportRecord(tokens_seen=self._tokens_so_far))
+        if isinstance(module, GPTModule):
+            checkpoint[_MICRO_BATCH] = self._config.datamodule.micro_batch_size or 0
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        self._earlier_micro_batch = checkpoint.get(_MICRO_BATCH)
 
     def _tokens_at_start(self) -> int:
         if self._gpt:
@@ -146,6 +153,7 @@ class Reporter(Callback):
         hardware = self._hardware()
         if trainer.is_global_zero and (trainer.progress.step or self._config.branch.step):
             self._mention_other_hardware(hardware)
+            self._mention_other_micro_batch()
         record = trainer.attempt.record
         assert record
         record.hardware = hardware
@@ -191,10 +199,18 @@ class Reporter(Callback):
         log.info("The earlier steps ran on %s, so rounding will differ from here on.", before)
         precision = self._config.trainer.precision
         if precision not in before and self._startup.config.trainer.precision == "auto":
-            log.warning(
-                "The precision changes to %s, which trainer.precision=auto means on this device. "
-                "A run that is started with a stated precision keeps it everywhere.",
-                precision,
+            self._trainer.attempt.note_change(
+                f"The precision changes to {precision}, which trainer.precision=auto means on this "
+                "device. A run that is started with a stated precision keeps it everywhere."
+            )
+
+    def _mention_other_micro_batch(self) -> None:
+        before = self._earlier_micro_batch
+        now = self._config.datamodule.micro_batch_size or 0
+        if before is not None and before != now:
+            self._trainer.attempt.note_change(
+                f"The micro-batch changes from {before or 'all'} to {now or 'all'} sequences. The "
+                "batches stay the same, but rounding and dropout will differ from here on."
             )
 
     def _log_settings(self) -> None:

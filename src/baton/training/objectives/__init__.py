@@ -22,7 +22,7 @@ class Scores:
 class Objective(nn.Module):
     """Subclass this, write `score`, and name the class with `objective._target_`.
 
-    Its buffers are saved with the run. It may have no parameters, since nothing would train them.
+    Its buffers and attributes are saved. It may have no parameters, since nothing would train them.
     """
 
     # True lets the network attend to the whole sequence, as a masked language model does.

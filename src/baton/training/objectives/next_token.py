@@ -17,6 +17,7 @@ class NextToken(Objective):
     def __init__(self, loss: PerToken | None = None, compiled: bool = False) -> None:
         """`loss` is a user's, in place of the cross-entropy."""
         super().__init__()
+        self.users_loss = [loss]  # where its attributes are found, and saved
         if loss and compiled:
             loss = torch.compile(loss)
         # Wrapped, so that a loss that is a module is not registered here: `GPTModule` saves it.
