@@ -19,7 +19,8 @@ import torch
 from lightning.pytorch import Callback, LightningDataModule
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from baton.api import Trainer
+from baton.api import HpcCheckpoint, Trainer
+from baton.engine.attributes.encoding import Decoder
 from baton.engine.checkpoint import pickling
 from baton.errors import InputError
 from baton.runs.attempts import History
@@ -273,8 +274,6 @@ def test_later_it_costs_no_checkpoint_and_the_resume_names_it(workdir, monkeypat
 
 
 def test_a_checkpoint_cannot_name_a_librarys_function(workdir):
-    from baton.engine.attributes.encoding import Decoder
-
     watch = train("run", with_callback(Unsavable, 0), max_steps=1).fit_loop._user_state.watch
     for encoded in (("named", ("json", "loads")), ("named", (__name__, "json.loads"))):
         with pytest.raises(LookupError):
@@ -310,7 +309,9 @@ def test_each_rank_has_its_own_and_other_ranks_take_the_firsts(workdir):
     on_two("run", [])
     for file in ("outcome_0.json", "draw_0", "draw_1"):
         assert Path("run", file).read_text() == Path("whole", file).read_text()
-    projects.fit("by epoch", "grown", max_steps=2, callbacks=[Average()])
+    projects.fit(
+        "by epoch", "grown", max_steps=2, callbacks=[Average(), HpcCheckpoint(sharded=True)]
+    )
     on_two("grown", [])
     assert Path("grown/draw_0").read_text() != Path("grown/draw_1").read_text()
     assert "takes the attributes that rank 0 saved" in str(

@@ -15,9 +15,10 @@ from torch.utils.data import DataLoader, random_split
 
 from baton.api import Trainer
 from baton.cluster.slurm import client as slurm
-from baton.engine import trainer as engine
+from baton.engine import hyperparameters
 from baton.errors import InputError
 from baton.runs.attempts import History
+from baton.runs.directory import Run
 from tests.engine import projects
 from tests.engine.projects import QUIET, Points, Regressor, fit, outcome, shuffled
 from tests.support import rows
@@ -79,9 +80,9 @@ def test_a_requeue_goes_on_and_says_so(workdir, monkeypatch):
     Path("run/attempts/1.json").write_text(json.dumps(record | {"job_id": "7"}))
     monkeypatch.setattr(slurm, "batch_job_id", lambda: "7")
     with pytest.raises(InputError):  # a second command of the same job is no requeue
-        engine.hyperparameters.check(engine.Run(Path("run")), {"module.width": "2"})
+        hyperparameters.check(Run(Path("run")), {"module.width": "2"})
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    assert "1 -> 2" in engine.hyperparameters.check(engine.Run(Path("run")), {"module.width": "2"})
+    assert "1 -> 2" in hyperparameters.check(Run(Path("run")), {"module.width": "2"})
 
 
 @pytest.mark.parametrize(("name", "stop"), [("stateful", 3), ("by epoch", 3), ("by epoch", 5)])
