@@ -39,6 +39,14 @@ def test_a_users_classes_resume_exactly_and_sample(gpus, request, name, sharded)
         gpus.baton("generate", "run", "--trust_code", "--device", "cuda", "--max_tokens", 3)
 
 
+def test_attributes_come_back_on_their_devices(gpus):
+    argv = [*SHORT, "+callbacks.mine._target_=tests.gpu.watchers.KeepsTensors"]
+    gpus.baton(*argv, "checkpoint.keep_last=9", "run_dir=whole")
+    rewound("whole", "run", step=6)
+    gpus.baton(*argv, "run_dir=run")
+    assert_same_run("run", "whole")
+
+
 def test_a_swapped_part_and_loss_add_no_wait_for_the_device(gpus):
     gpus.baton(*SHORT, BUSY, Z_LOSS, BUDGET, "run_dir=run")
     assert recorded("run", "budget") == [

@@ -102,6 +102,16 @@ class Graphs(Callback):
         record(trainer, "graphs", self.counts)
 
 
+class KeepsTensors(Callback):
+    """Makes a tensor on the device and one on the host in training, and later needs each there."""
+
+    def on_train_batch_end(self, trainer, module, *args):
+        weight = next(module.parameters()).detach()
+        self.mean = (getattr(self, "mean", weight) + weight) / 2
+        self.count = getattr(self, "count", torch.zeros(2)) + torch.ones(2)
+        weight.lerp_(self.mean, 1 / self.count.numpy().sum())
+
+
 class Surroundings(Callback):
     """What is where, and how NCCL is set up, once `fit` has torn down."""
 

@@ -3,6 +3,7 @@
 This file starts and ends a `fit`. The parts that replace Lightning's own are in `lightning/`.
 """
 
+import copy
 import logging
 import math
 import os
@@ -371,7 +372,8 @@ def _default_folder() -> str:
 def _refuse_foreign_files(run: Run, loggers: list[Logger]) -> None:
     """A run rewinds its curves and replaces its links, which must not cost anyone else's files."""
     for logger in loggers:
-        if isinstance(logger, CSVLogger) and Path(logger.log_dir).absolute() == run.path:
+        # A copy is asked, since the question makes a logger choose a new version.
+        if isinstance(logger, CSVLogger) and Path(copy.copy(logger).log_dir).absolute() == run.path:
             raise InputError(
                 f"CSVLogger would overwrite {run}'s own metrics.csv. Give it a `name`."
             )

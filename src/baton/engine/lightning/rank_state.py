@@ -13,7 +13,9 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultMetric,
     _Sync,
 )
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torchmetrics import Metric
 
 from baton.engine.fit import Fit
@@ -78,6 +80,9 @@ def load(state: dict[str, Any], trainer: Any, fit: Fit, feed: Feed) -> None:
     """Restore what `add_to` saved under `KEY`."""
     loader_state = state.pop("loader", None)  # which stays on the host
     state.pop("attributes", None)  # `UserState` restores those
+    # From one rank to FSDP, a sum comes back sharded if a weight happens to have its shape.
+    for key in ("torchmetrics", "logged", "callback_metrics"):
+        state[key] = apply_to_collection(state[key], DTensor, DTensor.full_tensor)
     state = move_data_to_device(state, fit.device)
     module = trainer.lightning_module
     networks = dict(_networks(trainer).named_modules())
