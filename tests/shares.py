@@ -33,6 +33,8 @@ def all_gathers(work):
 class Counted(Callback):
     """The all-gathers of each sample, and the bytes that the last save copied to the host."""
 
+    cache_attributes = ("gathers",)
+
     def on_train_start(self, trainer, module):
         self.gathers, predict = [], module.predict_step
 

@@ -16,6 +16,8 @@ class Saboteur(Callback):
     `what` is a signal's name, `wait` for a signal, or `slow` for each pass up to that one.
     """
 
+    cache_attributes = ("passes",)
+
     def __init__(self, step, what, nth, rank, validating):
         self.step, self.what, self.nth, self.rank = step, what, nth, rank
         self.validating, self.passes = validating, 0

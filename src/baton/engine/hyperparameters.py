@@ -22,6 +22,7 @@ from baton.engine.attributes.kinds import SCALARS
 from baton.engine.checkpoint import pickling
 from baton.engine.loaders.common import digest
 from baton.errors import InputError
+from baton.runs import attempts
 from baton.runs.checkpoints import STATE, saved_steps
 from baton.runs.directory import Run
 from baton.storage.atomic import write_text
@@ -104,7 +105,8 @@ def _is_requeued(run: Run) -> bool:
     """Return whether an earlier start of this very job has worked on the run."""
     job_id = slurm.batch_job_id()
     earlier = [each for each in run.history.read() if job_id and each.job_id == job_id]
-    return any(each.restart_count < slurm.restart_count() and each.steps_done for each in earlier)
+    admitted = [each for each in earlier if each.cause != attempts.ERROR or each.steps_done]
+    return any(each.restart_count < slurm.restart_count() for each in admitted)
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, str]]:
