@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.analysis.run_summary import RunSummary
+from baton.analysis.sources import callback_settings, content_columns
 from baton.analysis.validation import pinned_content
 from baton.branches.changes import KEYS_OF_A_COOLDOWN
 from baton.config.identity import movable_paths, result_values
@@ -127,7 +128,7 @@ def _distinguishing_settings(runs: list[RunSummary]) -> dict[RunSummary, Setting
     _settle_vocabulary_sizes(every_stage)
     _hide_what_cooldowns_imply(staged)
     keys = _differing_keys([stages[-1] for stages in staged.values()])
-    inherited_columns = _differences_in_ancestry(staged)
+    columns = _differences_in_ancestry(staged) | content_columns(list(staged))
 
     changes: dict[RunSummary, Settings] = {}
     for run in runs:
@@ -135,13 +136,13 @@ def _distinguishing_settings(runs: list[RunSummary]) -> dict[RunSummary, Setting
             changes[run] = {"run_dir": str(run.run)}
             continue
         changes[run] = {key: staged[run][-1].get(key) for key in keys}
-        for heading, values in inherited_columns.items():
+        for heading, values in columns.items():
             changes[run][heading] = values.get(run)
     return changes
 
 
 def _settings_of(config: Config) -> Settings:
-    values = result_values(config)
+    values = result_values(config) | callback_settings(config)
     return {key: value for key, value in values.items() if key != "seed" and value is not None}
 
 

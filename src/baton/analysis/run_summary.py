@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from baton.branches import lineage
@@ -10,6 +11,7 @@ from baton.cluster.slurm import client as slurm
 from baton.config.schema import Config
 from baton.errors import InputError
 from baton.models import cost
+from baton.runs import provenance
 from baton.runs.attempts import Attempt
 from baton.runs.directory import Run
 from baton.runs.metrics import MetricsReader, Unreadable
@@ -128,13 +130,28 @@ def _read_stages(summary: RunSummary) -> None:
     if config is None:
         if (summary.run.path / CONFIG_FILE).exists():
             summary.remark = f"{CONFIG_FILE} is damaged"
+        else:
+            summary.remark = "; ".join(_edits(summary.run, branch_step=None))
         return
     *earlier, own = lineage.stages_of(summary.run, config)
     first_own_step = (config.branch.step or 0) + 1
     inherited = [stage for stage in earlier if not stage.reaches(first_own_step)]
-    extended = earlier[len(inherited) :]
     summary.stages = [*inherited, own]
-    summary.remark = "; ".join(f"extended after step {stage.last_step}" for stage in extended)
+    remarks = [
+        f"extended after step {stage.last_step}"
+        for stage, later in pairwise([*earlier[len(inherited) :], own])
+        if stage.config.trainer.max_steps != later.config.trainer.max_steps
+    ]
+    summary.remark = "; ".join(remarks + _edits(summary.run, config.branch.step))
+
+
+def _edits(run: Run, branch_step: int | None) -> list[str]:
+    """Describe each change of the code on the way. One at the branch point is the branch's aim."""
+    return [
+        f"{', '.join(version.edited)} changed after step {version.after_step}"
+        for version in provenance.read(run).code
+        if version.edited and version.after_step != branch_step
+    ]
 
 
 def _read_result(summary: RunSummary) -> None:

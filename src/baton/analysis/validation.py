@@ -60,6 +60,15 @@ def pinned_content(pin: dict[str, Any], key: str) -> str | None:
     return repr(contents) if any(contents) else None
 
 
+def corpus_content(pin: dict[str, Any]) -> list[Any]:
+    """Return what identifies the text and the tokenizer of a pin, wherever they lay."""
+    sources = pin.get("sources", {"": pin}).values()
+    texts = [
+        _content_of_split(each, split) for each in sources for split in ("train", "validation")
+    ]
+    return [pin.get("tokenizer"), *texts]
+
+
 def _aspects(stage: Stage, metric: str) -> dict[str, _Aspect]:
     """The keys are the words with which the warning names each aspect."""
     data = stage.config.datamodule
@@ -98,7 +107,7 @@ def _pinned_text(data: DataConfig, pin: dict[str, Any], is_trained_on: bool) -> 
     text = _content_of_split(pin, "validation")
     if not text:  # the text is held out of the training split, at places that all of these decide
         text = _content_of_split(pin, "train"), pin.get("version"), data.open_files, is_trained_on
-    return [text, *(getattr(data, key) for key in _READING_KEYS)]
+    return [text, pin.get("scored"), *(getattr(data, key) for key in _READING_KEYS)]
 
 
 def _pin_of_source(pin: dict[str, Any], name: str) -> dict[str, Any]:

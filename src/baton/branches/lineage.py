@@ -10,9 +10,11 @@ from baton.branches.changes import config_for_replay
 from baton.config.parse import from_dict, to_dict
 from baton.config.schema import Config
 from baton.errors import InputError
+from baton.runs import provenance
 from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
 from baton.runs.metrics import iter_rows
+from baton.runs.migrations import unpinned
 from baton.runs.migrations.configs import upgrade
 from baton.storage.atomic import write_text
 
@@ -27,7 +29,7 @@ class Stage:
     config: Config
     last_step: int | None = None  # None for the last stage, which lasts until the run ends
     pin: dict[str, Any] | None = None  # the corpus's manifest, if a checkpoint has recorded it
-    first_weights: str = ""  # the checkpoint that `init_from` led to when the run began, if known
+    first_weights: str = ""  # if the run has no copy of its base: the checkpoint that it loaded
 
     def reaches(self, step: int) -> bool:
         return self.last_step is None or step <= self.last_step
@@ -94,7 +96,7 @@ def inherited(run: Run, config: Config) -> list[Stage]:
 
 
 def stages_of(run: Run, config: Config) -> list[Stage]:
-    """Return all of a run's stages: those it inherited, one for each extension, and `config`."""
+    """Return all of a run's stages: the inherited, and its own between extensions and edits."""
     stages = []
     first_step = 1
     for stage in [*inherited(run, config), Stage(config)]:
@@ -102,14 +104,18 @@ def stages_of(run: Run, config: Config) -> list[Stage]:
         first_step = (stage.last_step or 0) + 1
 
     own = stages.pop()
-    for last_step, max_steps in _extensions(run, config):
-        shorter = replace(config, trainer=replace(config.trainer, max_steps=max_steps))
-        stages.append(Stage(shorter, last_step, own.pin))
+    extensions = _extensions(run, config)
+    edits = {version.after_step for version in provenance.read(run).code}
+    for last_step in sorted(edits | extensions.keys()):
+        if last_step > (config.branch.step or 0):
+            lengths = [extensions[step] for step in sorted(extensions) if step >= last_step]
+            max_steps = [*lengths, config.trainer.max_steps][0]
+            earlier = replace(config, trainer=replace(config.trainer, max_steps=max_steps))
+            stages.append(Stage(earlier, last_step, own.pin))
     stages.append(own)
-
-    for attempt in run.history.read():
-        if attempt.first_weights:
-            stages[0] = replace(stages[0], first_weights=attempt.first_weights)
+    first_weights = unpinned.first_weights(run)
+    if first_weights:
+        stages[0] = replace(stages[0], first_weights=first_weights)
     return stages
 
 
@@ -132,9 +138,9 @@ def _stored_pin(run: Run, stage: Stage, first_step: int) -> dict[str, Any] | Non
     return None
 
 
-def _extensions(run: Run, config: Config) -> list[tuple[int, int]]:
+def _extensions(run: Run, config: Config) -> dict[int, int]:
     """Return each step after which the run was made longer, with its `max_steps` until then."""
-    extensions: list[tuple[int, int]] = []
+    extensions: dict[int, int] = {}
     later_max_steps = config.trainer.max_steps
     later_start = math.inf  # an attempt's steps beyond the next one's start were made again
     for attempt in reversed(run.history.read()):
@@ -142,7 +148,7 @@ def _extensions(run: Run, config: Config) -> list[tuple[int, int]]:
         if last_kept <= max(attempt.start_step, config.branch.step or 0):
             continue  # the attempt added no step of the run's own
         if attempt.max_steps and later_max_steps and attempt.max_steps != later_max_steps:
-            extensions.insert(0, (last_kept, attempt.max_steps))
+            extensions[last_kept] = attempt.max_steps
             later_max_steps = attempt.max_steps
         later_start = attempt.start_step
     return extensions

@@ -10,7 +10,7 @@ from baton.branches.lineage import Lineage, Stage
 from baton.config import identity
 from baton.config.schema import BranchConfig, Config
 from baton.errors import InputError
-from baton.runs import log_dirs, metrics
+from baton.runs import log_dirs, metrics, provenance
 from baton.runs.checkpoints import Progress, saved_steps
 from baton.runs.directory import Run
 from baton.runs.stored_config import config_of_run, stored_config
@@ -153,7 +153,8 @@ def check_step(parent: Parent, config: Config) -> None:
         for row in metrics.iter_rows(parent.run.metrics):
             if int(row["step"]) <= step and max_epochs <= int(row["epoch"]):
                 raise InputError(f"trainer.max_epochs={max_epochs} ends before branch.step={step}.")
-    if not any(saved <= step for saved in saved_steps(parent.run.checkpoints)):
+    has_start = any(saved <= step for saved in saved_steps(parent.run.checkpoints))
+    if not has_start and not provenance.read(parent.run).models:
         require_first_weights(parent.stages[0])
 
     # A branch may end at its branch point only to recreate that step's checkpoint.

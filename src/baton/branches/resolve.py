@@ -19,14 +19,17 @@ from baton.branches import lineage
 from baton.branches.changes import check_changes, with_cooldown, with_weights_as_a_phase
 from baton.branches.lineage import Lineage
 from baton.branches.parent import Parent, check_step, open_parent, require_same_parent
+from baton.cluster.slurm import client as slurm
 from baton.config import identity
 from baton.config.checks import check
 from baton.config.parse import absolute, literal
 from baton.config.schema import BranchConfig, Config, CorpusConfig
 from baton.data.corpus.manifest import NEWEST_ORDER
 from baton.errors import InputError
-from baton.launch import stored
+from baton.launch import matching, stored, trust
+from baton.runs.code.importer import Importer
 from baton.runs.directory import Run
+from baton.runs.stored_config import AS_SUBMITTED
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +40,15 @@ _LONGEST_PARENT_NAME = 120
 ToConfig = Callable[[DictConfig, str | None], Config]
 
 
-def register_parent(run: Run, overrides: Sequence[str]) -> None:
+def register_parent(run: Run, overrides: Sequence[str], trust_code: bool) -> None:
     """Register the last config of the parent `run`, so that Hydra can compose `overrides` on it."""
     parent = _parent_named(run, overrides)
     for key in ("experiment", "recipe", "model", "branch.parent"):
         if key in stored.keys_of(overrides):
             raise InputError(f"A branch cannot change {key}=, which is its parent's.")
+    if not slurm.restart_count():  # a requeued job has passed this check
+        uses_launcher = AS_SUBMITTED in overrides
+        trust.require(run, parent.config, is_given=trust_code, uses_launcher=uses_launcher)
     _store_base(parent, parent.config, overrides)
     stored.store_launcher(run, overrides)
 
@@ -79,9 +85,10 @@ def resolve_branch(composed: DictConfig, to_config: ToConfig) -> Config:
     changed = _naming_changes(base, on_base, overrides)
     if not changed:  # an override may instead undo a change that the parent made later
         changed = _naming_changes(parent.config, on_last, [])
-    repeats_parent = not changed and not identity.callback_changes(parent.config, on_last)
+    of_code = matching.suffix_of_branch(on_base)
+    repeats_parent = not (changed or of_code or identity.callback_changes(parent.config, on_last))
 
-    run = _branch_directory(parent, stated, changed)
+    run = _branch_directory(parent, stated, changed, of_code)
     record = lineage.read(run)
     if record:
         require_same_parent(run, record, parent)
@@ -149,14 +156,19 @@ def _naming_changes(base: Config, config: Config, overrides: Sequence[str]) -> i
     return dict(sorted(changed.items()))
 
 
-def _branch_directory(parent: Parent, stated: Config, changed: identity.Changes) -> Run:
+def _branch_directory(
+    parent: Parent, stated: Config, changed: identity.Changes, suffix: str
+) -> Run:
     """A branch lies beside its parent, unless the command gives a `run_dir` or a new `log_dir`."""
     folder = parent.run.path.parent
     if stated.log_dir and stated.log_dir != parent.config.log_dir:
         folder = Path(stated.log_dir, stated.experiment_name.removesuffix(".yaml"))
     parent_name = identity.shortened(parent.run.path.name, _LONGEST_PARENT_NAME)
     own_name = identity.run_name({"branch.step": (None, stated.branch.step)} | changed)
-    run = Run(Path(absolute(stated.run_dir or str(folder / f"{parent_name}__{own_name}"))))
+    plain = Run(folder / f"{parent_name}__{own_name}")
+    # A requeued job stays with the branch that it began, whatever the project holds by now.
+    named = matching.run_of_this_job(plain) or Run(Path(f"{plain.path}{suffix}"))
+    run = Run(Path(absolute(stated.run_dir or str(named.path))))
     if parent.run.path in run.path.parents:
         raise InputError(f"run_dir={run} lies inside its parent, which is to stay as it is.")
     return run
@@ -183,7 +195,9 @@ def _require_batons_optimizer(base: Config, config: Config) -> None:
         return
     from baton.training.classes import is_lightning_module  # imports torch, which is slow
 
-    if is_lightning_module(config):
+    with Importer(matching.choose_code(config)):
+        has_own_optimizer = is_lightning_module(config)
+    if has_own_optimizer:
         key = "branch.cooldown" if config.branch.cooldown else changed[0]
         raise InputError(
             f"{key} cannot apply, since `model` is a LightningModule with its own optimizer and "

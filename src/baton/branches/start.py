@@ -18,12 +18,13 @@ from baton.branches.parent import Parent, require_first_weights
 from baton.config import identity
 from baton.config.schema import Config
 from baton.errors import InputError
-from baton.runs import attempts, checkpoint_store, metrics
+from baton.runs import attempts, checkpoint_store, metrics, provenance
 from baton.runs.checkpoints import MANIFEST, Check, Checkpoint, DataRecord, Progress, saved_steps
 from baton.runs.directory import Run
 from baton.runs.migrations import event_sizes
 from baton.runs.stored_config import store_config
 from baton.storage.atomic import write_text
+from baton.training import pinned_models
 from baton.training.startup import Startup, pin_inputs
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,9 @@ def start_branch(config: Config, check: Check) -> None:
     run.discard_work()  # of a start that was interrupted
     checkpoint = _share_checkpoint(parent.run, run, step, check)
     _copy_curves(parent.run, run, step, checkpoint)
-    # With the parent's versions, the branch notices a change to the user's code since then.
+    provenance.inherit_code(parent.run, run, step)
+    pinned_models.inherit(parent.run, run)
+    # With the parent's versions, the branch notices a change of torch since then.
     with suppress(FileNotFoundError):
         shutil.copyfile(parent.run.path / "versions.json", run.path / "versions.json")
     run.record_origin(str(parent.run.path), step)
@@ -197,14 +200,14 @@ def to_prepare(config: Config, checkpoint: Checkpoint | None) -> Iterator[Startu
 def first_weights(config: Config) -> str | None:
     """Return the model that a run starts from at step 0, if any.
 
-    `init_from` may name a run that has trained on since, so a replay takes the very checkpoint
-    with which the parent began.
+    A branch of a run that has no copy of its base takes the very checkpoint with which that began.
     """
     if not config.init_from:
         return None
+    base = pinned_models.location(config)
     stages = lineage.inherited(Run.of(config), config)
-    if not stages:
-        return config.init_from
+    if base != config.init_from or not stages:
+        return base
     require_first_weights(stages[0])
     return stages[0].first_weights or config.init_from
 

@@ -118,10 +118,14 @@ def _refuse_past_end(run: Run, config: Config, step: int) -> None:
 
 def _check_digest(run: Run, step: int, digest: str) -> bool:
     """Return whether the run has logged a digest for the step, and raise if that is another one."""
-    digests = {int(row["step"]): row.get("batch_digest") for row in metrics.read_rows(run.metrics)}
-    logged = digests.get(step)
+    logged = None
+    last_step = 0
+    for row in metrics.iter_rows(run.metrics):
+        last_step = max(last_step, int(row["step"]))
+        if int(row["step"]) == step:
+            logged = row.get("batch_digest")
     if not logged:
-        if step <= max(digests, default=0):
+        if step <= last_step:
             log.warning("The digest is unchecked: metrics.csv has no digest for step %d.", step)
         else:
             log.warning("The digest is unchecked: metrics.csv has not reached step %d.", step)

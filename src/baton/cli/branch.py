@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.branches.resolve import register_parent
-from baton.cli.flags import Overrides
+from baton.cli.flags import Overrides, TrustCode
 from baton.config.parse import absolute
 from baton.errors import InputError
 from baton.launch.compose import run_hydra
@@ -24,11 +24,12 @@ from baton.runs.directory import Run
 @dataclass
 class Flags:
     overrides: Overrides  # the first word is the parent's directory
+    trust_code: TrustCode = False
 
 
 def run(args: Flags) -> None:
     if not args.overrides or args.overrides[0].startswith(("-", "branch.")):
         raise InputError("Name the run first: baton branch RUN branch.step=N [OVERRIDES...]")
     path, *overrides = args.overrides
-    register_parent(Run(Path(absolute(path))), overrides)
+    register_parent(Run(Path(absolute(path))), overrides, args.trust_code)
     run_hydra(train, overrides, trains=True, root="branch")

@@ -45,7 +45,10 @@ def run(args: Flags) -> None:
     from baton.inference.model_card import model_card
     from baton.models.hf.files import ModelFiles
 
-    with whole_folder(target, args.overwrite, optional=[TEMPLATE, SENTENCEPIECE]) as folder:
+    with (
+        pretrained.importing_its_code,
+        whole_folder(target, args.overwrite, optional=[TEMPLATE, SENTENCEPIECE]) as folder,
+    ):
         tokenizer = pretrained.load_tokenizer()
         network = pretrained.load(getattr(torch, args.dtype or "float32"))
         settings = pretrained.settings(tokenizer)

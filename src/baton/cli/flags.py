@@ -13,7 +13,7 @@ Models = Annotated[list[str], Argument(metavar="MODEL", help=f"each {_MODEL}")]
 Dtype = Annotated[Literal["float32", "bfloat16"], Option(help="of the weights")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto is CUDA if present")]
 TrustCode = Annotated[
-    bool, Option("--trust_code", help="build the classes that the checkpoint's config names")
+    bool, Option("--trust_code", help="run the classes that its config names, and its stored code")
 ]
 _WORDS = "KEY=VALUE, and Hydra's own flags"
 Overrides = Annotated[

@@ -1,8 +1,9 @@
-"""Continue a run from its own stored config, whatever the YAML says today.
+"""Continue a run from its own stored config and code, whatever the project holds today.
 
 baton resume RUN [OVERRIDES...]
 baton resume logs/quickstart/default
 baton resume logs/quickstart/default trainer.max_steps=400 trainer.devices=2
+baton resume logs/quickstart/default code=current    # with a bug fix, and not the stored code
 baton resume logs/hf_wikitext/default -m hydra/launcher=submitit_slurm
 baton resume logs/hf_wikitext/default -m hydra/launcher=as_submitted    # as its last job was
 baton resume logs/quickstart/default checkpoint.keep_last=1    # prunes a finished run
@@ -15,20 +16,27 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from baton.branches.parent import refuse_a_checkpoint
-from baton.cli.flags import Overrides
+from baton.cli.flags import Overrides, TrustCode
 from baton.cluster.slurm import client as slurm
 from baton.config.parse import absolute, literal
 from baton.config.schema import Config
 from baton.engine.layout import layout_from_launcher
 from baton.errors import InputError
-from baton.launch import stored
+from baton.launch import stored, trust
 from baton.launch.compose import run_hydra
+from baton.launch.matching import is_requeued_for
 from baton.launch.train import train
 from baton.runs import lock
 from baton.runs.checkpoint_store import Keep, publish
 from baton.runs.checkpoints import saved_steps
 from baton.runs.directory import Run
-from baton.runs.stored_config import check_run, config_of_run, resume_command, store_config
+from baton.runs.stored_config import (
+    AS_SUBMITTED,
+    check_run,
+    config_of_run,
+    resume_command,
+    store_config,
+)
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +50,7 @@ _FIXED_KEYS = {
 @dataclass
 class Flags:
     overrides: Overrides  # the first word names the run
+    trust_code: TrustCode = False
 
 
 def run(args: Flags) -> None:
@@ -57,9 +66,12 @@ def run(args: Flags) -> None:
             f"{fixed[0]}= cannot be changed when resuming, though single keys can. To go on with "
             f"another schedule, loss or data in a new run: baton branch {resumed} branch.step=N"
         )
+    if not is_requeued_for(resumed):
+        uses_launcher = AS_SUBMITTED in overrides
+        trust.require(resumed, config, is_given=args.trust_code, uses_launcher=uses_launcher)
     stored.store(stored.values_of(config, overrides) | {"run_dir": literal(str(resumed.path))})
     stored.store_launcher(resumed, overrides)
-    prunes = any(override.lstrip("+").startswith("checkpoint.keep_") for override in overrides)
+    prunes = any(".keep_" in key and "checkpoint" in key for key in stored.keys_of(overrides))
     run_hydra(_train_or_prune if prunes else train, overrides, trains=True, root="resume")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from baton.config import trainer_arguments
 from baton.config.parse import absolute, data_paths, keys, own_nodes
 from baton.config.schema import Config
+from baton.config.targets import targets_in
 
 LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
 _LONGEST_NAME = 80
@@ -33,8 +34,7 @@ def result_values(config: Config) -> dict[str, Any]:
             for phase in phases
         ]
     for name, node in own_nodes(config).items():
-        group = name.split(".")[0]
-        if group not in ("logger", "callbacks", "trainer") or node.get("changes_result"):
+        if _changes_result(name, node):
             values.pop(name, None)
             values |= flatten(node, name)
     values.pop("datamodule.micro_batch_size", None)
@@ -47,6 +47,21 @@ def result_values(config: Config) -> dict[str, Any]:
                 path = path.relative_to(Path.cwd())
             values[name] = str(path)
     return values
+
+
+def _changes_result(key: str, node: dict[str, Any]) -> bool:
+    only_watches = key.startswith(("logger.", "callbacks.", "trainer."))
+    return not only_watches or bool(node.get("changes_result"))
+
+
+def targets_of(config: Config) -> tuple[list[str], list[str]]:
+    """Return the classes that decide the result, and those that may change freely."""
+    deciding: list[str] = []
+    free: list[str] = []
+    for key, node in own_nodes(config).items():
+        names = deciding if _changes_result(key, node) else free
+        names += [target for _, target in targets_in(node, key)]
+    return deciding, free
 
 
 def _is_left_alone(name: str, value: Any, default: Any) -> bool:

@@ -401,6 +401,11 @@ class Config:
     run_dir: str | None = operational(None, "The run's directory; null names it by its config.")
     seed: int = key(0, "Seeds weights, data order and dropout.", at_least=0, below=2**63)
     init_from: str | None = key(None, "Start from this model's shape, tokenizer and weights.")
+    code: str | None = operational(
+        None,
+        "After an edit, continue with the run's `stored` code or the `current`; null refuses.",
+        choices=("stored", "current"),
+    )
     branch: BranchConfig = field(default_factory=BranchConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     freeze: list[str] = key([], "Patterns of the names of weights that are not trained.")

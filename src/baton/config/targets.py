@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from baton import redaction
 from baton.config.parse import literal, own_nodes
 from baton.config.schema import Config
 from baton.errors import InputError
@@ -124,6 +125,7 @@ def build(key: str, node: Node, kind: type = object, /, **offered: Any) -> Any:
     for name, items in node.items():
         if offered and isinstance(items, list) and items and all(map(_is_node, items)):
             supplied[name] = [build(f"{key}.{name}", item, **offered) for item in items]
+    _check_kind(key, node, kind)
     factory = bind(key, {name: item for name, item in node.items() if name not in supplied})
     try:
         built = factory(**supplied)
@@ -136,11 +138,29 @@ def build(key: str, node: Node, kind: type = object, /, **offered: Any) -> Any:
     return built
 
 
+def _check_kind(key: str, node: Node, kind: type) -> None:
+    """Refuse a target that cannot give a `kind`, before calling it can do any harm."""
+    target = locate(key, node)
+    if isinstance(target, type):
+        is_possible = issubclass(target, kind)
+    else:  # a function may build anything, but none of Python's own builds a part of a run
+        is_possible = not _is_pythons_own(target)
+    if not is_possible or (kind is object and _is_pythons_own(target)):
+        wanted = "class for this key" if kind is object else kind.__name__
+        raise InputError(f"{key}: {node['_target_']} is not a {wanted}.")
+
+
+def _is_pythons_own(target: Callable[..., Any]) -> bool:
+    module = str(getattr(target, "__module__", None) or "builtins").partition(".")[0]
+    return module in sys.stdlib_module_names - {"datetime", "functools"}
+
+
 def bind(key: str, node: Node) -> partial[Any]:
     """Return the target with the node's arguments bound to it, and not yet called."""
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate
 
+    node = {name: redaction.reveal(item, f"{key}.{name}") for name, item in node.items()}
     arguments = {name: item for name, item in node.items() if name != "changes_result"}
     # Hydra resolves twice, so a `${` in a folder's name would not stay text.
     texts = {k: arguments.pop(k) for k, v in node.items() if isinstance(v, str) and "${" in v}

@@ -1,4 +1,4 @@
-"""The settings with which a script began its run, and the refusal of any others."""
+"""The settings and the code with which a script began its run, and the refusal of any others."""
 
 import argparse
 import dataclasses
@@ -8,12 +8,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from inspect import isfunction
 from numbers import Real
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from baton.cluster.slurm import client as slurm
@@ -22,8 +24,10 @@ from baton.engine.attributes.kinds import SCALARS
 from baton.engine.checkpoint import pickling
 from baton.engine.loaders.common import digest
 from baton.errors import InputError
-from baton.runs import attempts
+from baton.redaction import redact
+from baton.runs import attempts, provenance
 from baton.runs.checkpoints import STATE, saved_steps
+from baton.runs.code.files import Code, collect
 from baton.runs.directory import Run
 from baton.storage.atomic import write_text
 
@@ -90,6 +94,30 @@ def check(run: Run, settings: Settings) -> str | None:
     return None
 
 
+def code_of_script(module: Module, datamodule: Any) -> Code:
+    """Read the user's files that define the module, its layers and functions, and the data."""
+    owners = [*module.modules(), datamodule]
+    functions = [it for layer in module.modules() for it in vars(layer).values() if isfunction(it)]
+    definitions = [*map(type, owners), *functions]
+    return collect({f"{each.__module__}.{each.__qualname__}" for each in definitions})
+
+
+def check_code(run: Run, code: Code) -> None:
+    """On rank 0: refuse `code` if the run has trained with another version."""
+    if not run.has_checkpoint() or _is_requeued(run) or exactness.accepts_changes():
+        return
+    stored = provenance.stored_code(run)
+    if stored is None or not (stored.folder and code.counted):
+        return
+    edited = code.changed_since(stored)
+    if edited:
+        raise InputError(
+            f"{', '.join(edited)} changed since {run} began: see `baton status {run} --diff`. Put "
+            f"back the version in {Run(stored.folder)}, or give the new one another "
+            f"default_root_dir. {exactness.HOW_TO_ACCEPT}"
+        )
+
+
 def _recorded(run: Run) -> Settings:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((run.path / _FILE).read_bytes()))
@@ -131,7 +159,7 @@ def _as_text(value: Any) -> str:
     if isinstance(value, Real) and not isinstance(value, bool):
         return str(value).removesuffix(".0")
     if isinstance(value, str | PurePath):
-        return repr(_without_this_job(str(value)))
+        return repr(_without_this_job(redact(str(value))))
     if isinstance(value, SCALARS):
         return str(value)
     if isinstance(value, set | frozenset):

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-EVENT_FILE_SUFFIX = ".baton"  # tells a run's own event files from those of another program
+from baton.runs.metrics import EVENT_FILE_SUFFIX
 
 
 class RunTensorBoard(TensorBoardLogger):
@@ -15,7 +15,7 @@ class RunTensorBoard(TensorBoardLogger):
     def __init__(self, run_dir: str, **options: Any) -> None:
         options.setdefault("flush_secs", 10)
         options.setdefault("default_hp_metric", False)
-        options.setdefault("filename_suffix", EVENT_FILE_SUFFIX)
+        options["filename_suffix"] = options.get("filename_suffix", "") + EVENT_FILE_SUFFIX
         super().__init__(run_dir, name="", version="tensorboard", **options)
 
     @property

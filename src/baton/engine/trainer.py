@@ -34,15 +34,15 @@ from baton.engine.lightning import parts, strategies
 from baton.engine.lightning.loggers import Series
 from baton.engine.lightning.loop import ResumableLoop
 from baton.engine.loaders.common import digest
-from baton.engine.logs import EVENT_FILE_SUFFIX, RunTensorBoard
+from baton.engine.logs import RunTensorBoard
 from baton.engine.ranks import Ranks
 from baton.errors import InputError, Interrupted
-from baton.runs import attempts
+from baton.runs import attempts, provenance
 from baton.runs import log as run_log
 from baton.runs.checkpoints import Progress, saved_steps
 from baton.runs.directory import Run
 from baton.runs.log_dirs import log_dir
-from baton.runs.metrics import MetricsFile
+from baton.runs.metrics import EVENT_FILE_SUFFIX, MetricsFile
 from baton.runs.tensors import local
 from baton.seeds import derive_seed
 
@@ -220,14 +220,18 @@ class Trainer(pl.Trainer):
         )
         self._until_fit_ends.enter_context(attempt)
         accepted_changes = []
+        code = hyperparameters.code_of_script(model, self.datamodule)
 
         def open_folder() -> None:
             _refuse_foreign_files(run, self.loggers)
             settings = hyperparameters.of_script(model, self.datamodule, self._chosen_seed())
             accepted_changes.append(hyperparameters.check(run, settings))
             self._refuse_another_model(run, model)
+            hyperparameters.check_code(run, code)
 
         has_work = attempt.start(open_folder, self.max_steps, parts.max_epochs_of(self))
+        if has_work and attempt.ranks.is_first:
+            accepted_changes.append(provenance.record_code(run, code, attempt.progress.step))
         for change in filter(None, accepted_changes):
             attempt.note_change(change)
         if has_work and attempt.progress.step:
@@ -370,7 +374,7 @@ def _default_folder() -> str:
 
 
 def _refuse_foreign_files(run: Run, loggers: list[Logger]) -> None:
-    """A run rewinds its curves and replaces its links, which must not cost anyone else's files."""
+    """A run rewinds its curves, which must not cost anyone else's files."""
     for logger in loggers:
         # A copy is asked, since the question makes a logger choose a new version.
         if isinstance(logger, CSVLogger) and Path(copy.copy(logger).log_dir).absolute() == run.path:
@@ -380,8 +384,7 @@ def _refuse_foreign_files(run: Run, loggers: list[Logger]) -> None:
     if run.history.folder.exists():
         return
     own_suffixes = (EVENT_FILE_SUFFIX, ".yaml")
-    foreign = [path for path in run.path.glob("hpc_ckpt_*.ckpt") if not path.is_symlink()]
-    foreign += [path for path in run.events.glob("*") if path.suffix not in own_suffixes]
+    foreign = [path for path in run.events.glob("*") if path.suffix not in own_suffixes]
     if run.metrics.exists():
         foreign.append(run.metrics)
     if foreign:

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from baton.config.parse import from_dict
 from baton.config.schema import TRANSFORMERS, Config, DataConfig, ModelConfig
-from baton.config.targets import targets_in
+from baton.config.targets import search_working_directory, targets_in
 from baton.errors import InputError
 from baton.models.hf.files import CONFIG, ModelFiles, read_json
 from baton.models.hf.llama import read_config
 from baton.models.hf.settings import ModelSettings
 from baton.runs.checkpoints import INNER_GPT, Check, Checkpoint, find_checkpoint
+from baton.runs.code.files import Code, collect
+from baton.runs.code.importer import Importer
 from baton.runs.directory import Run
+from baton.runs.migrations import unpinned
+from baton.runs.provenance import code_in
 from baton.runs.stored_config import config_of
 
 if TYPE_CHECKING:
@@ -24,6 +30,8 @@ if TYPE_CHECKING:
 
     from baton.data.tokenizer import Tokenizer
     from baton.models.network import Network
+
+log = logging.getLogger(__name__)
 
 # For `open_pretrained(into=...)`: keep a Hugging Face model as one of `transformers`.
 ANY_FAMILY = ModelConfig(node={"_target_": TRANSFORMERS})
@@ -87,10 +95,21 @@ class Pretrained:
         config = self._config_to_build()
         if config.vocab_size is None:
             config = replace(config, vocab_size=self.load_tokenizer().vocab_size)
-        network = network_for(config, self.context, self.config().seed, self.source)
-        network.construct()
-        with_late_layers(network.module).eval()
+        with self.importing_its_code:
+            network = network_for(config, self.context, self.config().seed, self.source)
+            network.construct()
+            with_late_layers(network.module).eval()
         return network
+
+    @cached_property
+    def importing_its_code(self) -> Importer:
+        """A context in which the user's modules are those that the model was trained with."""
+        code = None
+        if self.checkpoint and self.trust_code:
+            code = code_in(self.checkpoint)
+            if code is None:
+                _warn_if_edited(self.checkpoint)
+        return Importer(code or Code(), is_lasting=True)
 
     def load_into(self, network: Network, state: dict[str, Any]) -> Collection[str]:
         """Fill what this model has of the network's `state`, and return those names.
@@ -132,6 +151,20 @@ class Pretrained:
             )
         corpora = self.config().datamodule.corpora().values()
         return tokenizer.finding_specials(any(corpus.special_tokens for corpus in corpora))
+
+
+def _warn_if_edited(checkpoint: Checkpoint) -> None:
+    """A checkpoint with no copy of its code can only be opened with the project's."""
+    model = config_of(checkpoint).model
+    search_working_directory()
+    code = collect(target for _, target in targets_in(model.node or model.parts, ""))
+    edited = unpinned.edited_files(checkpoint.path.parent.parent, code)
+    if edited:
+        log.warning(
+            "%s changed since this model was trained, and it has no copy of its code. Unless the "
+            "edit leaves the network as it was, put the earlier version back.",
+            ", ".join(edited),
+        )
 
 
 def open_pretrained(

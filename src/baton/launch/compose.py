@@ -16,6 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from baton.config import secrets
 from baton.config.hydra import composition
 from baton.config.hydra.errors import explain
 from baton.config.schema import Config
@@ -44,6 +45,7 @@ def run_hydra(
     ConfigStore.instance().store(name="schema", node=Config)
     register_launchers()
     composition.patch_hydra()
+    secrets.register_resolver()
     OmegaConf.register_new_resolver("baton.log_dir", lambda key: str(log_dir(key)), replace=True)
 
     failures: list[Exception] = []
@@ -88,4 +90,16 @@ def _as_hydra_takes_them(argv: Sequence[str]) -> list[str]:
         argv = [word for word in argv if word not in ("-m", "--multirun")]
     # Hydra refuses a flag between two overrides, so the overrides go last.
     overrides = [word for word in argv if _OVERRIDE.match(word)]
-    return [word for word in argv if word not in overrides] + overrides
+    return [word for word in argv if word not in overrides] + [*map(_quoted, overrides)]
+
+
+def _quoted(override: str) -> str:
+    """Quote each value with a letter such as `é`, which Hydra's grammar takes only in quotes."""
+    key, equals, value = override.partition("=")
+    if value.isascii() or "'" in value or '"' in value:
+        return override
+    if not value.startswith(("[", "{")):
+        atom = r"[^,]*[^\0-\x7f][^,]*"  # the commas of a sweep stay outside the quotes
+    else:
+        atom = r"[^][{},:]*[^\0-\x7f][^][{},:]*"
+    return key + equals + re.sub(atom, r"'\g<0>'", value)

@@ -4,6 +4,7 @@ A run is named after its overrides, so another path to the same files would star
 """
 
 import functools
+import glob
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -75,11 +76,25 @@ def _has_same_files(run: Run, stored: Config, config: Config) -> bool:
     return False
 
 
+def has_other_data(config: Config) -> bool:
+    """Return whether the run's local files are still in their place, but with other content."""
+    paths = identity.movable_paths(config)
+    if config.init_from:  # the tokenizer is then a part of the base
+        paths.pop("datamodule.tokenizer", None)
+    is_there = all(glob.has_magic(path) or Path(path).exists() for path in paths.values())
+    if not (paths and is_there):
+        return False
+    for checkpoint in saved_steps(Run.of(config).checkpoints).values():
+        with suppress(InputError, OSError, ValueError, KeyError):  # if it is damaged, ask the next
+            return not _was_trained_on(checkpoint, config)
+    return False
+
+
 def _was_trained_on(checkpoint: Checkpoint, config: Config) -> bool:
     """Compare the content of the tokenizer and the corpus that `config` names with the run's."""
     data = config.datamodule
     manifest = checkpoint.pin()
-    if "datamodule.tokenizer" in identity.movable_paths(config):
+    if "datamodule.tokenizer" in identity.movable_paths(config) and not config.init_from:
         stored_tokenizer = load_tokenizer(str(checkpoint.tokenizer_dir))
         if load_tokenizer(data.tokenizer).fingerprint != stored_tokenizer.fingerprint:
             return False

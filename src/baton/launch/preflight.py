@@ -8,6 +8,7 @@ from baton.launch import tasks
 from baton.models.hf.files import ModelFiles
 from baton.runs.checkpoints import Check, Checkpoint, saved_steps
 from baton.runs.directory import Run
+from baton.training import pinned_models
 from baton.training.startup import with_likely_vocabulary
 
 _SHIPPED = {
@@ -50,5 +51,6 @@ def stored_model(config: Config) -> Checkpoint | ModelFiles | None:
         if checkpoint.tokenizer_dir.exists():  # or else it is damaged
             return checkpoint
     if config.init_from:
-        return open_pretrained(config.init_from, into=config.model, check=Check.SIZES).source
+        base = pinned_models.location(config)
+        return open_pretrained(base, into=config.model, check=Check.SIZES).source
     return None

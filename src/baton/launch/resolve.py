@@ -10,13 +10,14 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from baton.branches.resolve import resolve_branch
-from baton.config import identity, parse
+from baton.config import identity, parse, secrets
 from baton.config.checks import check
 from baton.config.hydra import composition
-from baton.config.schema import PARTS, BranchConfig, Config, ModelConfig
+from baton.config.schema import PARTS, BranchConfig, CheckpointConfig, Config, ModelConfig
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
+from baton.launch.matching import choose_run, is_requeued_for
 from baton.launch.moved_data import run_on_same_data
 from baton.launch.tasks import anchor_task_paths
 from baton.runs.checkpoints import Check
@@ -24,6 +25,8 @@ from baton.runs.directory import Run
 from baton.runs.log_dirs import log_dir
 from baton.runs.migrations.configs import as_first_spelt
 from baton.runs.stored_config import stored_config
+from baton.storage.paths import refuse_url
+from baton.training import pinned_models
 
 # The keys of `model` that leave the shapes and the meaning of pretrained weights alone.
 _FREE_MODEL_KEYS = (
@@ -38,12 +41,12 @@ def resolve(composed: DictConfig, experiments: dict[str, Config] | None = None) 
     A sweep's members share `experiments`, so that each is composed once.
     """
     if HydraConfig.get().job.config_name == "branch":
-        return resolve_branch(composed, _typed)
+        return _continuing(resolve_branch(composed, _typed))
     config = _typed(composed)
     check(config)
     folder = config.experiment_name.removesuffix(".yaml")  # Hydra takes a name with or without it
     if "experiment" not in HydraConfig.get().runtime.choices:
-        return config  # `baton resume`: the stored config has been through what follows
+        return _continuing(config)  # `baton resume`: its config has been through what follows
     if config.branch != BranchConfig():
         raise InputError("The `branch` keys are for `baton branch RUN branch.step=N`.")
     changed = identity.changes(_experiment({} if experiments is None else experiments), config)
@@ -51,24 +54,56 @@ def resolve(composed: DictConfig, experiments: dict[str, Config] | None = None) 
     name = Path(
         log_dir(config.log_dir), folder, identity.run_name(recipe | as_first_spelt(changed))
     )
-    placed = _placed(composed, config.run_dir or str(name), changed)
-    begun = None if config.run_dir else run_on_same_data(placed)
-    if begun:
-        return _placed(composed, str(begun.path), changed)
-    return placed
+    if config.run_dir:
+        return _placed(composed, Run.of(config), changed)
+    first = _placed(composed, Run(name), changed)
+    run = run_on_same_data(first) or Run.of(first)
+    run = choose_run(replace(first, run_dir=str(run.path)))
+    return first if run == Run.of(first) else _placed(composed, run, changed)
 
 
-def _placed(composed: DictConfig, run_dir: str, changed: identity.Changes) -> Config:
-    config = _typed(composed, run_dir)
+def _placed(composed: DictConfig, run: Run, changed: identity.Changes) -> Config:
+    config = _continuing(_typed(composed, str(run.path)))
     if config.init_from:
         _adopt_pretrained(config, changed)
     return config
+
+
+def _continuing(config: Config) -> Config:
+    """Carry over from an existing run what the command has not asked to change."""
+    run = Run.of(config)
+    if is_requeued_for(run):
+        config.code = "stored"
+    stored = stored_config(run) if run.has_checkpoint() else None
+    if stored is None:
+        return config
+    overrides = " ".join(HydraConfig.get().overrides.task)
+    sections = [(vars(stored.checkpoint), vars(config.checkpoint))]
+    for name, node in stored.callbacks.items():
+        if node and "HpcCheckpoint" in node["_target_"]:
+            sections.append((node, config.callbacks.get(name) or {}))
+    for before, now in sections:
+        for rule in before:
+            if rule.startswith("keep_") and rule not in overrides:
+                now[rule] = _kept_rule(rule, before[rule], now.get(rule))
+    return config
+
+
+def _kept_rule(rule: str, before: Any, now: Any) -> Any:
+    """A rule that the command line does not name stays, unless a YAML file now keeps more."""
+    if now in (None, getattr(CheckpointConfig, rule, None)):
+        return before
+    if rule == "keep_every_n_steps":
+        return before if (before or 0) % now else now
+    return max(before, now)
 
 
 def launcher_settings(composed: DictConfig | None = None) -> dict[str, Any]:
     """Return the launcher's settings for a sweep's member, or for the job that Hydra is running."""
     launcher = (HydraConfig.get() if composed is None else composed.hydra).launcher
     settings: Any = OmegaConf.to_container(launcher, resolve=True)
+    if settings.get("setup"):
+        settings["setup"] = [secrets.hide_in_shell(line) for line in settings["setup"]]
     return dict(settings)
 
 
@@ -82,6 +117,10 @@ def _typed(composed: DictConfig, run_dir: str | None = None) -> Config:
     finally:
         if run_dir:
             composed.run_dir = stated
+    refuse_url(config.log_dir or "", "log_dir")
+    refuse_url(config.run_dir or "", "run_dir")
+    refuse_url(config.datamodule.cache_dir or "", "datamodule.cache_dir")
+    secrets.hide_typed_secrets(config)
     parse.anchor_paths(config)
     anchor_task_paths(config)
     return config
@@ -126,7 +165,8 @@ def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:
         config.init_from = stored.init_from  # which may be gone by now
         shape, tokenizer = stored.model, stored.datamodule.tokenizer
     else:
-        source = open_pretrained(config.init_from, into=config.model, check=Check.SIZES)
+        base = pinned_models.location(config)
+        source = open_pretrained(base, into=config.model, check=Check.SIZES)
         shape, tokenizer = source.model_config, source.tokenizer
         _require_its_classes(config, shape)
     for name in {field.name for field in fields(ModelConfig)} - set(_FREE_MODEL_KEYS):

@@ -31,6 +31,7 @@ def values_of(config: Config, overrides: Sequence[str]) -> dict[str, Any]:
             values[group] = {}
         # Paths inside the run follow `run_dir`, since the run may have been moved or branched.
         values[group] = moved(values[group], literal(str(config.run_dir)), "${run_dir}")
+    values["code"] = "stored"
     if config.log_dir and not Path(config.log_dir).is_dir():  # the run came from another machine
         values["log_dir"] = None
     return values

@@ -19,10 +19,13 @@ from baton.engine.attempt import record_failed_start
 from baton.engine.layout import RankLayout
 from baton.errors import BatonError, InputError, RanksNotMet, Reported, SourceOutage
 from baton.launch.exits import forgive_stdout
+from baton.launch.matching import choose_code
 from baton.launch.preflight import check_classes
 from baton.parallel.devices import launched_layout, requested_layout, share_cores
 from baton.runs import log_dirs
 from baton.runs.attempts import ERROR, NO_MEETING
+from baton.runs.code.files import Code
+from baton.runs.code.importer import Importer
 from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
 from baton.training.quick_import import defer_torchmetrics
@@ -62,7 +65,15 @@ def _train(config: Config, launched: RankLayout | None) -> float | None:
     layout = launched or requested_layout(config.trainer)
     check_batch(config, layout.world_size)
     check_run(config)
-    if launched:
+    users_code = choose_code(config)
+    with Importer(users_code):
+        return _train_with(config, users_code, layout, is_launched=bool(launched))
+
+
+def _train_with(
+    config: Config, users_code: Code, layout: RankLayout, is_launched: bool
+) -> float | None:
+    if is_launched:
         share_cores(layout)  # this must precede the import of torch, which the checks may cause
     defer_torchmetrics()
     check_classes(config)
@@ -71,14 +82,14 @@ def _train(config: Config, launched: RankLayout | None) -> float | None:
 
     run = Run.of(config)
     is_new = not run.path.exists()
-    if launched or layout.world_size == 1:
+    if is_launched or layout.world_size == 1:
         from baton.training.fit import run_attempt
 
-        code = run_attempt(config, layout)
+        code = run_attempt(config, layout, users_code)
     else:
         code = _spawn_ranks(config, layout.devices)
 
-    if code == InputError.exit_code and is_new and not launched:
+    if code == InputError.exit_code and is_new and not is_launched:
         run.discard_if_unused(has_inherited=bool(config.branch.step))
     if code > 128:
         raise SystemExit(code)  # a signal is meant for the whole sweep, and not for one member

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from baton.redaction import redact
 from baton.storage.atomic import write_text
 
 # An attempt's cause is one of these, or the name of the signal that stopped it.
@@ -73,7 +74,7 @@ class Attempt:
     world_size: int = 1
     hardware: str = ""  # such as "2 x cpu (fsdp) | 32-true"
     parameters: int | None = None  # a config does not say how many a user's own network has
-    first_weights: str = ""  # the checkpoint that `init_from` stood for, if this attempt loaded it
+    first_weights: str = ""  # only in a run with no copy of its base: the checkpoint that it loaded
     start_step: int = 0
     step: int = 0
     step_ended: float = 0.0
@@ -142,11 +143,11 @@ class History:
         with self._writing:
             self.folder.mkdir(parents=True, exist_ok=True)
             path = self.folder / f"{attempt.number}.json"
-            write_text(path, json.dumps(asdict(attempt), indent=1))
+            write_text(path, json.dumps(redact(asdict(attempt)), indent=1))
 
     def write_failure(self, number: int, rank: int, failure: Failure) -> None:
         """Record why a rank failed. It overrides the cause from rank 0, which sees a lost peer."""
-        write_text(self.folder / f"{number}.rank{rank}.failure", json.dumps(failure))
+        write_text(self.folder / f"{number}.rank{rank}.failure", json.dumps(redact(list(failure))))
 
     def failures(self, number: int) -> list[Failure]:
         _, failure_files = self._files()

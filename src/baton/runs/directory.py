@@ -23,13 +23,16 @@ log = logging.getLogger(__name__)
 
 # What a start writes in a run's folder, apart from its checkpoints and its event files.
 _OWN_FILES = (
-    *("config.yaml", "versions.json", "origin.json", "train.log", "wandb_id"),
+    *("config.yaml", "versions.json", "provenance.json", "train.log", "wandb_id"),
     *("metrics.csv", ".metrics.csv.header", "branch.json", "lineage.json", "replay.json"),
     *("job_id", ".job_folder", "launcher.json", ".lock"),
 )
 _OWN_FOLDERS = ("attempts", "code", "base")
 # A start would write over these without reading them first.
-_REPLACED_FILES = ("versions.json", "branch.json", "replay.json", checkpoint_store.KEEP_FILE)
+_REPLACED_FILES = (
+    *("versions.json", "provenance.json", "branch.json", "replay.json"),
+    checkpoint_store.KEEP_FILE,
+)
 # An empty file needs no room, so its name can record that the disk had none.
 _FULL_DISK_MARKS = {
     errno.ENOSPC: ".disk_full",

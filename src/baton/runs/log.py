@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from baton.runs.versions import is_users_file
+from baton.redaction import redact
+from baton.runs.code.files import is_users_file
 
 _baton = logging.getLogger("baton")
 _root = logging.getLogger()
@@ -40,7 +41,7 @@ class _AsText(logging.Formatter):
         record = copy.copy(record)  # other handlers get the same record
         if isinstance(record.args, tuple):
             record.args = tuple(_on_one_line_if_a_path(argument) for argument in record.args)
-        text = _CONTROL.sub(lambda match: printable(match[0]), super().format(record))
+        text = _CONTROL.sub(lambda match: printable(match[0]), redact(super().format(record)))
         return text.replace("\n", f"\n{self._indent}")
 
 
@@ -56,7 +57,7 @@ class _Console(logging.Handler):
         if getattr(record, "file_only", False):
             return
         # A user's own messages are shown as they are, since they may be coloured on purpose.
-        message = _AsText().format(record) if _is_batons(record) else self.format(record)
+        message = _AsText().format(record) if _is_batons(record) else redact(self.format(record))
         if record.levelno >= logging.WARNING:
             message = f"{record.levelname.lower()}: {message}"
         try:

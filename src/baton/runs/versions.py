@@ -1,22 +1,16 @@
-"""Which code made a run: the versions of Baton and its libraries, and the user's own files."""
+"""The versions of Baton and of its libraries that made a run."""
 
 import json
 import platform
 import subprocess
-import sys
-import sysconfig
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-
-import xxhash
 
 import baton
 from baton.storage.atomic import write_text
 
 _LIBRARIES = ("torch", "lightning", "hydra-core", "submitit", "tokenizers", "datasets")
-# The last prefix is that of `<string>` and `<frozen ...>`.
-_NOT_THE_USERS = (sysconfig.get_path("stdlib"), f"{Path(baton.__file__).parent}/", "<")
 
 
 def code_version() -> str:
@@ -32,11 +26,6 @@ def code_version() -> str:
     return baton.__version__
 
 
-def is_users_file(path: str) -> bool:
-    """Return whether a source file belongs neither to Python, nor to Baton, nor to a library."""
-    return not (path.startswith(_NOT_THE_USERS) or "-packages/" in path)
-
-
 def record_versions(run_dir: Path) -> list[str]:
     """Write `versions.json`, and return a sentence for each change that may alter the result."""
     versions: dict[str, object] = {"baton": code_version(), "python": platform.python_version()}
@@ -44,7 +33,6 @@ def record_versions(run_dir: Path) -> list[str]:
         with suppress(metadata.PackageNotFoundError):  # local files need no `datasets`
             versions[name] = metadata.version(name)
     path = run_dir / "versions.json"
-    sources = _checksums_of_users_files()
     changes = []
     with suppress(OSError, ValueError, KeyError, TypeError):  # the file is missing or damaged
         before = json.loads(path.read_bytes())
@@ -52,30 +40,5 @@ def record_versions(run_dir: Path) -> list[str]:
             changes.append(
                 f"torch was {before['torch']} at the last attempt, so rounding may differ."
             )
-        known = dict(before["sources"])
-        edited = [name for name in sources if name in known and known[name] != sources[name]]
-        if edited:
-            changes.append(
-                f"{', '.join(edited)} changed since the last attempt. The run goes on with the new "
-                "code, so it may not end as it would have."
-            )
-        sources = known | sources
-    write_text(path, json.dumps(versions | {"sources": sources}, indent=1))
+    write_text(path, json.dumps(versions, indent=1))
     return changes
-
-
-def _checksums_of_users_files() -> dict[str, str]:
-    """A file's key is its path from the import root, which a submission's copy shares."""
-    checksums = {}
-    for name, module in list(sys.modules.items()):
-        # A plain `getattr` would make a lazy module import itself.
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if not (isinstance(file, str) and file.endswith(".py") and is_users_file(file)):
-            continue
-        depth = len(name.split("."))
-        if file.endswith("__init__.py"):
-            depth += 1
-        with suppress(OSError):
-            key = "/".join(Path(file).parts[-depth:])
-            checksums[key] = xxhash.xxh3_64_hexdigest(Path(file).read_bytes())
-    return dict(sorted(checksums.items()))

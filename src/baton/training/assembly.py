@@ -35,9 +35,13 @@ from baton.engine.layout import RankLayout
 from baton.engine.trainer import Trainer
 from baton.errors import InputError
 from baton.inference.pretrained import run_settings
+from baton.launch import trust
 from baton.models.network import Network
 from baton.parallel.devices import pick_device
+from baton.runs import provenance
 from baton.runs.checkpoints import Checkpoint
+from baton.runs.code.importer import Importer
+from baton.runs.directory import Run
 from baton.seeds import derive_seed, reseed
 from baton.training import classes, strategies
 from baton.training.batches import WeighShares
@@ -70,7 +74,7 @@ class Training:
                 self.data.close()
 
 
-def assemble(startup: Startup, attempt: RunAttempt) -> Training:
+def assemble(startup: Startup, attempt: RunAttempt, importer: Importer) -> Training:
     """Build this rank's part of the stage that `startup` describes. All ranks call it together."""
     layout = attempt.ranks.layout
     tokenizer = startup.tokenizer()
@@ -107,7 +111,7 @@ def assemble(startup: Startup, attempt: RunAttempt) -> Training:
     reporter = Reporter(config, startup, lambda: builder.network)
     callbacks = [
         reporter,
-        *_configured_callbacks(config, _describer(startup, tokenizer, builder.network)),
+        *_configured_callbacks(config, _describer(startup, tokenizer, builder.network, importer)),
     ]
     builder.prepare_for(callbacks)
     for callback in callbacks:
@@ -198,7 +202,9 @@ def _configured_callbacks(config: Config, describe: Describe) -> list[Callback]:
     return [*callbacks, saver]
 
 
-def _describer(startup: Startup, tokenizer: Tokenizer, network: Network) -> Describe:
+def _describer(
+    startup: Startup, tokenizer: Tokenizer, network: Network, importer: Importer
+) -> Describe:
     """Return the function that adds to a checkpoint all that it needs to be opened alone."""
     config = startup.config
     texts = {"config.yaml": to_yaml(config), "data.json": json.dumps(startup.pin)}
@@ -214,6 +220,12 @@ def _describer(startup: Startup, tokenizer: Tokenizer, network: Network) -> Desc
         if startup.base:
             checkpoint.base_file.write_text(startup.base.to_json())
         network.describe(folder)
+        code = importer.code_so_far()
+        if code.files:
+            code.write(folder / provenance.CODE)
+        if code is not startup.code and not startup.last_step:  # it has imported more by now
+            provenance.complete_code(Run.of(config), code)
+            trust.remember(config, code)
 
     return describe
 

@@ -30,6 +30,7 @@ from baton.models.transforms import apply_transforms
 from baton.parallel.dims import ParallelDims
 from baton.parallel.parallelize import Placement
 from baton.runs.checkpoints import Check, Checkpoint
+from baton.training import pinned_models
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +67,8 @@ class NetworkBuilder:
         config = self._config
         if config.init_from and not self._source:  # on a resume, `setup` must see what it first saw
             try:
-                self._source = open_pretrained(
-                    config.init_from, into=config.model, check=Check.SIZES
-                )
+                base = pinned_models.location(config)
+                self._source = open_pretrained(base, into=config.model, check=Check.SIZES)
             except InputError as error:
                 log.warning("The callbacks' `setup` will not see init_from's weights. %s", error)
         self._fill_on_host()

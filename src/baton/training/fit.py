@@ -12,10 +12,14 @@ from baton.data.corpus.manifest import CorpusManifest, open_splits, pins_by_sour
 from baton.engine.attempt import RunAttempt
 from baton.engine.layout import RankLayout
 from baton.errors import BatonError, Interrupted
+from baton.launch import matching
 from baton.parallel import rendezvous
 from baton.parallel.devices import share_cores
 from baton.runs import log as run_log
+from baton.runs import provenance
 from baton.runs.checkpoints import Check, Checkpoint
+from baton.runs.code.files import Code
+from baton.runs.code.importer import Importer
 from baton.runs.directory import Run
 from baton.runs.stored_config import check_run
 from baton.training import messages
@@ -23,8 +27,8 @@ from baton.training.long_work import on_some_ranks
 from baton.training.startup import Startup, changed_callbacks, open_run, verified_source
 
 
-def run_attempt(config: Config, layout: RankLayout) -> int:
-    """Train as one rank of `layout`, and return the exit code.
+def run_attempt(config: Config, layout: RankLayout, code: Code) -> int:
+    """Train as one rank of `layout`, with the user's `code`, and return the exit code.
 
     Once the ranks have met, whatever goes wrong is logged and recorded, and not raised.
     """
@@ -42,7 +46,7 @@ def run_attempt(config: Config, layout: RankLayout) -> int:
             how_to_continue=partial(messages.how_to_continue, config),
         )
         with suppress(Exception, Interrupted), attempt:
-            _train(config, attempt)
+            _train(config, attempt, code)
     finally:
         gc.enable()
     if attempt.ranks_agree:
@@ -50,7 +54,7 @@ def run_attempt(config: Config, layout: RankLayout) -> int:
     return attempt.exit_code
 
 
-def _train(config: Config, attempt: RunAttempt) -> None:
+def _train(config: Config, attempt: RunAttempt, code: Code) -> None:
     max_steps = config.trainer.max_steps
     max_epochs = config.trainer.max_epochs
 
@@ -59,33 +63,36 @@ def _train(config: Config, attempt: RunAttempt) -> None:
         start_branch(config, Check.CHECKSUMS)
 
     if not attempt.start(open_folder, max_steps, max_epochs, planned_steps=max_steps):
-        if attempt.ranks.is_first and attempt.checkpoint:
-            messages.mention_new_inputs(config, attempt.checkpoint, attempt.watchdog)
+        if attempt.ranks.is_first:
+            messages.mention_new_callbacks(config)
         return
-    startup = _start_stage(config, attempt, is_first_stage=True)
+    startup = _start_stage(config, attempt, code, is_first_stage=True)
     sample = _train_stage(startup, attempt)
     # A branch first replays its parent's stages. After each, it resumes like any other run.
     while startup.last_step and not attempt.progress.finished(max_steps, max_epochs):
         attempt.resume_from(Checkpoint(attempt.run.checkpoints / f"step_{attempt.progress.step}"))
-        startup = _start_stage(config, attempt, is_first_stage=False)
+        startup = _start_stage(config, attempt, code, is_first_stage=False)
         sample = _train_stage(startup, attempt)
     if attempt.ranks.is_first and attempt.record:
         with suppress(OSError):  # a closed pipe does not undo the run
             messages.after_finish(config, attempt.record, sample)
 
 
-def _start_stage(config: Config, attempt: RunAttempt, is_first_stage: bool) -> Startup:
+def _start_stage(config: Config, attempt: RunAttempt, code: Code, is_first_stage: bool) -> Startup:
     """Pin the next stage's inputs on rank 0, and check them on every node."""
-    assert attempt.record
     ranks = attempt.ranks
+    if is_first_stage:
+        on_some_ranks(attempt, ranks.is_first, lambda: _pin(config, attempt, code))
     source = None
     if not attempt.checkpoint:
         source = verified_source(first_weights(config), ranks)
-    if source:
-        attempt.record.first_weights = str(source.path)
 
     def on_rank_zero() -> Startup:
         startup = start_stage(config, attempt.checkpoint, source)
+        startup.code = code  # all ranks take rank 0's, in case of an edit while they started
+        if startup.last_step:
+            ancestors = provenance.stored_code(attempt.run, startup.progress.step)
+            startup.code = matching.with_stored_code(startup.config, ancestors)
         if is_first_stage:
             change = changed_callbacks(config)
             if change:
@@ -105,6 +112,12 @@ def _start_stage(config: Config, attempt: RunAttempt, is_first_stage: bool) -> S
     return startup
 
 
+def _pin(config: Config, attempt: RunAttempt, code: Code) -> None:
+    change = matching.pin(config, code, attempt.progress.step)
+    if change:
+        attempt.note_change(change)
+
+
 def _train_stage(startup: Startup, attempt: RunAttempt) -> str:
     """Build and train one stage, and return the last text that the model sampled."""
     from baton.training.assembly import assemble
@@ -113,8 +126,9 @@ def _train_stage(startup: Startup, attempt: RunAttempt) -> str:
     gc.freeze()
     gc.unfreeze()
     gc.enable()
-    training = assemble(startup, attempt)
-    training.fit()
+    with Importer(startup.code) as importer:
+        training = assemble(startup, attempt, importer)
+        training.fit()
     if startup.last_step and attempt.progress.step < startup.last_step:
         raise BatonError(
             f"The replay was stopped at step {attempt.progress.step}, where the parent went on."

@@ -8,23 +8,17 @@ import shutil
 import sys
 import textwrap
 import traceback
-from contextlib import suppress
 from pathlib import Path
 
-from baton.cancellation import Cancelled, CancelScope
 from baton.config import identity
 from baton.config.schema import Config
-from baton.engine import signals
 from baton.engine.failures import is_nccl_error, is_out_of_memory, one_line
-from baton.engine.watchdog import Watchdog
-from baton.errors import InputError
 from baton.parallel.rendezvous import NCCL_FAILED
 from baton.runs import stored_config
 from baton.runs.attempts import Attempt
-from baton.runs.checkpoints import Checkpoint
 from baton.runs.directory import Run, as_typed
 from baton.runs.log_dirs import known_log_dirs
-from baton.training.startup import changed_callbacks, pin_inputs
+from baton.training.startup import changed_callbacks
 
 log = logging.getLogger(__name__)
 
@@ -55,25 +49,11 @@ def after_finish(config: Config, attempt: Attempt, sample: str) -> None:
     log.info("\nNext:%s", "".join(f"\n  {_command_prefix()}{command}" for command in commands))
 
 
-def mention_new_inputs(
-    config: Config, checkpoint: Checkpoint, watchdog: Watchdog | None = None
-) -> None:
-    """Warn if a finished run's files or callbacks have changed: the user may expect training."""
-
-    def on_heartbeat() -> None:
-        if watchdog:
-            watchdog.feed(starting=True)
-        if signals.received():
-            raise Cancelled
-
+def mention_new_callbacks(config: Config) -> None:
+    """Warn if a finished run's callbacks have changed: the user may expect training."""
     change = changed_callbacks(config)
     if change:
         log.warning("%s", change)
-    try:
-        with suppress(Cancelled), CancelScope(on_heartbeat):
-            pin_inputs(config, checkpoint)
-    except InputError as error:
-        log.warning("%s", error)
 
 
 def how_to_continue(config: Config) -> str:

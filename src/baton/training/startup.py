@@ -19,7 +19,9 @@ from baton.models import cost
 from baton.models.hf.settings import ModelSettings
 from baton.runs import migrations, stored_config
 from baton.runs.checkpoints import Check, Checkpoint, Progress, find_checkpoint, saved_steps
+from baton.runs.code.files import Code
 from baton.runs.directory import Run
+from baton.training import pinned_models
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class Startup:
     # What `init_from` names is opened once for all ranks, since that run may still be saving.
     source: Pretrained | None = None
     base: ModelSettings | None = None  # that model's settings, which each checkpoint carries on
+    code: Code = field(default_factory=Code)  # the user's, for this stage
     # In a branch's replay: the last step of `config`, and the parent's batch digests and losses.
     last_step: int | None = None
     logged_by_parent: dict[int, list[str]] = field(default_factory=dict)
@@ -88,7 +91,7 @@ def pin_inputs(
     """
     source = None
     if config.init_from and not checkpoint:
-        path = verified.path if verified else config.init_from
+        path = verified.path if verified else pinned_models.location(config)
         source = open_pretrained(path, into=config.model, check=Check.SIZES)
     tokenizer = Startup(config, checkpoint, {}, source).tokenizer()
     if checkpoint:
@@ -163,6 +166,9 @@ def _likely_vocab_size(config: Config) -> int:
     if stored and stored.model.vocab_size:
         return stored.model.vocab_size
     name = config.datamodule.tokenizer
+    base = config.init_from and pinned_models.location(config)
+    if base and base != config.init_from:  # the run's copy outlives the source's tokenizer
+        name = open_pretrained(base, into=config.model, check=Check.SIZES).tokenizer
     if is_at_hand(name):
         return load_tokenizer(name).vocab_size
     for checkpoint in saved_steps(run.checkpoints).values():

@@ -19,7 +19,9 @@ from baton.engine import signals
 from baton.errors import BatonError, InputError
 from baton.launch.exits import forgive_stdout
 from baton.launch.resolve import launcher_settings, resolve
+from baton.redaction import redact
 from baton.runs.status import Summary
+from baton.storage.paths import refuse_url
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class _BatonLauncher(BasicLauncher):
         super().setup(hydra_context=hydra_context, task_function=task_function, config=config)
         self.checks_members = task_function.trains  # Baton's patch of the sweeper reads this
         self._mention_unused_folders()
+        refuse_url(config.hydra.sweep.dir, "hydra.sweep.dir")
         try:
             Path(config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -62,11 +65,20 @@ class _BatonLauncher(BasicLauncher):
     def _compose(self, batch: Batch) -> list[sweep.SweepMember]:
         members = []
         experiments: dict[str, Config] = {}
-        for composed in compose_members(self.hydra_context.config_loader, self.config, batch):
-            make_current(composed)
-            config = resolve(composed, experiments)
-            members.append(sweep.SweepMember(config, launcher_settings(composed)))
+        try:
+            for composed in compose_members(self.hydra_context.config_loader, self.config, batch):
+                make_current(composed)
+                config = resolve(composed, experiments)
+                members.append(sweep.SweepMember(config, launcher_settings(composed)))
+        finally:
+            self._redact_record_of_sweep()
         return members
+
+    def _redact_record_of_sweep(self) -> None:
+        """Hydra's sweeper has stored the overrides as they were typed."""
+        path = Path(self.config.hydra.sweep.dir, "multirun.yaml")
+        if path.exists():
+            path.write_text(redact(path.read_text(encoding="utf-8")), encoding="utf-8")
 
     def _compose_runs(self, batch: Batch) -> list[sweep.SweepMember]:
         """Compose the members, without `hydra.run.dir` if that alone gives several the same run."""

@@ -15,6 +15,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from baton import redaction
 from baton.cluster.slurm import client as slurm
 from baton.cluster.slurm import time_limit
 from baton.cluster.slurm.requeue import Limits
@@ -57,6 +58,7 @@ def submit_training(
     """
     added = resources.complete(configs[0].trainer, settings, memory)
     parameters = _slurm_parameters(configs[0], settings, added)
+    parameters["slurm_additional_parameters"] |= _exporting_secrets(configs, settings)
     parameters["slurm_setup"] = _lines_before_srun(configs, settings, code)
     parameters["slurm_teardown"] = ["baton_finish $?"]
     return _submit(tasks, "slurm", settings, parameters, slurm_python=task_python(settings))
@@ -69,6 +71,7 @@ def submit_preparation(tasks: Sequence[Task], config: Config, settings: Settings
     parameters = _slurm_parameters(one_rank, settings, added={})
     # These jobs have nothing to save, so submitit's own warning and requeue are enough.
     del parameters["slurm_additional_parameters"]["signal"]
+    parameters["slurm_additional_parameters"] |= _exporting_secrets([], settings)
     parameters["slurm_signal_delay_s"] = warning_seconds(settings)
     parameters["slurm_setup"] = [*_export_cache_variables(), *(settings["setup"] or [])]
     executor = {
@@ -103,6 +106,8 @@ def _submit(
     import submitit
     from submitit.core.utils import FailedJobError
 
+    if cluster == "slurm":
+        _pass_secrets(parameters)
     executor = submitit.AutoExecutor(settings["submitit_folder"], cluster, **options)
     executor.update_parameters(**parameters)
     if cluster == "local":
@@ -117,6 +122,35 @@ def _submit(
     if "memory" in refusal.lower() and not states_memory:
         refusal += "\nTo leave it to the site, add +hydra.launcher.additional_parameters.mem=null."
     raise InputError(f"SLURM refused the job: {refusal}")
+
+
+def _pass_secrets(parameters: Settings) -> None:
+    """Have the batch script read each secret from the job's environment, and never hold one."""
+
+    def as_variable(match: re.Match[str]) -> str:
+        is_in_single_quotes = match.string[: match.start()].count("'") % 2
+        return f"'\"${match[1]}\"'" if is_in_single_quotes else f"${{{match[1]}}}"
+
+    setup = parameters.pop("slurm_setup")
+    if redaction.REFERENCE.search(repr(parameters)):
+        raise InputError(
+            "A secret among sbatch's or srun's options would be written into the batch script. "
+            "Export it in hydra.launcher.setup instead, or leave the job to inherit it."
+        )
+    redaction.reveal(setup, "hydra.launcher.setup")  # which refuses a variable that is not set
+    parameters["slurm_setup"] = [redaction.REFERENCE.sub(as_variable, line) for line in setup]
+
+
+def _exporting_secrets(configs: Sequence[Config], settings: Settings) -> Options:
+    """Return sbatch's `--export` with the secrets' variables added, if it would withhold them."""
+    stated = settings["additional_parameters"].get("export") or os.environ.get("SBATCH_EXPORT")
+    needed = sorted(set(redaction.REFERENCE.findall(repr([configs, settings["setup"]]))))
+    if not needed or not stated or "ALL" in str(stated).split(","):
+        return {}
+    listed = ",".join([name for name in str(stated).split(",") if name != "NONE"] + needed)
+    if "SBATCH_EXPORT" in os.environ:  # which outranks the script
+        os.environ["SBATCH_EXPORT"] = listed
+    return {"export": listed}
 
 
 def warning_seconds(settings: Settings) -> int:

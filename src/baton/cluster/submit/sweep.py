@@ -23,6 +23,7 @@ from baton.config.schema import Config
 from baton.config.targets import missing_modules
 from baton.engine.layout import RankLayout
 from baton.errors import InputError
+from baton.launch import matching, trust
 from baton.launch.preflight import check_classes, for_estimates
 from baton.launch.rank import run_local_task, run_rank
 from baton.launch.tasks import check_tasks
@@ -30,7 +31,9 @@ from baton.parallel.devices import launched_layout, requested_layout
 from baton.parallel.dims import ParallelDims
 from baton.parallel.memory import host_memory
 from baton.runs import lock, log_dirs
-from baton.runs.checkpoints import Check, newest_whole
+from baton.runs.checkpoints import Check, newest_whole, saved_steps
+from baton.runs.code.files import Code
+from baton.runs.code.importer import Importer
 from baton.runs.directory import Run, as_typed
 from baton.runs.status import Summary, expected_job, job_of, summarise
 from baton.runs.status_table import show_runs
@@ -57,11 +60,17 @@ class SweepMember:
     def layout(self) -> RankLayout:
         return resources.job_layout(self.config.trainer, self.settings)
 
+    @functools.cached_property
+    def code(self) -> Code:
+        """The user's code that the member trains with. An edit that needs a choice is refused."""
+        return matching.choose_code(self.config)
+
     def estimated_config(self) -> Config:
         """Return the config with the sizes that `baton plan` works from."""
-        if missing_modules(self.config):  # the user's network cannot be built here to be counted
-            return with_likely_vocabulary(self.config)
-        return for_estimates(self.config)
+        with Importer(self.code):
+            if missing_modules(self.config):  # the network cannot be built here to be counted
+                return with_likely_vocabulary(self.config)
+            return for_estimates(self.config)
 
     def host_memory(self) -> int:
         """Return the bytes that a rank needs on the host, on the fewest nodes that it may get."""
@@ -77,7 +86,8 @@ def check_local(members: Sequence[SweepMember]) -> None:
         trainer = member.config.trainer
         layout = launched_layout(trainer) or requested_layout(trainer)
         check_batch(member.config, layout.world_size)
-        check_classes(member.config)
+        with Importer(member.code):
+            check_classes(member.config)
     check_tasks(member.config for member in members)
 
 
@@ -93,22 +103,23 @@ def submit(members: Sequence[SweepMember], cluster: str, folder: str) -> Sequenc
     """
     _check_submission(members, cluster)
     under_way = _jobs_under_way(members)
-    with _starting_branches(members):
+    with _discarding_if_refused(members):
+        _start_branches(members)
         due = [member for member in members if _needs_a_job(member, under_way.get(member.run))]
         _prepare(due)
+        for member in due:
+            _pin(member)
+        code = _code_folder(Path(folder).absolute())
+        if due and not code.exists():  # a sweeper's later batches run the first batch's code
+            snapshot.freeze(code, _configs_with_ancestors(members))
 
-    code = _code_folder(Path(folder).absolute())
-    if due and not code.exists():  # a sweeper's later batches run the first batch's code
-        snapshot.freeze(code, _configs_with_ancestors(members))
-
-    arrays = defaultdict(list)  # members that ask for the same resources share an array
-    for member in due:
-        request = (member.settings, member.layout, member.config.trainer.accelerator)
-        arrays[repr(request)].append(member)
-    submitted = []
-    for array in arrays.values():
-        submitted += _submit_array(array, cluster, code)
-
+        arrays = defaultdict(list)  # members that ask for the same resources share an array
+        for member in due:
+            request = (member.settings, member.layout, member.config.trainer.accelerator)
+            arrays[repr(request)].append(member)
+        submitted = []
+        for array in arrays.values():
+            submitted += _submit_array(array, cluster, code)
     if not members[0].settings["wait"]:
         return [None] * len(members)
     try:
@@ -137,8 +148,9 @@ def _check_submission(members: Sequence[SweepMember], cluster: str) -> None:
         check_batch(member.config, member.layout.world_size)
         elastic.smallest_layout(member.config, member.settings)
         # Classes that are missing here may be there after the job's `setup` lines.
-        if not (member.settings.get("setup") and missing_modules(member.config)):
-            check_classes(member.config)
+        with Importer(member.code):
+            if not (member.settings.get("setup") and missing_modules(member.config)):
+                check_classes(member.config)
         member.config.requeue.warning_seconds = jobs.warning_seconds(member.settings)
     if cluster == "slurm":
         slurm.require_sbatch()
@@ -164,22 +176,34 @@ def _jobs_under_way(members: Sequence[SweepMember]) -> dict[Run, str]:
 
 
 @contextmanager
-def _starting_branches(members: Sequence[SweepMember]) -> Iterator[None]:
-    """Start the branches now, since a parent may be pruned or deleted while they are queued.
-
-    If the `with` block refuses the sweep, the branches that were made here are removed again.
-    """
-    branches = [m for m in members if m.config.branch.step and not lock.is_held(m.run.path)]
-    new_runs = [member.run for member in branches if not member.run.path.exists()]
+def _discarding_if_refused(members: Sequence[SweepMember]) -> Iterator[None]:
+    """If the `with` block refuses the sweep, remove the runs that it has made and not submitted."""
+    new_runs = [member.run for member in members if not member.run.path.exists()]
     try:
-        for member in branches:
-            with member.run.claimed():
-                start_branch(member.config, Check.SIZES)
         yield
     except InputError:
         for run in new_runs:
-            run.discard_if_unused(has_inherited=True)
+            if run.path.exists() and not run.submitted_job():
+                run.discard_if_unused(has_inherited=True)
         raise
+
+
+def _start_branches(members: Sequence[SweepMember]) -> None:
+    """Start the branches now, since a parent may be pruned or deleted while they are queued."""
+    for member in members:
+        if member.config.branch.step and not lock.is_held(member.run.path):
+            with member.run.claimed():
+                start_branch(member.config, Check.SIZES)
+
+
+def _pin(member: SweepMember) -> None:
+    """Store the code and the starting weights as they are at submission, for the job to use."""
+    with member.run.claimed():
+        step = max(saved_steps(member.run.checkpoints), default=0)
+        change = matching.pin(member.config, member.code, step)
+    if change:
+        log.info("%s: %s", member.run, change)
+    member.config.code = "stored"
 
 
 def _needs_a_job(member: SweepMember, job: str | None) -> bool:
@@ -196,7 +220,7 @@ def _needs_a_job(member: SweepMember, job: str | None) -> bool:
     checkpoint, _ = newest_whole(run.checkpoints, Check.SIZES)
     if checkpoint and checkpoint.progress().finished(trainer.max_steps, trainer.max_epochs):
         log.info("Run %s is already finished, at step %d.", run, checkpoint.progress().step)
-        messages.mention_new_inputs(member.config, checkpoint)
+        messages.mention_new_callbacks(member.config)
         return False
     return True
 
@@ -262,6 +286,7 @@ def _submit_to_slurm(members: Sequence[SweepMember], code: Path) -> jobs.Jobs:
     for member, job, text in zip(members, submitted, texts, strict=True):
         member.run.record_submission(job.job_id)
         store_launcher(member.run, member.settings)
+        trust.remember_launcher(member.settings)
         if not member.run.has_work():  # `baton resume` needs the config if the job never begins
             store_config(member.config, text)
     return submitted

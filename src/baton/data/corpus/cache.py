@@ -18,6 +18,7 @@ from baton.data.notes import say_once
 from baton.errors import InputError
 from baton.runs.migrations.old_caches import single_shard_file
 from baton.storage import lock
+from baton.storage.paths import refuse_url
 
 SHARDS = 8
 BUCKETS = 16_384
@@ -26,6 +27,7 @@ _HEADER = struct.Struct("<16sQQQ")  # key's hash, link to the previous record, l
 
 
 def cache_root(config: DataConfig) -> Path:
+    refuse_url(os.environ.get("BATON_CACHE", ""), "$BATON_CACHE")
     return Path(config.cache_dir or os.environ.get("BATON_CACHE") or _users_cache()).expanduser()
 
 

@@ -26,7 +26,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from baton.runs.versions import is_users_file
+from baton.runs.code.files import is_users_file
 
 CACHE_MARK = "cache_attributes"  # a user's class lists under this name what is not to be saved
 

@@ -17,6 +17,7 @@ from baton.engine.checkpoint import pickling, shards
 from baton.engine.loaders.common import digest
 from baton.engine.ranks import Ranks
 from baton.errors import BatonError, InputError
+from baton.redaction import redact
 from baton.runs import checkpoint_store
 from baton.runs.checkpoints import MANIFEST, PROGRESS, STATE, Checkpoint, Manifest, Progress
 from baton.runs.tensors import local, save_tensors
@@ -98,6 +99,8 @@ class CheckpointWriter:
         self.wait()
         progress = copy.deepcopy(progress.with_records(dump.get(PROGRESS, {})))
         progress.averaged_weights = "current_model_state" in dump  # `WeightAveraging` adds that
+        # `save_hyperparameters` takes every argument of a constructor, a token too.
+        dump = dump | {key: redact(dump[key]) for key in dump if key.endswith("hyper_parameters")}
         dump, parts = self._own_part_of(dump)
         state, left_out, refused = _serialise(dump)
         for problem in refused:  # nothing is lost, since the class can be allowed before a resume

@@ -33,6 +33,7 @@ class ModelFiles:
     Attributes:
         name: The model's Hub id, or the path of its folder.
         config: The content of its config.json.
+        folder: Where its files are, which for a Hub model is in the cache.
     """
 
     def __init__(self, name: str) -> None:
@@ -50,15 +51,15 @@ class ModelFiles:
                 "folder or a Hub id (with HF_TOKEN set if the model is private)."
             )
         self.config = read_json(config_file)
-        self._folder = config_file.parent
+        self.folder = config_file.parent
         if self.on_hub:
             # The cache names a folder after its commit. All other files must be of that commit.
-            self._repo.revision = self._folder.name
+            self._repo.revision = self.folder.name
 
     def optional(self, filename: str) -> Path | None:
         """Return the path of a file that not every model has, or None if this one lacks it."""
         if self.on_hub:
-            self._repo.complete(self._folder, filename)
+            self._repo.complete(self.folder, filename)
         return self._local(filename)
 
     def weights_entry(self) -> str:

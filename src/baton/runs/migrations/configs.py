@@ -5,6 +5,7 @@ from typing import Any
 from baton.config.identity import Changes
 from baton.config.parse import own_nodes
 from baton.config.schema import Config
+from baton.config.secrets import hide_typed_secrets
 
 # Each `_target_` that a stored config may hold, and where that class is now. Add a line here
 # before you move a class that a config can name.
@@ -28,6 +29,7 @@ def upgrade(config: Config, *, has_trained: bool = True) -> Config:
     for node in own_nodes(config).values():
         _move_targets(node)
     _move_targets(config.trainer.more)
+    hide_typed_secrets(config, keeps_newer=True)  # which earlier releases stored as they were
     data = config.datamodule
     if has_trained and data.order is None and not data.node:
         data.order = 1  # release 1 had no other order, and so no key for it

@@ -21,6 +21,7 @@ from baton.config.parse import to_yaml
 from baton.config.schema import Config
 from baton.data.batches import Batch
 from baton.data.datamodule import TextDataModule
+from baton.data.sampling.mixture import token_columns
 from baton.engine.trainer import Trainer
 from baton.errors import BatonError
 from baton.inference.request import Request, printable
@@ -232,8 +233,7 @@ class Reporter(Callback):
         if "tokens" in row:
             row |= self._speed(row["tokens"])
         if isinstance(batch, Batch) and batch.sources:
-            for source, sequences in batch.position["sequences"].items():
-                row[f"tokens/{source}"] = sequences * self._config.datamodule.seq_len
+            row |= token_columns(batch.position, self._config.datamodule.seq_len)
         return row
 
     def _row_from_module(self, outputs: Any, batch: Any) -> dict[str, Any]:

@@ -1,0 +1,236 @@
+"""A run's own copy of the model that it starts from, which is known by its content.
+
+The copy's files are hard links wherever nobody will write to the originals again, so they cost
+disk space only once the source has been deleted.
+"""
+
+import json
+import logging
+import os
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import xxhash
+
+from baton.cancellation import heartbeat
+from baton.config.schema import Config
+from baton.data.corpus.cache import fingerprint
+from baton.errors import InputError
+from baton.inference.pretrained import ANY_FAMILY, open_pretrained
+from baton.models.hf.files import CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, ModelFiles
+from baton.runs import provenance
+from baton.runs.checkpoints import MANIFEST, Check, Checkpoint
+from baton.runs.directory import Run
+from baton.runs.provenance import PinnedModel
+from baton.storage.atomic import sync
+
+log = logging.getLogger(__name__)
+
+# For each key that names a model, the folder of its copy in the run.
+FOLDERS = {"init_from": "base"}
+# The files of a Hugging Face folder that Baton may read, besides the weights.
+_PUBLISHED = (
+    *(CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, "*tokenizer*", "*tokens*.json", "*vocab*"),
+    *("*merges.txt", "*.model", "*.tiktoken", "chat_template*", "additional_chat_templates/*"),
+)
+_CHUNK_BYTES = 2**24
+
+
+def named_by(config: Config) -> dict[str, str]:
+    """Return the models that the config names, by key."""
+    return {"init_from": config.init_from} if config.init_from else {}
+
+
+def location(config: Config, key: str = "init_from") -> str:
+    """Return what to open for `key`: the run's copy, unless the run is still free to change."""
+    if config.run_dir:
+        run = Run.of(config)
+        copy = run.path / FOLDERS[key]
+        pinned = provenance.read(run).models.get(key)
+        if pinned and pinned.digest and copy.exists() and not _may_change(config):
+            return str(copy)
+    return named_by(config)[key]
+
+
+def _may_change(config: Config) -> bool:
+    return config.code != "stored" and not Run.of(config).has_work()
+
+
+@dataclass
+class _Source:
+    """The files of a model as they are now."""
+
+    name: str
+    files: dict[str, Path]  # by their place in the copy
+    is_immutable: bool  # no file is ever written again, so the copy can share them
+    digest: str = ""  # if it is known without reading the files
+    checkpoint: Checkpoint | None = None  # which is not pruned while this object lives
+
+    @classmethod
+    def open(cls, name: str) -> "_Source":
+        source = open_pretrained(name, into=ANY_FAMILY, check=Check.SIZES).source
+        if isinstance(source, Checkpoint):
+            return cls._of_checkpoint(source)
+        return cls._of_published(source)
+
+    @classmethod
+    def _of_checkpoint(cls, checkpoint: Checkpoint) -> "_Source":
+        entries = json.loads((checkpoint.path / MANIFEST).read_bytes())["files"]
+        names = [name for name in entries if not name.startswith(("optimizer/", "other/", "rank_"))]
+        files = {name: checkpoint.path / name for name in (*names, MANIFEST)}
+        # torch's index of the shards holds a random id, so equal weights would differ in it.
+        content = [name for name in names if name.startswith(("model/", "tokenizer/"))]
+        digest = fingerprint({name: entries[name] for name in content if ".metadata" not in name})
+        return cls(
+            str(checkpoint.path), files, is_immutable=True, digest=digest, checkpoint=checkpoint
+        )
+
+    @classmethod
+    def _of_published(cls, model: ModelFiles) -> "_Source":
+        weights = model.weights()
+        folder = model.folder
+        name = model.name
+        if model.on_hub:
+            from baton.data.tokenizer.files import hub_folder
+
+            hub_folder(name)  # which fetches the tokenizer's files
+            model.optional(GENERATION_CONFIG)
+            name += f"@{folder.name}"
+        paths = [*weights, *(path for pattern in _PUBLISHED for path in folder.glob(pattern))]
+        files = {str(path.relative_to(folder)): path for path in sorted(paths) if path.is_file()}
+        # The Hub's cache names each file after its content.
+        in_cache = all(path.resolve().parent.name == "blobs" for path in files.values())
+        return cls(name, files, is_immutable=in_cache)
+
+    def stamp(self) -> str:
+        if self.digest:
+            return self.digest
+        if self.is_immutable:
+            return fingerprint({name: path.resolve().name for name, path in self.files.items()})
+        statuses = {name: path.stat() for name, path in self.files.items()}
+        marks = {name: (s.st_ino, s.st_size, s.st_ctime_ns) for name, s in statuses.items()}
+        return fingerprint(marks)
+
+    def read_digest(self) -> str:
+        names = self.files.keys() - {GENERATION_CONFIG}  # which only has defaults for sampling
+        return self.digest or fingerprint({name: _hash(self.files[name]) for name in sorted(names)})
+
+
+def current_digests(config: Config) -> dict[str, str]:
+    """Return the digest of each model as it is now. One that cannot be opened is left out."""
+    pinned = provenance.read(Run.of(config)).models
+    digests = {}
+    for key, name in named_by(config).items():
+        try:
+            source = _Source.open(name)
+        except InputError:
+            continue
+        if key in pinned and pinned[key].stamp == source.stamp():
+            digests[key] = pinned[key].digest
+        else:
+            digests[key] = source.read_digest()
+    return digests
+
+
+def pin(config: Config) -> None:
+    """Give a run that has not begun its copies of the models. The caller holds the run's lock."""
+    run = Run.of(config)
+    if run.has_checkpoint() or config.branch.step:
+        return
+    for key, name in named_by(config).items():
+        if location(config, key) != name:
+            continue
+        source = _Source.open(name)
+        stamp = source.stamp()
+        twin = _run_with(run, key, stamp)
+        if twin:
+            _share(twin, run, key)
+            continue
+        _copy(source, run, key)
+        if source.stamp() != stamp:
+            raise InputError(f"{key}={name} changed while it was read. Run the command again.")
+        copy = {each: run.path / FOLDERS[key] / each for each in source.files}
+        _record(
+            run, key, PinnedModel(source.name, replace(source, files=copy).read_digest(), stamp)
+        )
+
+
+def inherit(parent: Run, run: Run) -> None:
+    """Give a branch its parent's copies."""
+    for key in provenance.read(parent).models:
+        if (parent.path / FOLDERS[key]).exists():
+            _share(parent, run, key)
+
+
+def _run_with(run: Run, key: str, stamp: str) -> Run | None:
+    """Find a run beside this one that has a copy already, so that a sweep makes only one."""
+    for folder in run.path.parent.glob(f"*/{FOLDERS[key]}"):
+        pinned = provenance.read(Run(folder.parent)).models.get(key)
+        if pinned and pinned.stamp == stamp:
+            return Run(folder.parent)
+    return None
+
+
+def _share(owner: Run, run: Run, key: str) -> None:
+    if owner == run:
+        return
+    folder = owner.path / FOLDERS[key]
+    files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+    _copy(_Source(str(folder), files, is_immutable=True), run, key)
+    _record(run, key, provenance.read(owner).models[key])
+
+
+def _copy(source: _Source, run: Run, key: str) -> None:
+    target = run.path / FOLDERS[key]
+    record = provenance.read(run)
+    if target.exists() and key not in record.models:
+        raise InputError(f"run_dir={run} holds a folder {target.name}, which Baton did not write.")
+    # The blank entry marks the folder as Baton's, and matches no source if the copy is cut short.
+    _record(run, key, PinnedModel(source.name, digest="", stamp=""))
+    staging = target.with_name(f".{target.name}.tmp")
+    for leftover in (staging, target):
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        for name, path in source.files.items():
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            # Readers lock a manifest, and a reader of the copy must not hold the source.
+            is_shared = source.is_immutable and name != MANIFEST
+            if not (is_shared and _link(path.resolve(), staging / name)):
+                _copy_file(path, staging / name)
+        staging.rename(target)
+    except OSError as error:
+        raise InputError(f"Could not copy {source.name} into {run}: {error}") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _record(run: Run, key: str, model: PinnedModel) -> None:
+    record = provenance.read(run)
+    record.models[key] = model
+    provenance.write(run, record)
+
+
+def _link(source: Path, target: Path) -> bool:
+    try:
+        os.link(source, target)
+    except OSError:  # the file is on another filesystem, or belongs to another user
+        return False
+    return True
+
+
+def _copy_file(source: Path, target: Path) -> None:
+    with source.open("rb") as reader, target.open("wb") as writer:
+        while chunk := reader.read(_CHUNK_BYTES):
+            writer.write(chunk)
+            heartbeat()
+    sync(target)
+
+
+def _hash(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+            heartbeat()
+    return digest.hexdigest()
