@@ -2,6 +2,7 @@ defaults:
   - base
   - _self_
   - model: gpt_40m
+  - adapter: none
   - datamodule: python_stdlib
   - objective: next_token
   - loss: cross_entropy

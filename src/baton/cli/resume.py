@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 # Choosing one of these anew would replace a whole section of the stored config, or move the run.
 _FIXED_KEYS = {
     *("experiment", "recipe", "model", "datamodule", "loss", "optimizer", "scheduler", "trainer"),
-    *("run_dir", "hydra.run.dir"),
+    *("adapter", "objective", "run_dir", "hydra.run.dir"),
 }
 
 

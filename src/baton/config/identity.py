@@ -14,6 +14,7 @@ from baton.config.targets import targets_in
 
 LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
 _LONGEST_NAME = 80
+_OPTIONAL = re.compile(r"model\.rope_scaling\.(type|beta_\w+|attention_factor)")
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -65,9 +66,9 @@ def targets_of(config: Config) -> tuple[list[str], list[str]]:
 
 
 def _is_left_alone(name: str, value: Any, default: Any) -> bool:
-    """A source's defaults stay out of a run's name, which a new key would otherwise change."""
-    is_of_a_source = name.startswith("datamodule.mixture.")
-    return is_of_a_source and value == default and not name.endswith(".weight")
+    """These keys' defaults stay out of a run's name, which a new key would otherwise change."""
+    is_of_a_source = name.startswith("datamodule.mixture.") and not name.endswith(".weight")
+    return (is_of_a_source or bool(_OPTIONAL.fullmatch(name))) and value == default
 
 
 def flatten(node: dict[str, Any], prefix: str) -> dict[str, Any]:

@@ -52,12 +52,20 @@ TRANSFORMERS = "baton.models.transformers_model.CausalModel"
 
 @dataclass
 class RopeScaling:
-    """Llama 3's stretching of the slow rotary frequencies."""
+    """A stretching of the rotary frequencies, for a longer context."""
 
-    factor: float = key(8.0, "How far the slow frequencies are stretched.", above=0)
-    low_freq_factor: float = key(1.0, "Sets where stretching is complete.", above=0)
-    high_freq_factor: float = key(4.0, "Sets where stretching begins.", above=0)
-    original_context: int = key(8192, "The context before stretching.", at_least=1)
+    factor: float = key(8.0, "How many times longer the context becomes.", above=0)
+    low_freq_factor: float = key(1.0, "`llama3`: sets where stretching is complete.", above=0)
+    high_freq_factor: float = key(4.0, "`llama3`: sets where stretching begins.", above=0)
+    original_context: int = key(
+        8192, "The context before stretching; by default a base's or a parent's.", at_least=1
+    )
+    type: str = key("llama3", "How to stretch.", choices=("llama3", "linear", "yarn"))
+    beta_fast: float = key(32.0, "`yarn`: a frequency with more turns stays as it is.", above=0)
+    beta_slow: float = key(1.0, "`yarn`: one with fewer turns is stretched fully.", above=0)
+    attention_factor: float | None = key(
+        None, "`yarn`: scales queries and keys; null is 1 + ln(`factor`) / 10.", above=0
+    )
 
 
 @dataclass(frozen=True)
@@ -82,7 +90,7 @@ class ModelConfig:
     tie_embeddings: bool = key(True, "Use the embedding as the output head.")
     qk_norm: bool = key(False, "Normalise queries and keys, as Qwen3 does.")
     rope_theta: float = key(10_000.0, "Base of the rotary frequencies.", above=0)
-    rope_scaling: RopeScaling | None = key(None, "Llama 3's RoPE scaling; `init_from` sets it.")
+    rope_scaling: RopeScaling | None = key(None, "Stretches RoPE; null keeps a base's own.")
     norm_eps: float = key(1e-5, "RMSNorm's epsilon.", above=0)
     dropout: float = key(0.0, "Dropout on each block's two outputs.", at_least=0, below=1)
     init_std: float = key(0.02, "Standard deviation of the initial weights.", above=0)
@@ -117,6 +125,19 @@ class ModelConfig:
     @property
     def head_width(self) -> int:
         return self.head_dim or self.dim // self.n_heads
+
+
+@dataclass
+class AdapterConfig:
+    name: str | None = key(None, "`adapter=` sets it; null trains all weights.", choices=("lora",))
+    rank: int = key(16, "The rank of each layer's update.", at_least=1)
+    alpha: float = key(32.0, "The update is scaled by this over `rank`.", above=0)
+    dropout: float = key(0.0, "Dropout on the adapter's input.", at_least=0, below=1)
+    targets: list[str] = key(
+        [], "Patterns of layers' names; none is every linear layer of the blocks."
+    )
+    dora: bool = key(False, "DoRA: also learn the length of each output's weights.")
+    rslora: bool = key(False, "rsLoRA: scale by `alpha` over √`rank`.")
 
 
 @dataclass
@@ -409,6 +430,7 @@ class Config:
     branch: BranchConfig = field(default_factory=BranchConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     freeze: list[str] = key([], "Patterns of the names of weights that are not trained.")
+    adapter: AdapterConfig = field(default_factory=AdapterConfig)
     datamodule: DataConfig = field(default_factory=DataConfig)
     objective: dict[str, Any] = key({}, "A `_target_` in place of next-token prediction.")
     loss: dict[str, Any] = key({}, "A `_target_` from logits and targets to each token's loss.")

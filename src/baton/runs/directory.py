@@ -27,7 +27,7 @@ _OWN_FILES = (
     *("metrics.csv", ".metrics.csv.header", "branch.json", "lineage.json", "replay.json"),
     *("job_id", ".job_folder", "launcher.json", ".lock"),
 )
-_OWN_FOLDERS = ("attempts", "code", "base")
+_OWN_FOLDERS = ("attempts", "code", "base", "teacher")
 # A start would write over these without reading them first.
 _REPLACED_FILES = (
     *("versions.json", "provenance.json", "branch.json", "replay.json"),

@@ -1,4 +1,4 @@
-"""A run's own copy of the model that it starts from, which is known by its content.
+"""A run's own copy of the model that it starts from, and of its teacher, known by their content.
 
 The copy's files are hard links wherever nobody will write to the originals again, so they cost
 disk space only once the source has been deleted.
@@ -28,7 +28,7 @@ from baton.storage.atomic import sync
 log = logging.getLogger(__name__)
 
 # For each key that names a model, the folder of its copy in the run.
-FOLDERS = {"init_from": "base"}
+FOLDERS = {"init_from": "base", "objective.teacher": "teacher"}
 # The files of a Hugging Face folder that Baton may read, besides the weights.
 _PUBLISHED = (
     *(CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, "*tokenizer*", "*tokens*.json", "*vocab*"),
@@ -39,7 +39,8 @@ _CHUNK_BYTES = 2**24
 
 def named_by(config: Config) -> dict[str, str]:
     """Return the models that the config names, by key."""
-    return {"init_from": config.init_from} if config.init_from else {}
+    names = {"init_from": config.init_from, "objective.teacher": config.objective.get("teacher")}
+    return {key: name for key, name in names.items() if name and isinstance(name, str)}
 
 
 def location(config: Config, key: str = "init_from") -> str:
