@@ -51,6 +51,15 @@ def test_a_base_that_changes_is_treated_as_edited_code_is(retrain, baton):
     assert Path("branch", weights.relative_to("stopped")).samefile(weights)
 
 
+def test_an_objectives_frozen_model_is_the_runs_copy(retrain, baton):
+    command = [*TINY, "+objective={_target_:examples.distil.Distil,teacher:base}"]
+    succeeds(baton(*command, "run_dir=whole"))
+    assert baton(*command, STOP, "run_dir=stopped").code == 75
+    shutil.rmtree("base")
+    succeeds(baton("resume", "stopped", "trainer.max_time=99"))
+    assert losses("stopped") == losses("whole")
+
+
 def test_a_sweep_keeps_one_copy(retrain, baton):
     succeeds(baton("-m", *TINY, "init_from=base", "trainer.max_steps=1", "seed=0,1"))
     one, other = (next(run.rglob("base/**/tokenizer.json")) for run in Path("logs/debug").iterdir())

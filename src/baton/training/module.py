@@ -30,7 +30,7 @@ from baton.parallel import memory, parallelize
 from baton.parallel.ddp import averaging_gradients
 from baton.parallel.dims import ParallelDims
 from baton.runs.checkpoints import PROGRESS, ModuleRecord, load_record, save_record
-from baton.training import classes
+from baton.training import classes, pinned_models
 from baton.training.batches import as_tokens, mean_targets, micro_batches
 from baton.training.build import NetworkBuilder, load_frozen
 from baton.training.gradients import StepMeasures, clip, skip_unless_finite
@@ -132,6 +132,10 @@ class GPTModule(LightningModule):
     def _load_frozen(
         self, placement: parallelize.Placement, name: str, trust_code: bool = False
     ) -> Network:
+        """A model that the config names comes from the run's copy: its source may change."""
+        keys = [key for key, named in pinned_models.named_by(self.config).items() if named == name]
+        if keys:
+            name = pinned_models.location(self.config, keys[0])
         self._frozen.append(load_frozen(placement, name, trust_code))
         return self._frozen[-1]
 
