@@ -13,12 +13,13 @@ from baton.errors import InputError
 KEYS_OF_A_COOLDOWN = ("scheduler.", *identity.LENGTH_KEYS)
 
 _CHANGEABLE_KEYS = re.compile(
-    r"(branch|callbacks|datamodule|loss|optimizer|scheduler)\..*"
+    r"(branch|callbacks|datamodule|loss|objective|optimizer|scheduler)\..*"
     r"|trainer\.(max_steps|max_epochs|precision|gradient_clip_val)"
 )
 # Why the keys that match each pattern cannot change.
 _FIXED_KEYS = {
-    r"model\..*|init_from": "the weights are the parent's",
+    r"(model|adapter)\..*|init_from": "the weights are the parent's",
+    r"objective\.(_target_|teacher)": "that makes another kind of run. Start one with init_from=",
     r"optimizer\.(name|_target_)": "another optimizer could not use this one's state",
     r"datamodule\.tokenizer": "the weights have learnt the parent's tokens",
     "seed": "it has set the weights and the order of the data. branch.skip_batches gives others",
@@ -51,6 +52,8 @@ def check_changes(old: Config, new: Config) -> None:
 
 def _why_fixed(key: str, change: tuple[Any, Any], old: Config, new: Config) -> str | None:
     if key == "model.dropout" and not old.model.node:
+        return None
+    if key.startswith("model.rope_") and (old.model.is_transformers or not old.model.node):
         return None
     if key.startswith("datamodule.") and (old.datamodule.node or new.datamodule.node):
         return "only Baton's datamodule can carry its place in the data over"

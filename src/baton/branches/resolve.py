@@ -27,9 +27,11 @@ from baton.config.schema import BranchConfig, Config, CorpusConfig
 from baton.data.corpus.manifest import NEWEST_ORDER
 from baton.errors import InputError
 from baton.launch import matching, stored, trust
+from baton.launch.rope import full_context, stated_rope
+from baton.runs.checkpoints import saved_steps
 from baton.runs.code.importer import Importer
 from baton.runs.directory import Run
-from baton.runs.stored_config import AS_SUBMITTED
+from baton.runs.stored_config import AS_SUBMITTED, stored_config
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,7 @@ ToConfig = Callable[[DictConfig, str | None], Config]
 def register_parent(run: Run, overrides: Sequence[str], trust_code: bool) -> None:
     """Register the last config of the parent `run`, so that Hydra can compose `overrides` on it."""
     parent = _parent_named(run, overrides)
-    for key in ("experiment", "recipe", "model", "branch.parent"):
+    for key in ("experiment", "recipe", "model", "adapter", "objective", "branch.parent"):
         if key in stored.keys_of(overrides):
             raise InputError(f"A branch cannot change {key}=, which is its parent's.")
     if not slurm.restart_count():  # a requeued job has passed this check
@@ -99,6 +101,14 @@ def resolve_branch(composed: DictConfig, to_config: ToConfig) -> Config:
     if repeats_parent:
         config.branch.step = _last_shared_step(parent, step, record)
 
+    if config.model.rope_scaling and not base.model.rope_scaling:
+        # The parent's checkpoints may be gone by the time that the branch resumes.
+        begun = stored_config(run)
+        newest = next(iter(saved_steps(parent.run.checkpoints).values()), None)
+        context = full_context(newest, base.datamodule.seq_len)
+        if begun and begun.model.rope_scaling:
+            context = begun.model.rope_scaling.original_context
+        config.model = replace(config.model, **stated_rope(config.model, base.model, context))
     check_changes(base, config)
     config = with_cooldown(base, config)
     weights = filter(None, map(_WEIGHT_KEY.fullmatch, stored.keys_of(overrides)))

@@ -221,4 +221,4 @@ def run_settings(config: Config, tokenizer: Tokenizer, base: ModelSettings | Non
     context = max(base.context, data.seq_len)
     if config.model.node and not config.model.is_transformers:
         context = data.seq_len  # a user's network may be built for one length, and take no other
-    return base.with_context(context).stopping_at(ends)
+    return base.describing(config.model).with_context(context).stopping_at(ends)

@@ -19,6 +19,8 @@ from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
 from baton.launch.matching import choose_run, is_requeued_for
 from baton.launch.moved_data import run_on_same_data
+from baton.launch.rope import full_context, stated_rope
+from baton.launch.stored import keys_of
 from baton.launch.tasks import anchor_task_paths
 from baton.runs.checkpoints import Check
 from baton.runs.directory import Run
@@ -33,6 +35,7 @@ _FREE_MODEL_KEYS = (
     *("dropout", "init_std", "init_gain", "zero_init", "zero_head"),
     *(*PARTS, "node", "size"),
 )
+_ROPE_KEYS = ("rope_theta", "rope_scaling")  # a fine-tune may change them, for a longer context
 
 
 def resolve(composed: DictConfig, experiments: dict[str, Config] | None = None) -> Config:
@@ -50,6 +53,12 @@ def resolve(composed: DictConfig, experiments: dict[str, Config] | None = None) 
     if config.branch != BranchConfig():
         raise InputError("The `branch` keys are for `baton branch RUN branch.step=N`.")
     changed = identity.changes(_experiment({} if experiments is None else experiments), config)
+    if config.init_from and not config.model.node:
+        # A value may equal the experiment's, and still differ from the base's.
+        typed = keys_of(HydraConfig.get().overrides.task)
+        for key in sorted(typed & {f"model.{name}" for name in _ROPE_KEYS} - changed.keys()):
+            if not any(other.startswith(key) for other in changed):
+                changed[key] = (None, getattr(config.model, key.removeprefix("model.")))
     recipe = {key: (None, option) for key, option in _recipe().items()}
     name = Path(
         log_dir(config.log_dir), folder, identity.run_name(recipe | as_first_spelt(changed))
@@ -164,13 +173,16 @@ def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:
     if stored and stored.init_from in (config.init_from, parse.absolute(config.init_from)):
         config.init_from = stored.init_from  # which may be gone by now
         shape, tokenizer = stored.model, stored.datamodule.tokenizer
+        context = stored.datamodule.seq_len
     else:
         base = pinned_models.location(config)
         source = open_pretrained(base, into=config.model, check=Check.SIZES)
         shape, tokenizer = source.model_config, source.tokenizer
+        context = full_context(source.checkpoint, source.context)
         _require_its_classes(config, shape)
-    for name in {field.name for field in fields(ModelConfig)} - set(_FREE_MODEL_KEYS):
-        is_stated = not config.model.node and f"model.{name}" in changed
+    stated = composition.stated_keys()
+    for name in {field.name for field in fields(ModelConfig)} - {*_FREE_MODEL_KEYS, *_ROPE_KEYS}:
+        is_stated = not config.model.node and f"model.{name}" in {*changed, *stated}
         if is_stated and getattr(config.model, name) != getattr(shape, name):
             raise InputError(
                 f"model.{name}={getattr(config.model, name)}, but init_from={config.init_from} "
@@ -185,7 +197,7 @@ def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:
             )
     if not config.model.node:
         free = {key: getattr(config.model, key) for key in _FREE_MODEL_KEYS}
-        config.model = replace(shape, **free)
+        config.model = replace(shape, **free | stated_rope(config.model, shape, context))
     config.datamodule.tokenizer = tokenizer
     if config.datamodule.node:
         config.datamodule.node["tokenizer"] = tokenizer

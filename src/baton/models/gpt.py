@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from baton.config.schema import ModelConfig
+from baton.config.schema import ModelConfig, RopeScaling
 from baton.models.init import drawing, linear, part, weight
 from baton.models.linear import fused_projections, is_one_token, project
 from baton.models.loss import HeadInputs, Loss, head_loss
@@ -38,13 +38,34 @@ def rotation(config: ModelConfig, positions: Tensor) -> Rotation:
     frequencies = 1.0 / config.rope_theta**exponents
     scaling = config.rope_scaling
     if scaling:
-        turns = scaling.original_context * frequencies / (2 * math.pi)
-        span = scaling.high_freq_factor - scaling.low_freq_factor
-        kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
+        kept = _share_unstretched(config, scaling, frequencies)
         frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
     angles = positions[:, :, None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
+    if scaling and scaling.type == "yarn":
+        gain = scaling.attention_factor or 1 + math.log(max(1, scaling.factor)) / 10
+        cos, sin = gain * cos, gain * sin
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def _share_unstretched(config: ModelConfig, scaling: RopeScaling, frequencies: Tensor) -> Tensor:
+    """Fast frequencies tell near tokens apart, so Llama 3 and YaRN stretch only the slow ones."""
+    if scaling.type == "linear":
+        return torch.zeros_like(frequencies)
+    if scaling.type == "llama3":
+        turns = scaling.original_context * frequencies / (2 * math.pi)
+        span = scaling.high_freq_factor - scaling.low_freq_factor
+        return ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
+
+    def index_with(turns: float) -> float:
+        """Return which frequency makes this many turns in the original context."""
+        wavelength = scaling.original_context / turns
+        return config.head_width / 2 * math.log(wavelength / math.tau) / math.log(config.rope_theta)
+
+    first = max(math.floor(index_with(scaling.beta_fast)), 0)
+    last = min(math.ceil(index_with(scaling.beta_slow)), config.head_width - 1)
+    indices = torch.arange(len(frequencies), device=frequencies.device)
+    return 1 - ((indices - first) / (last - first or 1e-3)).clamp(0, 1)
 
 
 def rotate(x: Tensor, rope: Rotation) -> Tensor:

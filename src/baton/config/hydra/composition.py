@@ -15,18 +15,23 @@ from dataclasses import field, make_dataclass
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.plugins.config_source import ConfigSource
 from hydra.plugins.sweeper import Sweeper
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from baton.config import trainer_arguments
-from baton.config.schema import SWAPPABLE, Config, SourceConfig, TrainerConfig
+from baton.config.schema import SWAPPABLE, Config, RopeScaling, SourceConfig, TrainerConfig
 from baton.errors import InputError
 
 log = logging.getLogger(__name__)
 
 _ADDS_TO_SOURCE = re.compile(r"\++datamodule\.mixture\.(?P<source>[\w-]+)[.=]")
+
+_SETS_ROPE = re.compile(r"\+*model\.rope_(theta=|scaling[.=])")
+# For each choice of options, the keys of `model` and `datamodule` that the user's own files set.
+_users_keys: dict[str, set[str]] = {}
 
 _stock_load = ConfigLoaderImpl._load_configuration_impl
 _stock_read_header = ConfigSource._get_header_dict
@@ -43,6 +48,24 @@ def patch_hydra() -> None:
 def as_written(section: DictConfig, key: str) -> Any:
     """Return a key's value with its `${...}` unresolved, or None if the key is not there."""
     return dict(section.items_ex(resolve=False, keys=[key])).get(key)
+
+
+def stated_keys() -> set[str]:
+    """Return the keys that the user has written, in an override or in a file.
+
+    Of a file's keys, only those of `model` and `datamodule` are known. `HydraConfig` must be set.
+    """
+    settings = HydraConfig.get()
+    stated = set(_users_keys.get(repr(settings.runtime.choices), ()))
+    for override in OverridesParser.create().parse_overrides(list(settings.overrides.task)):
+        stated |= _dotted(override.key_or_group, override.value())
+    return stated
+
+
+def _dotted(key: str, value: Any) -> set[str]:
+    if not isinstance(value, dict):
+        return {key}
+    return {key}.union(*(_dotted(f"{key}.{name}", item) for name, item in value.items()))
 
 
 def _read_header(text: str) -> Any:
@@ -62,7 +85,9 @@ def _load(
     stock: ConfigLoaderImpl, config_name: Any, overrides: list[str], *args: Any, **kwargs: Any
 ) -> DictConfig:
     overrides = [_with_its_plus_signs(stock, _without_null(stock, each)) for each in overrides]
-    composed = _stock_load(_Loader(stock, overrides), config_name, overrides, *args, **kwargs)
+    loader = _Loader(stock, overrides)
+    composed = _stock_load(loader, config_name, overrides, *args, **kwargs)
+    _users_keys[repr(composed.hydra.runtime.choices)] = loader.users_keys
     _move_hydras_run_dir(composed)
     return composed
 
@@ -80,8 +105,8 @@ def _without_null(loader: ConfigLoaderImpl, override: str) -> str:
 
 def _with_its_plus_signs(loader: ConfigLoaderImpl, override: str) -> str:
     """Give an override the number of plus signs that Hydra requires of it."""
-    if _ADDS_TO_SOURCE.match(override):
-        # A new source starts with all its keys, and a single plus refuses a key that exists.
+    if _ADDS_TO_SOURCE.match(override) or _SETS_ROPE.match(override):
+        # A new source or scaling has all its keys, and a single plus refuses a key that exists.
         return f"++{override.lstrip('+')}"
     recipe = re.fullmatch(r"\+?recipe=(.*)", override)
     if not recipe:
@@ -107,6 +132,8 @@ class _Loader(ConfigLoaderImpl):
     def __init__(self, stock: ConfigLoaderImpl, overrides: list[str]) -> None:
         vars(self).update(vars(stock))
         self._custom_sections = _sections_given_a_target(overrides)
+        self.users_keys: set[str] = set()
+        self._scales_rope = any(each.startswith("++model.rope_scaling") for each in overrides)
         self._trainer_arguments: set[str] = set()  # Lightning's, which the schema does not list
         additions = filter(None, map(_ADDS_TO_SOURCE.match, overrides))
         self._added_sources = {addition["source"] for addition in additions}
@@ -114,12 +141,20 @@ class _Loader(ConfigLoaderImpl):
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
         # The schema is merged first, so what it must allow is found by a pass over all the files.
         for default in defaults:
-            config = super()._load_single_config(default, repo).config
+            loaded = super()._load_single_config(default, repo)
+            config = loaded.config
+            if loaded.path not in ("pkg://baton.configs", "structured://"):
+                for section in ("model", "datamodule"):
+                    if _keys(config, section):
+                        self.users_keys |= _dotted(section, OmegaConf.to_container(config[section]))
             self._trainer_arguments |= _keys(config, "trainer") & set(trainer_arguments.NAMES)
             for section in SWAPPABLE:
                 if "_target_" in _keys(config, section):
                     self._custom_sections.add(section)
         composed = super()._compose_config_from_defaults_list(defaults, repo)
+        is_gpt = "model" not in self._custom_sections
+        if self._scales_rope and is_gpt and composed.model.rope_scaling is None:
+            composed.model.rope_scaling = RopeScaling()
         if "mixture" in _keys(composed, "datamodule"):
             # OmegaConf cannot make a new source from a dotted key, so an empty one is put there.
             for name in sorted(self._added_sources - set(composed.datamodule.mixture)):

@@ -7,8 +7,10 @@ from typing import Any
 import transformers
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
+from baton.config.schema import RopeScaling
 from baton.errors import InputError
 from baton.models.hf.files import ModelFiles
+from baton.models.hf.llama import ORIGINAL_CONTEXT, ROPE_KEYS, write_rope_scaling
 
 
 def read_config(name: str, changes: dict[str, Any]) -> Any:
@@ -38,7 +40,7 @@ def _changed(
         stored.pop("rope_theta", None)
         stored.pop("rope_scaling", None)
         for name in ("rope_scaling", "rope_parameters"):
-            rope = rope | (changes.pop(name, None) or {})
+            rope = _rescaled(rope, changes.pop(name, None) or {}, config)
         if "rope_theta" in changes:
             rope = rope | {"rope_theta": changes.pop("rope_theta")}
         stored["rope_parameters"] = rope
@@ -63,15 +65,33 @@ def _changed(
     return stored
 
 
+def _rescaled(rope: dict[str, Any], changes: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Change RoPE's scaling, by the library's names for its keys or by those of Baton's GPT."""
+    names = {"type": "rope_type", "original_context": ORIGINAL_CONTEXT}
+    changes = {names.get(key, key): value for key, value in changes.items()}
+    kind = changes.get("rope_type", rope.get("rope_type"))
+    if kind == "default" and "factor" in changes and "rope_type" not in changes:
+        kind = RopeScaling.type
+    if kind not in ROPE_KEYS or kind == rope.get("rope_type"):
+        return rope | changes
+    original = rope.get(ORIGINAL_CONTEXT) or config.max_position_embeddings
+    defaults = write_rope_scaling(RopeScaling(type=kind, original_context=original)) or {}
+    unscaled = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    return unscaled | defaults | changes
+
+
 def check_sizes(name: str, config: Any, tokenizer_size: int, seq_len: int) -> None:
-    """Refuse a tokenizer or a sequence length that the model has no room for."""
+    """Refuse a tokenizer or a sequence length that the model has no room for. RoPE makes room."""
     if config.vocab_size < tokenizer_size:
         raise InputError(
             f"model.name={name} has {config.vocab_size:,} tokens, and datamodule.tokenizer has "
             f"{tokenizer_size:,}. Choose its own tokenizer, or add +model.vocab_size=."
         )
     context = getattr(config, "max_position_embeddings", None) or 0
-    if 0 < context < seq_len:
+    kind = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    if kind in ("default", *ROPE_KEYS):  # these rotations do not depend on the stated length
+        config.max_position_embeddings = max(context, seq_len)
+    elif 0 < context < seq_len:
         raise InputError(
             f"datamodule.seq_len, which is {seq_len}, must be at most {context} for {name}."
         )

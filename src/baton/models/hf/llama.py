@@ -43,6 +43,14 @@ SIZES = {
     "mlp_dim": "intermediate_size",
 }
 
+# The keys of each kind of RoPE scaling besides its factor. Baton's have the same names.
+ROPE_KEYS = {
+    "linear": (),
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+    "yarn": ("beta_fast", "beta_slow", "attention_factor"),
+}
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
+
 # The GPT's modules, with their names in `transformers`. All but three belong to a block.
 PARAMETERS = {
     "embedding": "model.embed_tokens",
@@ -144,14 +152,17 @@ def _read_rope_scaling(name: str, rope: dict[str, Any], context: int) -> RopeSca
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return None
-    if kind != "llama3":
+    if kind not in ROPE_KEYS:
         raise UnsupportedModel(name, f"rope_type={kind}")
-    return RopeScaling(
-        factor=float(rope["factor"]),
-        low_freq_factor=float(rope["low_freq_factor"]),
-        high_freq_factor=float(rope["high_freq_factor"]),
-        original_context=int(rope.get("original_max_position_embeddings", context)),
-    )
+    for option, off in (("mscale", None), ("truncate", True)):  # variants of YaRN
+        if rope.get(option, off) != off:
+            raise UnsupportedModel(name, f"{option}={rope[option]}")
+    if kind == "llama3":
+        values = {key: float(rope[key]) for key in ROPE_KEYS[kind]}
+    else:
+        values = {key: float(rope[key]) for key in ROPE_KEYS[kind] if rope.get(key)}
+    original = int(rope.get(ORIGINAL_CONTEXT, context))
+    return RopeScaling(float(rope["factor"]), original_context=original, type=kind, **values)
 
 
 def write_config(config: ModelConfig, context: int) -> dict[str, Any]:
@@ -174,18 +185,16 @@ def write_config(config: ModelConfig, context: int) -> dict[str, Any]:
         "max_position_embeddings": context,
         "rms_norm_eps": config.norm_eps,
         "rope_theta": config.rope_theta,
-        "rope_scaling": _write_rope_scaling(config.rope_scaling),
+        "rope_scaling": write_rope_scaling(config.rope_scaling),
         "tie_word_embeddings": config.tie_embeddings,
     }
 
 
-def _write_rope_scaling(scaling: RopeScaling | None) -> dict[str, Any] | None:
+def write_rope_scaling(scaling: RopeScaling | None) -> dict[str, Any] | None:
     if scaling is None:
         return None
-    return {
-        "rope_type": "llama3",
-        "factor": scaling.factor,
-        "low_freq_factor": scaling.low_freq_factor,
-        "high_freq_factor": scaling.high_freq_factor,
-        "original_max_position_embeddings": scaling.original_context,
-    }
+    written: dict[str, Any] = {"rope_type": scaling.type, "factor": scaling.factor}
+    written |= {key: getattr(scaling, key) for key in ROPE_KEYS[scaling.type]}
+    if scaling.type != "linear":
+        written[ORIGINAL_CONTEXT] = scaling.original_context
+    return {key: value for key, value in written.items() if value is not None}

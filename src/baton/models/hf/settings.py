@@ -9,8 +9,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from baton.config.schema import ModelConfig
 from baton.errors import InputError
 from baton.models.hf.files import GENERATION_CONFIG, ModelFiles, read_json
+from baton.models.hf.llama import read_config, write_rope_scaling
 from baton.runs.checkpoints import TRANSFORMERS_CONFIG, Checkpoint
 
 _STOP_KEY = "eos_token_id"
@@ -95,6 +97,18 @@ class ModelSettings:
             changed = replace(changed, config=self.config | stated)
         return changed
 
+    def describing(self, gpt: ModelConfig) -> "ModelSettings":
+        """Return these settings with the RoPE and the vocabulary of `gpt`, a fine-tune."""
+        if gpt.node or not self.config:
+            return self
+        base, _ = read_config("the base", self.config)
+        config = self.config | {"vocab_size": gpt.vocab_size}
+        if (base.rope_theta, base.rope_scaling) != (gpt.rope_theta, gpt.rope_scaling):
+            config.pop("rope_parameters", None)
+            config["rope_theta"] = gpt.rope_theta
+            config["rope_scaling"] = write_rope_scaling(gpt.rope_scaling)
+        return replace(self, config=config)
+
     def with_context(self, context: int) -> "ModelSettings":
         """Return these settings with another context length, and with the same RoPE."""
         if context == self.context or not self.config:
@@ -102,9 +116,9 @@ class ModelSettings:
         config: dict[str, Any] = self.config | {"max_position_embeddings": context}
         for key in ("rope_scaling", "rope_parameters"):
             rope = config.get(key) or {}
-            # Where Llama 3's scaling states no original length, it takes the context length.
+            # Where a scaling states no original length, it takes the context length.
             # State the old length, or the new one would change the rotation.
-            if "llama3" in rope.values():
+            if "llama3" in rope.values() or "yarn" in rope.values():
                 config[key] = {"original_max_position_embeddings": self.context} | rope
         return replace(self, context=context, config=config)
 
