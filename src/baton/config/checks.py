@@ -10,6 +10,7 @@ from typing import Any
 from baton.config import trainer_arguments
 from baton.config.parse import keys, own_nodes
 from baton.config.schema import (
+    AdapterConfig,
     Config,
     CorpusConfig,
     DataConfig,
@@ -33,6 +34,7 @@ def check(config: Config) -> None:
         if value is not None:
             _check_range(name, value, declared.metadata)
     _check_model(config.model)
+    _check_adapter(config)
     _check_trainer(config.trainer)
     _check_optimizer(config.optimizer)
     if config.trainer.attention == "flex" and not config.model.has_stock_attention:
@@ -106,6 +108,18 @@ def _check_range(name: str, value: Any, metadata: Any) -> None:
                 and _COMPARISONS[words](number, bound)
             ):
                 raise InputError(f"{name}={value} must be a finite number {words} {bound}.")
+
+
+def _check_adapter(config: Config) -> None:
+    if config.adapter.name:
+        if not config.init_from:
+            raise InputError(
+                "adapter=lora freezes the model, so it needs a trained one: add init_from=MODEL."
+            )
+        return
+    for name, default, _ in keys(AdapterConfig()):
+        if getattr(config.adapter, name) != default:
+            raise InputError(f"adapter.{name} is set, but there is no adapter. Add adapter=lora.")
 
 
 def _check_optimizer(optimizer: OptimizerConfig) -> None:

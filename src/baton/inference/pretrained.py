@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,13 +18,14 @@ from baton.errors import InputError
 from baton.models.hf.files import CONFIG, ModelFiles, read_json
 from baton.models.hf.llama import read_config
 from baton.models.hf.settings import ModelSettings
-from baton.runs.checkpoints import INNER_GPT, Check, Checkpoint, find_checkpoint
+from baton.runs.checkpoints import BASE, INNER_GPT, MANIFEST, Check, Checkpoint, find_checkpoint
 from baton.runs.code.files import Code, collect
 from baton.runs.code.importer import Importer
 from baton.runs.directory import Run
 from baton.runs.migrations import unpinned
 from baton.runs.provenance import code_in
 from baton.runs.stored_config import config_of
+from baton.storage.checksums import checksum
 
 if TYPE_CHECKING:
     import torch
@@ -44,10 +46,29 @@ class Pretrained:
     context: int  # a run's seq_len. Its `settings` may allow more, as its base did.
     source: Checkpoint | ModelFiles
     trust_code: bool = False
+    check: Check = Check.CHECKSUMS  # how thoroughly its files are verified
 
     @property
     def checkpoint(self) -> Checkpoint | None:
         return self.source if isinstance(self.source, Checkpoint) else None
+
+    @cached_property
+    def base(self) -> Pretrained | None:
+        """For an adapter's checkpoint, the model that has the frozen weights."""
+        if self.checkpoint is None:
+            return None
+        return open_base(self.checkpoint, self.model_config, self.check)
+
+    def weights_digest(self) -> str:
+        """Return a hash of the weights, wherever they lie. This reads a Hugging Face model's."""
+        from baton.data.corpus.cache import fingerprint
+
+        if isinstance(self.source, ModelFiles):
+            return fingerprint([checksum(path) for path in self.source.weights()])
+        entries = read_json(self.source.path / MANIFEST)["files"]
+        # torch's index of the shards, `.metadata`, holds a random id.
+        shards = {name: entries[name] for name in entries if fnmatchcase(name, "model/*.distcp")}
+        return fingerprint(shards, self.base and self.base.weights_digest())
 
     def config(self) -> Config:
         """Return the run's config, or for a Hugging Face model the defaults around its shape."""
@@ -114,12 +135,17 @@ class Pretrained:
     def load_into(self, network: Network, state: dict[str, Any]) -> Collection[str]:
         """Fill what this model has of the network's `state`, and return those names.
 
-        If the network is sharded, this rank reads only its own rows.
+        If the network is sharded, this rank reads only its own rows. An adapter is merged into
+        its base, which all ranks must do together.
         """
         if isinstance(self.source, ModelFiles):
             return network.read_published(self.source, state)
+        from baton.inference.stored_adapter import merge_adapter
         from baton.inference.stored_weights import read_checkpoint
 
+        if self.base:
+            of_base = self.base.load_into(network, state)
+            return {*of_base, *merge_adapter(self.source, network.module, state)}
         return read_checkpoint(self.source, network.module, state)
 
     def fill(self, network: Network) -> None:
@@ -139,6 +165,15 @@ class Pretrained:
         if dtype not in (None, torch.float32):
             network.cast(dtype)
         return network
+
+    def export_adapter(self, folder: Path) -> None:
+        """Write what `PeftModel.from_pretrained` loads onto the model that the run started from."""
+        if self.checkpoint is None or self.base is None:
+            name = self.source.path if isinstance(self.source, Checkpoint) else self.source.name
+            raise InputError(f"{name} has no adapter: it was not trained with adapter=lora.")
+        from baton.inference.stored_adapter import write_adapter
+
+        write_adapter(folder, self, self.base)
 
     def load_tokenizer(self) -> Tokenizer:
         from baton.data.tokenizer import load_tokenizer
@@ -189,7 +224,8 @@ def open_pretrained(
         if inner_gpt.exists() and not trust_code and not (into and into.node):
             model = from_dict({"model": read_json(inner_gpt)}).model
         tokenizer = str(checkpoint.tokenizer_dir)
-        return Pretrained(model, tokenizer, config.datamodule.seq_len, checkpoint, trust_code)
+        context = config.datamodule.seq_len
+        return Pretrained(model, tokenizer, context, checkpoint, trust_code, check)
     runs = [Run(path.parent) for path in sorted(Path(name).glob("*/checkpoints"))]
     if runs and not Path(name, CONFIG).exists():
         raise InputError(f"{name} is a folder of runs. Give one of them, such as {runs[0]}.")
@@ -200,6 +236,36 @@ def open_pretrained(
         model, context = read_config(name, files.config)
     files.weights_entry()  # refuse pickled weights now, not once a job has started
     return Pretrained(model, files.name, context, files)
+
+
+def base_folder(checkpoint: Checkpoint) -> Path | None:
+    """Return where the frozen weights of an adapter's checkpoint are. Any other gives None."""
+    if not checkpoint.progress().adapter.base_digest:
+        return None
+    # A run's copy of such a checkpoint has the base inside it.
+    for folder in (checkpoint.path / BASE, checkpoint.path.absolute().parent.parent / BASE):
+        if folder.is_dir():
+            return folder
+    raise InputError(
+        f"{checkpoint.path} holds only an adapter, and its run's `{BASE}` folder, which has the "
+        f"other weights, is not at {folder}. Keep a checkpoint in its run, or copy that folder "
+        "into it. `baton export RUN OUT` writes a model that stands alone."
+    )
+
+
+def open_base(checkpoint: Checkpoint, into: ModelConfig, check: Check) -> Pretrained | None:
+    """Open the base of an adapter's checkpoint. Only `Check.CHECKSUMS` proves it the right one."""
+    folder = base_folder(checkpoint)
+    if folder is None:
+        return None
+    base = open_pretrained(folder, into=into, check=check)
+    trained_on = checkpoint.progress().adapter.base_digest
+    if check is Check.CHECKSUMS and base.weights_digest() != trained_on:
+        raise InputError(
+            f"{folder} does not have the weights that the adapter in {checkpoint.path} was trained "
+            f"on. Put back the run's own copy of {config_of(checkpoint).init_from}."
+        )
+    return base
 
 
 def run_settings(config: Config, tokenizer: Tokenizer, base: ModelSettings | None) -> ModelSettings:

@@ -1,12 +1,14 @@
 """Trying a config's own classes before anything starts. A config with none imports no torch."""
 
+from pathlib import Path
+
 from baton.config.parse import own_nodes
 from baton.config.schema import Config
 from baton.config.targets import check_modules
-from baton.inference.pretrained import open_pretrained
+from baton.inference.pretrained import base_folder, open_pretrained
 from baton.launch import tasks
 from baton.models.hf.files import ModelFiles
-from baton.runs.checkpoints import Check, Checkpoint, saved_steps
+from baton.runs.checkpoints import Check, Checkpoint, find_checkpoint, saved_steps
 from baton.runs.directory import Run
 from baton.training import pinned_models
 from baton.training.startup import with_likely_vocabulary
@@ -22,10 +24,14 @@ def check_classes(config: Config) -> None:
     check_modules(config)
     tasks.selections(config)
     nodes = own_nodes(config).values()
-    if config.freeze or any(node.keys() != _SHIPPED.get(node["_target_"]) for node in nodes):
+    has_begun = Run.of(config).has_checkpoint()
+    if config.init_from and not (has_begun or config.branch.step):
+        _require_whole_base(config)
+    if _is_transformed(config) or any(
+        node.keys() != _SHIPPED.get(node["_target_"]) for node in nodes
+    ):
         from baton.training.classes import try_classes
 
-        has_begun = Run.of(config).has_checkpoint()
         try_classes(with_likely_vocabulary(config), stored_model(config), has_begun=has_begun)
     if config.trainer.more:
         from baton.training.assembly import try_trainer_arguments
@@ -33,10 +39,21 @@ def check_classes(config: Config) -> None:
         try_trainer_arguments(config)
 
 
+def _is_transformed(config: Config) -> bool:
+    return bool(config.freeze or config.adapter.name)
+
+
+def _require_whole_base(config: Config) -> None:
+    """Refuse to start from an adapter's checkpoint that has been parted from its own base."""
+    checkpoint = find_checkpoint(Path(pinned_models.location(config)).expanduser(), Check.SIZES)
+    if checkpoint:
+        base_folder(checkpoint)
+
+
 def for_estimates(config: Config) -> Config:
     """Return the config with the sizes of its vocabulary and network, as far as they are known."""
     config = with_likely_vocabulary(config)
-    if config.model.is_stock and not config.freeze:
+    if config.model.is_stock and not _is_transformed(config):
         return config
     from baton.training.classes import outline, with_size
 

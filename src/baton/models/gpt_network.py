@@ -13,6 +13,7 @@ from baton.config import targets
 from baton.config.schema import ModelConfig
 from baton.errors import InputError
 from baton.models import skeleton
+from baton.models.adapters import adapted_layers
 from baton.models.decoding import Decoder, GPTDecoder, is_faithful
 from baton.models.gpt import GPT, make_block
 from baton.models.hf import code
@@ -97,7 +98,10 @@ class GPTNetwork(Network):
 
     @property
     def is_stock(self) -> bool:
-        return is_stock_gpt(self.module)
+        wrappers = adapted_layers(self.module).values()
+        added = {part for layer in wrappers for part in layer.modules()}
+        added -= {layer.base_layer for layer in wrappers}
+        return is_stock_gpt(self.module, apart_from=added)
 
     @property
     def first_module(self) -> nn.Module:

@@ -4,6 +4,7 @@ Its checkpoints record the GPT's shape. They then open as that GPT, with none of
 """
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -30,10 +31,11 @@ def original_class(module: nn.Module) -> type[nn.Module]:
     return type(module)
 
 
-def is_stock_gpt(module: nn.Module) -> bool:
+def is_stock_gpt(module: nn.Module, apart_from: Collection[nn.Module] = ()) -> bool:
     if not isinstance(module, GPT) or not module.config.is_stock:
         return False
-    return all(original_class(layer) in _STOCK_CLASSES for layer in module.modules())
+    layers = set(module.modules()).difference(apart_from)
+    return all(original_class(layer) in _STOCK_CLASSES for layer in layers)
 
 
 def inner_gpt(module: nn.Module) -> GPT | None:

@@ -10,7 +10,8 @@ step_<N>/
 A language model's checkpoint also has `config.yaml`, `tokenizer/` and the corpus's manifest,
 `data.json`. A fine-tune's has `base.json`, the settings of the model that it started from.
 A model of `transformers` has its config in `transformers/`, and a user's module that is only a
-stock GPT has that GPT's shape in `gpt.json`.
+stock GPT has that GPT's shape in `gpt.json`. An adapter's checkpoint lacks the weights of its
+frozen base, which are in the run's `base/`.
 """
 
 import json
@@ -41,6 +42,7 @@ MANIFEST = "manifest.json"
 STATE = "state.ckpt"
 TRANSFORMERS_CONFIG = "transformers"
 INNER_GPT = "gpt.json"
+BASE = "base"
 PROGRESS = "baton_progress"  # the key of the records in the dict that Lightning dumps
 STEP_NAME = re.compile(r"step_(0|[1-9][0-9]*)")
 
@@ -74,7 +76,16 @@ class ReportRecord:
     tokens_seen: int | None = None
 
 
-Record = TypeVar("Record", DataRecord, ModuleRecord, ReportRecord)
+@dataclass(frozen=True)
+class AdapterRecord:
+    """Saved by a run that trains an adapter."""
+
+    base_digest: str | None = None  # of the weights that the adapter was trained on
+    # By the name of each adapted layer, whether its weight is (inputs, outputs), as GPT-2's are.
+    adapted_layers: dict[str, bool] | None = None
+
+
+Record = TypeVar("Record", DataRecord, ModuleRecord, ReportRecord, AdapterRecord)
 
 
 def save_record(dump: dict[str, Any], record: Record) -> None:
@@ -111,6 +122,7 @@ class Progress:
     data: DataRecord = DataRecord()
     module: ModuleRecord = ModuleRecord()
     report: ReportRecord = ReportRecord()
+    adapter: AdapterRecord = AdapterRecord()
 
     @classmethod
     def from_json(cls, text: bytes) -> "Progress":
@@ -120,7 +132,7 @@ class Progress:
 
     def to_json(self) -> str:
         values = asdict(self)
-        del values["data"], values["module"], values["report"]
+        del values["data"], values["module"], values["report"], values["adapter"]
         values["open_row"] = values.pop("pending_metrics")
         return json.dumps(self.record_values() | values, indent=1)
 
@@ -130,11 +142,14 @@ class Progress:
             data=load_record(DataRecord, values),
             module=load_record(ModuleRecord, values),
             report=load_record(ReportRecord, values),
+            adapter=load_record(AdapterRecord, values),
         )
 
     def record_values(self) -> dict[str, Any]:
         """Return the fields of all the records that were saved, as one dict."""
-        values = asdict(self.data) | asdict(self.module) | asdict(self.report)
+        values = (
+            asdict(self.data) | asdict(self.module) | asdict(self.report) | asdict(self.adapter)
+        )
         return {name: value for name, value in values.items() if value is not None}
 
     @property

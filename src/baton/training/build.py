@@ -9,7 +9,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 
 from baton.config.schema import Config, TrainerConfig
 from baton.errors import InputError
-from baton.inference.pretrained import ANY_FAMILY, Pretrained, open_pretrained
-from baton.models import skeleton
+from baton.inference.pretrained import ANY_FAMILY, Pretrained, open_base, open_pretrained
+from baton.models import adapters, skeleton
 from baton.models.hf.llama import UnsupportedModel
 from baton.models.init import with_late_layers
 from baton.models.kinds import network_around, network_for
@@ -31,6 +31,7 @@ from baton.parallel.dims import ParallelDims
 from baton.parallel.parallelize import Placement
 from baton.runs.checkpoints import Check, Checkpoint
 from baton.training import pinned_models
+from baton.training.callbacks.adapter_base import AdapterBase
 
 log = logging.getLogger(__name__)
 
@@ -41,21 +42,30 @@ class NetworkBuilder:
     ) -> None:
         """Construct and transform `network`.
 
-        `source` is what `init_from` names. With a `checkpoint`, Lightning will load the weights.
+        `source` is what `init_from` names. With a `checkpoint`, Lightning will load the weights,
+        apart from an adapter's frozen base.
         """
         self._config = config
+        self._checkpoint = checkpoint
         self._source = None if checkpoint else source
-        self._needs_values = checkpoint is None
+        if checkpoint and config.adapter.name:
+            self._source = open_base(checkpoint, config.model, Check.SIZES)
+        self._needs_values = checkpoint is None or self._source is not None
         stored = checkpoint or (source.source if source else None)
         self.network = network_for(config.model, config.datamodule.seq_len, config.seed, stored)
         self.network.construct()
         apply_transforms(self.network, config)
-        weights = dict(self.network.module.named_parameters())
-        self._first_names = {weight: name for name, weight in weights.items()}
-        self._unfilled = {name for name, weight in weights.items() if weight.is_meta}
+        self._first_names = adapters.base_names(self.network.module)
+        self._unfilled = {name for weight, name in self._first_names.items() if weight.is_meta}
+        self._loaded: set[str] = set()  # the first names of what the source has filled
 
-    def prepare_for(self, callbacks: Iterable[Callback]) -> None:
-        """If a user's callback has a `setup`, let it see real weights, unless they are too many."""
+    def prepare_for(self, callbacks: list[Callback]) -> None:
+        """Add the callback that an adapter needs, and get ready for the callbacks' `setup`.
+
+        A user's `setup` sees real weights, unless they are too many.
+        """
+        if self._source and (self._config.adapter.name or self._source.base):
+            callbacks.insert(0, AdapterBase(self._source, self._checkpoint, self._config.model))
         users = [c for c in callbacks if _is_users(c) and is_overridden("setup", c, Callback)]
         if not users:
             return
@@ -75,8 +85,9 @@ class NetworkBuilder:
 
     def finish(self, module: nn.Module, placement: Placement) -> Network:
         """Run the remaining steps on `module`, which a callback may have put in place."""
+        of_adapter = adapters.adapter_weights(module)
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            if tensor.is_meta and tensor not in self._first_names:
+            if tensor.is_meta and tensor not in self._first_names and tensor not in of_adapter:
                 raise _lost_in_setup(f"created {name}")
         if module is not self.network.module:
             if self._needs_values:
@@ -85,12 +96,20 @@ class NetworkBuilder:
         network = self.network
         network.note_layers()
         present_names = self._present_names()  # now, since FSDP replaces the parameters
+        if of_adapter and placement.bf16:  # only a weight that is updated needs a copy in fp32
+            for weight in module.parameters():
+                if weight.is_floating_point() and not weight.requires_grad:
+                    weight.data = weight.data.bfloat16()
         placement.recompute(network)
         placement.compile(network)
         placement.shard(network)
         network.allocate(placement.device)
         if self._needs_values:
             self._fill(present_names)
+        if of_adapter:
+            loaded = (present_names.get(first) for first in self._loaded)
+            base = {module.get_parameter(name) for name in loaded if name}
+            adapters.leave_out_of_state(module, {each for each in base if not each.requires_grad})
         return network
 
     def _present_names(self) -> dict[str, str | None]:
@@ -110,16 +129,20 @@ class NetworkBuilder:
         weights = {first: module.get_parameter(now) for first, now in present_names.items() if now}
         missing = self._unfilled & weights.keys()
         if self._source:
-            state = module.state_dict()
+            of_adapter = adapters.adapter_weights(module)
+            added = {name for name, weight in module.named_parameters() if weight in of_adapter}
+            state = {name: each for name, each in module.state_dict().items() if name not in added}
             for weight, first in self._first_names.items():
                 now = present_names[first]
                 if now is None:  # a callback has replaced it, and the new layer keeps its values
                     state[first] = torch.empty(weight.shape, device="cpu")
                 elif now != first:
                     state[first] = state.pop(now)
-            missing -= set(self._source.load_into(self.network, state))
+            self._loaded = set(self._source.load_into(self.network, state))
+            missing -= self._loaded
         if missing:
             self.network.initialize({name: weights[name] for name in weights if name in missing})
+        adapters.initialize_adapter(module, self._config.seed)
 
     def finish_lightning_module(
         self, settings: TrainerConfig, dims: ParallelDims, device: torch.device

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.loggers import Logger
 from torch import nn
 
@@ -122,6 +123,11 @@ def _check_lightning_classes(config: Config) -> None:
         target = targets.locate(key, node)
         if isinstance(target, type) and not issubclass(target, kind):
             raise InputError(f"{key}: {node['_target_']} is not a Lightning {kind.__name__}.")
+        if config.adapter.name and isinstance(target, type) and issubclass(target, WeightAveraging):
+            raise InputError(
+                f"{key} would also average the frozen base of adapter=lora, and so round it anew. "
+                "Average the run's checkpoints instead, with `baton export --average`."
+            )
         targets.check_arguments(key, _its_keys(node) if group == "datamodule" else node)
         try:
             refuse_callbacks([target])

@@ -17,12 +17,13 @@ from baton.cancellation import heartbeat
 from baton.config.schema import Config
 from baton.data.corpus.cache import fingerprint
 from baton.errors import InputError
-from baton.inference.pretrained import ANY_FAMILY, open_pretrained
+from baton.inference.pretrained import ANY_FAMILY, base_folder, open_pretrained
 from baton.models.hf.files import CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, ModelFiles
 from baton.runs import provenance
-from baton.runs.checkpoints import MANIFEST, Check, Checkpoint
+from baton.runs.checkpoints import BASE, MANIFEST, Check, Checkpoint
 from baton.runs.directory import Run
 from baton.runs.provenance import PinnedModel
+from baton.runs.stored_config import config_of
 from baton.storage.atomic import sync
 
 log = logging.getLogger(__name__)
@@ -83,6 +84,12 @@ class _Source:
         # torch's index of the shards holds a random id, so equal weights would differ in it.
         content = [name for name in names if name.startswith(("model/", "tokenizer/"))]
         digest = fingerprint({name: entries[name] for name in content if ".metadata" not in name})
+        base = base_folder(checkpoint)
+        if base:  # an adapter is nothing without its base, and its run may be deleted
+            inside = (path for path in sorted(base.rglob("*")) if path.is_file())
+            files |= {f"{BASE}/{path.relative_to(base)}": path for path in inside}
+            adapter = config_of(checkpoint).adapter
+            digest = fingerprint(digest, checkpoint.progress().adapter.base_digest, vars(adapter))
         return cls(
             str(checkpoint.path), files, is_immutable=True, digest=digest, checkpoint=checkpoint
         )

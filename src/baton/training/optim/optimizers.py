@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from baton.config import targets
 from baton.config.schema import Config, OptimizerConfig, SchedulerConfig
+from baton.models.adapters import adapted_layers
 from baton.training.optim.muon import Muon
 from baton.training.optim.parameter_groups import parameter_groups
 
@@ -18,6 +19,8 @@ def build_optimizer(
     network: nn.Module, config: OptimizerConfig, vocab_size: int = 0, *, with_frozen: bool = True
 ) -> Optimizer:
     """Build the user's optimizer or a built-in one. `with_frozen` includes the frozen weights."""
+    if adapted_layers(network):  # its base never thaws, and some optimizers make state at once
+        with_frozen = False
     weights = [
         weight
         for weight in network.parameters()
