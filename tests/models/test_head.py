@@ -1,5 +1,7 @@
 """The chunked loss, for networks that are not Baton's."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,7 @@ from baton.errors import InputError
 from baton.models import loss
 from baton.models.network import Tokens
 from baton.models.transformers_model import CausalModel
+from baton.training.batches import micro_batches
 from tests.models.tiny import VOCAB, around, random_tokens, save_tiny
 from tests.own_code.mine import Layer
 
@@ -42,9 +45,49 @@ def most_logits_for_the_true_gradient(module, monkeypatch):
     with MostLogits() as most:
         found = network.training_loss(batch)
     torch.testing.assert_close(found, expected)
-    gradients = (torch.autograd.grad(each, weights) for each in (found, expected))
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    assert_same_gradients(found, expected, weights)
+
+    expected = -F.cross_entropy(logits, batch.targets.flatten(), reduction="none")
+    with most:
+        found = network.log_probs(batch).flatten()
+        factors = torch.linspace(-1, 1, ROWS * LENGTH)
+        weighted = torch.autograd.grad(found @ factors, weights)
+    torch.testing.assert_close(found, expected)
+    expected = torch.autograd.grad(expected @ factors, weights)
+    torch.testing.assert_close(weighted, expected, atol=1e-4, rtol=1e-4)
     return most.tokens
+
+
+def assert_same_gradients(found, expected, weights):
+    gradients = [torch.autograd.grad(x, weights, retain_graph=True) for x in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("is_compiled", "chunks"), [(False, [8, 8, 1]), (True, [8, 8, 8])])
+def test_only_scored_targets_get_logits(monkeypatch, is_compiled, chunks):
+    """A compiled loss gets whole chunks, or each count would be another graph."""
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", CHUNK * 320)
+    sizes, token_losses = [], loss._token_losses
+
+    def noting(logits, *rest):
+        sizes.append(len(logits))
+        return token_losses(logits, *rest)
+
+    monkeypatch.setattr(loss, "_token_losses", noting)
+    network, tokens = around(Net(lambda head, x: head(x))), random_tokens(ROWS, LENGTH)
+    if is_compiled:
+        network.chunk_loss = lambda *arguments: loss.chunk_loss(*arguments)
+    targets = torch.full_like(tokens, loss.IGNORE)
+    targets[1, 3:] = tokens[0, 3:]
+    expected = F.cross_entropy(network.logits(tokens)[1, 3:], tokens[0, 3:], reduction="sum")
+    torch.testing.assert_close(network.training_loss(Tokens(tokens, targets)), expected)
+    assert sizes == chunks
+
+
+def test_a_count_of_scored_targets_does_not_outlive_them():
+    tokens = random_tokens(ROWS, LENGTH)
+    (batch, _), _ = micro_batches(Tokens(tokens, tokens), 2, ROWS, scored_by_row=(4, 5, 6))
+    assert batch.scored_count == 9 and replace(batch, targets=batch.inputs).scored_count is None
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch.nn.attention.flex_attention import create_block_mask
 
-from baton.models.mask import block_mask
+from baton.models.mask import DocumentMask, block_mask, seen_until
 from baton.models.network import Tokens
 from baton.models.transformers_model import CausalModel
 from baton.training.batches import micro_batches
@@ -43,8 +43,29 @@ def test_the_tiles_are_those_that_torch_finds_from_every_pair(lengths):
         return (documents[row, query] == documents[row, key]) & (key <= query)
 
     expected = create_block_mask(is_seen, rows, None, length, length, "cpu")
-    found = block_mask(torch.arange(length) - positions)
+    found = block_mask(seen_until(positions))
     torch.testing.assert_close(found.as_tuple()[:10], expected.as_tuple()[:10], rtol=0, atol=0)
+
+
+def test_the_second_branch_of_a_fork_sees_the_trunk_and_not_the_first():
+    """Each document is the lengths of its trunk and of its two branches."""
+    positions, parts = [], []
+    for number, (trunk, first, second) in enumerate([(260, 130, 140), (0, 2, 3), (1, 3, 101)]):
+        positions += [*range(trunk + first), *range(trunk, trunk + second)]
+        parts += [3 * number] * trunk + [3 * number + 1] * first + [3 * number + 2] * second
+    positions, parts = torch.tensor([positions]), torch.tensor(parts)
+
+    def is_seen(row, head, query, key):
+        is_trunk = parts[key] == parts[query] // 3 * 3
+        return (is_trunk | (parts[key] == parts[query])) & (key <= query)
+
+    found = block_mask(seen_until(positions))
+    expected = create_block_mask(is_seen, 1, None, len(parts), len(parts), "cpu")
+    torch.testing.assert_close(found.as_tuple()[:10], expected.as_tuple()[:10], rtol=0, atol=0)
+    places = torch.arange(len(parts))
+    wanted = is_seen(0, 0, places[:, None], places)
+    assert torch.equal(found.mask_mod(0, 0, places[:, None], places), wanted)
+    assert torch.equal(DocumentMask(positions).mask[0, 0] == 0, wanted)
 
 
 def test_other_boundaries_compile_nothing_new():

@@ -33,6 +33,7 @@ class Batch:
     sources: tuple[str, ...] = ()  # In a mixture, the source of each row.
     scored: Tensor | None = None  # Which targets count in the loss, if not all of them do.
     global_targets: int = 0  # How many targets count in the whole global batch.
+    scored_by_row: tuple[int, ...] = ()  # The sums of `scored`, which stay on the host.
 
     @property
     def inputs(self) -> Tensor:

@@ -164,7 +164,9 @@ class TextDataModule(LightningDataModule):
         if self.config.masked_by:
             batch.positions = _pinned(positions_of(own.tokens))
         if self._masks_targets:
-            batch.scored = _pinned(torch.from_numpy(scored_targets(own.tokens)))
+            scored = scored_targets(own.tokens)
+            batch.scored = _pinned(torch.from_numpy(scored))
+            batch.scored_by_row = tuple(scored.sum(axis=1).tolist())
         return batch
 
     def close(self) -> None:

@@ -4,8 +4,9 @@ Each chunk of tokens is scored and differentiated at once, while its logits are 
 Shapes as in `gpt.py`, and N tokens in all.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -66,6 +67,10 @@ def logits_and_aux_loss(output: Any) -> tuple[Any, Tensor | None]:
 
 def chunk_loss(logits: Tensor, targets: Tensor, vocab_size: int, differentiate: bool) -> Tensor:
     """Sum the cross-entropy. With `differentiate`, overwrite `logits` with their gradient."""
+    return _token_losses(logits, targets, vocab_size, differentiate).sum()
+
+
+def _token_losses(logits: Tensor, targets: Tensor, vocab_size: int, differentiate: bool) -> Tensor:
     scores = logits.float()  # in fp32 this is `logits` itself, and nothing below allocates
     scores[:, vocab_size:] = -torch.inf
     columns = targets.clamp(min=0)[:, None]
@@ -75,7 +80,7 @@ def chunk_loss(logits: Tensor, targets: Tensor, vocab_size: int, differentiate: 
     if differentiate:
         scores.div_(totals).scatter_(1, columns, chosen.exp() / totals - 1)
         logits.copy_(scores)
-    return torch.where(targets == IGNORE, 0, (totals.log() - chosen)[:, 0]).sum()
+    return torch.where(targets == IGNORE, 0, (totals.log() - chosen)[:, 0])
 
 
 def fusable_chunk_loss(
@@ -105,6 +110,7 @@ class Loss:
     per_token: PerToken | None = None
     cross_entropy: ChunkLoss = chunk_loss  # a compiled one can take its place
     masked: bool = True  # whether any target may be IGNORE: finding out would wait for the device
+    most_scored: int | None = None  # how many targets are not IGNORE, if the host knows
 
     def of_logits(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Sum the loss of logits (N, V), with autograd."""
@@ -142,6 +148,21 @@ class Loss:
         kept = (targets != IGNORE).nonzero()[:, 0]
         return rows[kept], targets[kept]
 
+    def places_to_score(self, head: HeadInputs, targets: Tensor) -> Tensor | None:
+        """Return the indexes of the `targets` (N,) that need logits, or None for all of them."""
+        if not self.masked:
+            return None
+        is_scored = targets != IGNORE
+        count = self.most_scored
+        if self.per_token or not targets.is_cuda:  # a user's loss is worth a wait for the device
+            count = int(is_scored.sum())
+        if count is None:
+            return None
+        if self.per_token is None and self.cross_entropy is not chunk_loss:
+            size = _chunk_rows(targets, len(head.weight))
+            count = math.ceil(count / size) * size  # a chunk of another size would compile again
+        return is_scored.byte().argsort(descending=True, stable=True)[:count]
+
 
 class _HeadLoss(torch.autograd.Function):
     """The forward pass works out the gradients too, and the backward pass only scales them."""
@@ -157,43 +178,10 @@ class _HeadLoss(torch.autograd.Function):
         score: Loss,
         tracks_gradients: bool,
     ) -> Tensor:
-        needs_hidden, needs_weight, needs_bias = (
-            tracks_gradients and needed for needed in ctx.needs_input_grad[:3]
-        )
-        differentiate = needs_hidden or needs_weight or needs_bias
-        size = _chunk_rows(hidden, len(weight))
-        buffer = hidden.new_empty(size, len(weight))
-        loss = hidden.new_zeros((), dtype=torch.float32)
-        weight = weight.to(hidden.dtype)
-        hidden_grad = weight_grad = bias_grad = None
-        # A row that is not scored must add no gradient. It is cheaper to mask its D inputs than
-        # its V logits, and to do so once than for each chunk.
-        scored = (targets != IGNORE)[:, None] if differentiate and score.masked else None
-        if needs_hidden:
-            hidden_grad = torch.empty_like(hidden)
-        if needs_weight:
-            weight_grad = torch.zeros_like(weight, dtype=torch.float32)
-            scored_hidden = hidden if scored is None else hidden * scored
-        if needs_bias:
-            bias_grad = loss.new_zeros(len(weight))
-            scored_ones = (targets != IGNORE).to(hidden.dtype)
-
-        for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
-            logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
-            if bias is not None:
-                logits += bias
-            loss += score.of_chunk(logits, targets[rows], head, differentiate)
-            if hidden_grad is not None:
-                torch.mm(logits, weight, out=hidden_grad[rows])
-            if weight_grad is not None:
-                _add_product(weight_grad, logits.T, scored_hidden[rows])
-            if bias_grad is not None:
-                bias_grad += scored_ones[rows] @ logits
-
-        if hidden_grad is not None and scored is not None:
-            hidden_grad.mul_(scored)
-        ctx.gradients = hidden_grad, weight_grad, bias_grad
+        needed = [tracks_gradients and each for each in ctx.needs_input_grad[:3]]
+        factors = targets != IGNORE if any(needed) and score.masked else None
+        head = replace(head, hidden=hidden, weight=weight, bias=bias)
+        loss, ctx.gradients = _loss_and_gradients(head, targets, score, needed, factors)
         return loss
 
     @staticmethod
@@ -204,6 +192,90 @@ class _HeadLoss(torch.autograd.Function):
             if gradient is not None:
                 gradient.mul_(scale)
         return *gradients, None, None, None, None
+
+
+class _HeadLogProbs(torch.autograd.Function):
+    """Only the backward pass knows each token's weight, so it makes the logits a second time."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,  # (N, D)
+        weight: Tensor,  # (padded V, D)
+        bias: Tensor | None,
+        targets: Tensor,  # (N,)
+        head: HeadInputs,
+        score: Loss,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.head, ctx.score = head, score
+        size = head.vocab_size
+        head = replace(head, hidden=hidden, weight=weight.to(hidden.dtype), bias=bias)
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        for rows, logits in _chunks_of_logits(head):
+            if head.steps:
+                logits = head.finish(logits[:, :size].float())
+            losses[rows] = _token_losses(logits, targets[rows], size, differentiate=False)
+        return losses.neg_()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets = ctx.saved_tensors
+        head = replace(ctx.head, hidden=hidden, weight=weight, bias=bias)
+        factors = torch.where(targets == IGNORE, 0, -gradient)
+        with torch.autocast(hidden.device.type, enabled=False):
+            needed = ctx.needs_input_grad[:3]
+            _, gradients = _loss_and_gradients(head, targets, ctx.score, needed, factors)
+        return *gradients, None, None, None
+
+
+def _chunks_of_logits(head: HeadInputs) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the raw output of a head with `hidden` (N, D). Each chunk overwrites the one before."""
+    hidden, weight = head.hidden, head.weight
+    size = _chunk_rows(hidden, len(weight))
+    buffer = hidden.new_empty(size, len(weight))
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        logits = torch.mm(hidden[rows], weight.T, out=buffer[: min(size, len(hidden) - start)])
+        if head.bias is not None:
+            logits += head.bias
+        yield rows, logits
+
+
+def _loss_and_gradients(
+    head: HeadInputs, targets: Tensor, score: Loss, needed: Sequence[bool], factors: Tensor | None
+) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+    """Return the summed loss, and the `needed` gradients of the head's hidden, weight and bias.
+
+    `factors` (N,) multiply each token's gradient. It is cheaper to apply them to its D inputs than
+    to its V logits, and to do so once than for each chunk.
+    """
+    needs_hidden, needs_weight, needs_bias = needed
+    hidden = head.hidden
+    weight = head.weight.to(hidden.dtype)
+    loss = hidden.new_zeros((), dtype=torch.float32)
+    hidden_grad = weight_grad = bias_grad = None
+    if needs_hidden:
+        hidden_grad = torch.empty_like(hidden)
+    if needs_weight:
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+        scaled_hidden = hidden if factors is None else (hidden * factors[:, None]).to(hidden.dtype)
+    if needs_bias:
+        bias_grad = loss.new_zeros(len(weight))
+        scaled_ones = hidden.new_ones(len(hidden)) if factors is None else factors.to(hidden.dtype)
+
+    for rows, logits in _chunks_of_logits(replace(head, weight=weight)):
+        loss += score.of_chunk(logits, targets[rows], head, any(needed))
+        if hidden_grad is not None:
+            torch.mm(logits, weight, out=hidden_grad[rows])
+        if weight_grad is not None:
+            _add_product(weight_grad, logits.T, scaled_hidden[rows])
+        if bias_grad is not None:
+            bias_grad += scaled_ones[rows] @ logits
+
+    if hidden_grad is not None and factors is not None:
+        hidden_grad.mul_(factors[:, None])
+    return loss, (hidden_grad, weight_grad, bias_grad)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -226,12 +298,30 @@ def _chunk_rows(rows: Tensor, vocab_size: int) -> int:
 def head_loss(head: HeadInputs, targets: Tensor, loss: Loss | None = None) -> Tensor:
     """Sum the loss of the logits that `head` would give, a chunk of tokens at a time."""
     loss = loss or Loss()
-    hidden, targets = loss.scored(head.hidden, targets)
+    hidden, targets = head.hidden.flatten(0, -2), targets.flatten()
+    places = loss.places_to_score(head, targets)
+    if places is not None:
+        hidden, targets = hidden.index_select(0, places), targets[places]
     with torch.autocast(hidden.device.type, enabled=False):
         total: Tensor = _HeadLoss.apply(  # type: ignore[no-untyped-call]
             hidden, head.weight, head.bias, targets, head, loss, torch.is_grad_enabled()
         )
     return total
+
+
+def head_log_probs(head: HeadInputs, targets: Tensor, loss: Loss) -> Tensor:
+    """Return each target's log-probability (B, T), or 0 for IGNORE, a chunk of tokens at a time."""
+    hidden, scored = head.hidden.flatten(0, -2), targets.flatten()
+    places = loss.places_to_score(head, scored)
+    if places is not None:
+        hidden, scored = hidden.index_select(0, places), scored[places]
+    with torch.autocast(hidden.device.type, enabled=False):
+        log_probs: Tensor = _HeadLogProbs.apply(  # type: ignore[no-untyped-call]
+            hidden, head.weight, head.bias, scored, head, loss
+        )
+    if places is not None:
+        log_probs = log_probs.new_zeros(targets.numel()).scatter(0, places, log_probs)
+    return log_probs.view(targets.shape)
 
 
 def logits_loss(logits: Tensor, targets: Tensor, loss: Loss) -> Tensor:

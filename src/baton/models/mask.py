@@ -1,5 +1,8 @@
 """Masks for flex attention: causal, or causal inside each document of a packed row.
 
+A document may fork once, as a prompt does into two replies. Its positions then fall back to p, and
+the tokens from there on see only each other and the document's first p.
+
 Shapes as in `gpt.py`, and N tiles of 128 tokens.
 """
 
@@ -22,13 +25,14 @@ class DocumentMask:
     def __init__(self, positions: Tensor) -> None:
         """`positions` (B, T) is each token's place in its document: a 0 begins one."""
         self.positions = positions
-        places = torch.arange(positions.shape[1], device=positions.device)
-        starts = (places * (positions == 0)).cummax(1).values  # of each token's document
+        ends = seen_until(positions)
         self.mask: BlockMask | Tensor
         if positions.is_cuda:
-            self.mask = block_mask(starts)
+            self.mask = block_mask(ends)
         else:  # where flex attention has no backward pass
-            seen = (starts[:, None, :, None] <= places) & (places <= places[:, None])
+            keys = torch.arange(positions.shape[1], device=positions.device)
+            queries = keys[:, None]
+            seen = (keys <= queries) & (queries < ends[:, None, None, :])
             self.mask = torch.where(seen, 0.0, -torch.inf)  # or each layer keeps such a copy
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -50,7 +54,7 @@ class CausalMask:
 
 @lru_cache(maxsize=8)
 def _causal_block_mask(length: int, device: torch.device) -> BlockMask:
-    mask = block_mask(torch.zeros(1, length, device=device))  # one document, for every row
+    mask = block_mask(torch.full((1, length), length, device=device))  # one row serves all
     mask.mask_mod = _is_causal
     return mask
 
@@ -59,19 +63,42 @@ def _is_causal(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return key <= query
 
 
-def block_mask(starts: Tensor) -> BlockMask:
-    """What `create_block_mask` gives, from the tiles' corners rather than from all T x T pairs."""
-    length, starts = starts.shape[1], starts.int()
-    # Starts only rise, so a tile's first query sees furthest back, and its last least far.
-    padded = F.pad(starts, (0, -length % TILE), value=length)[:, None, :, None]
-    furthest, nearest = padded[:, :, ::TILE], padded[:, :, TILE - 1 :: TILE]  # (B, 1, N, 1)
-    edges = torch.arange(0, length, TILE, device=starts.device)
-    touched = (furthest < edges + TILE) & (edges <= edges[:, None])  # (B, 1, N, N)
-    full = (nearest <= edges) & (edges < edges[:, None])
+def falls_back(positions: Tensor) -> Tensor:
+    """Mark where (B, T) a document or its second branch begins, except at the start of a row."""
+    return F.pad(positions.diff() <= 0, (1, 0))
+
+
+def seen_until(positions: Tensor) -> Tensor:
+    """Return for each token (B, T) the first later place that does not attend to it."""
+    branch_ends = _next_marked(falls_back(positions))
+    document_ends = _next_marked(positions == 0)
+    shared_length = F.pad(positions, (0, 1)).gather(1, branch_ends)
+    return torch.where(positions < shared_length, document_ends, branch_ends)
+
+
+def _next_marked(marks: Tensor) -> Tensor:
+    """Return the place of the first mark after each token, or the row's length if there is none."""
+    length = marks.shape[1]
+    places = torch.where(marks, torch.arange(length, device=marks.device), length)
+    return F.pad(places[:, 1:], (0, 1), value=length).flip(1).cummin(1).values.flip(1)
+
+
+def block_mask(ends: Tensor) -> BlockMask:
+    """What `create_block_mask` gives, from each tile's extremes rather than from all T x T pairs.
+
+    `ends` is from `seen_until`.
+    """
+    length, ends = ends.shape[1], ends.int()
+    by_tile = F.pad(ends, (0, -length % TILE)).view(len(ends), 1, 1, -1, TILE)
+    latest, earliest = by_tile.amax(-1), by_tile.amin(-1)  # (B, 1, 1, N)
+    keys = torch.arange(0, length, TILE, device=ends.device)  # each tile's first
+    queries = keys[:, None]
+    touched = (keys <= queries) & (queries < latest)  # (B, 1, N, N)
+    full = (keys < queries) & (queries + TILE <= earliest)
     partial = touched & ~full
 
     def is_seen(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (starts[row, query] <= key) & (key <= query)
+        return (key <= query) & (query < ends[row, key])
 
     return BlockMask(
         (length, length),

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -37,6 +38,7 @@ from baton.models.loss import (
     Loss,
     PerToken,
     chunk_loss,
+    head_log_probs,
     head_loss,
     logits_and_aux_loss,
     logits_loss,
@@ -55,6 +57,16 @@ class Tokens:
     targets: Tensor  # -100 where nothing is scored
     positions: Tensor | None = None  # in each token's document, if documents are kept apart
     masked: bool = True  # False promises that no target is -100
+    # Targets that the host has counted, and how many of them are scored. A copy of the batch with
+    # other targets then cannot pass for having the same number.
+    counted: tuple[Tensor, int] | None = None
+
+    @property
+    def scored_count(self) -> int | None:
+        """How many targets are scored, if that is known without waiting for the device."""
+        if self.counted and self.counted[0] is self.targets:
+            return self.counted[1]
+        return None
 
 
 class Network:
@@ -185,6 +197,11 @@ class Network:
         return False
 
     @property
+    def follows_forks(self) -> bool:
+        """Whether its attention takes documents that fork, as `models.mask` describes them."""
+        return isinstance(self.module, GPT) and self.config.is_stock
+
+    @property
     def first_module(self) -> nn.Module:
         """The module whose call begins every pass, with a cache or without."""
         return self.module
@@ -259,8 +276,25 @@ class Network:
         `per_token` turns logits (N, V) and targets (N,) into N losses. The default is the
         cross-entropy. Where the head allows it, the full logits are never made.
         """
-        loss = Loss(per_token, self.chunk_loss, batch.masked)
+        loss = Loss(per_token, self.chunk_loss, batch.masked, batch.scored_count)
         return self._summed_loss(batch, loss, with_aux_loss=True)
+
+    def log_probs(self, batch: Tokens) -> Tensor:
+        """Return each target's log-probability, (B, T), with 0 where it is not scored.
+
+        Where the head allows it, the full logits are never made.
+        """
+        loss = Loss(None, self.chunk_loss, batch.masked, batch.scored_count)
+
+        def of_targets(logits: Tensor, aux_loss: Tensor | None) -> Tensor:
+            head = pending_inputs(logits)
+            if head:
+                return head_log_probs(head, batch.targets, loss)
+            rows = logits.flatten(0, 1).float()
+            losses = F.cross_entropy(rows, batch.targets.flatten(), reduction="none")
+            return -losses.view(batch.targets.shape)
+
+        return self.with_logits(batch.inputs, batch.positions, of_targets)
 
     def _summed_loss(self, batch: Tokens, loss: Loss, *, with_aux_loss: bool) -> Tensor:
         def total(logits: Tensor, aux_loss: Tensor | None) -> Tensor:

@@ -1,7 +1,7 @@
 """The forms in which a datamodule may give a batch of tokens, and a rank's passes over it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -56,12 +56,15 @@ def mean_targets(batch: Batch, data_parallel_size: int) -> float:
     return batch.global_targets / data_parallel_size
 
 
-def micro_batches(batch: Tokens, size: int | None, most_rows: int) -> list[tuple[Tokens, bool]]:
+def micro_batches(
+    batch: Tokens, size: int | None, most_rows: int, scored_by_row: Sequence[int] = ()
+) -> list[tuple[Tokens, bool]]:
     """Split a rank's rows into passes, each with whether it is idle.
 
     Sharded ranks must make each pass together, so all make as many as the rank with `most_rows`.
     A rank that has run out of rows goes over its first ones again, and scores nothing. Rows of
     padding would not do, since a network's own loss would count them.
+    `scored_by_row` counts each row's scored targets, so that a GPU need make no other logits.
     """
     if not size:
         return [(batch, False)]
@@ -69,7 +72,9 @@ def micro_batches(batch: Tokens, size: int | None, most_rows: int) -> list[tuple
     for start in range(0, max(1, len(batch.inputs)), size):
         rows = slice(start, start + size)
         positions = None if batch.positions is None else batch.positions[rows]
-        passes.append(Tokens(batch.inputs[rows], batch.targets[rows], positions, batch.masked))
+        targets = batch.targets[rows]
+        counted = (targets, sum(scored_by_row[rows])) if scored_by_row else None
+        passes.append(Tokens(batch.inputs[rows], targets, positions, batch.masked, counted))
     missing = math.ceil(most_rows / size) - len(passes)
     result = [(each, False) for each in passes]
     if missing > 0:

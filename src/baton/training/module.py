@@ -218,7 +218,8 @@ class GPTModule(LightningModule):
         accumulated = self.trainer.accumulate_grad_batches
         count = self._mean_count(batch, tokens)
         size = self.config.datamodule.micro_batch_size
-        passes = micro_batches(tokens, size, self._most_rows(batch, tokens))
+        scored_by_row = batch.scored_by_row if isinstance(batch, Batch) else ()
+        passes = micro_batches(tokens, size, self._most_rows(batch, tokens), scored_by_row)
         total = torch.zeros((), device=self.device)
         for number, (micro_batch, is_idle) in enumerate(passes, 1):
             self._is_last_pass = number == len(passes)
