@@ -6,6 +6,7 @@ import json
 import random
 import sys
 import threading
+import time
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from contextlib import suppress
 from copy import deepcopy
@@ -324,3 +325,22 @@ if __name__ == "__main__":
     options = {"accelerator": "cpu", "devices": 2, "max_steps": 5, "callbacks": [Average()]}
     trainer = projects.fit("fsdp by epoch", run, stops, **options)
     Path(run, f"outcome_{trainer.global_rank}.json").write_text(json.dumps(outcome(trainer)))
+
+
+class Clock(Callback):
+    def on_train_start(self, trainer, module):
+        self.began = [time.time(), time.perf_counter()]
+        self.wall, self.monotonic = self.began
+
+
+def test_each_attempt_keeps_its_own_reading_of_the_clock(workdir):
+    clocks = []
+
+    def build():
+        clocks.append(Clock())
+        return with_callback(lambda: clocks[-1])()
+
+    train("run", build, stops=(3,))
+    first, second = clocks
+    assert second.wall > first.wall and second.monotonic > first.monotonic
+    assert second.began == [second.wall, second.monotonic]

@@ -205,12 +205,13 @@ class Line(lightning.LightningModule):
         super().__init__()
         self.layer = torch.nn.Linear(WIDTH, 1)
     def training_step(self, x):
-        return squared(self.layer(x))
+        return squared(self.layer(x)) / self.trainer.world_size
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 lightning.seed_everything(0)
 loader = torch.utils.data.DataLoader(torch.ones(4, WIDTH), 2)
-Trainer(default_root_dir="run", max_epochs=1, logger=False).fit(Line(), loader)
+trainer = Trainer(default_root_dir="run", max_epochs=1, logger=False)
+trainer.fit(Line(), loader)
 """
 
 
@@ -237,3 +238,19 @@ def test_a_script_may_change_how_it_trains_but_not_what(project, baton, monkeypa
     assert (
         "__main__.py changed after step 4" in succeeds(baton("compare", "run", "--metric=step")).out
     )
+
+
+def test_an_edit_that_fails_at_once_is_forgotten(stopped, baton):
+    edit("net.py", "return 1 *", "assert not self.training\n        return 1 *")
+    assert baton("resume", "run", "code=current").code == 1
+    succeeds(baton("resume", "run", "trainer.max_time=99"))
+    assert losses("run") == stopped
+    assert len(printed(baton("compare", "run", "whole", "--json"))) == 1
+
+
+def test_a_branch_is_refused_after_an_edit_of_its_own_new_class(stopped, baton):
+    Path("watch.py").write_text(WATCH)
+    command = ["branch", "whole", "branch.step=4", "+callbacks.w._target_=watch.Watch"]
+    succeeds(baton(*command, "+callbacks.w.changes_result=true"))
+    edit("watch.py", "first", "second")
+    assert "watch.py has changed" in baton(*command, "+callbacks.w.changes_result=true").err

@@ -18,6 +18,13 @@ def test_keep_rules_hold_until_they_are_changed_by_name(project, baton, section)
     assert saved("run") == [3, 6]
 
 
+def test_keep_rules_outlive_the_callback_that_had_them(project, baton):
+    saver = "+callbacks.h={_target_:baton.api.HpcCheckpoint,keep_every_n_steps:1}"
+    assert baton(*TINY, saver, STOP, "run_dir=run").code == 75
+    succeeds(baton(*TINY, "run_dir=run"))
+    assert saved("run") == [1, 2, 3, 4, 5, 6]
+
+
 @pytest.mark.parametrize("key", ["run_dir", "log_dir", "datamodule.cache_dir", "hydra.run.dir"])
 @pytest.mark.parametrize("sweep", [[], ["-m"]])
 def test_a_url_is_no_place_to_write(project, baton, key, sweep):

@@ -129,3 +129,25 @@ def test_a_module_that_no_statement_shows_is_noticed_as_it_is_imported(lab, proj
     assert lab(like=seen).changed_since(seen) == []
     edit("vendor/tricks.py", "1", "2")
     assert lab(like=seen).changed_since(seen) == ["tricks.py"]
+
+
+def test_stored_code_reaches_the_projects_other_files_and_its_output_is_no_change(lab, project):
+    Path("assets").mkdir()
+    Path("assets/scale.txt").write_text("7")
+    Path("lab/conf.json").write_text("1")
+    Path("lab/layers.py").write_text("""
+from pathlib import Path
+HERE = Path(__file__).parent
+FACTOR = int((HERE.parent / "assets/scale.txt").read_text()) * int(open(HERE / "conf.json").read())
+LOG = HERE / "imports.txt"
+with open(LOG, "a") as file:
+    file.write("once more")
+""")
+    lab().write(project / "stored")
+    stored = Code.read(project / "stored")
+    edit("lab/late.py", "3", "50")
+    with Importer(stored):
+        assert importlib.import_module("lab.net").Net().width() == 21
+    edit("lab/conf.json", "1", "2")
+    assert Path("lab/imports.txt").exists()
+    assert lab().changed_since(stored) == ["lab/conf.json", "lab/late.py"]

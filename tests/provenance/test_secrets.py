@@ -98,3 +98,16 @@ def test_which_names_and_shell_lines_hold_secrets():
     assert not any(map(redaction.names_a_secret, ["eos_token", "MAX_TOKENS", "tokenizer", "key"]))
     line = hide_in_shell("export A=abcdefgh1 HF_TOKEN='hf_MADEUP111' B_TOKEN=$(cat ~/token1)")
     assert line == "export A=abcdefgh1 HF_TOKEN=<env:BATON_SECRET_HF_TOKEN> B_TOKEN=$(cat ~/token1)"
+
+
+def test_a_word_of_the_vocabulary_and_a_urls_host_still_name_the_run(baton, monkeypatch):
+    monkeypatch.setenv("WHO", "alexander")
+    values = ["changes_result=true", "mark_token=extra_id_1", "uri='db://me:MADEUP1@one/x'"]
+    other = ["+callbacks.m._target_=notify.Notify", "+callbacks.m.to=/scratch/${oc.env:WHO}"]
+    Path("notify.py").write_text(NOTIFY.replace("(self.secret,) =", "self.secret, *_ ="))
+    baton(
+        *TINY, CALLBACK, *(f"+callbacks.n.{each}" for each in values), *other, STOP, "run_dir=run"
+    )
+    stored = Path("run/config.yaml").read_text()
+    assert "extra_id_1" in stored and ">@one/x" in stored and "/scratch/alexander" in stored
+    assert leaks() == []

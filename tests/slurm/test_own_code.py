@@ -1,6 +1,7 @@
 """A user's own script, and a user's own classes, requeued by a real SLURM."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -8,9 +9,17 @@ import pytest
 import torch
 
 from baton.runs.attempts import History
+from tests.slurm.cluster import spelt_out
 from tests.support import ROOT, RUN_PY, assert_same_run, fault, rows
 
 pytestmark = pytest.mark.slurm
+
+NOTIFY = """
+import lightning, os
+class Notify(lightning.Callback):
+    def __init__(self, to):
+        open("received", "w").write(" ".join([to, os.environ["A_TOKEN"], os.environ["B"]]))
+"""
 
 
 def last_weights(run):
@@ -52,3 +61,36 @@ def test_a_job_runs_the_users_classes_as_they_were_submitted(cluster, base, work
     assert cluster.final_state(job) == "COMPLETED" and cluster.restarts(job) == 1
     assert_same_run("run", "whole")
     assert not History(Path("run")).read()[-1].changes
+
+
+def test_a_users_own_job_script_is_requeued_on_the_stored_code(cluster, base, workdir, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    source = (ROOT / "examples/changed_mlp.py").read_text()
+    Path("requeued_mlp.py").write_text(source)
+    argv = [*base, "model.mlp=requeued_mlp.SquaredReLU"]
+    cluster.ask(*RUN_PY, *argv, "run_dir=whole")
+    Path("job.sh").write_text('#!/bin/sh\nsrun "$@"\n')
+    job = cluster.ask("sbatch", "--parsable", "job.sh", *RUN_PY, *argv, fault("backward@3@gate"))
+    cluster.until(job, lambda: list(Path("logs").glob("*/*/.fault_backward_3_gate_0")))
+    Path("requeued_mlp.py").write_text("raise SystemExit('the edited module ran')")
+    cluster.ask("scancel", "--signal=USR1", job)
+    assert cluster.final_state(job) == "COMPLETED" and cluster.restarts(job) == 1
+    (run,) = Path("logs/debug").iterdir()
+    assert_same_run(run, "whole")
+
+
+def test_a_queued_job_gets_its_base_and_its_secrets_and_stores_no_secret(cluster, base, reference):
+    shutil.copytree(reference(), "source", symlinks=True)
+    Path("notify.py").write_text(NOTIFY)
+    argv = [*base, "init_from=source", "trainer.max_steps=2", "run_dir=run"]
+    argv += ["+callbacks.n._target_=notify.Notify", "+callbacks.n.to=${oc.env:WHERE}"]
+    argv += spelt_out("A.export=NONE A.hold=true")
+    argv.append("hydra.launcher.setup=['export A_TOKEN=MADEUP222 B=${oc.env:MY_TOKEN}']")
+    (job,) = cluster.submit(*argv, WHERE="MADEUP111", MY_TOKEN="MADEUP333")
+    shutil.rmtree("source")
+    assert "MADEUP" not in cluster.ask("scontrol", "write", "batch_script", job, "-")
+    cluster.ask("scontrol", "release", job)
+    assert cluster.final_state(job) == "COMPLETED"
+    files = filter(Path.is_file, Path().rglob("*"))
+    assert [path.name for path in files if b"MADEUP" in path.read_bytes()] == ["received"]
+    assert Path("received").read_text() == "MADEUP111 MADEUP222 MADEUP333"

@@ -24,7 +24,7 @@ from baton.engine.layout import layout_from_launcher
 from baton.errors import InputError
 from baton.launch import stored, trust
 from baton.launch.compose import run_hydra
-from baton.launch.matching import is_requeued_for
+from baton.launch.matching import is_finished, is_requeued_for
 from baton.launch.train import train
 from baton.runs import lock
 from baton.runs.checkpoint_store import Keep, publish
@@ -80,24 +80,10 @@ def _train_or_prune(config: Config) -> float | None:
 
     Only `baton resume` prunes a finished run, since it alone knows all the run's `keep_` keys.
     """
-    if not _is_finished(config) or layout_from_launcher():
+    if not is_finished(Run.of(config), config) or layout_from_launcher():
         return train(config)
     _prune(config)  # with no ranks, so that a login node can prune a run of any size
     return Run.of(config).val_loss()
-
-
-def _is_finished(config: Config) -> bool:
-    """Tell whether the run's newest checkpoint is of its last step.
-
-    That checkpoint counts even if its weights are damaged. Passing over it would start training
-    on the machine where the user only meant to prune.
-    """
-    saved = saved_steps(Run.of(config).checkpoints)
-    try:
-        progress = saved[max(saved)].progress()
-    except (OSError, ValueError, TypeError):  # there is no checkpoint, or its progress is damaged
-        return False
-    return progress.finished(config.trainer.max_steps, config.trainer.max_epochs)
 
 
 def _prune(config: Config) -> None:

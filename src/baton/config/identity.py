@@ -35,7 +35,7 @@ def result_values(config: Config) -> dict[str, Any]:
             for phase in phases
         ]
     for name, node in own_nodes(config).items():
-        if _changes_result(name, node):
+        if changes_result(name, node):
             values.pop(name, None)
             values |= flatten(node, name)
     values.pop("datamodule.micro_batch_size", None)
@@ -50,7 +50,7 @@ def result_values(config: Config) -> dict[str, Any]:
     return values
 
 
-def _changes_result(key: str, node: dict[str, Any]) -> bool:
+def changes_result(key: str, node: dict[str, Any]) -> bool:
     only_watches = key.startswith(("logger.", "callbacks.", "trainer."))
     return not only_watches or bool(node.get("changes_result"))
 
@@ -60,7 +60,7 @@ def targets_of(config: Config) -> tuple[list[str], list[str]]:
     deciding: list[str] = []
     free: list[str] = []
     for key, node in own_nodes(config).items():
-        names = deciding if _changes_result(key, node) else free
+        names = deciding if changes_result(key, node) else free
         names += [target for _, target in targets_in(node, key)]
     return deciding, free
 

@@ -24,12 +24,13 @@ from baton.data.corpus.cache import fingerprint
 from baton.errors import InputError
 from baton.launch import trust
 from baton.launch.moved_data import has_other_data
-from baton.runs import provenance
+from baton.runs import attempts, provenance
 from baton.runs.checkpoints import saved_steps
 from baton.runs.code.files import Code, collect
 from baton.runs.directory import Run
 from baton.runs.log_dirs import log_dir
 from baton.runs.migrations import unpinned
+from baton.runs.status import job_of
 from baton.runs.stored_config import resume_command, stored_config
 from baton.training import pinned_models
 from baton.training.startup import pin_inputs
@@ -76,19 +77,19 @@ def choose_run(config: Config) -> Run:
     runs = sorted(filter(Run.has_work, _versions_of(first)), key=_last_started, reverse=True)
     if requeued or not runs:
         return requeued or first
-    if config.code == "stored" or (slurm.restart_count() and not _is_finished(runs[0], None)):
+    if config.code == "stored" or (slurm.restart_count() and not is_finished(runs[0], None)):
         return runs[0]
     for run in runs:
         moved = replace(config, run_dir=str(run.path))
         # The only version there is, if unfinished, has its data checked when that is opened.
-        checks_data = len(runs) > 1 or _is_finished(run, None)
+        checks_data = len(runs) > 1 or is_finished(run, None)
         if not (
             _edited_files(moved)
             or _changed_models(moved)
             or (checks_data and has_other_data(moved))
         ):
             return run
-    if not _is_finished(runs[0], None):
+    if not is_finished(runs[0], None):
         return runs[0]  # which `choose_code` refuses, unless the command says how to go on
     last = replace(config, run_dir=str(runs[0].path))
     new = _beside(last)
@@ -128,12 +129,14 @@ def choose_code(config: Config) -> Code:
             return project_code(config, like=stored)
         edited = _edited_files(config)
         has_changed = bool(edited or _changed_models(config))
-        if _is_finished(run, config) and (has_changed or has_other_data(config)):
+        if is_finished(run, config) and (has_changed or has_other_data(config)):
             raise _refusal(config)
         if has_changed and not config.code:
             raise _refusal(config)
         if edited:
             return project_code(config, like=stored)
+    elif not is_requeue and _has_edited_own_class(config):
+        raise _refusal(config)
     code = with_stored_code(config, stored)
     if stored and code.folder and is_users_command:
         trust.require_code(run, stored)
@@ -156,10 +159,37 @@ def pin(config: Config, code: Code, step: int) -> str | None:
 
 def _stored_code(config: Config) -> Code | None:
     """A branch that has not begun takes the code with which its parent went on."""
-    stored = provenance.stored_code(Run.of(config))
+    run = Run.of(config)
+    failed = _failed_edit(run, config)
+    stored = provenance.stored_code(run, failed.after_step - 1 if failed else None)
     if stored is None and config.branch.parent:
         return provenance.stored_code(Run(Path(config.branch.parent)), config.branch.step)
     return stored
+
+
+def _failed_edit(run: Run, config: Config) -> provenance.CodeVersion | None:
+    """Return the run's last version of the code, if that ended in an error and saved no step."""
+    versions = provenance.read(run).code
+    if len(versions) < 2 or slurm.restart_count():  # a job retries with the code that it had
+        return None
+    history = run.history.read()
+    has_failed = bool(history) and history[-1].cause == attempts.ERROR
+    if not has_failed or job_of(run, history) != history[-1].job_id:  # or it was submitted since
+        return None
+    has_saved = max(saved_steps(run.checkpoints), default=0) > versions[-1].after_step
+    if has_saved or versions[-1].after_step == config.branch.step:
+        return None
+    return versions[-1]
+
+
+def _has_edited_own_class(config: Config) -> bool:
+    """Return whether a branch command is repeated after an edit of a class that it brought in."""
+    if not HydraConfig.initialized() or HydraConfig.get().job.config_name != "branch":
+        return False
+    if "code=stored" in HydraConfig.get().overrides.task or not Run.of(config).has_work():
+        return False
+    inherited = provenance.stored_code(Run.of(config), (config.branch.step or 1) - 1)
+    return bool(inherited and set(_edited_files(config)) - inherited.counted)
 
 
 def _edited_files(config: Config) -> list[str]:
@@ -203,7 +233,7 @@ def _refusal(config: Config) -> InputError:
     stored = replace(stored_config(run) or config, run_dir=config.run_dir)
     longer = [f"{key}={new}" for key, (_, new) in identity.changes_to_run(stored, config).items()]
     choices = {}
-    if _is_finished(run, config):
+    if is_finished(run, config):
         problem = f"{run} is finished, and {_describe(config)} since."
     else:
         problem = f"{_describe(config)} since {run} began."
@@ -271,8 +301,11 @@ def _last_started(run: Run) -> float:
     return max((attempt.started for attempt in run.history.read()), default=0)
 
 
-def _is_finished(run: Run, config: Config | None) -> bool:
-    """Return whether the run has all the steps that `config` asks for, or else its own config."""
+def is_finished(run: Run, config: Config | None) -> bool:
+    """Return whether the run has all the steps that `config` asks for, or else its own config.
+
+    The newest checkpoint counts even if its weights are damaged.
+    """
     config = config or stored_config(run)
     saved = saved_steps(run.checkpoints)
     with suppress(OSError, ValueError, TypeError):  # it has no checkpoint, or a damaged one

@@ -90,7 +90,7 @@ def _continuing(config: Config) -> Config:
     sections = [(vars(stored.checkpoint), vars(config.checkpoint))]
     for name, node in stored.callbacks.items():
         if node and "HpcCheckpoint" in node["_target_"]:
-            sections.append((node, config.callbacks.get(name) or {}))
+            sections.append((node, config.callbacks.get(name) or vars(config.checkpoint)))
     for before, now in sections:
         for rule in before:
             if rule.startswith("keep_") and rule not in overrides:

@@ -1,6 +1,7 @@
 """The changes that a checkpoint holds of the watched objects, and how they are put back."""
 
 import copy
+import time
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
@@ -15,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from baton.engine.attributes import kinds
 from baton.engine.attributes.encoding import Decoder, Encoder, LeftToHook, Unsavable
-from baton.engine.attributes.watch import Member, Watch, Watched, contents_of
+from baton.engine.attributes.watch import Member, Watch, Watched, contents_of, sample
 from baton.engine.loaders.common import changed_keys, digest
 
 # By each change's path: the object's path and class, its member or None, and the encoded value.
@@ -165,6 +167,7 @@ class AttributeState:
         unchanged = [each for each in members if each in watched.started - watched.changed]
         numbers = [each for each in unchanged if kinds.is_scalar(members[each])]
         numbers = [each for each in numbers if _is_numeric(members[each])]
+        numbers = [each for each in numbers if not _is_clock_reading(members[each])]
         if isinstance(value, dict) or not isinstance(value, kinds.CONTAINERS):
             return list(numbers)
         return [None] if numbers and _is_numeric(value) else []
@@ -287,10 +290,21 @@ def _is_numeric(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(_is_numeric, value.values()))
     if isinstance(value, list | tuple):
-        return all(map(_is_numeric, value))
+        return all(map(_is_numeric, sample(value)))
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufc"
     return isinstance(value, Number | Tensor)
+
+
+def _is_clock_reading(value: Any) -> bool:
+    """Return whether a number is a time within this process's life. Each attempt reads its own."""
+    age = time.time() - psutil.Process().create_time() + 1
+    if isinstance(value, Number) and 0 <= time.time() - value <= age:  # type: ignore[operator]
+        return True
+    # The monotonic clock counts from the boot, so only its many digits tell a reading from a count.
+    return (
+        type(value) is float and value != round(value, 4) and 0 <= time.monotonic() - value <= age
+    )
 
 
 def _length(value: Any) -> int:

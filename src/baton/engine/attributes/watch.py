@@ -8,8 +8,9 @@ is restored into the object itself. Whatever else refers to that object then see
 import io
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from numbers import Number
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -207,7 +208,10 @@ class Watch:
                     return NotImplemented
                 return list, (), None, iter(visible(inner, is_long))
 
-        Hashing(SimpleNamespace(write=hasher.update)).dump(value)
+        hashed = value
+        if is_long and isinstance(value, list | tuple) and not isinstance(value[0], Number):
+            hashed = [len(value), *sample(value)]
+        Hashing(SimpleNamespace(write=hasher.update)).dump(hashed)
         return hasher.hexdigest()
 
     def _visible(self, value: Any, is_one_of_many: bool) -> list[Any]:
@@ -322,6 +326,11 @@ class Watch:
         if kinds.is_generator(value) or len(value) <= _MAX_NESTED_MEMBERS:
             return self.checksum(value)
         return len(value)
+
+
+def sample(items: Sequence[Any]) -> Sequence[Any]:
+    """Return evenly spaced items. Reading all of a dataset's would make each save take minutes."""
+    return items[:: 1 + len(items) // _MAX_HASHED_TENSORS]
 
 
 def _is_short_container(value: Any, holder: Watched | None) -> bool:

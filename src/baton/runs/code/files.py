@@ -30,8 +30,6 @@ _LIBRARIES = {
 }
 # The last prefix is that of `<string>` and `<frozen ...>`.
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), f"{Path(baton.__file__).parent}/", "<")
-# A module may also name a file that it writes, so only an edit of these kinds is a change.
-_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".cu", ".cuh", ".yaml", ".yml", ".toml", ".jinja")
 _LARGEST_RESOURCE = 2**20
 
 
@@ -54,22 +52,8 @@ class Code:
     @functools.cached_property
     def meanings(self) -> dict[str, str]:
         """The counted files, without comments, formatting, and callbacks that they do not use."""
-        bodies = {
-            name: _statements(name, self.files[name].content, self.targets)
-            for name in self.counted
-            if name.endswith(".py")
-        }
-        needed = {part for target in self.targets for part in target.split(".")}
-        while True:  # a callback that is needed may need others, such as its base class
-            kept = {name: syntax.without_observers(body, needed) for name, body in bodies.items()}
-            more = syntax.names_used(each for body in kept.values() for each in body) - needed
-            if not more:
-                break
-            needed |= more
-        texts = {name: syntax.meaning(body) for name, body in kept.items()}
-        for name in self.counted - bodies.keys():
-            texts[name] = "\n".join(self._lines(name))
-        return {name: texts[name] for name in sorted(texts) if texts[name]}
+        contents = frozenset((name, self.files[name].content) for name in self.counted)
+        return _meanings(contents, self.targets)
 
     @property
     def digest(self) -> str:
@@ -95,7 +79,7 @@ class Code:
     def _lines(self, name: str) -> list[str]:
         if name not in self.counted:
             return []
-        return self.files[name].content.decode("utf-8-sig", errors="replace").splitlines()
+        return _text(self.files[name].content).splitlines()
 
     def file_of(self, module: str) -> str | None:
         stem = module.replace(".", "/")
@@ -169,16 +153,17 @@ def collect(
         search.follow(target)
     for module, place in dynamic.items():
         search.follow(module, last_seen=Path(place).absolute())
-    counted = {name for name in search.files if name.endswith((".py", *_SOURCE_SUFFIXES))}
+    counted = frozenset(search.files)
     for target in free_targets:
         search.follow(target)
-    return Code(search.files, search.targets, frozenset(counted), dynamic, prefer)
+    return Code(search.files, search.targets, counted, dynamic, prefer)
 
 
 class _Search:
     def __init__(self, targets: tuple[str, ...], prefer: Path | None) -> None:
         self.targets = targets
         self.files: dict[str, File] = {}
+        self._tried: set[str] = set()
         self._prefer = prefer
         self._places_of = functools.cache(places_of)
 
@@ -191,27 +176,58 @@ class _Search:
         if self._prefer:
             tops = [self._prefer / parts[0], *tops]
         for depth in range(1, len(parts) + 1):
+            module = ".".join(parts[:depth])
+            if module in self._tried and not last_seen:
+                continue
+            self._tried.add(module)
             stems = [top.joinpath(*parts[1:depth]) for top in tops]
             paths = [Path(f"{stem}{end}") for stem in stems for end in ("/__init__.py", ".py")]
             if last_seen and depth == len(parts):
                 paths.append(last_seen)
             path = next(filter(Path.is_file, paths), None)
             if path:
-                self._add(".".join(parts[:depth]), path)
+                self._add(module, path)
 
     def _add(self, module: str, path: Path) -> None:
         name = _file_name(module, path)
         if name in self.files:
             return
         self.files[name] = _read(path)
-        body = _statements(name, self.files[name].content, self.targets)
-        package = ".".join(Path(name).parent.parts)
-        for imported in syntax.imported_modules(body, package):
-            self.follow(imported)
-        if syntax.names_used(body) & {"__file__", "resources", "files"}:
-            for resource in _resources(path.parent, syntax.strings(body)):
-                inside = Path(name).parent / resource.relative_to(path.parent)
-                self.files.setdefault(inside.as_posix(), _read(resource))
+        imported, words = _needs(name, self.files[name].content, self.targets)
+        for dotted in imported:
+            self.follow(dotted)
+        for resource in _resources(path.parent, words):
+            inside = Path(name).parent / resource.relative_to(path.parent)
+            self.files.setdefault(inside.as_posix(), _read(resource))
+
+
+@functools.cache  # each member of a sweep reads the same files
+def _needs(name: str, source: bytes, targets: tuple[str, ...]) -> tuple[list[str], set[str]]:
+    """Return what a module imports, and the strings that may name files that it reads."""
+    body = _statements(name, source, targets)
+    imported = list(syntax.imported_modules(body, package=".".join(Path(name).parent.parts)))
+    if not syntax.names_used(body) & {"__file__", "resources", "files"}:
+        return imported, set()
+    return imported, syntax.strings(body) - syntax.strings_written_to(body)
+
+
+@functools.cache
+def _meanings(contents: frozenset[tuple[str, bytes]], targets: tuple[str, ...]) -> dict[str, str]:
+    bodies = {name: _statements(name, it, targets) for name, it in contents if name.endswith(".py")}
+    needed = {part for target in targets for part in target.split(".")}
+    while True:  # a callback that is needed may need others, such as its base class
+        kept = {name: syntax.without_observers(body, needed) for name, body in bodies.items()}
+        more = syntax.names_used(each for body in kept.values() for each in body) - needed
+        if not more:
+            break
+        needed |= more
+    texts = {name: _hash(_text(content).splitlines()) for name, content in contents}
+    texts |= {name: syntax.meaning(body) for name, body in kept.items()}
+    return {name: texts[name] for name in sorted(texts) if texts[name]}
+
+
+def _text(content: bytes) -> str:
+    return content.decode("utf-8-sig", errors="backslashreplace")
 
 
 def _resources(folder: Path, words: set[str]) -> Iterator[Path]:

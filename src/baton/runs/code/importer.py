@@ -71,7 +71,10 @@ class Importer:
         file = self._modules.get(name)
         is_package = any(module.startswith(f"{name}.") for module in self._modules)
         if file:
-            loader = _Loader(file, self._import_later if self._is_lasting else None)
+            variables: dict[str, Any] = {"__file__": str(self._home_of(name, file))}
+            if self._is_lasting:
+                variables["__builtins__"] = vars(builtins) | {"__import__": self._import_later}
+            loader = _Loader(file, variables)
             spec = ModuleSpec(name, loader, origin=str(file.path))
             spec.has_location = True
             is_package |= file.path.name == "__init__.py"
@@ -86,6 +89,24 @@ class Importer:
             folders += [file.path.parent] if file else []
             spec.submodule_search_locations = [str(each) for each in dict.fromkeys(folders)]
         return spec
+
+    def _home_of(self, name: str, file: File) -> Path:
+        """Return a module's `__file__`, from which it may reach any other file of the project.
+
+        That is its place in the project, unless that is gone, or a file that it reads has changed.
+        """
+        if not self._code.folder:
+            return file.path
+        top, *inner = name.split(".")
+        end = "/__init__.py" if file.path.name == "__init__.py" else ".py"
+        homes = (Path(f"{place.joinpath(*inner)}{end}") for place in places_of(top))
+        home = next(filter(Path.is_file, homes), file.path)
+        for each in self._code.files.values():
+            if each.path.suffix != ".py" and each.path.is_relative_to(file.path.parent):
+                current = home.parent / each.path.relative_to(file.path.parent)
+                if not current.is_file() or current.read_bytes() != each.content:
+                    return file.path
+        return home
 
     def _note_if_dynamic(self, name: str, path: Any) -> None:
         """Notice `importlib.import_module`, and a module that is found by a change of sys.path."""
@@ -123,9 +144,9 @@ class Importer:
 class _Loader(SourceLoader):
     """Runs bytes that were read earlier. It writes no bytecode, so a checkpoint stays as it is."""
 
-    def __init__(self, file: File, import_function: Any) -> None:
+    def __init__(self, file: File, variables: dict[str, Any]) -> None:
         self.file = file
-        self._import_function = import_function
+        self._variables = variables
 
     def get_filename(self, fullname: str) -> str:
         return str(self.file.path)
@@ -137,8 +158,7 @@ class _Loader(SourceLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         _imported_by.pop(module.__name__, None)
-        if self._import_function:
-            vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import_function}
+        vars(module).update(self._variables)
         super().exec_module(module)
 
 

@@ -7,12 +7,16 @@ import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from importlib.util import resolve_name
+from typing import Any
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # The tests of an `if` whose body does not run when the file is imported.
 _NEVER_ON_IMPORT = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
 # The names of Lightning's callbacks and loggers end in these words.
 _OBSERVER = re.compile(r".*(Callback|Logger|Checkpoint|Monitor|Bar)")
+
+_WRITING_MODE = re.compile(r"[wax][bt+]*")
+_SAVES = re.compile(r"save\w*|to_(csv|json|parquet)|FileHandler")
 
 Statements = list[ast.stmt]
 
@@ -82,6 +86,36 @@ def strings(body: Statements) -> set[str]:
     return {value for value in constants if isinstance(value, str)}
 
 
+def strings_written_to(body: Statements) -> set[str]:
+    """Return the strings that may be part of the path of a file that the code writes."""
+    assignments = [node for node in _nodes(body) if isinstance(node, ast.Assign | ast.AnnAssign)]
+    parts: list[Any] = [node for node in _nodes(body) if isinstance(node, ast.Call)]
+    parts = [part for call in parts for part in _written_path(call)]
+    for part in parts:  # which grows by what each name in a path was assigned
+        for assignment in assignments:
+            targets = getattr(assignment, "targets", None) or [getattr(assignment, "target", None)]
+            is_used = {ast.unparse(each) for each in targets if each} & _references(part)
+            if is_used and assignment.value and assignment.value not in parts:
+                parts.append(assignment.value)
+    return strings(parts)
+
+
+def _written_path(call: ast.Call) -> list[ast.expr]:
+    """Return the expressions that hold the path, if the call writes a file."""
+    name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+    if name in ("write_text", "write_bytes"):
+        return [call.func]
+    if name == "open":
+        is_writing = any(_WRITING_MODE.fullmatch(each) for each in strings([ast.Expr(call)]))
+        return [call] if is_writing else []
+    return list(call.args) if _SAVES.fullmatch(name) else []
+
+
+def _references(expression: ast.expr) -> set[str]:
+    nodes = ast.walk(expression)
+    return {ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)}
+
+
 def names_used(body: Iterable[ast.stmt]) -> set[str]:
     """Return every word by which the statements may refer to a definition."""
     names = set()
@@ -124,7 +158,7 @@ def reachable(body: Statements, names: Iterable[str]) -> Statements:
     wanted = set(names)
     while True:
         found = [statement for statement in body if _names_bound(statement) & wanted]
-        more = names_used(found) - wanted
+        more = {node.id for node in _nodes(found) if isinstance(node, ast.Name)} - wanted
         if not more:
             return found
         wanted |= more
