@@ -12,11 +12,12 @@ import torch
 from transformers import AutoTokenizer
 
 from baton.config.schema import DataConfig, SourceConfig
-from baton.data import notes, rows
+from baton.data import rows
 from baton.data.chat.template import DEFAULT_TEMPLATE, TRAINING_DAY, ChatTemplate
 from baton.data.chat_rows import ChatRows
 from baton.data.tokenizer import load_tokenizer
 from baton.errors import InputError
+from baton.runs.migrations.chat_1 import as_release_2_pinned
 from tests.data.chats import (
     BOS,
     EOS,
@@ -100,13 +101,27 @@ def test_training_does_not_follow_the_calendar(tmp_path):
         encoded(folder, HELLO)
 
 
-def test_a_template_that_drops_earlier_thoughts_scores_what_it_keeps(tmp_path):
+def test_a_reply_whose_thoughts_are_dropped_later_ends_an_example_of_its_own(tmp_path):
     template = TEMPLATES["turns"].replace(
         "m.content", "m.content if loop.last else m.content.split('</think>')[-1]"
     )
-    turn = [HELLO[0], {"role": "assistant", "content": "<think>hm</think>Yes"}]
-    scored = encoded(save_tokenizer(tmp_path, template), turn * 2)[1]
-    assert scored == "Yes<|over|><think>hm</think>Yes<|over|>"
+    folder = save_tokenizer(tmp_path / "t", template)
+    first, second = ({"role": "assistant", "content": f"<think>{n}</think>Yes"} for n in "ab")
+    messages = [HELLO[0], first, HELLO[0], second]
+    path = write_chats(tmp_path / "a.jsonl", [messages] * 30)
+    theirs = AutoTokenizer.from_pretrained(folder)
+    found = {
+        theirs.decode(targets): ids
+        for batch in take(chat_config(path, tokenizer=folder), 3)
+        for ids, targets in unpacked(batch)
+        if targets
+    }
+    assert found.keys() == {"<think>a</think>Yes<|over|>", "<think>b</think>Yes<|over|>"}
+    for reply, length in ((first, 2), (second, 4)):
+        expected = theirs.apply_chat_template(messages[:length])["input_ids"]
+        assert found[reply["content"] + "<|over|>"][: len(expected) - 1] == expected[:-1]
+    context = [HELLO[0], first | {"weight": 0}, HELLO[0], second]
+    assert encoded(folder, context)[1] == "<think>b</think>Yes<|over|>"
 
 
 def test_a_marker_inside_a_message_stays_text(tokenizer):
@@ -134,10 +149,10 @@ def test_tool_calls_are_scored_and_a_weight_of_zero_is_not(tmp_path, tokenizer):
     messages += [{"role": "tool", "content": "7"}, HELLO[1]]
     folder = save_tokenizer(tmp_path / "tools", template)
     ids, scored = encoded(folder, messages, tools=[{"name": "abacus"}])
-    assert scored == '[{"name": "<|over|>"}]<|over|>Hello<|over|>'
+    assert scored == '[{"name": "<|over|>", "arguments": {}}]<|over|>Hello<|over|>'
     assert ids.count(OVER) == 6 and "abacus" in load_tokenizer(folder).decode(ids)
     path = write_chats(tmp_path / "calls.jsonl", [*make_chats(40), messages])
-    with pytest.raises(InputError, match="line 41: the chat template would leave out its tool_c"):
+    with pytest.raises(InputError, match="line 41: the chat template leaves out tool_calls"):
         take(chat_config(path, tokenizer=tokenizer), 1)
 
 
@@ -247,7 +262,9 @@ def test_a_system_prompt_a_history_and_another_field_are_read(tmp_path):
         ({"prompt": "Hi", "messages": None}, "answer is missing"),
         ({"messages": HELLO[1:]}, "no message but the assistant's"),
         ({"messages": [HELLO[0], HELLO[1] | {"weight": "0"}]}, "not the number 0 or 1"),
-        ({"messages": [HELLO[0], HELLO[1] | {"function_call": {"name": "f"}}]}, "function_call"),
+        ({"messages": [HELLO[0], HELLO[1] | {"function_call": "f()"}]}, "function_call of"),
+        ({"messages": [HELLO[0], HELLO[1] | {"tool_calls": "f()"}]}, "not a list of objects"),
+        ({"messages": [HELLO[0], HELLO[1] | {"tool_calls": [{"arguments": "{"}]}]}, "not an obj"),
         ({"text": "Hi"}, "a conversation needs `messages`.* the fields are 'text'"),
         ({"messages": [HELLO[0], *HELLO]}, "the chat template says: Roles must alternate"),
     ],
@@ -367,19 +384,99 @@ def test_a_corpus_smaller_than_a_batch_is_repeated(tmp_path, said):
     assert all(batch.ends_epoch for batch in batches) and "less than one batch" in said.text
 
 
-def test_messages_that_the_template_leaves_out_get_a_warning(tmp_path, said):
-    system = {"role": "system", "content": "Be brief."}
-    path = write_chats(tmp_path / "a.jsonl", [[system, *chat] for chat in make_chats(30)])
-    quoting = TEMPLATES["turns"].replace(
-        "m.content", "m.content | upper if m.role == 'system' else m.content"
-    )
-    take(chat_config(path, tokenizer=save_tokenizer(tmp_path / "t", quoting)), 1)
-    assert "leaves out" not in said.text
-    dropping = TEMPLATES["turns"].replace("in messages", "in messages if m.role != 'system'")
-    for _ in ("tokenized", "cached"):
-        said.clear(), notes._said.clear()
-        take(chat_config(path, tokenizer=save_tokenizer(tmp_path / "t", dropping)), 1)
-        assert "leaves out messages whose role is `system`" in said.text
+SYSTEM = {"role": "system", "content": "Be brief."}
+THOUGHT = HELLO[1] | {"content": "<think>hm</think>Yes"}
+NO_SYSTEM = TEMPLATES["turns"].replace("in messages", "in messages if m.role != 'system'")
+
+
+def turns_with(content):
+    return TEMPLATES["turns"].replace("m.content", content)
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "cause"),
+    [
+        (NO_SYSTEM, {"messages": [SYSTEM, *HELLO]}, r"leaves out the system message \(message 1"),
+        (STRICT, {"messages": [SYSTEM, *HELLO]}, "says: Roles must alternate"),
+        (turns_with("m.content[:9]"), {"messages": [HELLO[0], THOUGHT]}, "changes the text of m"),
+        (
+            turns_with("m.content.split('</think>')[-1]"),
+            {"messages": [HELLO[0], THOUGHT]},
+            "leaves out the reasoning",
+        ),
+        (TEMPLATES["turns"], {"messages": [HELLO[0], HELLO[1] | {"thinking": "hm"}]}, "reasoning"),
+        (TEMPLATES["turns"], {"messages": HELLO, "tools": [{"name": "Hi"}]}, "its `tools`"),
+        (
+            "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
+            {"messages": HELLO},
+            "would not learn to stop",
+        ),
+    ],
+)
+def test_what_a_template_would_lose_is_refused_with_a_remedy_that_works(
+    tmp_path, template, record, cause
+):
+    path = write_records(tmp_path / "a.jsonl", [record] * 40)
+    config = chat_config(path, tokenizer=save_tokenizer(tmp_path / "t", template))
+    with pytest.raises(InputError, match=rf"a.jsonl, line 1: .*{cause}.*An empty file selects"):
+        take(config, 1)
+    (tmp_path / "t" / "chat_template.jinja").write_text("")
+    ids, _ = next(unpacked(take(config, 1)[0]))
+    seen = load_tokenizer(config.tokenizer).decode(ids)
+    assert all(each["content"] in seen for each in record["messages"])
+
+
+def test_records_with_tools_get_the_template_that_is_named_for_them(tmp_path):
+    named = {"default": TEMPLATES["turns"], "tool_use": "{{ tools | tojson }}" + TEMPLATES["turns"]}
+    folder = save_tokenizer(tmp_path, [{"name": k, "template": v} for k, v in named.items()])
+    theirs = AutoTokenizer.from_pretrained(folder)
+    for more in ({}, {"tools": [{"name": "abacus"}]}):
+        expected = theirs.apply_chat_template(HELLO, **more)["input_ids"]
+        assert encoded(folder, HELLO, **more)[0] == expected
+
+
+def test_a_stored_run_keeps_its_batches_and_its_own_cached_tokens(tmp_path):
+    """The digests are those that release 2 gave. It scored no stop here, and quoted the call."""
+    template = "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}"
+    template += "{% for c in m.tool_calls or [] %}{{ c | tojson }}{% endfor %}{% endfor %}"
+    template += "{{ '<|turn|>assistant:' if add_generation_prompt }}"
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": '{"a": 1}'}]}
+    path = write_chats(tmp_path / "a.jsonl", [[*c, HELLO[0], call] for c in make_chats(40)])
+    config = chat_config(path, tokenizer=save_tokenizer(tmp_path / "t", template))
+    with opened(config) as module:
+        stored = as_release_2_pinned(module.pin)
+    assert stored["splitting"] == {}
+    new = digests(config, 2)
+    assert digests(config, 2, pin=stored) == ["f2de7f9cbb89b6d3", "6d7284f1a8079162"] != new
+    assert digests(config, 2) == new
+
+
+def test_a_stored_run_goes_on_with_a_template_that_a_new_run_refuses(tmp_path):
+    path = write_chats(tmp_path / "a.jsonl", [[SYSTEM, *chat] for chat in make_chats(30)])
+    config = chat_config(path, tokenizer=save_tokenizer(tmp_path / "t", NO_SYSTEM))
+    with opened(config) as module:
+        stored = as_release_2_pinned(module.pin)
+    assert take(config, 1, pin=stored)[0].global_targets > 0
+    with pytest.raises(InputError, match="leaves out the system message"):
+        take(config, 1)
+
+
+@pytest.mark.parametrize("special_tokens", [False, True])
+def test_plain_text_is_split_as_an_exports_users_split_it(tmp_path, special_tokens):
+    folder = save_tokenizer(tmp_path / "t")
+    edit_json(tmp_path / "t" / "tokenizer.json", normalizer={"type": "Lowercase"})
+    path = write(tmp_path / "a.jsonl", ["The Heron"] * 200)
+    config = files_config(path, tokenizer=folder, mask_documents=True, seq_len=40)
+    config.special_tokens = special_tokens
+    with opened(config) as module:
+        stored, first = module.pin, module.next_batch()
+    edit_json(tmp_path / "t" / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    loaded = load_tokenizer(folder)
+    theirs = AutoTokenizer.from_pretrained(folder)("The Heron").input_ids
+    assert loaded.for_new_model().as_exported()("The Heron").input_ids == theirs
+    assert loaded.encode("The Heron") == theirs
+    assert list(unpacked(take(config, 1)[0]))[2][0] == [*theirs, EOS] != list(unpacked(first))[2][0]
+    assert digests(config, 1, pin=stored) == [first.digest]
 
 
 def test_a_header_that_swallows_a_replys_first_space_is_not_scored(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 
 import pytest
 import torch
@@ -132,7 +133,7 @@ def test_a_prompt_has_the_special_tokens_that_training_had(
     baton, workdir, monkeypatch, key, order, expected
 ):
     monkeypatch.setattr(manifest, "NEWEST_ORDER", order)
-    path = write(workdir / "a.jsonl", [f"<|turn|>stone {n}" for n in range(200)])
+    path = write(workdir / "a.jsonl", [f"{'<|turn|>' * (n % 3 == 0)}stone {n}" for n in range(200)])
     tokenizer = save_tokenizer(workdir / "tokenizer", adds_bos=True)
     keys = [f"datamodule.{each}" for each in (f"path={path}", f"tokenizer={tokenizer}", key)]
     argv = ["experiment=debug", "datamodule=files", "trainer.max_steps=1", "run_dir=run"]
@@ -185,6 +186,22 @@ def test_the_manuals_hub_and_mixture_commands(baton, workdir, monkeypatch):
     assert from_hub.code == 0 and "51 conversations" in from_hub.err, from_hub.err
     assert mixed.code == 0, mixed.err
     assert column("run1", "tokens/chat") == [str(9 * 128)]
+
+
+def test_the_remedy_for_a_template_that_drops_reasoning_works(baton, workdir):
+    save_instruct(workdir / "base")
+    template = workdir / "base" / "chat_template.jinja"
+    template.write_text(template.read_text().replace("content", "content.split('</think>')[-1]"))
+    record = {"prompt": "Two?", "completion": "<think>1 + 1</think>2"}
+    write_records(workdir / "a.jsonl", [record] * 60)
+    argv = ["experiment=chat", "datamodule.path=a.jsonl", "datamodule.seq_len=128", "run_dir=run"]
+    argv += ["datamodule.batch_size=2", "trainer.max_steps=1", "trainer.sample_tokens=0"]
+    refused = baton(*argv, "init_from=base")
+    assert refused.code == 2 and "leaves out the reasoning" in refused.err
+    (shutil.copytree(workdir / "base", workdir / "copy") / "chat_template.jinja").write_text("")
+    mended = baton(*argv, "init_from=copy")
+    assert mended.code == 0, mended.err
+    assert "\n         | <think>1 + 1</think>2" in baton("batch", "run", "--step", "1").out
 
 
 def test_a_malformed_conversation_exits_2_with_its_line(baton, chat, workdir):

@@ -13,6 +13,7 @@ from lm_eval.tasks import TaskManager
 from baton.evals import loading
 from baton.evals.dataset_cache import cached_datasets
 from baton.training.callbacks import task_team
+from tests.data.chats import chat_run
 from tests.evals.examples import (
     ALL,
     ROWS,
@@ -42,6 +43,16 @@ def test_it_logs_what_the_command_gives_and_changes_nothing(baton, reference, fo
     assert [*scores] == [5, 10, 15, 16] and scores[5] != scores[16]
     assert_logged_as_evaluated(scores[16], evaluated(baton, run, *flags))
     assert "step 10/16  choice/acc " in (run / "train.log").read_text()
+
+
+def test_it_applies_the_chat_template_as_the_command_does(baton, workdir, folder):
+    argv = [*chat_run(workdir), "trainer.max_steps=1", *scoring(folder, ["sums"]), "run_dir=run"]
+    result = baton(*argv, "+callbacks.tasks.apply_chat_template=true")
+    assert result.code == 0, result.err
+    flags = ["run", "--tasks", folder / "sums.yaml"]
+    expected = evaluated(baton, *flags, "--apply_chat_template")
+    assert_logged_as_evaluated(logged("run")[1], expected)
+    assert expected != evaluated(baton, *flags)
 
 
 def test_it_does_not_name_the_run_and_resumes_from_anywhere(stoppable, workdir, monkeypatch):

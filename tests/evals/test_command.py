@@ -8,8 +8,8 @@ from lm_eval import simple_evaluate
 from lm_eval.tasks import TaskManager
 
 from baton.evals import loading
-from tests.evals.examples import ALL, evaluated, numbers, write_task, write_tasks
-from tests.models.tiny import EOS, add_bos, edit_json, save_tiny
+from tests.evals.examples import ALL, evaluated, metrics, numbers, write_task, write_tasks
+from tests.models.tiny import EOS, TEMPLATE, add_bos, edit_json, save_instruct, save_tiny
 from tests.support import run_process
 
 
@@ -53,6 +53,29 @@ def test_a_published_model_with_a_bos_scores_as_in_lm_eval(baton, folder, tmp_pa
     found = evaluated(baton, tmp_path, "--tasks", files, "--num_fewshot", 1)
     assert found == pytest.approx(by_lm_eval(tmp_path, folder, ALL, num_fewshot=1), rel=1e-5)
     assert found["tasks/writing/length"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "check", ["", "{{ raise_exception('No') if messages[0].role == 'system' }}"]
+)
+def test_with_the_chat_template_a_model_scores_as_in_lm_eval(baton, tmp_path, check):
+    model, folder = tmp_path / "model", write_tasks(tmp_path / "tasks")
+    save_instruct(model, max_position_embeddings=256)
+    (model / "chat_template.jinja").write_text(check + TEMPLATE)
+    edit_json(model / "config.json", dtype="float32")
+    write_task(folder, "led", "likelihoods", description="Add.", gen_prefix="So", **metrics("sum"))
+    names = ["sums", "writing", "led"]
+    flags = [model, "--tasks", ",".join(names), "--include_path", folder, "--num_fewshot", 1]
+    found = evaluated(baton, *flags, "--limit", 4, "--apply_chat_template")
+    theirs = by_lm_eval(model, folder, names, num_fewshot=1, limit=4, apply_chat_template=True)
+    assert found == pytest.approx(theirs, rel=1e-5)
+    assert found["tasks/sums/sum"] != evaluated(baton, *flags, "--limit", 4)["tasks/sums/sum"]
+
+
+def test_a_model_with_no_chat_template_cannot_apply_one(baton, trained_run, folder):
+    result = baton("eval", trained_run, "--tasks", folder / "sums.yaml", "--apply_chat_template")
+    assert result.code == 2 and "no chat template" in result.err
 
 
 @pytest.mark.slow

@@ -23,12 +23,13 @@ from baton.progress import progress
 
 if TYPE_CHECKING:
     from baton.data.inspect.documents import Document
+    from baton.data.tokenizer import Tokenizer
     from baton.evals.harness import Harness
     from baton.inference.scored_model import Loaded, ScoredModel
     from baton.runs.checkpoints import Checkpoint
 
 TEXT_FLAGS = ("data", "split", "source", "text_field", "encoding", "chat", "stride")
-TASK_FLAGS = ("include_path", "num_fewshot", "limit")
+TASK_FLAGS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 
 # What `--json` prints, and the lines that say the same.
 Report = tuple[dict[str, Any], list[str]]
@@ -73,6 +74,10 @@ class Flags:
     ] = None
     limit: Annotated[
         float | None, Option(help="documents of each task, or below 1 a share of them")
+    ] = None
+    apply_chat_template: Annotated[
+        bool | None,
+        Option("--apply_chat_template", help="put the tasks' prompts in the model's chat template"),
     ] = None
     json: Annotated[
         bool, Option("--json", help="print an object, or for several models a list of them")
@@ -130,7 +135,7 @@ def evaluate(args: Flags, model: ScoredModel, harness: Harness | None) -> Report
         ({"path": model.path, "step": model.step}, [f"model        {model.path}{step}"])
     ]
     if documents is not None:
-        reports.append(score_text(args, loaded, documents, run))
+        reports.append(score_text(args, loaded, documents, run, model.checkpoint))
     if harness:
         reports.append(score_tasks(harness, model, loaded))
     result = {key: value for values, _ in reports for key, value in values.items()}
@@ -138,11 +143,17 @@ def evaluate(args: Flags, model: ScoredModel, harness: Harness | None) -> Report
 
 
 def score_text(
-    args: Flags, loaded: Loaded, documents: list[Document], run: Checkpoint | None
+    args: Flags,
+    loaded: Loaded,
+    documents: list[Document],
+    run: Checkpoint | None,
+    own: Checkpoint | None,
 ) -> Report:
+    """Score the documents. `run` is the run that they come from, and `own` is the model's."""
     from baton.data.chat.template import ChatTemplate
     from baton.data.tokenizer import NOTABLE_LOSS
     from baton.inference.scoring import excerpts, score, scored_text
+    from baton.runs.migrations.chat_1 import template_of_run
     from baton.runs.stored_config import config_of
 
     tokenizer, context = loaded.tokenizer, loaded.context
@@ -152,7 +163,12 @@ def score_text(
         tokenizer = tokenizer.finding_specials(any(each.special_tokens for each in scored))
     stride = choose_stride(args, context)
     texts = [scored_text(document) for document in documents]
-    has_chat = any(isinstance(document, dict) for document in documents)
+    template = None
+    if any(isinstance(document, dict) for document in documents):
+        for_chat = split_as_trained(tokenizer, own, is_chat=True)
+        rules = stored_splitting(run, is_chat=True)
+        template = ChatTemplate(for_chat) if rules is None else template_of_run(for_chat, rules)
+    tokenizer = split_as_trained(tokenizer, own, is_chat=False)
     with progress("Scoring", sum(len(text.encode()) for text in texts), "bytes") as advance:
         result = score(
             loaded.summed_loss,
@@ -162,7 +178,7 @@ def score_text(
             stride=stride,
             device=loaded.network.device,
             advance=advance,
-            template=ChatTemplate(tokenizer) if has_chat else None,
+            template=template,
         )
     lines = [
         f"loss         {result.loss:.5f} nats a token",
@@ -181,9 +197,39 @@ def score_text(
     return asdict(result) | {"lost_share": lost}, lines
 
 
+def stored_splitting(run: Checkpoint | None, *, is_chat: bool) -> dict[str, Any] | None:
+    """Return how a run tokenized its conversations or its text, or None if it had none."""
+    from baton.data.corpus.manifest import pins_by_source
+    from baton.data.rows import row_kind
+    from baton.runs.stored_config import config_of
+
+    if not run:
+        return None
+    data = config_of(run).datamodule
+    if data.node:
+        return None
+    pins = pins_by_source(run.pin())
+    for name, source in data.sources().items():
+        if row_kind(source).uses_chat_template == is_chat:
+            return dict(pins[name].get("splitting", {}))
+    return None
+
+
+def split_as_trained(tokenizer: Tokenizer, run: Checkpoint | None, *, is_chat: bool) -> Tokenizer:
+    splitting = stored_splitting(run, is_chat=is_chat)
+    return tokenizer if splitting is None else tokenizer.with_chat_splitting(splitting)
+
+
 def choose_tasks(args: Flags) -> Selection | None:
     if args.tasks is not None:
-        return select("--", args.tasks, args.include_path, args.num_fewshot, args.limit)
+        return select(
+            "--",
+            args.tasks,
+            args.include_path,
+            args.num_fewshot,
+            args.limit,
+            args.apply_chat_template,
+        )
     for flag in TASK_FLAGS:
         if getattr(args, flag) is not None:
             raise InputError(f"--{flag} applies to tasks: give --tasks.")

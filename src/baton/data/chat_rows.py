@@ -13,13 +13,13 @@ import numpy as np
 from baton.config.schema import DataConfig
 from baton.data import notes
 from baton.data.chat.conversations import conversation_fields, parse_cell, read_conversation
-from baton.data.chat.template import ChatTemplate, warn_of_omitted
 from baton.data.corpus.blocks import BEGINS, UNSCORED, DocumentBlock, Tokens
 from baton.data.corpus.cache import fingerprint
 from baton.data.sampling.packing import PackedWindow
 from baton.data.sampling.shuffles import permutation
 from baton.data.tokenizer import Tokenizer, review_loss
 from baton.errors import InputError
+from baton.runs.migrations.chat_1 import template_of_run
 
 
 class ChatRows:
@@ -65,16 +65,17 @@ class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
         self._tokenizer = tokenizer
         self._config = config
-        self._template = ChatTemplate(tokenizer)
-        self.key = fingerprint(
-            tokenizer.cache_key, self._template.source, tokenizer.roles, tokenizer.chat_splitting
-        )
+        stored = tokenizer.stored_splitting
+        self._template = template_of_run(tokenizer, stored)
+        self.key = fingerprint(tokenizer.cache_key, self._template.source, tokenizer.roles, stored)
+        if self._template.tool_source:
+            self.key = fingerprint(self.key, self._template.tool_source)
         self.survey_key = f"{self.key}/{config.seq_len}"
 
     def encode(self, block: DocumentBlock) -> Tokens:
         conversations = [json.loads(document) for document in block.documents]
         arrays = [np.empty(0, self.dtype)]
-        for ids, is_scored in self._template.encode(conversations):
+        for ids, is_scored in self._template.encode_examples(conversations):
             ids[~is_scored] |= UNSCORED
             ids[:1] |= BEGINS | UNSCORED  # Only another conversation could predict the first token.
             arrays.append(ids)
@@ -86,24 +87,12 @@ class ChatEncoder:
     def examine(self, documents: list[str]) -> dict[str, Any]:
         conversations = [json.loads(document) for document in documents]
         contents = [message["content"] for each in conversations for message in each["messages"]]
-        return {
-            "lost_share": self._tokenizer.lost_share(contents),
-            "omitted": sorted(self._template.omitted),
-        }
+        return {"lost_share": self._tokenizer.lost_share(contents)}
 
     def review(
         self, findings: dict[str, Any], prefix: str, complain: Callable[[str], None]
     ) -> None:
         review_loss(self._config.tokenizer, findings["lost_share"], complain)
-        # The template warns of these as it renders, but it renders nothing if the cache is full.
-        for role in findings["omitted"]:
-            warn_of_omitted(role)
-        if self._template.stop_id is None:
-            notes.say_once(
-                logging.WARNING,
-                "The chat template ends a reply with no special token, so the model will not learn "
-                "to stop. Have it write `eos_token` there.",
-            )
 
 
 class ChatPacker:

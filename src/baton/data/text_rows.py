@@ -137,6 +137,9 @@ class TextEncoder:
     """Puts BOS before each document if the model expects it, and end-of-text after each."""
 
     def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
+        # Where the manifest has no splitting, the run's ids are those of tokenizer.json.
+        splitting = tokenizer.stored_splitting or {}
+        tokenizer = tokenizer.with_chat_splitting(splitting)
         self._tokenizer = tokenizer.finding_specials(config.special_tokens)
         self._config = config
         # Usually a document begins after each end-of-text, and the cache need not mark that.
@@ -150,6 +153,8 @@ class TextEncoder:
             self.key = fingerprint(
                 self.key, tokenizer.bos_id, config.special_tokens, self.marks_starts
             )
+        if splitting:
+            self.key = fingerprint(self.key, splitting)
         self.survey_key = self.key
 
     def encode(self, block: DocumentBlock) -> Tokens:

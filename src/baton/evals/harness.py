@@ -15,7 +15,7 @@ from lm_eval import defaults, utils
 from lm_eval.evaluator import evaluate
 
 from baton.cancellation import heartbeat
-from baton.errors import BatonError
+from baton.errors import BatonError, InputError
 from baton.evals.loading import load_tasks
 from baton.evals.model import Answer, DryRun, TaskModel
 from baton.evals.passes import Passes
@@ -37,6 +37,7 @@ class Harness:
 
     def __init__(self, selection: Selection, cache: Path) -> None:
         self._limit = selection.limit
+        self._applies_template = selection.apply_chat_template
         with seeded(defaults.DEFAULT_OTHER_SEED), redirect_stdout(sys.stderr):
             random.seed(defaults.DEFAULT_RANDOM_SEED)
             np.random.seed(defaults.DEFAULT_OTHER_SEED)
@@ -55,18 +56,29 @@ class Harness:
             if not any(key.startswith(f"{name}/") for key in scores):
                 raise TaskFailed(f"The task {name} gives no score. Check its metric_list.")
 
+    def check_tokenizer(self, tokenizer: Any) -> None:
+        """Refuse a tokenizer of `transformers` that cannot make the tasks' prompts."""
+        if self._applies_template and not tokenizer.chat_template:
+            raise InputError(
+                "This model has no chat template for the tasks. Leave out apply_chat_template, or "
+                "fine-tune it on conversations with datamodule.rows=chat."
+            )
+
     def score(self, passes: Passes, tokenizer: Any, answer: Answer, *, errors: bool) -> Results:
         """Score a network on all the tasks, and return lm-eval's results.
 
         `passes` gives the sizes of the context and of a batch, and `answer` runs the batches.
         `tokenizer` is one of `transformers`. With `errors`, the results have standard errors.
         """
+        self.check_tokenizer(tokenizer)
         answer = partial(self._call_own_code, answer)
         model = TaskModel(passes, tokenizer, answer, partial(self._call_own_code, heartbeat))
         return self._evaluate(model, errors)
 
     def _evaluate(self, model: Any, errors: bool) -> Results:
         options = {"limit": self._limit, "log_samples": False}
+        if self._applies_template:  # lm-eval's command makes each example a turn as well.
+            options |= {"apply_chat_template": True, "fewshot_as_multiturn": True}
         if not errors:
             options["bootstrap_iters"] = 0
         with seeded(defaults.DEFAULT_OTHER_SEED), redirect_stdout(sys.stderr), self._patched():

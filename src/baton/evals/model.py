@@ -1,13 +1,16 @@
 """A network as lm-eval's model. It tokenizes and truncates as that library's `hf` model does."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+from jinja2 import TemplateError
 from lm_eval.api.model import LM, TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
+from baton.data.notes import say_once
 from baton.evals.passes import Batch, Decoding, Passes, Prompt, Span, batched
 from baton.evals.selection import TaskFailed
 
@@ -49,6 +52,31 @@ class TaskModel(TemplateLM):  # type: ignore[misc]
         """The token that stands before a text which has no context."""
         bos_id = self.tokenizer.bos_token_id
         return self.eot_token_id if bos_id is None else int(bos_id)
+
+    @property
+    def tokenizer_name(self) -> str:
+        """lm-eval asks for this with a chat template, for a cache that Baton does not use."""
+        return ""
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Return the prompt for a reply, or one that goes on with a reply that the task begins."""
+        render = partial(
+            self.tokenizer.apply_chat_template,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+        try:
+            return str(render(chat_history))
+        except TemplateError:
+            prompt = str(render([each for each in chat_history if each["role"] != "system"]))
+        say_once(
+            logging.WARNING,
+            "The chat template takes no system message, so the tasks' descriptions are left out.",
+        )
+        return prompt
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         self._heartbeat()
@@ -123,6 +151,13 @@ class TaskModel(TemplateLM):  # type: ignore[misc]
 
 class DryRun(LM):  # type: ignore[misc]
     """Gives fixed answers with no network, so that a task's faults show before one is built."""
+
+    tokenizer_name = ""
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        return "\n".join(message["content"] for message in chat_history)
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         return [(-1.0, False)] * len(requests)

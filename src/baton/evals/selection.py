@@ -28,6 +28,7 @@ class Selection:
     include_path: str | None = None  # A folder of the user's own tasks.
     num_fewshot: int | None = None  # None leaves each task its own number of examples.
     limit: float | None = None  # A number of documents for each task, or below 1 a share of them.
+    apply_chat_template: bool = False  # Whether prompts are turns of a conversation.
 
 
 def callback_nodes(config: Config) -> dict[str, dict[str, Any]]:
@@ -52,7 +53,12 @@ def task_names(tasks: Any) -> tuple[str, ...]:
 
 
 def select(
-    prefix: str, tasks: Any, include_path: Any = None, num_fewshot: Any = None, limit: Any = None
+    prefix: str,
+    tasks: Any,
+    include_path: Any = None,
+    num_fewshot: Any = None,
+    limit: Any = None,
+    apply_chat_template: Any = None,
 ) -> Selection:
     """Check the user's options, and return them as a `Selection`.
 
@@ -68,9 +74,14 @@ def select(
         raise InputError(
             f"{prefix}limit must be a number of documents, or a share below 1, not {limit}."
         )
+    if apply_chat_template is not None and not isinstance(apply_chat_template, bool):
+        raise InputError(
+            f"{prefix}apply_chat_template must be true or false, not {apply_chat_template}."
+        )
     if not find_spec("lm_eval"):
         raise InputError(
             "Tasks need lm-eval, which is not installed: pip install 'baton-lm[eval]', or in a "
             "clone pip install -e '.[eval]'."
         )
-    return Selection(names, include_path and str(include_path), num_fewshot, limit)
+    folder = include_path and str(include_path)
+    return Selection(names, folder, num_fewshot, limit, bool(apply_chat_template))

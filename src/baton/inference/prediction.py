@@ -56,8 +56,10 @@ def predict(
     template = chat_template_of(tokenizer) if batch.chat else None
     encoded = encode_prompts(batch, tokenizer, template, context)
     ends = {tokenizer.eos_id, *stop_ids}
+    unshown: list[int] = []  # A template may close a reply with other tokens before its stop.
     if template and template.stop_id is not None:
         ends.add(template.stop_id)
+        unshown = template.closing_ids[:-1]
     indices = range(len(batch.prompts))
     completions = []
     training = [module for module in network.module.modules() if module.training]
@@ -65,7 +67,9 @@ def predict(
     try:
         for start in indices[:: batch.batch_size]:
             together = indices[start : start + batch.batch_size]
-            completions += _complete(network, tokenizer, batch, together, encoded, context, ends)
+            completions += _complete(
+                network, tokenizer, batch, together, encoded, context, ends, unshown
+            )
     finally:
         for module in training:
             module.training = True
@@ -80,6 +84,7 @@ def _complete(
     encoded: dict[str, list[int]],
     context: int,
     ends: Container[int],
+    unshown: Container[int],
 ) -> list[Completion]:
     """Continue the request's prompts at `indices` together."""
     results = [Completion(request.prompts[index]) for index in indices]
@@ -108,7 +113,7 @@ def _complete(
         bos_id=tokenizer.bos_id,
     ):
         results[row].tokens.append(token)
-        text = streams[row].add(token)
+        text = "" if token in unshown else streams[row].add(token)
         results[row].completion += text
         if row == 0 and text:  # the other rows wait for their turn
             show(indices[0], text)

@@ -71,7 +71,7 @@ def excerpts(documents: list[str]) -> list[str]:
 
 
 def windows(
-    tokens: Tensor, labels: Tensor, text_bytes: int, context: int, stride: int
+    tokens: Tensor, labels: Tensor, text_bytes: float, context: int, stride: int
 ) -> Iterator[ScoringWindow]:
     """Cut a document into windows of `context` tokens, which start `stride` tokens apart.
 
@@ -112,9 +112,10 @@ def score(
     def all_windows() -> Iterator[ScoringWindow]:
         # Documents of like length need little padding when they share a batch.
         for document in sorted(documents, key=lambda document: len(str(document))):
-            tokens, labels = _tokens_and_labels(document, encode, template)
-            text_bytes = len(scored_text(document).encode())
-            yield from windows(tokens, labels, text_bytes, context, stride)
+            examples = _tokens_and_labels(document, encode, template)
+            text_bytes = len(scored_text(document).encode()) / len(examples)
+            for tokens, labels in examples:
+                yield from windows(tokens, labels, text_bytes, context, stride)
 
     total_nats = 0.0
     total_tokens = 0
@@ -148,19 +149,23 @@ def score(
 
 def _tokens_and_labels(
     document: Document, encode: Callable[[str], Iterable[int]], template: ChatTemplate | None
-) -> tuple[Tensor, Tensor]:
+) -> list[tuple[Tensor, Tensor]]:
+    """Return one pair for a text, and one for each of a conversation's examples."""
     if isinstance(document, str):
         tokens = torch.tensor(list(encode(document)), dtype=torch.long)
-        return tokens, tokens
+        return [(tokens, tokens)]
     assert template
     try:
-        [(ids, is_reply)] = template.encode([document])
+        examples = template.encode_examples([document])
     except Malformed as error:
         questions = (turn["content"] for turn in document["messages"] if turn["role"] == "user")
         opening = next(questions, "")
         raise InputError(f"In the conversation that asks {opening[:60]!r}, {error}.") from error
-    tokens = torch.from_numpy(ids).long()
-    return tokens, tokens.where(torch.from_numpy(is_reply), IGNORE)
+    pairs = []
+    for ids, is_reply in examples:
+        tokens = torch.from_numpy(ids).long()
+        pairs.append((tokens, tokens.where(torch.from_numpy(is_reply), IGNORE)))
+    return pairs
 
 
 def _batches(

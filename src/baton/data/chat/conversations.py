@@ -1,8 +1,10 @@
 """The usual layouts of instruction data, each read as a list of messages."""
 
 import json
+import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from baton.data.formats.readers import Malformed as Malformed
@@ -21,7 +23,8 @@ _ROLES = {
     "developer": "developer",
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("tool", "observation", "ipython", "function"), "tool"),
+    "function_call": "assistant",  # ShareGPT's. Its content is the call, as JSON.
 }
 
 
@@ -74,6 +77,41 @@ def read_conversation(record: dict[str, Any], text_field: str) -> Conversation |
     if record.get("tools"):
         conversation["tools"] = _as_list(record, "tools")
     return conversation
+
+
+def in_openai_form(conversation: Conversation) -> Conversation:
+    """Put each tool and each call under `function`, and give calls and their results ids.
+
+    Many templates read no other form.
+    """
+    standard = dict(conversation)
+    if "tools" in conversation:
+        standard["tools"] = [_under_function(tool) for tool in conversation["tools"]]
+    standard["messages"] = []
+    numbers = count(1)
+    unanswered: list[dict[str, Any]] = []
+    for message in conversation["messages"]:
+        if isinstance(message.get("tool_calls"), list):
+            unanswered = [_under_function(call) for call in message["tool_calls"]]
+            # Mistral's templates take only ids of nine characters.
+            unanswered = [{"id": f"call{next(numbers):05}"} | call for call in unanswered]
+            message = message | {"tool_calls": list(unanswered)}
+        elif message["role"] == "tool" and unanswered and "tool_call_id" not in message:
+            call = unanswered.pop(0)
+            message = {"tool_call_id": call["id"], "name": call["function"].get("name")} | message
+        standard["messages"].append(message)
+    return standard
+
+
+def _under_function(item: Any) -> dict[str, Any]:
+    """Return a tool or a call as {"type": "function", "function": {"name": ...}}."""
+    if not isinstance(item, dict):
+        raise Malformed(f"a tool or a tool call is {type(item).__name__}, not an object")
+    if isinstance(item.get("function"), dict):
+        return {"type": "function"} | item
+    function = {key: value for key, value in item.items() if key not in ("id", "type")}
+    outer = {key: value for key, value in item.items() if key == "id"}
+    return outer | {"type": "function", "function": function}
 
 
 def parse_cell(text: str) -> Any:
@@ -165,8 +203,14 @@ def _message(item: Any, label: str) -> Message:
         raise Malformed(f"{label} has the role {str(role)[:40]!r}. {known_roles}")
     if others.get("weight", 1) not in (0, 1):
         raise Malformed(f"the weight of {label} is {others['weight']!r}, and not the number 0 or 1")
-    if others.get("function_call"):
-        raise Malformed(f"{label} has a function_call, which templates know as tool_calls")
+    if role.strip().lower() == "function_call":
+        # Any reasoning comes before the call.
+        text = _as_text(content, f"the content of {label}")
+        content = re.match(r"(?s)(\s*<think>.*?</think>)?", text)[0]  # type: ignore[index]
+        others["tool_calls"] = _function_calls(text.removeprefix(content), label)
+    elif others.get("function_call"):
+        calls = _function_calls(others.pop("function_call"), label)
+        others["tool_calls"] = [*others.get("tool_calls", ()), *calls]
     if not others.get("tool_calls"):
         others.pop("tool_calls", None)
     if content is None:
@@ -175,6 +219,17 @@ def _message(item: Any, label: str) -> Message:
         content = ""
     text = _as_text(content, f"the content of {label}")
     return {"role": _ROLES[role.strip().lower()], "content": text} | others
+
+
+def _function_calls(value: Any, label: str) -> list[dict[str, Any]]:
+    """Read the `function_call` of ShareGPT or of OpenAI's older API as tool calls."""
+    if isinstance(value, str):
+        with suppress(RecursionError, ValueError):
+            value = json.loads(value)
+    calls = value if isinstance(value, list) else [value]
+    if not calls or not all(isinstance(call, dict) and "name" in call for call in calls):
+        raise Malformed(f"the function_call of {label} is not JSON with a name and arguments")
+    return [_under_function(call) for call in calls]
 
 
 def _as_text(value: Any, label: str) -> str:

@@ -18,7 +18,7 @@ from baton.data.formats import added_formats
 from baton.data.formats.file import File
 from baton.data.orders import ORDERS, data_order
 from baton.data.rows import row_kind
-from baton.data.tokenizer import Tokenizer
+from baton.data.tokenizer import CHAT_RULES_KEY, Tokenizer
 from baton.errors import InputError
 from baton.storage import hub_datasets
 from baton.storage.hub import HubUnreachable
@@ -26,6 +26,9 @@ from baton.storage.hub import HubUnreachable
 log = logging.getLogger(__name__)
 
 NEWEST_ORDER = max(ORDERS)
+# The version of the rules by which a conversation is rendered and its replies are found. A change
+# that gives any conversation other tokens needs a new one, with the old rules in `migrations`.
+CHAT_RULES = 2
 
 # A checkpoint stores the manifest as `data.json`, with these keys:
 #   version          the data order
@@ -33,7 +36,7 @@ NEWEST_ORDER = max(ORDERS)
 #   local            for each local split, a `hashing.Identity`
 #   revision, hub    the Hub's commit, and the name and size of each split's files there
 #   val_tokens       how much text was held out for
-#   splitting        for chat, the tokenizer's `chat_splitting`
+#   splitting        the tokenizer's `splitting`, if any. For chat it also names the `CHAT_RULES`.
 #   formats          a hash of the code of each format that a user has added
 #   is_strict        whether text that is plainly misread is refused, and not only warned of
 #   withheld         text of its files that others hold out, as packed `Passages`
@@ -102,7 +105,9 @@ def pin_as_configured(
         manifest["val_tokens"] = config.val_tokens
     manifest["local"] = _identify(splits, config, {})
     if row_kind(config).uses_chat_template:
-        manifest["splitting"] = tokenizer.chat_splitting
+        manifest["splitting"] = tokenizer.splitting | {CHAT_RULES_KEY: CHAT_RULES}
+    elif order.adapt_tokenizer(tokenizer).splitting:
+        manifest["splitting"] = tokenizer.splitting
     if config.source == "huggingface" and not is_local(str(config.path)):
         manifest |= _list_on_hub(config, preparing)
     formats = _formats_now(splits, config, manifest)

@@ -40,6 +40,8 @@ RUINOUS_LOSS = 0.5  # A new run is refused if it loses this share.
 _FINISHING_PARTS = ("post_processor", "padding", "truncation")
 # The options by which a family's class in `transformers` decides how to split text.
 _SPLITTING_OPTIONS = ("tokenizer_class", "legacy", "add_prefix_space", "do_lower_case")
+_SPLITTING_PARTS = ("normalizer", "pre_tokenizer")
+CHAT_RULES_KEY = "chat_rules"  # In a manifest's `splitting`, beside those parts.
 _FALLBACK_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -50,6 +52,7 @@ class Tokenizer:
     """
 
     finds_specials = False
+    stored_splitting: Spec | None = None  # What a run's manifest has, once that has been applied.
 
     def __init__(self, spec: Spec, roles: Roles, settings: TokenizerSettings | None = None) -> None:
         """`spec` is the content of a `tokenizer.json`, and `roles` names at least `eos_token`."""
@@ -95,37 +98,49 @@ class Tokenizer:
 
     @cached_property
     def markers(self) -> Markers:
-        """The encoder for text in which special tokens are meant as such."""
+        """The special tokens, and their hidden names."""
         spec = json.loads(self._json)
         vocabulary = self._backend.get_vocab()
         ids = {token: vocabulary[token] for token in self._specials(spec, vocabulary)}
         return Markers(spec, ids, self.fingerprint)
 
     @cached_property
-    def chat_splitting(self) -> Spec:
-        """How `apply_chat_template` splits text, where a family's class overrides the spec."""
+    def splitting(self) -> Spec:
+        """How `transformers` splits text, where a family's class overrides tokenizer.json."""
         if self._settings.options.get("tokenizer_class") in GENERIC_CLASSES:
             return {}
         backend = getattr(self.as_exported(), "backend_tokenizer", None)
-        if not backend:
+        if not backend or _splitting_of(backend) == _splitting_of(self._backend):
             return {}
-        spec = json.loads(backend.to_str())
-        return {"normalizer": spec["normalizer"], "pre_tokenizer": spec["pre_tokenizer"]}
+        return _splitting_of(backend)
 
     @cached_property
-    def chat_markers(self) -> Markers:
-        """The encoder for what a chat template has rendered."""
-        return self.markers.with_splitting(self.chat_splitting)
+    def splitting_markers(self) -> Markers:
+        """The encoder for text in which special tokens are meant as such, with `splitting`."""
+        return self.markers.with_splitting(self.splitting)
+
+    @cached_property
+    def _with_splitting(self) -> "Tokenizer":
+        """The same vocabulary, in a spec that has `splitting`."""
+        return Tokenizer(json.loads(self._json) | self.splitting, self.roles)
 
     @property
     def chat_template(self) -> str | None:
         return self._settings.chat_templates.get("default")
 
-    def with_chat_splitting(self, splitting: Spec) -> "Tokenizer":
-        """Use a run's stored `chat_splitting`, which another `transformers` might not give."""
+    @property
+    def tool_template(self) -> str | None:
+        return self._settings.chat_templates.get("tool_use")
+
+    def with_chat_splitting(self, stored: Spec) -> "Tokenizer":
+        """Use the `splitting` of a run's manifest, which another `transformers` might not give."""
         changed = copy.copy(self)
-        changed.chat_splitting = splitting
-        changed.chat_markers = self.markers.with_splitting(splitting)
+        changed.stored_splitting = stored
+        splitting = {part: stored[part] for part in _SPLITTING_PARTS if part in stored}
+        if splitting != vars(self).get("splitting"):
+            changed.splitting = splitting
+            vars(changed).pop("splitting_markers", None)
+            vars(changed).pop("_with_splitting", None)
         return changed
 
     def with_chat_template(self, template: str) -> "Tokenizer":
@@ -155,14 +170,15 @@ class Tokenizer:
     def for_new_model(self, keeps_bos: bool = True, keeps_family: bool = False) -> "Tokenizer":
         """Drop the limits and the closing tokens of the model that the tokenizer was made for.
 
-        With `keeps_family`, the options that decide `chat_splitting` are kept.
+        With `keeps_family` or `keeps_bos`, it goes on splitting text as its family's class does.
         """
-        settings = replace(self._settings, options=TokenizerSettings().options)
-        if keeps_family and self.chat_splitting:
+        settings = replace(self._settings, options=TokenizerSettings().options, model_type=None)
+        if (keeps_family or keeps_bos) and self.splitting:
             options = self._settings.options
             kept = {key: value for key, value in options.items() if key in _SPLITTING_OPTIONS}
-            settings = settings.with_options(kept)
-        changed = self._with_settings(settings)
+            changed = self._with_settings(settings.with_options(kept))
+        else:
+            changed = self._with_settings(settings).with_chat_splitting({})
         changed._finishing = {}
         if keeps_bos and self.bos_id is not None:
             bos = self._backend.id_to_token(self.bos_id)
@@ -177,6 +193,9 @@ class Tokenizer:
 
         with TemporaryDirectory() as folder:
             self.save(Path(folder))
+            if self._settings.model_type:
+                config = {"model_type": self._settings.model_type}
+                Path(folder, "config.json").write_text(json.dumps(config))
             return AutoTokenizer.from_pretrained(folder)
 
     def encode(self, text: str) -> list[int]:
@@ -198,7 +217,9 @@ class Tokenizer:
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         """Encode on all cores, without holding the interpreter's lock."""
         if self.finds_specials:
-            encodings = self.markers.encode([self.markers.swap(text) for text in texts])
+            encodings = self.splitting_markers.encode([self.markers.swap(text) for text in texts])
+        elif self.splitting:
+            return self._with_splitting.encode_batch(texts)
         elif self._is_bytes:
             return [list(text.encode()) for text in texts]
         else:
@@ -207,7 +228,7 @@ class Tokenizer:
 
     def encode_arrays(self, texts: list[str]) -> list[NDArray[np.unsignedinteger[Any]]]:
         """Return the ids of `encode_batch` as arrays. Those of `bytes` are read-only uint8."""
-        if self._is_bytes and not self.finds_specials:
+        if self._is_bytes and not self.finds_specials and not self.splitting:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         return [np.array(ids, np.uint32) for ids in self.encode_batch(texts)]
 
@@ -340,6 +361,15 @@ def _load_backend(serialised: str) -> Any:
     backend = tokenizers.Tokenizer.from_str(serialised)
     backend.encode_special_tokens = True  # That is, encode their spelling as ordinary text.
     return backend
+
+
+def _splitting_of(backend: Any) -> Spec:
+    """Return a backend's `normalizer` and `pre_tokenizer`, as a tokenizer.json has them."""
+    shell = tokenizers.Tokenizer(tokenizers.models.BPE())  # A vocabulary is slow to write out.
+    shell.normalizer = backend.normalizer
+    shell.pre_tokenizer = backend.pre_tokenizer
+    spec = json.loads(shell.to_str())
+    return {part: spec[part] for part in _SPLITTING_PARTS}
 
 
 def _id_added_first(post_processor: Spec | None) -> int | None:

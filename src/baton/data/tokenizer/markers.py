@@ -34,6 +34,7 @@ class Markers:
         self.hidden_pattern = _any_of(self._hidden.values())
         self._swaps = self._hidden | {name: token for token, name in self._hidden.items()}
         self._swap_pattern = _any_of(self._swaps)
+        self._first_chars = {name[0] for name in self._swaps}
 
     def with_splitting(self, splitting: Spec) -> "Markers":
         """Return these markers with another `normalizer` and `pre_tokenizer`."""
@@ -43,6 +44,8 @@ class Markers:
 
     def swap(self, text: str) -> str:
         """Turn each special token into its hidden name, and each hidden name into its token."""
+        if not any(char in text for char in self._first_chars):  # This is much quicker to tell.
+            return text
         return self._swap_pattern.sub(lambda found: self._swaps[found[0]], text)
 
     def encode(self, swapped: list[str]) -> list[Any]:

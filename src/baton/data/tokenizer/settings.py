@@ -31,6 +31,8 @@ class TokenizerSettings:
     chat_templates: dict[str, str] = field(default_factory=dict)  # By name. Baton uses `default`.
     # The file that tokenizer.json was made from. llama.cpp needs the pieces' scores, which it has.
     sentencepiece: bytes | None = field(default=None, repr=False)
+    # From a config.json in the folder. For some, `transformers` overrules the tokenizer's class.
+    model_type: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "TokenizerSettings":
@@ -46,7 +48,8 @@ class TokenizerSettings:
         if (folder / TEMPLATE).is_file():
             files["default"] = folder / TEMPLATE
         templates = {name: path.read_text(encoding="utf-8") for name, path in files.items()}
-        return cls(kept, templates or inline_templates)
+        model_type = read_json_if_any(folder / "config.json").get("model_type")
+        return cls(kept, templates or inline_templates, model_type=model_type)
 
     def with_options(self, options: dict[str, Any]) -> "TokenizerSettings":
         return replace(self, options=self.options | options)

@@ -8,6 +8,8 @@ import torch
 from lightning.pytorch import Callback
 
 from baton.config.schema import Config
+from baton.data.chat.rendering import with_date
+from baton.data.chat.template import TRAINING_DAY
 from baton.data.corpus.cache import cache_root
 from baton.data.tokenizer import Tokenizer
 from baton.engine.attempt import RunAttempt
@@ -32,8 +34,9 @@ class TaskScores(Callback):
         include_path: str | None = None,
         num_fewshot: int | None = None,
         limit: float | None = None,
+        apply_chat_template: bool = False,
     ) -> None:
-        self._selection = select("", tasks, include_path, num_fewshot, limit)
+        self._selection = select("", tasks, include_path, num_fewshot, limit, apply_chat_template)
         self._every_n_steps = every_n_steps
 
     def load(self, attempt: RunAttempt, config: Config, tokenizer: Tokenizer) -> None:
@@ -45,7 +48,13 @@ class TaskScores(Callback):
             from baton.evals.harness import Harness
 
             self._harness = Harness(self._selection, cache_root(config.datamodule))
-            self._exported_tokenizer = tokenizer.as_exported()
+            prompting = tokenizer
+            if self._selection.apply_chat_template and tokenizer.chat_template:
+                # A step's scores must not depend on the day on which the run reaches it.
+                dated = with_date(tokenizer.chat_template, TRAINING_DAY)
+                prompting = tokenizer.with_chat_template(dated)
+            self._exported_tokenizer = prompting.as_exported()
+            self._harness.check_tokenizer(self._exported_tokenizer)
             if not attempt.checkpoint:
                 self._harness.rehearse()
             return self._harness.names
