@@ -7,7 +7,7 @@ import pytest
 from baton.cli.generate import read_prompts
 from baton.errors import InputError
 from baton.inference.request import printable
-from tests.models.tiny import save_tiny
+from tests.models.tiny import edit_json, save_tiny
 
 GREEDY = ("--temperature", "0", "--max_tokens", "8", "--json")
 
@@ -48,6 +48,27 @@ def test_samples_of_a_file_of_prompts(baton, trained_run, tmp_path):
     shown = baton("generate", trained_run, *flags, "--seed", "3").out
     texts = [s["prompt"] + s["completion"].removesuffix("\ufffd") for s in samples]
     assert shown == printable("\n---\n".join(texts)) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("stated", "given", "meant"),
+    [
+        (
+            {"temperature": 0.3, "top_k": 9, "top_p": 0.8},
+            "",
+            "--temperature .3 --top_k 9 --top_p .8",
+        ),
+        ({"temperature": 0.3, "top_k": 2}, "--top_k 0", "--temperature 0.3"),
+        ({"do_sample": False, "top_k": None}, "", "--temperature 0"),
+        ({"do_sample": False, "temperature": 0.3}, "--top_k 9", "--temperature 0.3 --top_k 9"),
+    ],
+)
+def test_a_models_sampling_defaults_are_those_of_the_flags(baton, tmp_path, stated, given, meant):
+    save_tiny(tmp_path)
+    flags = ("generate", tmp_path, "--seed", "0", "--max_tokens", "12", "--json")
+    plain, expected = (results(baton(*flags, *words.split())) for words in (given, meant))
+    edit_json(tmp_path / "generation_config.json", **stated)
+    assert results(baton(*flags, *given.split())) == expected != plain
 
 
 def test_control_characters_never_leave_raw(baton, tmp_path):

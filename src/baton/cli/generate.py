@@ -19,7 +19,7 @@ from typer import Option
 from baton.cli.flags import Device, Dtype, Model, TrustCode, require_positive
 from baton.data.formats.readers import marked_encoding
 from baton.errors import InputError
-from baton.inference.request import Completion, Request, printable
+from baton.inference.request import SAMPLING, Completion, Request, printable, with_models_defaults
 from baton.parallel.devices import choose_device
 
 
@@ -34,13 +34,22 @@ class Flags:
     max_tokens: Annotated[int, Option("--max_tokens", help="the most new tokens")] = (
         Request.max_tokens
     )
-    temperature: Annotated[float, Option(help="0 is greedy")] = Request.temperature
+    temperature: Annotated[
+        float | None, Option(help="0 is greedy (default: the model's, or 1)")
+    ] = None
     top_k: Annotated[
-        int, Option("--top_k", help="sample from the K likeliest tokens; 0 is off")
-    ] = Request.top_k
+        int | None,
+        Option(
+            "--top_k", help="sample from the K likeliest tokens (default: the model's, or 0: all)"
+        ),
+    ] = None
     top_p: Annotated[
-        float, Option("--top_p", help="sample from the fewest tokens that reach this mass")
-    ] = Request.top_p
+        float | None,
+        Option(
+            "--top_p",
+            help="sample from the fewest tokens that reach this mass (default: the model's, or 1)",
+        ),
+    ] = None
     num_samples: Annotated[int, Option("--num_samples", help="completions of each prompt")] = 1
     batch_size: Annotated[int, Option("--batch_size", help="completions made at once")] = (
         Request.batch_size
@@ -66,17 +75,16 @@ class Flags:
 
 def run(args: Flags) -> None:
     require_positive(args, "num_samples")
+    sampling = {name: getattr(args, name) for name in SAMPLING if getattr(args, name) is not None}
     request = Request(
         read_prompts(args.prompts) if args.prompts else [args.prompt],
         max_tokens=args.max_tokens,
-        temperature=args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
         seed=secrets.randbits(32) if args.seed is None else args.seed,
         context=args.context,
         batch_size=args.batch_size,
         chat=args.chat,
         system=args.system,
+        **sampling,
     )
     from baton.inference.pretrained import open_pretrained
 
@@ -90,6 +98,7 @@ def run(args: Flags) -> None:
 
     device = choose_device(args.device)
     module = api.load(pretrained, getattr(torch, args.dtype)).to(device)
+    request = with_models_defaults(request, module.settings.generation, given=sampling)
     if args.chat:
         chat_template_of(module.tokenizer)  # refuse now, and not once a message has been typed
     history: list[dict[str, str]] = []

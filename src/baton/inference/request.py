@@ -1,12 +1,26 @@
 """A request to generate text, and its completions. It is checked before torch is imported."""
 
+import logging
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from baton.errors import InputError
 
+log = logging.getLogger(__name__)
+
+# The fields of a request that a model's generation_config.json may have defaults for.
+SAMPLING = ("temperature", "top_k", "top_p")
+# Settings of that file which Baton lacks, each with the value that turns it off.
+_NOT_APPLIED = {
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_p": 0,
+    "typical_p": 1,
+    "num_beams": 1,
+}
 # The C0 and C1 controls except tab and newline, and the marks that reorder a line's text.
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # Python keeps the undecodable bytes of a command's arguments as lone surrogates.
@@ -59,6 +73,29 @@ class Request:
             if not (isinstance(message, dict) and message.keys() >= {"role", "content"}):
                 raise InputError("history must be a list of dicts, each with a role and a content.")
             _check_text("message", message["content"])
+
+
+def with_models_defaults(
+    request: Request, generation: dict[str, Any], given: Collection[str]
+) -> Request:
+    """Take the `SAMPLING` fields that were not `given` from a model's generation config."""
+    stated = {name: value for name, value in generation.items() if value is not None}
+    defaults = {name: stated[name] for name in SAMPLING if name in stated and name not in given}
+    # Whoever gives a sampling flag means to sample, even from a model that by default does not.
+    if stated.get("do_sample") is False and not given:
+        defaults["temperature"] = 0
+    if defaults.get("top_k") == -1:  # vLLM's way to turn it off
+        defaults["top_k"] = 0
+    lacking = [name for name, off in _NOT_APPLIED.items() if stated.get(name, off) != off]
+    if lacking:
+        log.warning("Baton does not apply the model's default %s.", " or ".join(lacking))
+    try:
+        return replace(request, **defaults)
+    except (InputError, TypeError) as error:
+        raise InputError(
+            f"The model's generation_config.json has {defaults}, which cannot be sampled with. "
+            "Give a flag in place of the wrong value."
+        ) from error
 
 
 def _check_text(what: str, text: object) -> None:
