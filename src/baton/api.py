@@ -30,8 +30,10 @@ from baton.models.network import Network, Tokens
 from baton.parallel.devices import choose_device
 from baton.training.module import GPTModule
 from baton.training.objectives import Objective, Scores
+from baton.training.objectives.dpo import DPO, Replies
 
 __all__ = [
+    "DPO",
     "GPT",
     "Completion",
     "GPTModule",
@@ -39,6 +41,7 @@ __all__ = [
     "Network",
     "NetworkSize",
     "Objective",
+    "Replies",
     "Request",
     "RequeueEnvironment",
     "Scores",

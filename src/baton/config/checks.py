@@ -57,10 +57,26 @@ def check(config: Config) -> None:
             "Set it (trainer.max_epochs can still end the run sooner), or use scheduler=constant."
         )
     _check_data(config.datamodule)
+    if not config.objective:  # one that is a class is asked once it has been built
+        check_pairs(config, objective_reads_pairs=False)
     _check_order(config)
     for name, node in own_nodes(config).items():
         if not (isinstance(node, dict) and isinstance(node.get("_target_"), str)):
             raise InputError(f"{name} needs a `_target_` that names its class.")
+
+
+def check_pairs(config: Config, objective_reads_pairs: bool) -> None:
+    """Preference pairs and an objective that reads them each need the other."""
+    for prefix, corpus in config.datamodule.corpora().items():
+        if corpus.rows == "preference" and not objective_reads_pairs:
+            raise InputError(
+                f"{prefix}.rows=preference needs objective=dpo. To fine-tune on the chosen "
+                f"replies, set {prefix}.rows=chat and {prefix}.text_field=chosen."
+            )
+        if corpus.rows != "preference" and objective_reads_pairs:
+            raise InputError(
+                f"objective=dpo, like any loss on pairs, needs {prefix}.rows=preference."
+            )
 
 
 def check_batch(config: Config, world_size: int) -> None:
@@ -160,6 +176,8 @@ def _check_data(data: DataConfig) -> None:
         if corpus.rows == "chat" and (corpus.separator or corpus.special_tokens):
             name = "separator" if corpus.separator else "special_tokens"
             raise InputError(f"{prefix}.{name} is for text, and {prefix}.rows=chat reads messages.")
+        if corpus.rows == "preference" and corpus.separator:
+            raise InputError(f"{prefix}.separator is for text, and a record is one pair.")
 
 
 def _check_order(config: Config) -> None:
@@ -178,8 +196,10 @@ def _check_mixture(data: DataConfig) -> None:
             "The mixture has no sources. Add some, as in "
             "'+datamodule.mixture.code={source:files,path:code/,weight:3}'."
         )
+    rows = {source.rows for source in data.mixture.values()}
+    has_the_experiments_rows = data.rows in rows & {"chat", "preference"}
     for name, default, _ in keys(CorpusConfig()):
-        is_meant = name == "source" or (name == "rows" and data.rows == "chat" and data.has_chat)
+        is_meant = name == "source" or (name == "rows" and has_the_experiments_rows)
         if not is_meant and getattr(data, name) != default:
             raise InputError(
                 f"datamodule.{name} is set, but in a mixture each source has its own. Choose "

@@ -160,8 +160,8 @@ class CorpusConfig:
     text_field: str = key("text", "The column or JSON field that holds the text or messages.")
     rows: str = key(
         "documents",
-        "What a row is: `chat` a conversation; `wikitext` joins lines back into articles.",
-        choices=("documents", "chat", "wikitext"),
+        "What a row is: `chat` a conversation, `preference` a pair, `wikitext` an article's line.",
+        choices=("documents", "chat", "preference", "wikitext"),
     )
     encoding: str | None = key(
         None, "The files' encoding; null is UTF-8, or what a byte-order mark says."
@@ -224,7 +224,12 @@ class DataConfig(CorpusConfig):
 
     @property
     def has_chat(self) -> bool:
-        return any(corpus.rows == "chat" for corpus in self.corpora().values())
+        """Whether any rows may be conversations, which need a chat template."""
+        return self.has_pairs or any(corpus.rows == "chat" for corpus in self.corpora().values())
+
+    @property
+    def has_pairs(self) -> bool:
+        return any(corpus.rows == "preference" for corpus in self.corpora().values())
 
     @property
     def masked_by(self) -> str:
@@ -232,7 +237,7 @@ class DataConfig(CorpusConfig):
         if self.mask_documents:
             return "datamodule.mask_documents=true"
         if self.has_chat:
-            return "datamodule.rows=chat"
+            return f"datamodule.rows={'preference' if self.has_pairs else 'chat'}"
         return ""
 
     def sources(self) -> dict[str, "DataConfig"]:
@@ -266,16 +271,12 @@ class OptimizerConfig:
     betas: list[float] = key([0.9, 0.95], "AdamW's two betas.", at_least=0, below=1)
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
     momentum: float = key(0.95, "Muon's momentum.", at_least=0, below=1)
-    momentum_start: float = key(
-        0.7, "The momentum that its warm-up begins at.", at_least=0, below=1
-    )
+    momentum_start: float = key(0.7, "Where its warm-up begins.", at_least=0, below=1)
     momentum_warmup_steps: int = key(0, "Steps of Muon's momentum warm-up.", at_least=0)
     split_heads: bool = key(False, "With Muon: orthogonalise each head's q and k separately.")
     neuron_norm: bool = key(False, "With Muon: give every neuron an update of the same size.")
     adamw_lr: float = key(0.01, "With Muon: the rate of embedding, head and norms.", at_least=0)
-    embedding_lr: float | None = key(
-        None, "A separate learning rate for the embedding.", at_least=0
-    )
+    embedding_lr: float | None = key(None, "A separate rate for the embedding.", at_least=0)
     head_lr: float | None = key(
         None, "A separate learning rate for the head, tied or not.", at_least=0
     )
@@ -389,9 +390,7 @@ class RequeueConfig:
         1000, "Requeues of one job for lack of time; preemptions are free.", at_least=0
     )
     max_crashes: int = operational(
-        3,
-        "Retries after a failure of any kind, since the last checkpoint.",
-        at_least=0,
+        3, "Retries after a failure of any kind, since the last checkpoint.", at_least=0
     )
     max_stalls: int = operational(
         3, "Attempts in a row with no new checkpoint that end a job.", at_least=1

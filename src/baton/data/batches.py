@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.config.schema import DataConfig
-from baton.data.corpus.blocks import BEGINS, FLAGS, UNSCORED, Tokens
+from baton.data.corpus.blocks import BEGINS, FLAGS, FORKS, UNSCORED, Tokens
 from baton.models.loss import IGNORE
 
 AnyBatch = TypeVar("AnyBatch", "Batch", "ValidationBatch")
@@ -74,11 +74,23 @@ def ids_of(sequences: Tokens) -> Tensor:
 
 
 def positions_of(sequences: Tokens) -> Tensor:
-    """Return each input's distance from the start of its document, or else of its sequence."""
-    columns = np.arange(sequences.shape[1] - 1)
-    begins = (sequences[:, :-1] & BEGINS) != 0
-    document_starts = np.maximum.accumulate(np.where(begins, columns, 0), axis=1)
-    return torch.from_numpy(columns - document_starts)
+    """Return each input's distance from the start of its document, or else of its sequence.
+
+    Where a document forks, the distance leaves out the first branch.
+    """
+    inputs = sequences[:, :-1]
+    columns = np.arange(inputs.shape[1])
+
+    def latest(is_marked: NDArray[np.bool_], values: NDArray[np.intp]) -> NDArray[np.intp]:
+        return np.maximum.accumulate(np.where(is_marked, values, 0), axis=1)
+
+    starts = latest((inputs & BEGINS) != 0, columns)
+    is_fork = (inputs & FORKS) != 0
+    if is_fork.any():
+        is_second = is_fork & (is_fork.cumsum(axis=1) % 2 == 0)
+        skipped = columns - latest(is_fork & ~is_second, columns)
+        starts = np.maximum(starts, latest(is_second, starts + skipped))
+    return torch.from_numpy(columns - starts)
 
 
 def scored_targets(sequences: Tokens) -> NDArray[np.bool_]:

@@ -82,7 +82,7 @@ class ChatEncoder:
         return np.concatenate(arrays)
 
     def trained_tokens(self, tokens: Tokens) -> int:
-        return sum(min(len(each), self._config.seq_len) for each in _split_conversations(tokens))
+        return sum(min(len(each), self._config.seq_len) for each in split_documents(tokens))
 
     def examine(self, documents: list[str]) -> dict[str, Any]:
         conversations = [json.loads(document) for document in documents]
@@ -97,6 +97,9 @@ class ChatEncoder:
 
 class ChatPacker:
     """Packs whole conversations, with as little padding as a shuffled order allows."""
+
+    noun = "conversation"
+    tolerated_loss = 0.1  # If a larger share is cut or left out, the log's line is a warning.
 
     def __init__(self, config: DataConfig, pad_id: int, source: str) -> None:
         self._config = config
@@ -118,12 +121,12 @@ class ChatPacker:
 
     def check_epoch(self, tokens: int) -> None:
         if not tokens:
-            raise self._no_replies("to train on")
+            raise self._nothing_fits("to train on")
         # This is no error, because each epoch packs into a different number of sequences.
         if not self._source and tokens < self._config.batch_size * self._config.seq_len:
             notes.say_once(
                 logging.WARNING,
-                "The conversations fill less than one batch, which will repeat some of them. "
+                f"The {self.noun}s fill less than one batch, which will repeat some of them. "
                 "Lower datamodule.batch_size or datamodule.seq_len.",
             )
 
@@ -131,7 +134,7 @@ class ChatPacker:
         sequences, _ = self._best_fit(tokens, "validation")
         count = min(len(sequences), math.ceil(self._config.val_tokens / self._config.seq_len))
         if not count:
-            raise self._no_replies("to validate on")
+            raise self._nothing_fits("to validate on")
         return sequences[np.arange(count) * len(sequences) // count]
 
     def _best_fit(self, tokens: Tokens, *key: int | str) -> tuple[Tokens, Counter[str]]:
@@ -140,13 +143,13 @@ class ChatPacker:
         In the order that `key` seeds, each conversation goes into the fullest sequence with room.
         """
         width = self._config.seq_len + 1
-        conversations = _split_conversations(tokens)
+        conversations = split_documents(tokens)
         counts: Counter[str] = Counter()
         rows: list[list[Tokens]] = []
         rooms: list[tuple[int, int]] = []  # Sorted pairs of a row's free tokens and its index.
         for index in permutation(len(conversations), *key):
             whole = conversations[index]
-            kept = whole[:width]
+            kept = self._fitted(whole)
             if (kept & UNSCORED).all():
                 counts["left_out"] += 1
                 continue
@@ -167,6 +170,10 @@ class ChatPacker:
         counts.update(slots=sequences.size, scored=int(((sequences & UNSCORED) == 0).sum()))
         return sequences, counts
 
+    def _fitted(self, document: Tokens) -> Tokens:
+        """Return the part of a document that goes into a sequence."""
+        return document[: self._config.seq_len + 1]
+
     def _log_totals(self, ends_epoch: bool) -> None:
         """Log the totals whenever they have doubled, and for the last time when an epoch ends."""
         totals = self._totals
@@ -177,30 +184,35 @@ class ChatPacker:
         self._logged_conversations = seen
         self._has_logged_an_epoch = ends_epoch
 
-        subject = notes.counted(seen, "conversation")
+        subject = notes.counted(seen, self.noun)
         if not ends_epoch:
             subject += " so far"
         if self._source:
             subject = f"{self._source}: {subject}"
         slots = max(1, totals["slots"])
         message = (
-            f"{subject}: {totals['cut']:,} cut to fit datamodule.seq_len={self._config.seq_len}, "
-            f"and {totals['left_out']:,} left out with no reply inside it. Of their sequences, "
+            f"{subject}: {self._describe_loss(totals)}. Of their sequences, "
             f"{(totals['slots'] - totals['tokens']) / slots:.1%} is padding and "
             f"{totals['scored'] / slots:.1%} is scored."
         )
-        if totals["cut"] + totals["left_out"] > seen / 10:
+        if totals["cut"] + totals["left_out"] > seen * self.tolerated_loss:
             notes.log.warning("%s", message)
         else:
             notes.log.info("%s", message)
 
-    def _no_replies(self, purpose: str) -> InputError:
+    def _describe_loss(self, totals: Counter[str]) -> str:
+        return (
+            f"{totals['cut']:,} cut to fit datamodule.seq_len={self._config.seq_len}, "
+            f"and {totals['left_out']:,} left out with no reply inside it"
+        )
+
+    def _nothing_fits(self, purpose: str) -> InputError:
         return InputError(
             f"No conversation {purpose} has a reply within datamodule.seq_len="
             f"{self._config.seq_len} tokens. Raise that, unless every reply has weight 0."
         )
 
 
-def _split_conversations(tokens: Tokens) -> list[Tokens]:
-    """Return each conversation's tokens, and drop any tokens before the first."""
+def split_documents(tokens: Tokens) -> list[Tokens]:
+    """Return each document's tokens, and drop any tokens before the first."""
     return np.split(tokens, np.flatnonzero(tokens & BEGINS))[1:]

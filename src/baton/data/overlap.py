@@ -417,9 +417,9 @@ def _as_read_by(source: _Corpus, holder: _Corpus, found: list[Any]) -> list[Any]
     return found
 
 
-def _field_of(config: DataConfig) -> tuple[str, bool]:
+def _field_of(config: DataConfig) -> tuple[str, str]:
     """Return a value that is equal for two sources that take the same text from a record."""
-    return config.text_field, row_kind(config).is_structured
+    return config.text_field, config.rows if row_kind(config).is_structured else "text"
 
 
 def _mention(source: _Corpus, names: set[str], how: str) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from baton.config.schema import DataConfig
 from baton.data.chat_rows import ChatRows
 from baton.data.corpus.blocks import DocumentBlock, Tokens
+from baton.data.preference_rows import PreferenceRows
 from baton.data.sampling.packing import PackedWindow
 from baton.data.text_rows import TextRows, WikiTextRows
 from baton.data.tokenizer import Tokenizer
@@ -91,6 +92,7 @@ ROW_KINDS: dict[str, type[RowKind]] = {
     "documents": TextRows,
     "wikitext": WikiTextRows,
     "chat": ChatRows,
+    "preference": PreferenceRows,
 }
 
 

@@ -10,6 +10,7 @@
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from baton.config.schema import Config, TrainerConfig
+from baton.config.schema import AdapterConfig, Config, TrainerConfig
 from baton.errors import InputError
 from baton.inference.pretrained import ANY_FAMILY, Pretrained, open_base, open_pretrained
 from baton.models import adapters, skeleton
@@ -199,6 +200,19 @@ def load_frozen(placement: Placement, name: str, trust_code: bool = False) -> Ne
     network.allocate(placement.device)
     source.fill(network)
     return network
+
+
+def load_starting_model(placement: Placement, config: Config) -> Network:
+    """Build the run's network again as it was at step 0, frozen and with no adapter.
+
+    Unlike `init_from` by itself, it has the run's own classes, RoPE and vocabulary.
+    """
+    if not config.init_from:
+        raise InputError("objective: `load_frozen()` gives the model of init_from, which is null.")
+    source = open_pretrained(pinned_models.location(config), into=config.model)
+    builder = NetworkBuilder(replace(config, adapter=AdapterConfig()), source, None)
+    module = builder.network.module.requires_grad_(False).eval()
+    return builder.finish(module, replace(placement, recomputed=False))
 
 
 class _RefuseWrites(TorchFunctionMode):

@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 
 from baton.config import targets
+from baton.config.checks import check_pairs
 from baton.config.parse import SHARED_KEYS, own_nodes
 from baton.config.schema import Config
 from baton.engine.exactness import refuse_callbacks
@@ -47,8 +48,11 @@ _PART_CALLS = {
 def build_objective(config: Config, *, compiled: bool = False) -> tuple[Objective, PerToken | None]:
     """Return the run's objective, and the user's `loss` that it uses, if any."""
     if config.objective:
-        objective: Objective = targets.build("objective", config.objective, Objective)
+        objective: Objective = targets.build(
+            "objective", config.objective, Objective, config=config
+        )
         refuse_parameters("objective", objective)
+        check_pairs(config, objective.reads_pairs)
         return objective, None
     loss = build_loss(config.loss) if config.loss else None
     return NextToken(loss, compiled=compiled), loss

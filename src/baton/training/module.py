@@ -32,7 +32,7 @@ from baton.parallel.dims import ParallelDims
 from baton.runs.checkpoints import PROGRESS, ModuleRecord, load_record, save_record
 from baton.training import classes, pinned_models
 from baton.training.batches import as_tokens, mean_targets, micro_batches
-from baton.training.build import NetworkBuilder, load_frozen
+from baton.training.build import NetworkBuilder, load_frozen, load_starting_model
 from baton.training.gradients import StepMeasures, clip, skip_unless_finite
 from baton.training.objectives import Objective
 from baton.training.objectives.next_token import NextToken
@@ -130,14 +130,18 @@ class GPTModule(LightningModule):
             self.own_loss = loss  # checkpoints hold its buffers under this name
 
     def _load_frozen(
-        self, placement: parallelize.Placement, name: str, trust_code: bool = False
+        self, placement: parallelize.Placement, name: str | None = None, trust_code: bool = False
     ) -> Network:
         """A model that the config names comes from the run's copy: its source may change."""
-        keys = [key for key, named in pinned_models.named_by(self.config).items() if named == name]
-        if keys:
-            name = pinned_models.location(self.config, keys[0])
-        self._frozen.append(load_frozen(placement, name, trust_code))
-        return self._frozen[-1]
+        if name is None:
+            network = load_starting_model(placement, self.config)
+        else:
+            keys = {named: key for key, named in pinned_models.named_by(self.config).items()}
+            if name in keys:
+                name = pinned_models.location(self.config, keys[name])
+            network = load_frozen(placement, name, trust_code)
+        self._frozen.append(network)
+        return network
 
     def setup(self, stage: str) -> None:
         """Prepare for a script's Trainer, which averages the gradients itself."""

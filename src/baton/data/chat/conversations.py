@@ -51,14 +51,14 @@ def read_conversation(record: dict[str, Any], text_field: str) -> Conversation |
     answer_fields = [text_field]
     if text_field == _DEFAULT_TEXT_FIELD:
         answer_fields = [name for name in _ANSWERS if name in fields]
-    record = _without_nulls(record)
+    record = without_nulls(record)
 
     list_field = _first_filled(record, _message_lists(text_field))
     # Preference data often keeps the prompt apart, and has only the reply in `chosen`.
     if list_field in answer_fields and "prompt" in record and _is_reply(record[list_field]):
         list_field = None
     if list_field:
-        messages = _messages(_as_list(record, list_field))
+        messages = as_messages(_as_list(record, list_field))
     else:
         messages = _question_and_answer(record, answer_fields)
         if not messages:
@@ -130,7 +130,7 @@ def _is_reply(value: Any) -> bool:
         value = parse_cell(value)
     if not isinstance(value, list):
         return True
-    return all(message["role"] != "user" for message in _messages(value))
+    return all(message["role"] != "user" for message in as_messages(value))
 
 
 def _message_lists(text_field: str) -> tuple[str, ...]:
@@ -155,7 +155,7 @@ def _question_and_answer(record: dict[str, Any], answer_fields: list[str]) -> li
         return []
 
     if isinstance(record[question_field], list):
-        messages = _messages(record[question_field])
+        messages = as_messages(record[question_field])
         for message in messages:
             if message["role"] == "assistant":
                 message["weight"] = 0  # The assistant's turns in a prompt are only context.
@@ -167,7 +167,7 @@ def _question_and_answer(record: dict[str, Any], answer_fields: list[str]) -> li
 
     answer = record[answer_field]
     if isinstance(answer, list):
-        return messages + _messages(answer)
+        return messages + as_messages(answer)
     messages.append({"role": "assistant", "content": _as_text(answer, f"`{answer_field}`")})
     return messages
 
@@ -184,7 +184,8 @@ def _history(record: dict[str, Any]) -> list[Message]:
     return messages
 
 
-def _messages(items: list[Any]) -> list[Message]:
+def as_messages(items: list[Any]) -> list[Message]:
+    """Return messages of any layout with a standard `role` and `content`."""
     return [_message(item, f"message {number}") for number, item in enumerate(items, 1)]
 
 
@@ -254,10 +255,10 @@ def _as_list(record: dict[str, Any], name: str) -> list[Any]:
     return value
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Drop null fields, since Arrow and Parquet give each object the fields of all the others."""
     if isinstance(value, dict):
-        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
+        return {name: without_nulls(each) for name, each in value.items() if each is not None}
     if isinstance(value, list):
-        return [_without_nulls(each) for each in value]
+        return [without_nulls(each) for each in value]
     return value

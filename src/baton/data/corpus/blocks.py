@@ -11,10 +11,11 @@ from baton.data.sampling.shuffles import spread
 from baton.data.tokenizer import Tokenizer
 
 Tokens = NDArray[np.unsignedinteger]
-# A 32-bit token carries two flags in its highest bits.
+# A 32-bit token carries three flags in its highest bits.
 BEGINS = np.uint32(1 << 31)  # A document begins with this token.
 UNSCORED = np.uint32(1 << 30)  # This token is not a target of the loss.
-FLAGS = BEGINS | UNSCORED
+FORKS = np.uint32(1 << 29)  # A pair's chosen or rejected reply follows this token.
+FLAGS = BEGINS | UNSCORED | FORKS
 
 _SHORTEST_PASSAGE = 2048
 _SEPARATOR = b"\xff"  # This byte never occurs in UTF-8.

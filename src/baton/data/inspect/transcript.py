@@ -10,7 +10,7 @@ import numpy as np
 
 from baton.cancellation import CancelScope
 from baton.config.schema import DataConfig
-from baton.data.corpus.blocks import BEGINS, FLAGS, UNSCORED, Tokens
+from baton.data.corpus.blocks import BEGINS, FLAGS, FORKS, UNSCORED, Tokens
 from baton.data.corpus.manifest import CorpusManifest
 from baton.data.inspect.origins import NO_FILE, UNKNOWN, Files, Origins
 from baton.data.notes import counted
@@ -32,6 +32,11 @@ class TracedSequence:
     source: str
     files: Files  # The file of each token.
 
+    @property
+    def rejected_starts(self) -> list[int]:
+        """In each preference pair, the place of the input that predicts the rejected reply."""
+        return [int(place) for place in np.flatnonzero(self.tokens & FORKS)[1::2]]
+
     def to_json(self, tokenizer: Tokenizer) -> dict[str, Any]:
         ids = (self.tokens & ~FLAGS).astype(np.int64)
         spans = []
@@ -49,6 +54,7 @@ class TracedSequence:
             "files": list(dict.fromkeys(filter(None, self.files))),
             "spans": spans,
             "document_starts": np.flatnonzero(self.tokens[:-1] & BEGINS).tolist(),
+            "rejected_starts": self.rejected_starts,
         }
 
     def lines(self, tokenizer: Tokenizer) -> Iterator[str]:
@@ -59,7 +65,8 @@ class TracedSequence:
         ids = (self.tokens & ~FLAGS).tolist()
         unscored = (self.tokens & UNSCORED).astype(bool).tolist()
         begins = (self.tokens & BEGINS).astype(bool)
-        documents = np.cumsum(begins).tolist()
+        rejected_starts = self.rejected_starts
+        documents = np.cumsum(begins | np.isin(range(len(ids)), rejected_starts)).tolist()
         margin_width = len("unscored") if any(unscored) else 0
 
         for (file, _), run in groupby(range(len(ids)), lambda i: (self.files[i], documents[i])):
@@ -67,7 +74,10 @@ class TracedSequence:
             if file == NO_FILE and unscored[indexes[0]]:
                 yield f"-- padding: {counted(len(indexes), 'token')}, unscored"
                 continue
-            yield _heading(file, begins[indexes[0]])
+            if indexes[0] in rejected_starts:
+                yield "-- the rejected reply, after the prompt's last token again"
+            else:
+                yield _heading(file, begins[indexes[0]])
             for is_unscored, stretch in groupby(indexes, lambda i: unscored[i]):
                 margin = ("unscored" if is_unscored else "").ljust(margin_width)
                 text = _spelled([ids[index] for index in stretch], tokenizer)

@@ -43,6 +43,7 @@ SAMPLE_QUESTION = "What can you do?"
 _SAMPLE_TEMPERATURE = 0.8
 _MICRO_BATCH = "baton_micro_batch_size"  # a checkpoint's key. 0 stands for the whole batch.
 _LINE_FORMATS = {"train/loss": "loss {:.4f}", "lr": "lr {:.2e}", "tokens_per_s": "{:,.0f} tok/s"}
+_PAIR_FORMATS = {"val/accuracy": "accuracy {:.1%}", "val/margin": "margin {:.3f}"}
 _BAR_FORMATS = {"train/loss": "loss {:.3f}", "tokens_per_s": "{:,.0f} tok/s"}
 
 
@@ -116,9 +117,13 @@ class Reporter(Callback):
         if trainer.sanity_checking or "val/loss" not in row:
             return
         loss = row["val/loss"]
-        trainer.metrics.add({"val/perplexity": perplexity(loss)})
+        words = [self._step_label(), f"val loss {loss:.4f}"]
+        if self._config.datamodule.has_pairs:  # their loss is no cross-entropy
+            words += _formatted(row, _PAIR_FORMATS)
+        else:
+            trainer.metrics.add({"val/perplexity": perplexity(loss)})
+            words.append(f"perplexity {perplexity(loss):.2f}")
         self._show_step()
-        words = [self._step_label(), f"val loss {loss:.4f}", f"perplexity {perplexity(loss):.2f}"]
         for source in self._config.datamodule.mixture:
             if f"val/loss/{source}" in row:
                 words.append(f"{source} {row[f'val/loss/{source}']:.4f}")

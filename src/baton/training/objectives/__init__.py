@@ -27,12 +27,15 @@ class Objective(nn.Module):
 
     # True lets the network attend to the whole sequence, as a masked language model does.
     sees_later_tokens = False
+    # True takes the batches of `datamodule.rows=preference`, and no others.
+    reads_pairs = False
 
     def setup(self, load_frozen: Callable[..., Network]) -> None:
         """Called on every rank, once the student is built.
 
         `load_frozen(name, trust_code=False)` opens any model that `baton eval` takes. It is
-        sharded as the student is, and is never trained, counted, saved or exported.
+        sharded as the student is, and is never trained, counted, saved or exported. With no
+        name, it gives the run's own network as it started, with the weights of `init_from`.
         """
 
     def score(self, network: Network, batch: Tokens) -> Scores:

@@ -1,0 +1,3 @@
+_target_: examples.hinge.Hinge
+beta: 0.1
+imitation: 0.2

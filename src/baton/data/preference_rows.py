@@ -1,0 +1,177 @@
+"""`datamodule.rows=preference`: a prompt with a chosen and a rejected reply, packed whole.
+
+A pair is one document, which holds its prompt only once:
+
+    the prompt, the chosen reply, the prompt's last token again, the rejected reply
+
+That token is the input which predicts each reply's first. Both of its copies are marked `FORKS`.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from baton.config.schema import DataConfig
+from baton.data import notes
+from baton.data.chat.pairs import REPLIES, Pair, pair_fields, read_pair
+from baton.data.chat.template import ChatTemplate, Encoded
+from baton.data.chat_rows import ChatEncoder, ChatPacker, split_documents
+from baton.data.corpus.blocks import BEGINS, FORKS, UNSCORED, DocumentBlock, Tokens
+from baton.data.corpus.cache import fingerprint
+from baton.data.formats.readers import Malformed
+from baton.data.text_rows import TextEncoder
+from baton.data.tokenizer import Tokenizer
+from baton.errors import InputError
+
+
+class PreferenceRows:
+    """A `RowKind` whose document is a `Pair`, written as JSON."""
+
+    is_structured = True
+    joins_lines = False
+    can_be_cut = False
+    masks_targets = True
+    uses_chat_template = True
+
+    def __init__(self, config: DataConfig) -> None:
+        self._config = config
+
+    def fields(self, names: list[str]) -> list[str]:
+        return pair_fields(names, self._config.text_field)
+
+    def parse_cell(self, text: str) -> str:
+        return text  # `read_pair` finds messages that are written as JSON, in any format.
+
+    def read(self, record: dict[str, Any]) -> str:
+        pair = read_pair(record, self._config.text_field)
+        return json.dumps(pair, ensure_ascii=False, default=str)
+
+    def for_scoring(self, document: str) -> str | dict[str, Any]:
+        """`baton eval` scores the chosen side."""
+        pair = json.loads(document)
+        if "prompt" in pair:
+            return str(pair["prompt"] + pair["chosen"])
+        return dict(pair["chosen"])
+
+    def encoder(self, tokenizer: Tokenizer) -> "PairEncoder":
+        return PairEncoder(tokenizer, self._config)
+
+    def packer(self, eos_id: int, marks_starts: bool, source: str) -> "PairPacker":
+        return PairPacker(self._config, eos_id, source)
+
+
+class PairEncoder:
+    """Scores the tokens that TRL's `DPOTrainer` does, except a tool's or a user's in a reply."""
+
+    marks_starts = True
+    dtype: np.dtype[Any] = np.dtype("<u4")
+
+    def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
+        self._tokenizer = tokenizer.finding_specials(config.special_tokens)
+        self._template = ChatTemplate(tokenizer)
+        self._seq_len = config.seq_len
+        self._text_encoder = TextEncoder(tokenizer, config)
+        self.key = fingerprint(self._text_encoder.key, ChatEncoder(tokenizer, config).key)
+        self.survey_key = f"{self.key}/{config.seq_len}"
+
+    def encode(self, block: DocumentBlock) -> Tokens:
+        arrays = [np.empty(0, self.dtype)]
+        for pair in map(json.loads, block.documents):
+            if "prompt" in pair:
+                sides = self._encode_texts(pair)
+            else:
+                sides = self._template.encode([pair[name] for name in REPLIES])
+            arrays.append(_forked(*sides))
+        return np.concatenate(arrays)
+
+    def _encode_texts(self, pair: Pair) -> list[Encoded]:
+        """Each reply is tokenized behind its prompt, since a token may span the two."""
+        tokenizer = self._tokenizer
+        prompt = np.array(tokenizer.encode_document(pair["prompt"]))
+        sides = []
+        for name in REPLIES:
+            ids = tokenizer.encode_document(pair["prompt"] + pair[name])
+            if not (tokenizer.eos_id in ids[-1:] and pair[name]):
+                ids.append(tokenizer.eos_id)
+            sides.append(np.array(ids, self.dtype))
+        start = min(_shared_length(prompt, ids) for ids in sides)
+        if not start:  # The prompt is a part of a word, and some token must come before a reply.
+            sides = [np.insert(ids, 0, tokenizer.eos_id) for ids in sides]
+            start = 1
+        return [(ids, np.arange(len(ids)) >= start) for ids in sides]
+
+    def trained_tokens(self, tokens: Tokens) -> int:
+        lengths = map(len, split_documents(tokens))
+        return sum(length for length in lengths if length <= self._seq_len + 1)
+
+    def examine(self, documents: list[str]) -> dict[str, Any]:
+        pairs = [json.loads(document) for document in documents]
+        texts = ["".join(pair.values()) for pair in pairs if "prompt" in pair]
+        if texts:
+            return self._text_encoder.examine(texts)
+        conversations = [pair[name] for pair in pairs for name in REPLIES]
+        contents = [message["content"] for each in conversations for message in each["messages"]]
+        return {"lost_share": self._tokenizer.lost_share(contents)}
+
+    def review(
+        self, findings: dict[str, Any], prefix: str, complain: Callable[[str], None]
+    ) -> None:
+        self._text_encoder.review(findings, prefix, complain)
+
+
+def _forked(chosen: Encoded, rejected: Encoded) -> Tokens:
+    """Join the two sides of a pair into one document."""
+    sides = (chosen, rejected)
+    starts = [int(is_scored.argmax()) for _, is_scored in sides]
+    prompt_length = min(_shared_length(chosen[0], rejected[0]), *starts)
+    if not prompt_length:
+        raise Malformed("the chat template does not write the same prompt before both replies")
+    branches = []
+    for (ids, is_scored), start in zip(sides, starts, strict=True):
+        is_scored[prompt_length:start] = True
+        is_scored[np.flatnonzero(is_scored)[-1] :] = True  # What closes the conversation.
+        branch = np.where(is_scored, ids, ids | UNSCORED)[prompt_length - 1 :]
+        branch[0] |= FORKS
+        branches.append(branch)
+    tokens: Tokens = np.concatenate([chosen[0][: prompt_length - 1] | UNSCORED, *branches])
+    tokens[0] |= BEGINS
+    return tokens
+
+
+def _shared_length(ids: Tokens, others: Tokens) -> int:
+    length = min(len(ids), len(others))
+    differences = np.flatnonzero(ids[:length] != others[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+class PairPacker(ChatPacker):
+    """Leaves out a pair that is too long. Cut short, its replies might no longer be in order."""
+
+    noun = "pair"
+    tolerated_loss = 0.0
+
+    def validation_sequences(self, tokens: Tokens) -> Tokens:
+        sequences = super().validation_sequences(tokens)
+        too_long = sum(not len(self._fitted(pair)) for pair in split_documents(tokens))
+        if too_long:
+            left_out = self._describe_loss(Counter(left_out=too_long))
+            notes.log.warning("Of the pairs for validation: %s.", left_out)
+        return sequences
+
+    def _fitted(self, document: Tokens) -> Tokens:
+        return document if len(document) <= self._config.seq_len + 1 else document[:0]
+
+    def _describe_loss(self, totals: Counter[str]) -> str:
+        return (
+            f"{totals['left_out']:,} left out, with a prompt and two replies longer than "
+            f"datamodule.seq_len={self._config.seq_len}"
+        )
+
+    def _nothing_fits(self, purpose: str) -> InputError:
+        return InputError(
+            f"No pair {purpose} fits in datamodule.seq_len={self._config.seq_len} tokens, which "
+            "must hold the prompt and both replies. Raise it."
+        )
