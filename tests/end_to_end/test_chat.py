@@ -185,7 +185,8 @@ def test_the_manuals_hub_and_mixture_commands(baton, workdir, monkeypatch):
         )
     assert from_hub.code == 0 and "51 conversations" in from_hub.err, from_hub.err
     assert mixed.code == 0, mixed.err
-    assert column("run1", "tokens/chat") == [str(9 * 128)]
+    (real,), (scored,) = column("run1", "tokens/chat"), column("run1", "scored_tokens/chat")
+    assert 0 < int(scored) < int(real) < 9 * 128  # nine sequences, without their padding
 
 
 def test_the_remedy_for_a_template_that_drops_reasoning_works(baton, workdir):

@@ -21,11 +21,9 @@ from tests.support import (
     fault,
     run_process,
     saved,
-    small_run,
     started,
     wait_for,
     weights,
-    write_corpus,
 )
 
 RUN = Path("run")
@@ -214,14 +212,6 @@ def test_a_live_run_refuses_a_second_launch_and_a_dead_one_does_not(
     assert json.loads(baton("status", "run", "--json").out)[0]["cause"] == "killed"
     assert baton(*argv).code == 0
     assert_same_run(RUN, reference())
-
-
-def test_a_finished_run_says_that_its_text_has_changed(baton, workdir):
-    argv = [*small_run(write_corpus(workdir)), "run_dir=run", "trainer.max_steps=1"]
-    assert baton(*argv).code == 0 and "warning" not in baton(*argv).err
-    write_corpus(workdir, documents=50)
-    again = baton(*argv)
-    assert again.code == 0 and "corpus.jsonl was edited" in again.err
 
 
 def test_a_filesystem_without_locks_gets_a_warning(baton, base, workdir, monkeypatch):

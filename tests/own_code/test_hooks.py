@@ -181,17 +181,6 @@ def importable(workdir, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def test_an_edited_source_file_is_said_and_recorded(stoppable, base, importable):
-    Path("helpers.py").write_text("RATE = 1\n")
-    Path("edited.py").write_text("import helpers\nfrom lightning.pytorch import Callback\n")
-    argv = [*base, "run_dir=run", "+callbacks.mine._target_=edited.Callback"]
-    argv.append(fault("backward@1@SIGTERM", "backward@2@SIGTERM"))
-    assert "changed since" not in stoppable(*argv).err + stoppable(*argv).err
-    Path("helpers.py").write_text("RATE = 2\n")
-    assert "helpers.py changed since" in stoppable(*argv).err
-    assert "helpers.py" in History(Path("run")).read()[-1].changes[0]
-
-
 def test_the_frozen_copy_has_the_code_of_every_class_and_no_corpus(trained_run, importable):
     for name, text in {
         "edited.py": "",

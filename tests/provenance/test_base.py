@@ -72,7 +72,7 @@ def test_a_finished_run_on_other_text_is_not_passed_off_as_the_new_one(project, 
     succeeds(baton(*command))
     (first,) = Path("logs/debug").iterdir()
     edit("corpus.jsonl", "Entry", "Other")
-    assert "its data has changed" in baton(*command, f"run_dir={first}").err
+    assert "its data in corpus.jsonl has changed" in baton(*command, f"run_dir={first}").err
     assert baton(*command, STOP).code == 75
     assert "resuming from step 1" in succeeds(baton(*command)).err
     succeeds(baton(*command, "seed=1"))

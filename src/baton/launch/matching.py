@@ -27,7 +27,7 @@ from baton.launch.moved_data import has_other_data
 from baton.runs import attempts, provenance
 from baton.runs.checkpoints import saved_steps
 from baton.runs.code.files import Code, collect
-from baton.runs.directory import Run
+from baton.runs.directory import Run, as_typed
 from baton.runs.log_dirs import log_dir
 from baton.runs.migrations import unpinned
 from baton.runs.status import job_of
@@ -219,7 +219,9 @@ def _changed_models(config: Config) -> list[str]:
 def _describe(config: Config) -> str:
     models = pinned_models.named_by(config)
     things = [*_edited_files(config), *(f"{key}={models[key]}" for key in _changed_models(config))]
-    things = things or ["its data"]
+    if not things:
+        paths = sorted({as_typed(Path(each)) for each in identity.movable_paths(config).values()})
+        things = [f"its data in {' or '.join(paths)}"]
     return f"{_listed(things)} {'has' if len(things) == 1 else 'have'} changed"
 
 

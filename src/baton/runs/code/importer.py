@@ -33,6 +33,11 @@ class Importer:
         names = [name for name in code.files if name.endswith(".py") and name != f"{SCRIPT}.py"]
         self._modules = {_module_of(name): code.files[name] for name in names}
         self._counted = {_module_of(name) for name in code.counted}
+        homes = {name: self._home_of(name, file) for name, file in self._modules.items()}
+        self._is_the_projects = not code.folder or all(
+            homes[name] != file.path and homes[name].read_bytes() == file.content
+            for name, file in self._modules.items()
+        )
         self._is_apart = False  # the project's modules and the run's must not mix
         self._depth = 0
         self._set_aside: dict[str, ModuleType] = {}
@@ -44,7 +49,7 @@ class Importer:
         # A library may have put a finder of its own in front meanwhile.
         outer = next((each for each in sys.meta_path if isinstance(each, Importer)), None)
         is_served = outer is not None and outer._modules.items() >= self._modules.items()
-        if not is_served and (self._code.folder or self._has_other_versions()):
+        if not is_served and (not self._is_the_projects or self._has_other_versions()):
             self._is_apart = True
         self._swap_modules()
         sys.meta_path.insert(0, self)
@@ -72,7 +77,7 @@ class Importer:
         is_package = any(module.startswith(f"{name}.") for module in self._modules)
         if file:
             variables: dict[str, Any] = {"__file__": str(self._home_of(name, file))}
-            if self._is_lasting:
+            if self._is_lasting and self._is_apart:
                 variables["__builtins__"] = vars(builtins) | {"__import__": self._import_later}
             loader = _Loader(file, variables)
             spec = ModuleSpec(name, loader, origin=str(file.path))
