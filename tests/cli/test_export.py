@@ -109,3 +109,26 @@ def test_an_export_whose_card_has_no_checksums_is_overwritten(baton, trained_run
     (tmp_path / "README.md").write_text(card.partition("\n<!--")[0])
     assert baton("export", trained_run, tmp_path, "--overwrite").code == 0
     assert (tmp_path / "README.md").read_text() == card
+
+
+def test_peft_loads_an_adapter_onto_its_base_as_the_card_says(baton, trained_run, workdir):
+    save_tiny(workdir / "base")
+    argv = ["experiment=debug", "init_from=base", "adapter=lora", "trainer.max_steps=2"]
+    assert (
+        baton(*argv, "datamodule.val_tokens=64", "trainer.sample_tokens=0", "run_dir=run").code == 0
+    )
+    assert baton("export", "run", "merged").code == 0
+    for _ in range(2):
+        assert baton("export", "run", "adapter", "--adapter", "--overwrite").code == 0
+    card = (workdir / "adapter/README.md").read_text()
+    assert "library_name: peft" in card and "LoRA, rank 16" in card
+    example = {}
+    exec(card.split("```python")[1].split("```")[0], example)
+    tokens = random_tokens(2, 64)
+    merged, base = (
+        AutoModelForCausalLM.from_pretrained(x)(tokens).logits for x in ("merged", "base")
+    )
+    torch.testing.assert_close(example["model"](tokens).logits, merged, atol=1e-4, rtol=0)
+    assert (merged - base).abs().max() > 0.01
+    refused = baton("export", trained_run, "none", "--adapter")
+    assert refused.code == 2 and "has no adapter" in refused.err and not (workdir / "none").exists()

@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+from tests.models.tiny import edit_json, save_tiny
+
 
 def plan(baton, *argv):
     result = baton("plan", "model.vocab_size=50257", *argv)
@@ -73,3 +75,64 @@ def test_plan_with_a_launcher_submits_nothing(baton, workdir):
     launcher = ["-m", "hydra/launcher=submitit_slurm", "hydra.launcher.tasks_per_node=4"]
     assert plan(baton, "experiment=debug", *launcher)["Devices"].startswith("4 x")
     assert not (workdir / "logs" / "debug").exists()
+
+
+@pytest.fixture
+def large(workdir):
+    """A published Llama of 1.07B parameters, of which only the description exists."""
+    save_tiny(workdir / "large")
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128}
+    edit_json(workdir / "large/config.json", **sizes, **heads, max_position_embeddings=4096)
+    return ["experiment=debug", "datamodule.seq_len=2048", "datamodule.batch_size=32"]
+
+
+def number(words):
+    return float(words.split()[0].replace(",", ""))
+
+
+def plan_of(baton, *argv):
+    result = baton("plan", *argv, "--mfu=0.0001")
+    assert result.code == 0, result.err
+    return dict(re.split(r"  +", line.strip(), maxsplit=1) for line in result.out.splitlines())
+
+
+def test_a_teacher_takes_memory_and_a_forward_pass(baton, large):
+    student = [*large, "init_from=large", "--gpu=a40"]
+    taught = [*student, "objective=distill", "objective.teacher=large"]
+    alone, one = plan_of(baton, *student), plan_of(baton, *taught)
+    assert one["Frozen model"] == f"{one['Parameters']} parameters, 25% of the FLOPs"
+    assert number(one["Hours"]) == pytest.approx(number(alone["Hours"]) * 4 / 3, rel=0.01)
+    assert one["frozen model"] == one["weights"] and one["Checkpoint"] == alone["Checkpoint"]
+    assert number(one["Micro-batch"]) < number(alone["Micro-batch"]) and "yes" in one["Fits"]
+    four = plan_of(baton, *taught, "trainer.devices=4")
+    assert number(four["frozen model"]) == pytest.approx(number(one["weights"]) / 4, abs=0.01)
+
+
+def test_a_teacher_of_transformers_is_counted(baton, workdir):
+    teacher = save_tiny(workdir / "teacher", "gpt2")
+    said = plan_of(baton, "experiment=debug", "objective=distill", "objective.teacher=teacher")
+    assert number(said["Frozen model"]) == teacher.num_parameters()
+
+
+def test_an_adapters_base_is_in_16_bits_with_no_state(baton, large):
+    said = plan_of(baton, *large, "init_from=large", "adapter=lora", "adapter.rank=64")
+    trainable = number(said["trainable"])
+    base = number(said["Parameters"]) - trainable
+    sizes = {"weights": 2 * base + 4 * trainable, "gradients": 4 * trainable}
+    sizes |= {"optimizer": 8 * trainable, "Checkpoint": 12 * trainable}
+    for kind, size in sizes.items():
+        assert number(said[kind]) == pytest.approx(size / 1e9, abs=0.006), kind
+
+
+def test_dpos_reference_is_a_second_pass_and_without_an_adapter_a_second_model(baton, large):
+    chat = [*large, "init_from=large", "datamodule=files", "datamodule.path=pairs.jsonl"]
+    dpo = [*chat, "objective=dpo", "datamodule.rows=preference"]
+    whole = plan_of(baton, *dpo)
+    assert whole["frozen model"] == whole["weights"] and "25%" in whole["Frozen model"]
+    adapted, plain = (plan_of(baton, *argv, "adapter=lora") for argv in (dpo, chat))
+    assert "frozen model" not in adapted and "adapter off" in adapted["Frozen model"]
+    forward_pass = number(whole["Hours"]) / 4
+    assert number(adapted["Hours"]) - number(plain["Hours"]) == pytest.approx(
+        forward_pass, rel=0.02
+    )

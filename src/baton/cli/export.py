@@ -1,6 +1,7 @@
 """Write a model as a Hugging Face folder, with its code if it has classes of yours.
 
 baton export logs/quickstart/default my-model
+baton export logs/quickstart/default/checkpoints/step_* my-model --average
 """
 
 from dataclasses import dataclass
@@ -9,17 +10,31 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from baton.cli.flags import Model, TrustCode, require_positive
+from baton.cli.flags import TrustCode, require_positive
 from baton.data.tokenizer.settings import SENTENCEPIECE, TEMPLATE
 from baton.errors import InputError
+from baton.inference import pretrained
 from baton.storage.atomic import whole_folder
 from baton.storage.paths import refuse_url
+
+# One of these is in every export: a whole model's, or an adapter's.
+_CONFIGS = {"config.json", "adapter_config.json"}
 
 
 @dataclass
 class Flags:
-    model: Model
-    out_dir: Annotated[str, Argument(metavar="OUT_DIR", help="a new or empty folder")]
+    paths: Annotated[
+        list[str],
+        Argument(
+            metavar="MODEL... OUT_DIR",
+            help="runs, checkpoints, Hugging Face folders or Hub ids, and a new or empty folder",
+        ),
+    ]
+    average: Annotated[bool, Option("--average", help="write the mean of the MODELs")] = False
+    raw: Annotated[
+        bool, Option("--raw", help="take the last step's weights, not those averaged in training")
+    ] = False
+    adapter: Annotated[bool, Option("--adapter", help="write only the adapter, for peft")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="replace an earlier export")] = False
     context: Annotated[int | None, Option(help="to declare (default: its own)")] = None
     dtype: Annotated[
@@ -27,43 +42,86 @@ class Flags:
     ] = None
     trust_code: TrustCode = False
 
+    def __post_init__(self) -> None:
+        *self.models, self.out_dir = self.paths
+        if not self.models:
+            raise InputError("Give a model, and then OUT_DIR (see `baton export --help`)")
+        require_positive(self, "context")
+        if self.adapter and (self.average or self.context or self.dtype):
+            raise InputError(
+                "--adapter writes one adapter as it was trained, so it takes no --average, "
+                "--context or --dtype. Leave it out to export the merged model."
+            )
+        if self.average and len(self.models) == 1:
+            raise InputError("--average needs two or more models, and then OUT_DIR.")
+        if len(self.models) > 1 and not self.average:
+            raise InputError(
+                "Give one model and OUT_DIR, or add --average for the mean of several."
+            )
+
 
 def run(args: Flags) -> None:
-    from baton.inference.pretrained import open_pretrained
-
-    require_positive(args, "context")
     refuse_url(args.out_dir, "OUT_DIR")
     target = check_target(Path(args.out_dir), args.overwrite)
-    pretrained = open_pretrained(args.model, trust_code=args.trust_code)
-    if args.context and pretrained.model_config.node:
+    # All are opened now, which keeps a live run from pruning one before its turn.
+    models = [pretrained.open_pretrained(name, trust_code=args.trust_code) for name in args.models]
+    if args.context and models[0].model_config.node:
         raise InputError("--context is for Baton's GPT. This model keeps its own config's.")
+    for model in models:
+        model.require_trust()
+    if args.raw:
+        from baton.inference.raw_weights import with_raw_weights
 
-    pretrained.require_trust()
+        models = [with_raw_weights(model) for model in models]
 
+    with (
+        models[0].importing_its_code,
+        whole_folder(target, args.overwrite, optional=[TEMPLATE, SENTENCEPIECE]) as folder,
+    ):
+        if args.adapter:
+            card = _write_adapter(folder, target.name, models[0])
+        else:
+            card = _write_model(folder, target.name, models, args)
+        (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
+    print(args.out_dir)
+
+
+def _write_model(folder: Path, name: str, models: list[pretrained.Pretrained], args: Flags) -> str:
+    """Write one model, or the mean of several with the first one's settings. Returns the card."""
     import torch
 
+    from baton.inference.averaging import load_average
     from baton.inference.model_card import model_card
     from baton.models.hf.files import ModelFiles
 
-    with (
-        pretrained.importing_its_code,
-        whole_folder(target, args.overwrite, optional=[TEMPLATE, SENTENCEPIECE]) as folder,
-    ):
-        tokenizer = pretrained.load_tokenizer()
-        network = pretrained.load(getattr(torch, args.dtype or "float32"))
-        settings = pretrained.settings(tokenizer)
-        if args.context:
-            settings = settings.with_context(args.context)
-            tokenizer = tokenizer.with_room_for(args.context)
-        untouched = []
-        if isinstance(pretrained.source, ModelFiles) and not args.dtype:
-            untouched = pretrained.source.weights()
-        family = network.export(folder, settings, untouched)
-        tokenizer.save(folder)
-        parameters = network.size().parameters
-        card = model_card(target.name, family, parameters, pretrained, tokenizer, settings)
-        (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
-    print(args.out_dir)
+    first = models[0]
+    tokenizer = first.load_tokenizer()
+    dtype = getattr(torch, args.dtype or "float32")
+    untouched = []
+    if args.average:
+        network = load_average(list(zip(args.models, models, strict=True)))
+        network.cast(dtype)
+    else:
+        network = first.load(dtype)
+        if isinstance(first.source, ModelFiles) and not args.dtype:
+            untouched = first.source.weights()
+    settings = first.settings(tokenizer)
+    if args.context:
+        settings = settings.with_context(args.context)
+        tokenizer = tokenizer.with_room_for(args.context)
+    family = network.export(folder, settings, untouched)
+    tokenizer.save(folder)
+    parameters = network.size().parameters
+    return model_card(name, family, parameters, models, tokenizer, settings, is_raw=args.raw)
+
+
+def _write_adapter(folder: Path, name: str, model: pretrained.Pretrained) -> str:
+    """Write a run's adapter and its tokenizer. Returns the card."""
+    from baton.inference.model_card import adapter_card
+
+    model.export_adapter(folder)
+    model.load_tokenizer().save(folder)
+    return adapter_card(name, model)
 
 
 def check_target(path: Path, overwrite: bool) -> Path:
@@ -75,7 +133,7 @@ def check_target(path: Path, overwrite: bool) -> Path:
         raise InputError(f"{path} cannot be used as a folder: {error}") from error
     if target == Path.cwd():
         raise InputError("OUT_DIR is the working directory. Name a new folder inside it.")
-    if held and "config.json" not in held:
+    if held and _CONFIGS.isdisjoint(held):
         raise InputError(f"{path} is not empty, and is not an earlier export. Choose a new folder.")
     if held and not overwrite:
         raise InputError(f"{path} already holds a model. Choose a new folder, or add --overwrite.")

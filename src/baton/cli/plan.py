@@ -36,10 +36,12 @@ log = logging.getLogger(__name__)
 _OVERHEAD_HOURS = 3 / 60
 _WITHOUT_A_BATCH = (
     "Parameters",
+    "Frozen model",
     "Devices",
     "  weights",
     "  gradients",
     "  optimizer",
+    "  frozen model",
     "Checkpoint",
 )
 _DEVICES = ", ".join([*GPUS, "cpu"])
@@ -94,6 +96,7 @@ def plan(config: Config, args: Flags) -> None:
     lines = {
         "Parameters": f"{cost.parameters(config.model):,}",
         **_trainable(config),
+        **_frozen(config),
         "Tokens a step": f"{data.batch_size * data.seq_len:,}",
         "Tokens": f"{tokens:,}" if tokens else "depend on the corpus: no trainer.max_steps",
         "Devices": f"{layout.world_size} x {name}, on {layout.nodes} node(s)",
@@ -111,6 +114,7 @@ def plan(config: Config, args: Flags) -> None:
         lines |= {f"  {kind}": _gigabytes(layout.devices * size) for kind, size in host.items()}
     if gpu and tokens:
         flops = tokens * cost.flops_per_token(config.model, data.seq_len)
+        flops += tokens * cost.frozen_flops_per_token(config)
         # A step takes as long as its largest share.
         largest = math.ceil(data.batch_size / hardware.dims.data_parallel_size) / data.batch_size
         hours = flops * largest / (gpu.flops * args.mfu) / 3600
@@ -118,7 +122,7 @@ def plan(config: Config, args: Flags) -> None:
         jobs = math.ceil(hours / (job_hours - _OVERHEAD_HOURS))
         lines["SLURM jobs"] = f"{jobs:,} of {job_hours:.3g} h"
     if data.node:  # the sizes of its batches are its own
-        lines = {label: lines[label] for label in _WITHOUT_A_BATCH}
+        lines = {label: value for label, value in lines.items() if label in _WITHOUT_A_BATCH}
     if data.mixture:
         lines["Sources"] = str(len(data.mixture))
         lines |= {f"  {name} ": words for name, words in _sources(config).items()}
@@ -133,6 +137,17 @@ def _trainable(config: Config) -> dict[str, str]:
     if trainable == cost.parameters(config.model):
         return {}
     return {"  trainable": f"{trainable:,}"}
+
+
+def _frozen(config: Config) -> dict[str, str]:
+    """Describe a teacher, or DPO's reference."""
+    if not cost.frozen_model(config):
+        return {}
+    held = cost.held_frozen_model(config)
+    what = f"{cost.parameters(held):,} parameters" if held else "the model with its adapter off"
+    added = cost.frozen_flops_per_token(config)
+    share = added / (added + cost.flops_per_token(config.model, config.datamodule.seq_len))
+    return {"Frozen model": f"{what}, {share:.0%} of the FLOPs"}
 
 
 def _sources(config: Config) -> dict[str, str]:
@@ -166,12 +181,14 @@ def _shares(batch_size: int, ranks: int) -> str:
 
 
 def _guesses(config: Config) -> list[str]:
+    frozen = cost.frozen_model(config)
     guesses = {
         "the network's activations, which are taken as a dense transformer's": (
-            not config.model.is_stock
+            not config.model.is_stock or (frozen and not frozen.is_stock)
         ),
         "the optimizer's state, which is taken as AdamW's": config.optimizer.node,
         "the datamodule's batches": config.datamodule.node,
+        "the objective's own memory and arithmetic": config.objective and not frozen,
     }
     return [words for words, applies in guesses.items() if applies]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.config import trainer_arguments
-from baton.config.parse import absolute, data_paths, keys, own_nodes
+from baton.config.parse import absolute, data_paths, keys, own_nodes, teacher_of
 from baton.config.schema import Config
 from baton.config.targets import targets_in
 
@@ -41,7 +41,10 @@ def result_values(config: Config) -> dict[str, Any]:
     values.pop("datamodule.micro_batch_size", None)
     for name in config.trainer.more.keys() & trainer_arguments.CHANGE_RESULT:
         values[f"trainer.{name}"] = config.trainer.more[name]
-    for name in (*data_paths(config), "datamodule.tokenizer", "init_from", "model.name"):
+    models = ["init_from", "model.name"]
+    if teacher_of(config):
+        models.append("objective.teacher")
+    for name in (*data_paths(config), "datamodule.tokenizer", *models):
         if isinstance(values.get(name), str) and values[name]:
             path = Path(absolute(values[name]))
             if path.is_relative_to(Path.cwd()):

@@ -17,6 +17,7 @@ from baton.config import trainer_arguments
 from baton.config.schema import PARTS, SWAPPABLE, Config, DataConfig, SourceConfig
 from baton.errors import InputError
 
+DISTILL = "baton.training.objectives.distill.Distill"
 # A corpus's keys that may name local files.
 PATH_KEYS = ("path", "val_path", "test_path")
 _SYNONYMS: dict[str, dict[Any, Any]] = {
@@ -183,6 +184,14 @@ def data_paths(config: Config) -> dict[str, str | None]:
     return {f"{prefix}.{key}": getattr(each, key) for prefix, each in corpora for key in PATH_KEYS}
 
 
+def teacher_of(config: Config) -> str | None:
+    """Return the teacher of `objective=distill`. A user's objective has its own use for the key."""
+    teacher = config.objective.get("teacher")
+    if config.objective.get("_target_") != DISTILL or teacher is None:
+        return None
+    return str(teacher)
+
+
 def absolute(path: str) -> str:
     """Links are not followed: `checkpoints/latest` names the same run wherever it points."""
     return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
@@ -209,6 +218,9 @@ def anchor_paths(config: Config) -> None:
     if config.model.is_transformers and config.model.node and config.model.node.get("name"):
         config.model.node["name"] = if_local(str(config.model.node["name"]))
     config.init_from = config.init_from and if_local(config.init_from)
+    teacher = teacher_of(config)
+    if teacher:
+        config.objective["teacher"] = if_local(teacher)
 
 
 def to_yaml(config: Config) -> str:

@@ -1,5 +1,10 @@
-"""A network's parameters and arithmetic, from its config. Imports no torch."""
+"""A network's parameters and arithmetic, from its config. Only a teacher needs torch."""
 
+from dataclasses import replace
+from typing import Any
+
+from baton.config import targets
+from baton.config.parse import teacher_of
 from baton.config.schema import Config, ModelConfig
 
 # Logits in one chunk of the loss. A GPU needs large products to stay busy.
@@ -41,6 +46,42 @@ def flops_per_token(model: ModelConfig, seq_len: int) -> int:
     return 6 * (model.n_layers * (block_matrices(model) + attention) + embedding_size(model))
 
 
+def forward_flops_per_token(model: ModelConfig, seq_len: int) -> int:
+    """Count the forward pass alone."""
+    if model.is_stock:
+        return flops_per_token(replace(model, size=None), seq_len) // 3
+    # Both passes take 6 FLOPs for a weight that trains, and 4 for one that does not.
+    both_passes = 4 + 2 * trainable_parameters(model) / max(1, parameters(model))
+    return round(flops_per_token(model, seq_len) * 2 / both_passes)
+
+
+def frozen_model(config: Config) -> ModelConfig | None:
+    """Return the model that the objective also runs on a batch: a teacher, or DPO's reference."""
+    if teacher_of(config):
+        objective: Any = targets.locate("objective", config.objective)
+        teacher: ModelConfig = objective.teacher_model(config)
+        return teacher
+    if config.datamodule.has_pairs:  # so the objective is DPO, or a user's subclass of it
+        return config.model
+    return None
+
+
+def held_frozen_model(config: Config) -> ModelConfig | None:
+    """Return the `frozen_model` if it has weights of its own.
+
+    With an adapter, DPO's reference is the student with that adapter off.
+    """
+    if config.adapter.name and not teacher_of(config):
+        return None
+    return frozen_model(config)
+
+
+def frozen_flops_per_token(config: Config) -> int:
+    """Count what the `frozen_model` adds to each token of a step."""
+    frozen = frozen_model(config)
+    return forward_flops_per_token(frozen, config.datamodule.seq_len) if frozen else 0
+
+
 def estimated_flops_per_token(model: ModelConfig, count: int, seq_len: int) -> int:
     """Estimate them for a network of `count` parameters whose code cannot be run here."""
     if model.node:  # as if each parameter met each token once
@@ -54,10 +95,13 @@ def optimizer_bytes(config: Config) -> int:
     model = config.model
     trainable = trainable_parameters(model)
     under_muon = 0
-    if config.optimizer.name == "muon" and model.is_stock and not config.freeze:
+    if config.optimizer.name == "muon" and model.is_stock and trainable == parameters(model):
         under_muon = model.n_layers * block_matrices(model)
     return 8 * trainable - 4 * under_muon
 
 
 def checkpoint_bytes(config: Config) -> int:
-    return 4 * parameters(config.model) + optimizer_bytes(config)
+    """With an adapter, a checkpoint holds only the weights that train."""
+    model = config.model
+    stored = trainable_parameters(model) if config.adapter.name else parameters(model)
+    return 4 * stored + optimizer_bytes(config)

@@ -1,4 +1,4 @@
-"""Estimating a rank's memory from the config, and choosing the micro-batch by it. No torch.
+"""Estimating a rank's memory from the config, and choosing the micro-batch by it.
 
 Every choice rests on the device's total memory, not on what is free, so each resume makes the same.
 """
@@ -6,6 +6,7 @@ Every choice rests on the device's total memory, not on what is free, so each re
 import math
 from dataclasses import dataclass
 
+from baton.config.parse import teacher_of
 from baton.config.schema import Config, ModelConfig, TrainerConfig
 from baton.models import cost
 from baton.parallel.dims import ParallelDims
@@ -61,8 +62,8 @@ def device_memory(config: Config, hardware: Hardware, micro_batch_size: int) -> 
     kinds = _step_memory(config, hardware, micro_batch_size)
     kept = unsharded(config, hardware, micro_batch_size)
     if kept.weights:
-        bytes_each = kept.weights * hardware.width + kept.gradients * 4
-        kinds["kept unsharded"] = int(bytes_each * cost.parameters(config.model))
+        weights = kept.weights * hardware.width * cost.parameters(config.model)
+        kinds["kept unsharded"] = int(weights + kept.gradients * 4 * _with_gradients(config))
     beyond_freed = sample_bytes(config, hardware) - sum(kinds.get(kind, 0) for kind in _FREED)
     if beyond_freed > 0:
         kinds["more for a sample"] = beyond_freed
@@ -126,7 +127,15 @@ def unsharded(config: Config, hardware: Hardware, micro_batch_size: int | None) 
         # A user's weight may first be used in the last micro-batch. Its gradient is then bf16
         # while the kept ones are fp32, and FSDP refuses to reduce the two together.
         return Unsharded(weights)
-    return Unsharded(weights, _whole_percent((room - hardware.width * count) / (4 * count)))
+    room -= hardware.width * count
+    return Unsharded(weights, _whole_percent(room / (4 * _with_gradients(config))))
+
+
+def _with_gradients(config: Config) -> int:
+    """Count the weights that may have gradients. A callback may thaw any but an adapter's base."""
+    if config.adapter.name:
+        return cost.trainable_parameters(config.model)
+    return cost.parameters(config.model)
 
 
 def _whole_percent(share: float) -> float:
@@ -147,39 +156,79 @@ def _step_memory(config: Config, hardware: Hardware, micro_batch_size: int) -> d
     count, model = cost.parameters(config.model), _shape(config.model)
     shards, width = hardware.dims.shard, hardware.width
     tokens = micro_batch_size * config.datamodule.seq_len
-    logits = tokens * (model.vocab_size or 0)
-    if config.model.node:  # it may make all of its logits, which the loss then copies
-        logits *= 3
-    else:
-        logits = min(logits, cost.CHUNK_LOGITS[hardware.device_type])
+    if config.datamodule.has_pairs and not config.model.is_stock:
+        tokens *= 2  # DPO gives such a network each row twice: once for each of a pair's replies
+    in_fp32 = _with_gradients(config)
+    base = count - in_fp32  # an adapter's, which is held in the dtype that it is used in
     working = 0
-    if hardware.dims.is_sharded:  # the embedding and two blocks, gathered, with their gradients
-        gathered = max(0, count - (model.n_layers - 2) * cost.block_matrices(model))
-        working = gathered * (2 * width + 4)
+    if hardware.dims.is_sharded:  # the gathered weights, with their gradients
+        gathered = _gathered(config.model)
+        working = gathered * width + gathered * (width + 4) * in_fp32 // max(1, count)
     elif hardware.bf16:  # autocast's copies of the weights
-        working = 2 * count
+        working = 2 * in_fp32
+    activations = _activations(model, config.trainer, hardware.device_type)
     kinds = {
-        "weights": 4 * count // shards,
+        "weights": (4 * in_fp32 + width * base) // shards,
         "gradients": 4 * cost.trainable_parameters(config.model) // shards,
         "optimizer": cost.optimizer_bytes(config) // shards,
         "working copies": working,
-        "activations": tokens * width * _activations(model, config.trainer, hardware.device_type),
-        "loss": logits * (6 if hardware.bf16 else 4) + 4 * cost.embedding_size(model),
+        "activations": tokens * width * activations,
+        "loss": _loss_bytes(config, hardware, tokens),
         "runtime": 2**30 if hardware.device_type == "cuda" else 450 * 2**20,
     }
+    frozen = cost.held_frozen_model(config)
+    if frozen:
+        frozen_shape = _shape(frozen)
+        kinds["frozen model"] = 4 * cost.parameters(frozen) // shards
+        if hardware.dims.is_sharded:
+            kinds["working copies"] += width * _gathered(frozen)
+        elif hardware.bf16:  # autocast copies a frozen weight for each use, and then frees the copy
+            kinds["working copies"] += 2 * cost.embedding_size(frozen_shape)
+        # With no backward pass, only the block at work has activations.
+        kinds["activations"] += tokens * width * _block_activations(frozen_shape)
     if hardware.device_type == "cpu" and config.checkpoint.asynchronous:
         kinds["checkpoint copy"] = _copy_bytes(config, hardware.dims)
     return kinds
 
 
+def _gathered(model: ModelConfig) -> int:
+    """Count the weights that FSDP has whole at once: the embedding and two blocks."""
+    shape = _shape(model)
+    return max(0, cost.parameters(model) - (shape.n_layers - 2) * cost.block_matrices(shape))
+
+
+def _loss_bytes(config: Config, hardware: Hardware, tokens: int) -> int:
+    """The logits that exist at once, and the gradient of the head."""
+    model = _shape(config.model)
+    all_logits = tokens * (model.vocab_size or 0)
+    chunk = min(all_logits, cost.CHUNK_LOGITS[hardware.device_type])
+    # A whole network may make all of its logits, which the loss then copies.
+    logits = 3 * all_logits if config.model.node else chunk
+    size = logits * (6 if hardware.bf16 else 4)
+    if not config.adapter.name:
+        size += 4 * cost.embedding_size(model)
+    if teacher_of(config):  # the two distributions and their gradients, in fp32
+        copies = 4 if config.trainer.compiles(hardware.device_type) else 9
+        size += 4 * copies * chunk
+    frozen = cost.frozen_model(config)
+    if frozen and frozen.node:
+        size += all_logits * hardware.width
+    return size
+
+
+def _block_activations(model: ModelConfig) -> int:
+    """The numbers that one token has in a block that is at work."""
+    heads = (model.n_heads + model.n_kv_heads) * model.head_width
+    return 4 * model.dim + heads * (2 + model.qk_norm) + 4 * model.mlp_dim
+
+
 def _activations(model: ModelConfig, trainer: TrainerConfig, device_type: str) -> int:
     """The numbers that one token keeps for the backward pass, and those of the block at work."""
-    heads = (model.n_heads + model.n_kv_heads) * model.head_width
-    whole_block = 4 * model.dim + heads * (2 + model.qk_norm) + 4 * model.mlp_dim
-    kept = whole_block
+    kept = whole_block = _block_activations(model)
     if trainer.activation_checkpointing:
         kept = model.dim
     elif trainer.compiles(device_type):  # only the results of matrix products
+        heads = (model.n_heads + model.n_kv_heads) * model.head_width
         kept = 2 * model.dim + 2 * heads + 2 * model.mlp_dim
     return model.n_layers * kept + whole_block
 
@@ -208,7 +257,8 @@ def host_memory(config: Config, dims: ParallelDims) -> dict[str, int]:
         "compiler": 2 * 2**30 if config.trainer.compiles("cuda") else 0,
         "checkpoint copy": _copy_bytes(config, dims),
     }
-    size = config.model.size
-    if size and size.held_while_building:
-        kinds["building the model"] = 4 * size.held_while_building
+    models = (config.model, cost.held_frozen_model(config))  # one is built after the other
+    held = max((each.size.held_while_building for each in models if each and each.size), default=0)
+    if held:
+        kinds["building the model"] = 4 * held
     return kinds

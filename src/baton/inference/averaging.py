@@ -1,0 +1,89 @@
+"""The mean of several models' weights, in the memory of two."""
+
+import gc
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.data.tokenizer import load_tokenizer
+from baton.data.tokenizer.comparison import difference
+from baton.errors import InputError
+from baton.inference.pretrained import Pretrained
+from baton.models.network import Network
+
+# The keys of the GPT, and of a config of `transformers`, that leave what a weight means alone.
+_FREE_KEYS = {
+    *("init_std", "init_gain", "zero_init", "zero_head", "size", "initializer_range"),
+    *("_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings"),
+}
+
+
+def load_average(models: list[tuple[str, Pretrained]]) -> Network:
+    """Return the first model's network, in fp32, with the mean of all the models' weights.
+
+    Each model comes with the name that the user gave. A tensor of integers stays the first's.
+    """
+    (first_name, first), *others = models
+    tokenizer = load_tokenizer(first.tokenizer)
+    for name, other in others:
+        found = difference(load_tokenizer(other.tokenizer), tokenizer)
+        if found:
+            raise InputError(f"{name} has another tokenizer than {first_name} ({found}).")
+
+    network = first.load()
+    means, architecture = _floats(network), _architecture(network)
+    for count, (name, other) in enumerate(others, 2):
+        addition = other.load()
+        theirs = _architecture(addition)
+        for key in architecture | theirs:
+            if theirs.get(key) != architecture.get(key):
+                raise InputError(
+                    f"{name} has another shape than {first_name}: {key} is {theirs.get(key)}, "
+                    f"and not {architecture.get(key)}."
+                )
+        _update(means, _floats(addition), count)
+        del addition
+        gc.collect()  # a network may be held by a cycle, and the next one needs its memory
+    return network
+
+
+@torch.no_grad()
+def _update(means: dict[str, Tensor], additions: dict[str, Tensor], count: int) -> None:
+    """Turn the means of `count - 1` models into those of `count`."""
+    for name, mean in means.items():
+        # A mask's buffer may hold infinities, which `lerp_` would turn into NaN.
+        if not torch.equal(mean, additions[name]):
+            mean.lerp_(additions[name], 1 / count)
+
+
+def _floats(network: Network) -> dict[str, Tensor]:
+    """Return the stored weights and buffers of floats. A tied weight comes only once."""
+    names: dict[Tensor, str] = {}
+    for name, tensor in network.module.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            names.setdefault(tensor, name)
+    return {name: tensor for tensor, name in names.items()}
+
+
+def _architecture(network: Network) -> dict[str, Any]:
+    """Return all that must agree, such as RoPE's base, which shows in no tensor's shape."""
+    config = network.config
+    if config.is_transformers:
+        kind, keys = "a model of transformers", network.module.model.config.to_dict()  # type: ignore[union-attr, operator]
+    elif config.node:
+        kind, keys = config.node["_target_"], config.node
+    else:
+        kind, keys = "Baton's GPT", asdict(replace(config, head_dim=config.head_width))
+    shapes = {name: tuple(tensor.shape) for name, tensor in _floats(network).items()}
+    return {"the kind of network": kind} | _meaningful(keys) | shapes
+
+
+def _meaningful(keys: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _meaningful(value) if isinstance(value, dict) else value
+        for key, value in keys.items()
+        if key not in _FREE_KEYS and "drop" not in str(key)
+    }
