@@ -121,7 +121,7 @@ def test_a_chat_models_tokenizer_may_end_a_text_with_another_token(tmp_path):
     assert base.fingerprint != chat.fingerprint and difference(base, chat) is None
 
 
-def test_a_teacher_with_a_users_classes_must_be_trusted(baton, workdir):
+def test_a_teacher_with_a_users_classes_must_be_trusted(baton, workdir, monkeypatch):
     Path("own.py").write_text("from baton.models.gpt import SwiGLU\n\nclass Mlp(SwiGLU): ...\n")
     assert baton(*BRIEF[:-1], "model.mlp=own.Mlp", "run_dir=teacher").code == 0
     Path("own.py").unlink()
@@ -129,6 +129,9 @@ def test_a_teacher_with_a_users_classes_must_be_trusted(baton, workdir):
     refused = baton(*argv)
     assert refused.code == 2 and "objective.trust_code=true" in refused.err
     assert baton(*argv, "objective.trust_code=true").code == 0
+    monkeypatch.setenv("XDG_STATE_HOME", str(workdir / "another user"))
+    refused = baton("resume", "student", "trainer.max_steps=3")
+    assert refused.code == 2 and "--trust_code" in refused.err
 
 
 def test_a_teachers_path_has_one_name_and_a_users_objective_keeps_its_own(workdir):

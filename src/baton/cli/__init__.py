@@ -39,7 +39,7 @@ COMMANDS = {
     "compare": Command("[DIR]", "rank a sweep over its seeds, and plot it"),
     "generate": Command("MODEL", "sample text"),
     "eval": Command("MODEL...", "measure loss and perplexity, or run tasks", module="evaluate"),
-    "export": Command("MODEL OUT_DIR", "write a Hugging Face model folder"),
+    "export": Command("MODEL... OUT_DIR", "write a Hugging Face folder: a model, or a mean"),
     "retry": Command("STATUS", "in an sbatch script: requeue if no task has"),
 }
 

@@ -98,7 +98,7 @@ def code_of_script(module: Module, datamodule: Any) -> Code:
     """Read the user's files that define the module, its layers and functions, and the data."""
     owners = [*module.modules(), datamodule]
     functions = [it for layer in module.modules() for it in vars(layer).values() if isfunction(it)]
-    definitions = [*map(type, owners), *functions]
+    definitions: list[Any] = [*map(type, owners), *functions]
     return collect({f"{each.__module__}.{each.__qualname__}" for each in definitions})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from baton.branches.resolve import resolve_branch
 from baton.config import identity, parse, secrets
@@ -161,7 +161,8 @@ def _experiment(known: dict[str, Config]) -> Config:
     for name in OmegaConf.missing_keys(plain):  # `???`: the experiment leaves it to the user
         section, _, leaf = name.rpartition(".")
         parent = OmegaConf.select(plain, section) if section else plain
-        del parent[leaf]
+        with open_dict(parent):
+            del parent[leaf]
     return known.setdefault(choices, _typed(plain))
 
 

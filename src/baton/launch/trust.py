@@ -114,6 +114,8 @@ def _risky_nodes(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
 def _is_harmless(node: dict[str, Any]) -> bool:
     if not all(_HARMLESS.fullmatch(target) for _, target in targets.targets_in(node, "")):
         return False
+    if node.get("trust_code"):  # the run's copy of its teacher may then bring any code
+        return False
     # A task's YAML file may name functions, and a kernel's name may be a repository on the Hub.
     if node.get("include_path") or any(map(is_task_file, task_names(node.get("tasks")))):
         return False

@@ -25,6 +25,7 @@ from baton.data.sampling.mixture import token_columns
 from baton.engine.trainer import Trainer
 from baton.errors import BatonError
 from baton.inference.request import Request, printable
+from baton.models import cost
 from baton.models.network import Network
 from baton.parallel.gpus import peak_flops
 from baton.runs.checkpoints import ReportRecord, save_record
@@ -69,6 +70,8 @@ class Reporter(Callback):
         self._device = trainer.strategy.root_device
         self._gpt = module if isinstance(module, GPTModule) else None  # None for a user's module
         self._size = self._network().size()  # now that callbacks have frozen or added layers
+        frozen_flops = cost.frozen_flops_per_token(self._config)  # a teacher's or a reference's
+        self._flops_per_token = self._size.flops_per_token + frozen_flops
 
         self._tokens_so_far = self._tokens_at_start()
         self._shown_step = trainer.progress.step
@@ -265,7 +268,7 @@ class Reporter(Callback):
         speed = {"tokens_per_s": round(tokens_per_second, 1)}
         peak = peak_flops(self._device_name(), bf16=trainer.precision == "bf16-mixed")
         if peak and not self._config.datamodule.node:  # whose sequences may have any length
-            flops = tokens_per_second * self._size.flops_per_token
+            flops = tokens_per_second * self._flops_per_token
             speed["mfu"] = round(flops / peak / trainer.world_size, 4)
         return speed
 
