@@ -56,7 +56,7 @@ def test_ranks_read_their_own_rows_and_zero_the_padding(tmp_path, monkeypatch):
             return parameter.data[rows.start : rows.stop], rows
 
         monkeypatch.setattr("baton.models.hf.weights.local_rows", local_rows)
-        read_weights("tiny", pretrained.source.weights(), model.state_dict(), VOCAB)
+        read_weights("tiny", pretrained.source.weights(), model.state_dict(), VOCAB, VOCAB)
     torch.testing.assert_close(model.state_dict(), whole.state_dict(), atol=0, rtol=0)
     assert not model.embedding[VOCAB:].any()
 

@@ -146,7 +146,9 @@ def movable_paths(config: Config) -> dict[str, str]:
 def changes_to_run(stored: Config, config: Config) -> Changes:
     """Return how `config` differs from the one that a run was started with."""
     changed = changes(stored, config)
-    if config.model.vocab_size is None and not config.model.node:
+    # A run fills in this size from its tokenizer, which may have more tokens than its base.
+    asked, filled = config.model.vocab_size, stored.model.vocab_size or 0
+    if not config.model.node and (asked is None or (config.init_from and asked < filled)):
         changed.pop("model.vocab_size", None)
     if config.datamodule.order in (None, stored.datamodule.order):
         changed.pop("datamodule.order", None)

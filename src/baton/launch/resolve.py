@@ -194,7 +194,8 @@ def _adopt_pretrained(config: Config, changed: identity.Changes) -> None:
         if asked.fingerprint != given.fingerprint:
             raise InputError(
                 f"datamodule.tokenizer={config.datamodule.tokenizer} is not the tokenizer that "
-                f"init_from={config.init_from} was trained with. Leave it out."
+                f"init_from={config.init_from} was trained with. Leave it out. To add tokens, save "
+                "the tokenizer into a folder that has the model, as `baton export` writes one."
             )
     if not config.model.node:
         free = {key: getattr(config.model, key) for key in _FREE_MODEL_KEYS}

@@ -90,7 +90,8 @@ class GPTNetwork(Network):
             shard.copy_(initial_rows(self.config, self.seed, name, weight.shape, rows))
 
     def read_published(self, files: ModelFiles, weights: dict[str, Tensor]) -> Collection[str]:
-        return read_weights(files.name, files.weights(), weights, self.module.vocab_size)
+        sizes = self.module.vocab_size, files.vocab_size or self.module.vocab_size
+        return read_weights(files.name, files.weights(), weights, *sizes)
 
     @property
     def blocks(self) -> list[nn.Module]:

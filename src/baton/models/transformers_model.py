@@ -73,6 +73,9 @@ class TransformersNetwork(Network):
         node = dict(self.config.node or {})
         if self.source:
             node["name"] = str(config_folder(self.source))
+        stored_size = isinstance(self.source, ModelFiles) and self.source.vocab_size
+        if stored_size and stored_size < (self.config.vocab_size or 0):  # tokens have been added
+            node.setdefault("vocab_size", self.config.vocab_size)
         if self._unties_head:
             node["tie_word_embeddings"] = False
         sizes = {"tokenizer_size": self.config.vocab_size, "seq_len": self.seq_len}
@@ -119,13 +122,20 @@ class TransformersNetwork(Network):
             kinds = {each.get_dtype() for each in stored.values()} & {*_DTYPES, "F32", "F64"}
         dtype = _DTYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
         config = type(self.module.model.config).from_dict(self.module.model.config.to_dict())
+        if files.vocab_size and files.vocab_size < getattr(config, "vocab_size", 0):
+            config.vocab_size = files.vocab_size
         with torch.device("cpu"):
             published = load_published(
                 str(config_folder(files)), dtype, config=config, use_safetensors=True
             )
         values: dict[str, Tensor] = published.state_dict(prefix="model.")
         for name in values.keys() & weights.keys():
-            fill_shard(weights[name], values[name])
+            value = values[name]
+            if value.ndim and len(value) == files.vocab_size and len(value) < len(weights[name]):
+                # An added token starts as the mean of the others.
+                mean = value.mean(dim=0, keepdim=True, dtype=torch.float32)
+                value = torch.cat([value, *[mean] * (len(weights[name]) - len(value))])
+            fill_shard(weights[name], value)
         return values.keys()
 
     def named_weights(self) -> Iterator[tuple[str, nn.Parameter]]:

@@ -16,6 +16,7 @@ from baton.engine.ranks import Ranks
 from baton.errors import InputError
 from baton.inference.pretrained import Pretrained, open_pretrained
 from baton.models import cost
+from baton.models.hf.files import ModelFiles
 from baton.models.hf.settings import ModelSettings
 from baton.runs import migrations, stored_config
 from baton.runs.checkpoints import Check, Checkpoint, Progress, find_checkpoint, saved_steps
@@ -96,6 +97,8 @@ def pin_inputs(
     tokenizer = Startup(config, checkpoint, {}, source).tokenizer()
     if checkpoint:
         _refuse_edited_tokenizer(config, checkpoint, tokenizer)
+    if source and isinstance(source.source, ModelFiles):
+        config = _with_added_tokens(config, source.source, tokenizer)
     config = with_vocabulary(config, tokenizer)
     base = None
     if checkpoint:
@@ -142,6 +145,22 @@ def _refuse_missing_corpus(config: Config) -> None:
         else:
             remedy = stored_config.resume_command(config, f"{key}=NEW_PLACE")
         raise InputError(f"No files matched {key}={place}. If they have moved: {remedy}")
+
+
+def _with_added_tokens(config: Config, base: ModelFiles, tokenizer: Tokenizer) -> Config:
+    """Make room for the tokens that were added to a base's tokenizer, and not to its weights."""
+    added = tokenizer.vocab_size - (base.vocab_size or tokenizer.vocab_size)
+    if added <= 0:
+        return config
+    fact = f"The tokenizer of {config.init_from} has {added:,} token(s) that its weights lack"
+    if config.adapter.name or config.datamodule.rows == "preference":
+        raise InputError(
+            f"{fact}, and a frozen base cannot learn them. Fine-tune all its weights first, or "
+            "remove those tokens: Baton needs none for padding."
+        )
+    log.info("%s. The embedding grows, and each starts as the mean of the others.", fact)
+    size = max(config.model.vocab_size or 0, tokenizer.vocab_size)
+    return replace(config, model=replace(config.model, vocab_size=size))
 
 
 def with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:

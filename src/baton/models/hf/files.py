@@ -56,6 +56,11 @@ class ModelFiles:
             # The cache names a folder after its commit. All other files must be of that commit.
             self._repo.revision = self.folder.name
 
+    @property
+    def vocab_size(self) -> int | None:
+        """The rows of its embedding, if its config states them at the top level."""
+        return self.config.get("vocab_size")
+
     def optional(self, filename: str) -> Path | None:
         """Return the path of a file that not every model has, or None if this one lacks it."""
         if self.on_hub:

@@ -71,14 +71,15 @@ def are_apart(head: Any, embedding: Any) -> bool:
 
 
 def read_weights(
-    source: str, files: list[Path], weights: dict[str, Tensor], vocab_size: int
+    source: str, files: list[Path], weights: dict[str, Tensor], vocab_size: int, stored_size: int
 ) -> list[str]:
     """Fill this rank's shard of the GPT's `weights` from a Llama's or a Qwen3's files.
 
     Returns the names that were filled. A weight that a user's part adds is left as it is.
+    Each token beyond the files' `stored_size` starts as the mean of the others.
     """
     shapes = {
-        name: _real_shape(name, weight, vocab_size)
+        name: _real_shape(name, weight, min(stored_size, vocab_size))
         for name, weight in weights.items()
         if has_counterpart(name)
     }
@@ -94,6 +95,10 @@ def read_weights(
             shard[len(real) :] = 0
             if real:
                 shard[: len(real)] = stored[parameter_name(name)][real.start : real.stop]
+            added = range(max(rows.start, shape[0]), min(rows.stop, vocab_size))
+            if added and name in ("embedding", "head"):
+                mean = stored[parameter_name(name)][:].mean(dim=0, dtype=torch.float32)
+                shard[added.start - rows.start : added.stop - rows.start] = mean
     return list(shapes)
 
 
