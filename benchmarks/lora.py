@@ -164,8 +164,8 @@ def measure(name: str, chats: Path, folder: Path, steps: int) -> tuple[float, fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:3])
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:2])
     arguments = parser.parse_args()
     ENVIRONMENT.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
 

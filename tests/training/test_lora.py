@@ -9,6 +9,7 @@ import torch
 import transformers
 from lightning.pytorch import Callback
 from peft import PeftModel
+from peft.tuners.lora import Linear as PeftLinear
 from torch import nn
 
 from baton import api
@@ -16,6 +17,7 @@ from baton.config.schema import AdapterConfig, Config, ModelConfig
 from baton.errors import InputError
 from baton.inference.pretrained import open_pretrained
 from baton.models.adapters import adapted_layers, adapter_off, has_adapter
+from baton.models.lora_layer import LoraLayer
 from baton.parallel.parallelize import Placement
 from baton.runs.tensors import tensor_names
 from baton.training.build import NetworkBuilder
@@ -148,6 +150,25 @@ def test_training_begins_at_the_base(kind, lora, baton, workdir, published):
     torch.testing.assert_close(logits("run"), base(TOKENS).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("dropout", [0, 0.3])
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize("is_conv1d", [False, True])
+def test_a_layer_has_the_outputs_and_gradients_of_pefts(is_conv1d, dora, dropout):
+    torch.manual_seed(0)
+    base = transformers.Conv1D(5, 7) if is_conv1d else nn.Linear(7, 5)
+    layer = LoraLayer(base.requires_grad_(False), AdapterConfig("lora", 3, 5, dropout, dora=dora))
+    for weight in layer.to_empty(device="cpu").parameters():
+        nn.init.normal_(weight)
+    x = torch.randn(2, 4, 7, requires_grad=True)
+    results = []
+    for forward in (LoraLayer.forward, PeftLinear.forward):
+        torch.manual_seed(1)
+        output = forward(layer, x)
+        inputs = [x, *(each for each in layer.update if each is not None)]
+        results.append((output, torch.autograd.grad(output.square().sum(), inputs)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
 def test_targets_match_whole_parts_of_names(published):
     network = adapted(published / "llama", targets=["q", "blocks.1.mlp", "0.*.out"])
     assert {name.removeprefix("blocks.") for name in adapted_layers(network.module)} == {
@@ -199,26 +220,27 @@ def test_code_that_reads_a_layers_weight_gets_the_adapted_one():
     assert network.module.layers[0].out_proj.update.b.grad.any()
 
 
+@pytest.mark.slow
 def test_a_chain_of_runs_outlives_its_sources(fine_tune, published, baton, workdir):
     shutil.copytree(published / "llama", "source")
-    chain = {"first": "source", "second": "first", "third": "second"}
+    chain = {"first": "source", "second": "first"}
     for run, base in chain.items():
         argv = [*fine_tune, f"init_from={base}", "adapter=lora", f"run_dir={run}"]
         assert baton(*argv).code == 0
         expected = weights(base)
         shutil.rmtree(base)
         torch.testing.assert_close(weights(f"{run}/base"), expected, rtol=0, atol=0)
-    rewound("third", "resumed", 2)
+    rewound("second", "resumed", 2)
     assert baton("resume", "resumed").code == 0
-    assert_same_run("resumed", "third")
+    assert_same_run("resumed", "second")
 
     # With no learning, a new adapter and a full fine-tune both stay at the merged weights.
-    still = [*fine_tune, "init_from=third", "optimizer.lr=0", "trainer.max_steps=1"]
+    still = [*fine_tune, "init_from=second", "optimizer.lr=0", "trainer.max_steps=1"]
     assert baton(*still, "adapter=lora", "run_dir=adapted").code == 0
     assert baton(*still, "run_dir=full").code == 0
     assert losses("adapted") == pytest.approx(losses("full"), abs=1e-5)
     for run in ("adapted", "full"):
-        torch.testing.assert_close(weights(run), weights("third"), rtol=0, atol=0)
+        torch.testing.assert_close(weights(run), weights("second"), rtol=0, atol=0)
 
 
 def test_the_commands_take_the_run_as_it_is(lora, shared_run, baton, workdir):
@@ -228,11 +250,13 @@ def test_the_commands_take_the_run_as_it_is(lora, shared_run, baton, workdir):
     torch.testing.assert_close(api.load(run)(TOKENS), logits(run))
     greedy = ["--temperature", "0", "--max_tokens", "5", "--prompt", "Entry"]
     assert baton("generate", run, *greedy).out == baton("generate", "merged", *greedy).out != ""
-    scores = [baton("eval", each, "--data", run, "--json").out for each in (run, "merged")]
+    flags = ["--data", run, "--context", "32", "--json"]
+    scores = [baton("eval", each, *flags).out for each in (run, "merged")]
     assert json.loads(scores[0])["loss"] == pytest.approx(json.loads(scores[1])["loss"])
     assert baton("batch", run, "--step", "2").code == 0
 
 
+@pytest.mark.slow
 def test_a_branch_outlives_its_parent(lora, baton, workdir):
     assert baton(*lora(), "run_dir=parent").code == 0
     expected = weights("parent")

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
@@ -54,16 +55,35 @@ class LoraLayer(lora.Linear):
         return merged.to(weight.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Compute what `peft`'s layer does, in a form that compiles into one graph.
+
+        That one also keeps an fp32 copy of `x`, and writes the update out twice before adding it.
+        """
         output: Tensor
         if not self.adapter_is_on:
             output = self.base_layer(x)
             return output
-        if self.use_dora[_NAME]:
-            return super().forward(x)
-        # `peft` would keep an fp32 copy of `x` for the backward pass, and write the update out
-        # twice before adding it. Here the product adds itself to the base's output.
+        a, b, lengths = self.update
         rows = x.reshape(-1, x.shape[-1])
+        dropped = self.lora_dropout[_NAME](rows)
+        low_rank = F.linear(dropped, a) * self.scaling[_NAME]
         output = self.base_layer(rows)
-        low_rank = self.lora_A[_NAME](self.lora_dropout[_NAME](rows)) * self.scaling[_NAME]
-        output.addmm_(low_rank, self.update.b.T.to(output.dtype))
+        if lengths is None:
+            output.addmm_(low_rank, b.T.to(output.dtype))
+        else:
+            # DoRA rescales all but the bias. Dropout applies to what it adds to the base's output.
+            unscaled = output if dropped is rows else self.base_layer(dropped)
+            if self.base_layer.bias is not None:
+                unscaled = unscaled - self.base_layer.bias
+            factors = lengths / self._present_lengths()
+            added = (factors - 1) * unscaled + factors * F.linear(low_rank, b)
+            output = output + added.to(output.dtype)
         return output.view(*x.shape[:-1], output.shape[-1])
+
+    def _present_lengths(self) -> Tensor:
+        """The length of each output's updated weights, which DoRA treats as a constant."""
+        a, b, _ = self.update
+        weight = self.base_layer.weight.T if self.fan_in_fan_out else self.base_layer.weight
+        updated = weight.float() + self.scaling[_NAME] * (b.detach() @ a.detach())
+        lengths: Tensor = torch.linalg.vector_norm(updated.detach(), dim=1)
+        return lengths
