@@ -22,13 +22,12 @@ from baton.parallel.parallelize import Placement
 from baton.runs.tensors import tensor_names
 from baton.training.build import NetworkBuilder
 from baton.training.optim.optimizers import build_optimizer
+from tests.gpu.machine import Gpus
 from tests.models.tiny import random_tokens, save_tiny
 from tests.support import (
-    RUN_PY,
     assert_same_run,
     losses,
     rewound,
-    run_process,
     small_run,
     weights,
     write_corpus,
@@ -329,8 +328,8 @@ def test_what_cannot_work_is_refused_before_it_starts(override, message, lora, b
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["fsdp", "ddp"])
-def test_ranks_train_the_same_adapter_and_resume_it(strategy, lora, shared_run, baton, workdir):
+@pytest.mark.parametrize(("strategy", "nodes"), [("hsdp", 2), ("ddp", 1)])
+def test_ranks_train_the_same_adapter(strategy, nodes, lora, shared_run, baton, workdir):
     """The base is itself an adapter's run, and with rank 1 one process has no row of A."""
     first = shared_run(*lora("conv1d"), callback("KeepLogits"))
     argv = [
@@ -340,12 +339,10 @@ def test_ranks_train_the_same_adapter_and_resume_it(strategy, lora, shared_run, 
         "datamodule.micro_batch_size=1",
     ]
     argv += [f"+model.{name}_pdrop=0" for name in ("resid", "embd", "attn")]
-    two = [*argv, "trainer.devices=2", f"trainer.strategy={strategy}"]
-    two.append("trainer.activation_checkpointing=true")
+    layout = [f"trainer.strategy={strategy}", "trainer.activation_checkpointing=true"]
 
     def train(run):
-        done = run_process(*RUN_PY, *two, f"run_dir={run}")
-        assert done.returncode == 0, done.stderr
+        Gpus(count=0, variables={}).ranks(nodes, 2, *argv, *layout, f"run_dir={run}")
 
     train("whole")
     assert losses("whole") == pytest.approx(losses(shared_run(*argv)), abs=1e-4)
