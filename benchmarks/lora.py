@@ -29,10 +29,11 @@ TEMPLATE_TOKENS = 30  # the default system message, and the roles
 RESULT = "steps.json"
 
 # Baton's overrides, or TRL's arguments with the rows of a pass and the passes of a step.
+# The first two run by default. TRL's loss is always its chunked one, so that has no variants.
 CONTENDERS: dict[str, list[str] | dict[str, Any]] = {
     "baton": ["datamodule.micro_batch_size=1"],
-    "trl-packed": {"packing": True, "rows": 1, "passes": 2},
     "trl-one-chat": {"rows": 1, "passes": 4},  # no padding, and no mask
+    "trl-packed": {"packing": True, "rows": 1, "passes": 2},
     "baton-two-rows": [],
     "baton-recomputing": ["datamodule.micro_batch_size=1", "trainer.activation_checkpointing=true"],
     "trl-packed-two-rows": {"packing": True, "rows": 2, "passes": 1},
