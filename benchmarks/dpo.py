@@ -22,8 +22,6 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from lightning.pytorch import Callback
-
 from benchmarks.common import BATON, ENVIRONMENT, print_table, spread
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -55,25 +53,29 @@ def report(seconds: float, **more: object) -> None:
     print(json.dumps({"seconds": seconds, "peak_gb": peak_gb, **more}), flush=True)
 
 
-class Measure(Callback):
-    """Notes each step's pairs, and ends the process before it validates and saves."""
+def measure_baton(clock: str):
+    """Return a callback that notes each step's pairs, and ends the process before it validates."""
+    from lightning.pytorch import Callback  # here, or it would count in TRL's memory too
 
-    def __init__(self, clock: str) -> None:
-        self.clock, self.steps, self.ends = clock, [], []
+    steps, ends = [], []
 
-    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx) -> None:
-        self.ends.append(now(self.clock))
-        text = module.tokenizer.decode(batch.tokens.flatten().tolist())
-        self.steps.append([int(number) for number in re.findall(r"#(\d+)#", text)])
-        if len(self.steps) == trainer.max_steps:
-            report(self.ends[-1] - self.ends[0], steps=self.steps)
-            os._exit(0)
+    class Measure(Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx) -> None:
+            ends.append(now(clock))
+            text = module.tokenizer.decode(batch.tokens.flatten().tolist())
+            steps.append([int(number) for number in re.findall(r"#(\d+)#", text)])
+            if len(steps) == trainer.max_steps:
+                report(ends[-1] - ends[0], steps=steps)
+                os._exit(0)
+
+    return Measure()
 
 
 def train_with_trl(folder: Path, args: argparse.Namespace) -> None:
     """Its reference pass is made ahead, which costs no more time and spares it a second model."""
     import torch
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import AutoModelForCausalLM, TrainerCallback
     from trl import DPOConfig, DPOTrainer
 
@@ -115,7 +117,8 @@ def train_with_trl(folder: Path, args: argparse.Namespace) -> None:
     )
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     data = Dataset.from_list(warm_up + timed)
-    Timed(model, args=settings, train_dataset=data, callbacks=[Timer()]).train()
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if args.lora else None
+    Timed(model, args=settings, train_dataset=data, callbacks=[Timer()], peft_config=lora).train()
     report(ends[-1] - ends[0] + sum(reference_seconds[passes:]))
 
 
@@ -133,17 +136,19 @@ def train_with_baton(folder: Path, turn: int, args: argparse.Namespace) -> dict:
         *(f"datamodule.path={folder}/pairs.jsonl", f"datamodule.seq_len={SEQ_LEN}"),
         *(f"datamodule.batch_size={args.rows}", "datamodule.micro_batch_size=1"),
         *(f"trainer.max_steps={1 + args.steps}", "logger=none"),
+        f"adapter={'lora' if args.lora else 'none'}",
         f"trainer.activation_checkpointing={args.recompute}",
-        f"+callbacks.measure={{_target_:benchmarks.dpo.Measure,clock:{args.clock}}}",
+        f"+callbacks.measure={{_target_:benchmarks.dpo.measure_baton,clock:{args.clock}}}",
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--turns", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=2, help="how many are timed")
+    parser.add_argument("--steps", type=int, default=1, help="how many are timed")
     parser.add_argument("--rows", type=int, default=2, help=f"of {SEQ_LEN} tokens, in a step")
     parser.add_argument("--trl_pairs_a_pass", type=int, default=1, help="more need more padding")
+    parser.add_argument("--lora", action="store_true", help="both train an adapter of rank 16")
     parser.add_argument("--recompute", action="store_true", help="both recompute activations")
     parser.add_argument("--clock", choices=("wall", "cpu"), default="wall")
     parser.add_argument("--as_trl", type=Path, help=argparse.SUPPRESS)
@@ -167,7 +172,7 @@ def main() -> None:
     peaks = [[turn["peak_gb"] for turn in turns] for turns in (ours, theirs)]
     lines = [[name, spread(speeds[n]), spread(peaks[n])] for n, name in enumerate(("Baton", "TRL"))]
     ratios = [statistics.median(a) / statistics.median(b) for a, b in (speeds, peaks)]
-    print(f"{pairs} pairs in {args.steps} steps, {args.turns} turns, by the {args.clock} clock\n")
+    print(f"{pairs} pairs are timed in each turn, by the {args.clock} clock.\n")
     lines.append(["Baton / TRL", *(f"{ratio:.2f}" for ratio in ratios)])
     print_table(["Trainer", "Pairs/s", "Peak memory, GB"], lines)
 

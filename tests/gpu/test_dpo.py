@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 
 def test_compiled_shards_follow_the_cpu_wait_once_and_resume_exactly(gpus, several, baton, workdir):
-    argv = [*dpo_run(workdir), f"datamodule.batch_size={2 * several}", "trainer.max_steps=3"]
+    argv = [*dpo_run(workdir), f"datamodule.batch_size={2 * several}"]
     assert baton(*argv, "run_dir=cpu").code == 0
     train = partial(gpus.baton, *argv, COMPILED, f"trainer.devices={several}")
     train("run_dir=whole", BUDGET)
