@@ -59,15 +59,14 @@ class LoraLayer(lora.Linear):
 
         That one also keeps an fp32 copy of `x`, and writes the update out twice before adding it.
         """
-        output: Tensor
         if not self.adapter_is_on:
-            output = self.base_layer(x)
-            return output
+            unadapted: Tensor = self.base_layer(x)
+            return unadapted
         a, b, lengths = self.update
         rows = x.reshape(-1, x.shape[-1])
         dropped = self.lora_dropout[_NAME](rows)
         low_rank = F.linear(dropped, a) * self.scaling[_NAME]
-        output = self.base_layer(rows)
+        output: Tensor = self.base_layer(rows)
         if lengths is None:
             output.addmm_(low_rank, b.T.to(output.dtype))
         else:
