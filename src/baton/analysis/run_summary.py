@@ -84,6 +84,10 @@ class RunSummary:
 
     def _flops_per_token(self, config: Config) -> int | None:
         data, model = config.datamodule, config.model
+        if config.adapter.name or config.objective or config.freeze:  # a config cannot tell these
+            counted = [each.flops_per_token for each in self.history if each.flops_per_token]
+            if counted:
+                return counted[-1]
         if model.is_stock:
             has_context = not data.node or "seq_len" in data.node
             if model.vocab_size and has_context:

@@ -89,10 +89,12 @@ def _aspects(stage: Stage, metric: str) -> dict[str, _Aspect]:
             _pinned_text(source, _pin_of_source(stage.pin, name), data.trains_on(name))
             for name, source in sources.items()
         ]
+    preference = [stage.config.objective, stage.config.init_from]
     return {
         "the tokenizer": _Aspect(data.tokenizer, stage.pin and stage.pin.get("tokenizer")),
         "the validation text": _Aspect(configured_text, pinned_text),
         "the mixture's first weights": _Aspect(list(shares.values())),
+        "DPO's loss or reference": _Aspect(data.has_pairs and metric == "val/loss" and preference),
         "datamodule.val_tokens": _Aspect(data.val_tokens),
         "datamodule.seq_len": _Aspect(data.seq_len),
     }

@@ -217,7 +217,7 @@ def stored_splitting(run: Checkpoint | None, *, is_chat: bool) -> dict[str, Any]
 
 def split_as_trained(tokenizer: Tokenizer, run: Checkpoint | None, *, is_chat: bool) -> Tokenizer:
     splitting = stored_splitting(run, is_chat=is_chat)
-    return tokenizer if splitting is None else tokenizer.with_chat_splitting(splitting)
+    return tokenizer if splitting is None else tokenizer.with_splitting_of(splitting)
 
 
 def choose_tasks(args: Flags) -> Selection | None:

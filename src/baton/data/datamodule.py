@@ -25,6 +25,7 @@ from baton.data.sampling.order import DataPosition
 from baton.data.sampling.stream import CorpusReader, lookahead_batches, open_streams
 from baton.data.tokenizer import Tokenizer, load_tokenizer
 from baton.errors import InputError
+from baton.runs.migrations.chat_1 import as_release_2_pinned
 
 log = logging.getLogger(__name__)
 
@@ -121,6 +122,8 @@ class TextDataModule(LightningDataModule):
             # A position that was stored with no manifest is one in the files as they are.
             stored = state_dict.get("pin")
             pin = pin_as_configured(self._config_for_position(), self.tokenizer, stored)
+            if not stored:
+                pin = as_release_2_pinned(pin)
             if pin != self.pin:
                 self.pin = pin
                 self._validation = Future()

@@ -139,7 +139,7 @@ class TextEncoder:
     def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
         # Where the manifest has no splitting, the run's ids are those of tokenizer.json.
         splitting = tokenizer.stored_splitting or {}
-        tokenizer = tokenizer.with_chat_splitting(splitting)
+        tokenizer = tokenizer.with_splitting_of(splitting)
         self._tokenizer = tokenizer.finding_specials(config.special_tokens)
         self._config = config
         # Usually a document begins after each end-of-text, and the cache need not mark that.

@@ -18,11 +18,12 @@ import psutil
 from baton.cluster.slurm import client as slurm
 from baton.cluster.submit import sweep
 from baton.cluster.submit.resources import Settings
-from baton.config.schema import CheckpointConfig, Config, DataConfig, RequeueConfig
+from baton.config.schema import AdapterConfig, CheckpointConfig, Config, DataConfig, RequeueConfig
 from baton.doctor.verdicts import STEPS, STOP_STEP, Outcome
 from baton.engine.layout import RankLayout
 from baton.errors import BatonError
 from baton.launch.preflight import stored_model
+from baton.models import cost
 from baton.models.hf.settings import config_folder
 from baton.parallel.memory import ENOUGH_TOKENS
 from baton.runs.directory import Run
@@ -47,6 +48,8 @@ def shortened(config: Config, layout: RankLayout, on_gpu: bool, cache: Path) -> 
     return replace(
         config,
         init_from=None,
+        adapter=AdapterConfig(),
+        objective={} if cost.frozen_model(config) else config.objective,  # which needs its model
         model=model,
         datamodule=data,
         trainer=replace(

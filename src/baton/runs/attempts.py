@@ -74,6 +74,7 @@ class Attempt:
     world_size: int = 1
     hardware: str = ""  # such as "2 x cpu (fsdp) | 32-true"
     parameters: int | None = None  # a config does not say how many a user's own network has
+    flops_per_token: int | None = None
     first_weights: str = ""  # only in a run with no copy of its base: the checkpoint that it loaded
     start_step: int = 0
     step: int = 0

@@ -89,7 +89,7 @@ class CorpusReader:
         self.is_trained_on = is_trained_on
         self.downloader = Downloader(config.retry_minutes)
         if "splitting" in pin:
-            tokenizer = tokenizer.with_chat_splitting(pin["splitting"])
+            tokenizer = tokenizer.with_splitting_of(pin["splitting"])
         self._tokenizer = self.data_order.adapt_tokenizer(tokenizer)
         self._key_prefix = f"datamodule.mixture.{name}" if name else "datamodule"
         self._is_strict = pin.get("is_strict", False)

@@ -132,7 +132,7 @@ class Tokenizer:
     def tool_template(self) -> str | None:
         return self._settings.chat_templates.get("tool_use")
 
-    def with_chat_splitting(self, stored: Spec) -> "Tokenizer":
+    def with_splitting_of(self, stored: Spec) -> "Tokenizer":
         """Use the `splitting` of a run's manifest, which another `transformers` might not give."""
         changed = copy.copy(self)
         changed.stored_splitting = stored
@@ -178,7 +178,7 @@ class Tokenizer:
             kept = {key: value for key, value in options.items() if key in _SPLITTING_OPTIONS}
             changed = self._with_settings(settings.with_options(kept))
         else:
-            changed = self._with_settings(settings).with_chat_splitting({})
+            changed = self._with_settings(settings).with_splitting_of({})
         changed._finishing = {}
         if keeps_bos and self.bos_id is not None:
             bos = self._backend.id_to_token(self.bos_id)

@@ -167,6 +167,7 @@ class Reporter(Callback):
         assert record
         record.hardware = hardware
         record.parameters = self._size.parameters
+        record.flops_per_token = self._flops_per_token
         counts = f"{self._size.parameters:,} parameters"
         if self._size.trainable != self._size.parameters:
             counts += f" ({self._size.trainable:,} trainable)"
