@@ -192,5 +192,5 @@ def test_a_malformed_record_gets_its_file_line_and_cause(tmp_path, record, cause
 
 
 def test_a_reply_that_is_json_stays_text():
-    record = {"prompt": "Reply in JSON: ", "chosen": '{"value": 3}', "rejected": "[1, 2]"}
+    record = {"prompt": "Reply in JSON: ", "chosen": '{"value": 3}', "rejected": '[{"from": "A"}]'}
     assert read_pair(record, "text") == record

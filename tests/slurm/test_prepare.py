@@ -31,7 +31,7 @@ TWO_JOBS = "hydra.launcher.prepare_jobs=2"
 def shards(count):
     texts = {f"train-{n:02}.parquet": make_texts(50, n) for n in range(count)}
     tokens = sum(len(text.encode()) + 1 for each in texts.values() for text in each)
-    texts["validation.parquet"] = make_texts(50)
+    texts["validation.parquet"] = make_texts(50, count)
     return {name: file_bytes(name, each) for name, each in texts.items()}, tokens
 
 

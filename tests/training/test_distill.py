@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
 from baton.data.tokenizer import load_tokenizer
 from baton.data.tokenizer.comparison import difference
@@ -82,6 +83,12 @@ def swap_two_tokens(folder):
     edit_json(folder / "tokenizer.json", **spec)
 
 
+def add_a_token(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([f"<|place{n}|>" for n in range(99)])
+    tokenizer.save_pretrained(folder)
+
+
 def fold_case(folder):
     edit_json(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
 
@@ -91,6 +98,7 @@ def fold_case(folder):
     [
         (save_instruct, "seed=0", "261 tokens against 257"),
         (swap_two_tokens, "seed=0", "stand for other text"),
+        (add_a_token, "seed=0", "that its weights lack"),
         (fold_case, "seed=0", "split text"),
         (add_bos, "seed=0", "begin a text"),
         (None, "datamodule.seq_len=65", "context of 64"),

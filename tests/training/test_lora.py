@@ -299,16 +299,34 @@ def test_a_weight_that_setup_thaws_is_stored_too(lora, baton, workdir):
     torch.testing.assert_close(logits("run"), torch.load("run/logits.pt"), atol=1e-4, rtol=0)
     with pytest.raises(InputError, match=r"has its own blocks\.0\.mlp\.up\.weight"):
         open_pretrained("run").export_adapter(workdir)
+    other = [*lora("transformers"), "+model.rms_norm_eps=0.1", "trainer.max_steps=1"]
+    assert baton(*other, "run_dir=other").code == 0
+    assert "changes rms_norm_eps" in baton("export", "other", "out", "--adapter").err
     late = baton(*lora(), callback("ThawLate"), "run_dir=late")
     assert late.code == 2 and "thaw it in a callback's `setup`" in late.err
+
+
+@pytest.mark.parametrize("kind", ["gpt", "conv1d"])
+def test_a_branch_replays_from_the_runs_own_base(kind, lora, published, baton, workdir):
+    shutil.copytree(published / KINDS[kind][0], "base")
+    assert baton(*lora(kind), "init_from=base", "trainer.max_steps=2", "run_dir=parent").code == 0
+    shutil.rmtree("base")
+    branched = baton("branch", "parent", "branch.step=1", "run_dir=branch")
+    assert branched.code == 0, branched.err
+    torch.testing.assert_close(weights("branch"), weights("parent"), rtol=0, atol=0)
+    averaged = baton("export", "parent", "parent/base", "mean", "--average")
+    assert averaged.code == 0, averaged.err
 
 
 def test_an_adapter_is_exported_alone_only_if_that_is_the_model(lora, baton, published, workdir):
     with pytest.raises(InputError, match="has no adapter"):
         open_pretrained(published / "llama").export_adapter(workdir)
     assert baton(*lora(), "model.rope_theta=500", "trainer.max_steps=1", "run_dir=run").code == 0
-    with pytest.raises(InputError, match="changes RoPE"):
+    with pytest.raises(InputError, match="changes rope_theta"):
         open_pretrained("run").export_adapter(workdir)
+    other = [*lora("transformers"), "+model.rms_norm_eps=0.1", "trainer.max_steps=1"]
+    assert baton(*other, "run_dir=other").code == 0
+    assert "changes rms_norm_eps" in baton("export", "other", "out", "--adapter").err
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def check_changes(old: Config, new: Config) -> None:
 
 
 def _why_fixed(key: str, change: tuple[Any, Any], old: Config, new: Config) -> str | None:
-    if key == "model.dropout" and not old.model.node:
+    if key == "adapter.dropout" or (key == "model.dropout" and not old.model.node):
         return None
     if key.startswith("model.rope_") and (old.model.is_transformers or not old.model.node):
         return None

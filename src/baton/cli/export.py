@@ -4,6 +4,7 @@ baton export logs/quickstart/default my-model
 baton export logs/quickstart/default/checkpoints/step_* my-model --average
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,6 +15,7 @@ from baton.cli.flags import TrustCode, require_positive
 from baton.data.tokenizer.settings import SENTENCEPIECE, TEMPLATE
 from baton.errors import InputError
 from baton.inference import pretrained
+from baton.models.hf.llama import UnsupportedModel
 from baton.storage.atomic import whole_folder
 from baton.storage.paths import refuse_url
 
@@ -64,7 +66,7 @@ def run(args: Flags) -> None:
     refuse_url(args.out_dir, "OUT_DIR")
     target = check_target(Path(args.out_dir), args.overwrite)
     # All are opened now, which keeps a live run from pruning one before its turn.
-    models = [pretrained.open_pretrained(name, trust_code=args.trust_code) for name in args.models]
+    models = _open_alike(args.models, args.trust_code)
     if args.context and models[0].model_config.node:
         raise InputError("--context is for Baton's GPT. This model keeps its own config's.")
     for model in models:
@@ -84,6 +86,16 @@ def run(args: Flags) -> None:
             card = _write_model(folder, target.name, models, args)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
     print(args.out_dir)
+
+
+def _open_alike(names: list[str], trust_code: bool) -> list[pretrained.Pretrained]:
+    """Open published models as Baton's GPT, unless one of the models needs `transformers`."""
+    with suppress(UnsupportedModel):
+        models = [pretrained.open_pretrained(name, trust_code) for name in names]
+        if not any(model.model_config.is_transformers for model in models):
+            return models
+    family = pretrained.ANY_FAMILY
+    return [pretrained.open_pretrained(name, trust_code, into=family) for name in names]
 
 
 def _write_model(folder: Path, name: str, models: list[pretrained.Pretrained], args: Flags) -> str:

@@ -100,7 +100,7 @@ def plan(config: Config, args: Flags) -> None:
         "Tokens a step": f"{data.batch_size * data.seq_len:,}",
         "Tokens": f"{tokens:,}" if tokens else "depend on the corpus: no trainer.max_steps",
         "Devices": f"{layout.world_size} x {name}, on {layout.nodes} node(s)",
-        "Precision": _precision(hardware, name),
+        "Precision": _precision(hardware, name, bool(config.adapter.name)),
         "Sequences a device": _shares(data.batch_size, hardware.dims.data_parallel_size),
         "Micro-batch": f"{micro_batch_size} x {data.seq_len} tokens",
         "Memory a device": _gigabytes(sum(kinds.values())),
@@ -167,9 +167,9 @@ def _sources(config: Config) -> dict[str, str]:
     return described
 
 
-def _precision(hardware: memory.Hardware, device: str) -> str:
+def _precision(hardware: memory.Hardware, device: str, has_adapter: bool) -> str:
     if hardware.bf16:
-        return "bf16, with fp32 weights"
+        return "bf16, with an fp32 adapter" if has_adapter else "bf16, with fp32 weights"
     if device in GPUS and not GPUS[device].has_bf16:
         return f"fp32: a {device} has no bf16, and Baton does not train in fp16"
     return "fp32"

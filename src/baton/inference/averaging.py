@@ -34,15 +34,15 @@ def load_average(models: list[tuple[str, Pretrained]]) -> Network:
             raise InputError(f"{name} has another tokenizer than {first_name} ({found}).")
 
     network = first.load()
-    means, architecture = _floats(network), _architecture(network)
+    means, ours = _floats(network), architecture(network)
     for count, (name, other) in enumerate(others, 2):
         addition = other.load()
-        theirs = _architecture(addition)
-        for key in architecture | theirs:
-            if theirs.get(key) != architecture.get(key):
+        theirs = architecture(addition)
+        for key in ours | theirs:
+            if theirs.get(key) != ours.get(key):
                 raise InputError(
                     f"{name} has another shape than {first_name}: {key} is {theirs.get(key)}, "
-                    f"and not {architecture.get(key)}."
+                    f"and not {ours.get(key)}."
                 )
         _update(means, _floats(addition), count)
         del addition
@@ -68,7 +68,7 @@ def _floats(network: Network) -> dict[str, Tensor]:
     return {name: tensor for tensor, name in names.items()}
 
 
-def _architecture(network: Network) -> dict[str, Any]:
+def architecture(network: Network) -> dict[str, Any]:
     """Return all that must agree, such as RoPE's base, which shows in no tensor's shape."""
     config = network.config
     if config.is_transformers:

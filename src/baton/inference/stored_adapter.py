@@ -72,13 +72,17 @@ def _read(
 
 def write_adapter(folder: Path, trained: "Pretrained", base: "Pretrained") -> None:
     """Write `peft`'s config and weights, for the layers by their names in `transformers`."""
+    from baton.inference.averaging import architecture  # which imports `Pretrained` itself
+
     config, checkpoint = trained.config(), trained.checkpoint
     assert checkpoint
     if not (config.model.is_stock or config.model.is_transformers):
         raise _only_merged(checkpoint, "has classes of yours")
     network = trained.construct()
-    if _rope(network.module) != _rope(base.construct().module):
-        raise _only_merged(checkpoint, "changes RoPE")
+    ours, theirs = architecture(network), architecture(base.construct())
+    changed = [key for key in ours if ours[key] != theirs.get(key)]
+    if changed:
+        raise _only_merged(checkpoint, f"changes {changed[0]}")
     # Nothing of the base is needed but its shapes. Whatever else is stored is read and dropped.
     state = {
         name: torch.empty_like(value, device="cpu")
@@ -111,13 +115,6 @@ def write_adapter(folder: Path, trained: "Pretrained", base: "Pretrained") -> No
         inference_mode=True,
     ).save_pretrained(str(folder))
     (folder / "adapter_model.safetensors").write_bytes(save(tensors, metadata={"format": "pt"}))
-
-
-def _rope(module: Any) -> Any:
-    """Return the settings of RoPE, of Baton's GPT or of a model of `transformers`."""
-    if hasattr(module, "model"):
-        return getattr(module.model.config.get_text_config(), "rope_parameters", None)
-    return module.config.rope_theta, module.config.rope_scaling
 
 
 def _only_merged(checkpoint: Checkpoint, reason: str) -> InputError:

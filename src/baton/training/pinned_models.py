@@ -45,18 +45,24 @@ def named_by(config: Config) -> dict[str, str]:
 
 
 def location(config: Config, key: str = "init_from") -> str:
-    """Return what to open for `key`: the run's copy, unless the run is still free to change."""
-    if config.run_dir:
-        run = Run.of(config)
-        copy = run.path / FOLDERS[key]
-        pinned = provenance.read(run).models.get(key)
-        if pinned and pinned.digest and copy.exists() and not _may_change(config):
-            return str(copy)
-    return named_by(config)[key]
+    """Return what to open for `key`: the run's copy, unless the run is still free to change.
 
-
-def _may_change(config: Config) -> bool:
-    return config.code != "stored" and not Run.of(config).has_work()
+    A branch never is, and until it has begun it has its parent's copy.
+    """
+    name = named_by(config)[key]
+    if not config.run_dir:
+        return name
+    run = Run.of(config)
+    owners = [run]
+    if config.branch.parent:
+        owners.append(Run(Path(config.branch.parent)))
+    elif config.code != "stored" and not run.has_work() and not run.origin():
+        return name
+    for owner in owners:
+        pinned = provenance.read(owner).models.get(key)
+        if pinned and pinned.digest and (owner.path / FOLDERS[key]).exists():
+            return str(owner.path / FOLDERS[key])
+    return name
 
 
 @dataclass

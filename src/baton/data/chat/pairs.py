@@ -23,6 +23,7 @@ _MESSAGE_LISTS = ("conversations", "conversation", "messages")
 _PROMPTS = ("prompt", *_MESSAGE_LISTS, "instruction", "question", "input")
 _OF_A_CONVERSATION = ("system", "tools", "history")
 _SPELLS_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*(['"])(role|content|from|value)\2\s*:""")
+_SPELLS_A_ROLE = re.compile(r"""['"](assistant|user|human|gpt|system)['"]""", re.IGNORECASE)
 
 
 def pair_fields(names: Collection[str], text_field: str) -> list[str]:
@@ -75,7 +76,7 @@ def _text_or_messages(record: dict[str, Any], name: str) -> str | list[Message]:
     """Return a field's text, or its one or more messages, which a table may hold as JSON."""
     value = record[name]
     if isinstance(value, str):
-        spelled = _SPELLS_MESSAGES.match(value)
+        spelled = _SPELLS_MESSAGES.match(value) and _SPELLS_A_ROLE.search(value)
         if not spelled and name not in _MESSAGE_LISTS:
             return value
         is_list = value.lstrip().startswith("[")

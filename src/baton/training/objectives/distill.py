@@ -14,6 +14,7 @@ from baton.data.tokenizer.comparison import difference
 from baton.errors import InputError
 from baton.inference.pretrained import ANY_FAMILY, Pretrained, open_pretrained
 from baton.models.divergence import DistillationLoss
+from baton.models.hf.files import ModelFiles
 from baton.models.hf.llama import UnsupportedModel
 from baton.models.loss import IGNORE
 from baton.models.mask_check import check_attention
@@ -83,13 +84,15 @@ class Distill(Objective):
     @staticmethod
     def teacher_model(config: Config) -> ModelConfig:
         """Return the teacher's shape and counts, for estimates of memory and arithmetic."""
-        return _counted(_location(config), _is_trusted(config), config.datamodule.seq_len)
+        return _counted(
+            pinned_models.location(config, _KEY), _is_trusted(config), config.datamodule.seq_len
+        )
 
 
 def check_teacher(config: Config) -> None:
     """Refuse a teacher that cannot read the student's batches."""
     data, who = config.datamodule, f"{_KEY}={config.objective['teacher']}"
-    teacher = _open(_location(config), _is_trusted(config))
+    teacher = _open(pinned_models.location(config, _KEY), _is_trusted(config))
     try:
         teacher.require_trust()
     except InputError:
@@ -98,6 +101,12 @@ def check_teacher(config: Config) -> None:
             "if you trust that, add objective.trust_code=true."
         ) from None
     tokenizer = load_tokenizer(teacher.tokenizer)
+    rows = teacher.source.vocab_size if isinstance(teacher.source, ModelFiles) else None
+    if rows and rows < tokenizer.vocab_size:
+        raise InputError(
+            f"{who} has {tokenizer.vocab_size - rows:,} token(s) in its tokenizer that its weights "
+            "lack, so it cannot teach them. Fine-tune it first, or remove those tokens."
+        )
     context = teacher.settings(tokenizer).context  # a recurrent family has none, and gives 1
     has_seq_len = not data.node or "seq_len" in data.node
     if has_seq_len and 1 < context < data.seq_len:
@@ -133,14 +142,6 @@ def _students_tokenizer(config: Config) -> str:
 
 def _is_trusted(config: Config) -> bool:
     return config.objective.get("trust_code") is True
-
-
-def _location(config: Config) -> str:
-    """Return the run's copy of the teacher, or its parent's until a branch has begun."""
-    location = pinned_models.location(config, _KEY)
-    if config.branch.parent and location == config.objective["teacher"]:
-        return pinned_models.location(replace(config, run_dir=config.branch.parent), _KEY)
-    return location
 
 
 def _open(name: str, trust_code: bool) -> Pretrained:
