@@ -10,7 +10,7 @@ import pytest
 from tests.gpu.watchers import BUDGET, recorded
 from tests.models.tiny import save_tiny
 from tests.own_code.test_seams import BUSY, COSINE, DATA, EMA, NET, ODD, SHORT, WHOLE, Z_LOSS
-from tests.support import assert_same_run, rewound, wait_for
+from tests.support import assert_same_run, losses, rewound, wait_for
 
 pytestmark = pytest.mark.gpu
 
@@ -37,6 +37,16 @@ def test_a_users_classes_resume_exactly_and_sample(gpus, request, name, sharded)
     assert_same_run("run", "whole")
     if name != "lightning module":
         gpus.baton("generate", "run", "--trust_code", "--device", "cuda", "--max_tokens", 3)
+
+
+def test_a_network_that_needs_a_gpu_is_checked_there(gpus, several):
+    brief = [*SHORT, "trainer.max_steps=2", f"trainer.devices={several}"]
+    own = "model.attention=tests.models.packed.{}GpuAttention"
+    gpus.baton(*brief, own.format(""), "run_dir=checked")
+    gpus.baton(*brief, "model.attention=baton.models.gpt.Attention", "run_dir=plain")
+    assert losses("checked") == losses("plain")
+    refused = gpus.baton(*brief, own.format("Leaky"), "run_dir=leaky", code=2)
+    assert "sees later tokens" in refused.stderr
 
 
 def test_attributes_come_back_on_their_devices(gpus):

@@ -68,6 +68,11 @@ class GpuAttention(Attention):
         return super().forward(x, rope, cache)
 
 
+class LeakyGpuAttention(GpuAttention):
+    def forward(self, x, rope, cache):
+        return super().forward(x, rope, cache) + x.flip(1)
+
+
 class LateLeak(Block):
     """Only the last layer looks at the token before, through a gate that starts shut."""
 

@@ -135,9 +135,9 @@ def test_one_that_does_not_is_refused_before_training(baton, workdir, keys, word
     assert not Path("run").exists()
 
 
-def test_a_class_that_cannot_be_tried_is_warned_of(baton, workdir):
+def test_a_class_that_needs_a_gpu_can_be_planned(baton, workdir):
     result = baton("plan", *BRIEF, f"model.attention={P}.GpuAttention")
-    assert result.code == 0 and "has not checked" in result.err and "needs a GPU" in result.err
+    assert result.code == 0, result.err
 
 
 def test_a_lightning_module_is_told_that_the_mask_is_its_job(baton, workdir):

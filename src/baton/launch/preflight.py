@@ -19,8 +19,12 @@ _SHIPPED = {
 }
 
 
-def check_classes(config: Config) -> None:
-    """Raise an `InputError` that names the first key whose class or argument is wrong."""
+def check_classes(config: Config) -> bool:
+    """Raise an `InputError` that names the first key whose class or argument is wrong.
+
+    Returns whether the network could not be tried here, and so is to be checked as it trains.
+    """
+    is_unchecked = False
     check_modules(config)
     tasks.selections(config)
     nodes = own_nodes(config).values()
@@ -32,11 +36,13 @@ def check_classes(config: Config) -> None:
     ):
         from baton.training.classes import try_classes
 
-        try_classes(with_likely_vocabulary(config), stored_model(config), has_begun=has_begun)
+        sized = with_likely_vocabulary(config)
+        is_unchecked = try_classes(sized, stored_model(config), has_begun=has_begun)
     if config.trainer.more:
         from baton.training.assembly import try_trainer_arguments
 
         try_trainer_arguments(config)
+    return is_unchecked
 
 
 def _is_transformed(config: Config) -> bool:

@@ -76,7 +76,7 @@ def _train_with(
     if is_launched:
         share_cores(layout)  # this must precede the import of torch, which the checks may cause
     defer_torchmetrics()
-    check_classes(config)
+    is_unchecked = check_classes(config)
     if layout.rank == 0:
         log_dirs.remember(config.log_dir)
 
@@ -85,7 +85,7 @@ def _train_with(
     if is_launched or layout.world_size == 1:
         from baton.training.fit import run_attempt
 
-        code = run_attempt(config, layout, users_code)
+        code = run_attempt(config, layout, users_code, checks_attention=is_unchecked)
     else:
         code = _spawn_ranks(config, layout.devices)
 

@@ -1,7 +1,6 @@
 """Trying, before training, whether a network attends only to the tokens that it should."""
 
 import inspect
-import logging
 
 import torch
 from torch import Tensor, nn
@@ -13,21 +12,17 @@ from baton.models.network import Network
 from baton.models.skeleton import replace_weight
 from baton.seeds import seeded
 
-log = logging.getLogger(__name__)
-
 _LENGTH = 16
 # How far rounding may move a logit, as a share of the largest.
 _ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 5e-2, torch.float16: 1e-2}
 
 
 @torch.no_grad()
-def check_attention(
-    network: Network, *, is_causal: bool, masked_by: str, warns: bool = True
-) -> None:
+def check_attention(network: Network, *, is_causal: bool, masked_by: str) -> Exception | None:
     """Refuse a network that sees later tokens or, with `masked_by`, other documents.
 
     `network` must be an outline, and gets random weights. `masked_by` is the setting that gives
-    batches `positions`, if any does. `warns` says so if the network cannot be tried.
+    batches `positions`, if any does. If the network cannot run on a CPU, this returns its error.
     """
     who = _name(network.config)
     if masked_by and not _takes_positions(network.module):
@@ -37,26 +32,24 @@ def check_attention(
         try:
             tokens = _tokens_that_it_takes(network)
         except Exception as error:  # as when its kernels need a GPU
-            if not warns:
-                return
-            if isinstance(error, InputError):  # its output is not logits
-                raise
-            duty = "keeps documents apart" if masked_by else "does not see later tokens"
-            log.warning(
-                "Baton has not checked that %s %s: it fails on a CPU with random weights (%s).",
-                *(who, duty, _reason(error)),
-            )
-            return
-        positions = None
-        if masked_by:  # the network then always gets them, and may attend in another way
-            _check_documents(network, tokens, f"{masked_by}, but {who}")
-            positions = torch.arange(tokens.shape[1])[None]
-        if is_causal and sees_later_tokens(network, tokens, positions):
-            raise InputError(
-                f"{who} sees later tokens, so its loss would fall without its learning anything. "
-                "Attend with a causal mask, or if it is meant to see them, give its class the "
-                "attribute `sees_later_tokens = True`."
-            )
+            return error
+        check_on(network, tokens, is_causal=is_causal, masked_by=masked_by)
+    return None
+
+
+def check_on(network: Network, tokens: Tensor, *, is_causal: bool, masked_by: str) -> None:
+    """Make the same checks on `tokens` (1, T), with the weights that the network has."""
+    who = _name(network.config)
+    positions = None
+    if masked_by:  # the network then always gets them, and may attend in another way
+        _check_documents(network, tokens, f"{masked_by}, but {who}")
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+    if is_causal and sees_later_tokens(network, tokens, positions):
+        raise InputError(
+            f"{who} sees later tokens, so its loss would fall without its learning anything. "
+            "Attend with a causal mask, or if it is meant to see them, give its class the "
+            "attribute `sees_later_tokens = True`."
+        )
 
 
 def sees_later_tokens(network: Network, tokens: Tensor, positions: Tensor | None = None) -> bool:
@@ -75,7 +68,7 @@ def _check_documents(network: Network, tokens: Tensor, opening: str) -> None:
     first = (tokens.shape[1] + 1) // 3
     second = tokens.shape[1] - first
     alone = network.logits(tokens)[:, :second]
-    positions = torch.cat([torch.arange(first), torch.arange(second)])[None]
+    positions = torch.cat([torch.arange(first), torch.arange(second)])[None].to(tokens.device)
     try:
         packed = network.logits(tokens.roll(first, 1), positions)[:, first:]
     except Exception as error:
@@ -89,7 +82,10 @@ def _check_documents(network: Network, tokens: Tensor, opening: str) -> None:
 
 
 def _differ(wanted: Tensor, found: Tensor) -> bool:
-    tolerance = _ROUNDING.get(wanted.dtype, 1e-3) * wanted.abs().max()
+    dtype = wanted.dtype
+    if torch.is_autocast_enabled(wanted.device.type):  # even if the network returns fp32
+        dtype = torch.get_autocast_dtype(wanted.device.type)
+    tolerance = _ROUNDING.get(dtype, 1e-3) * wanted.abs().max()
     return not (found - wanted).abs().max() <= tolerance
 
 

@@ -46,6 +46,7 @@ from baton.seeds import derive_seed, reseed
 from baton.training import classes, strategies
 from baton.training.batches import WeighShares
 from baton.training.build import NetworkBuilder
+from baton.training.callbacks.attention_check import AttentionCheck
 from baton.training.callbacks.kernel_cache import KernelCache
 from baton.training.callbacks.profiling import Trace
 from baton.training.callbacks.report import COLUMNS, Reporter
@@ -122,6 +123,8 @@ def assemble(startup: Startup, attempt: RunAttempt, importer: Importer) -> Train
         callbacks.append(WeighShares(dims.data_parallel_size))
     if config.trainer.compile or (config.uses_flex_attention and device.type == "cuda"):
         callbacks.append(KernelCache(config))
+    if startup.checks_attention:
+        callbacks.append(AttentionCheck(config))
     if startup.earlier:
         callbacks.insert(0, BranchPoint(startup))
     if startup.last_step:

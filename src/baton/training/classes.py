@@ -94,10 +94,11 @@ def is_lightning_module(config: Config) -> bool:
     return isinstance(outline(config).module, LightningModule)  # a function may return anything
 
 
-def try_classes(config: Config, stored: Stored, *, has_begun: bool) -> None:
+def try_classes(config: Config, stored: Stored, *, has_begun: bool) -> bool:
     """Raise an `InputError` that names the key of the first class or argument that is wrong.
 
-    A run that `has_begun` has passed the slow check of its attention already.
+    Returns whether the network needs a GPU, so that its attention is still to be checked there.
+    A run that `has_begun` has passed that slow check already.
     """
     _check_lightning_classes(config)
     network = outline(config, stored)
@@ -113,8 +114,9 @@ def try_classes(config: Config, stored: Stored, *, has_begun: bool) -> None:
         optimizer = build_optimizer(_tiny_copy(module), config.optimizer)
         build_scheduler(optimizer, config.scheduler, config.trainer.max_steps)
     _check_parts(module, config)
-    if not network.is_stock and not has_begun:
-        _try_network(network, objective, config)
+    if network.is_stock or has_begun:
+        return False
+    return _try_network(network, objective, config)
 
 
 def _check_lightning_classes(config: Config) -> None:
@@ -177,10 +179,13 @@ def _check_parts(gpt: nn.Module, config: Config) -> None:
             ) from None
 
 
-def _try_network(network: Network, objective: Objective, config: Config) -> None:
+def must_be_causal(module: nn.Module) -> bool:
+    return not any(getattr(layer, "sees_later_tokens", False) for layer in module.modules())
+
+
+def _try_network(network: Network, objective: Objective, config: Config) -> bool:
     module = network.module
-    layers = [objective, *module.modules()]
-    is_causal = not any(getattr(layer, "sees_later_tokens", False) for layer in layers)
+    is_causal = must_be_causal(objective) and must_be_causal(module)
     masked_by, needs_logits = config.datamodule.masked_by, True
     if isinstance(module, LightningModule):
         # It has its own loss, so only tasks need its `forward`. On its own data it may be anything.
@@ -188,8 +193,12 @@ def _try_network(network: Network, objective: Objective, config: Config) -> None
         is_causal = is_causal and not config.datamodule.node
     if needs_logits:
         _check_call(network)
-    if needs_logits or is_causal:
-        check_attention(network, is_causal=is_causal, masked_by=masked_by, warns=needs_logits)
+    if not (needs_logits or is_causal):
+        return False
+    failure = check_attention(network, is_causal=is_causal, masked_by=masked_by)
+    if needs_logits and isinstance(failure, InputError):  # its output is not logits
+        raise failure
+    return failure is not None and not isinstance(module, LightningModule)
 
 
 def _check_call(network: Network) -> None:

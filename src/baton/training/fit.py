@@ -27,7 +27,7 @@ from baton.training.long_work import on_some_ranks
 from baton.training.startup import Startup, changed_callbacks, open_run, verified_source
 
 
-def run_attempt(config: Config, layout: RankLayout, code: Code) -> int:
+def run_attempt(config: Config, layout: RankLayout, code: Code, *, checks_attention: bool) -> int:
     """Train as one rank of `layout`, with the user's `code`, and return the exit code.
 
     Once the ranks have met, whatever goes wrong is logged and recorded, and not raised.
@@ -46,7 +46,7 @@ def run_attempt(config: Config, layout: RankLayout, code: Code) -> int:
             how_to_continue=partial(messages.how_to_continue, config),
         )
         with suppress(Exception, Interrupted), attempt:
-            _train(config, attempt, code)
+            _train(config, attempt, code, checks_attention)
     finally:
         gc.enable()
     if attempt.ranks_agree:
@@ -54,7 +54,7 @@ def run_attempt(config: Config, layout: RankLayout, code: Code) -> int:
     return attempt.exit_code
 
 
-def _train(config: Config, attempt: RunAttempt, code: Code) -> None:
+def _train(config: Config, attempt: RunAttempt, code: Code, checks_attention: bool) -> None:
     max_steps = config.trainer.max_steps
     max_epochs = config.trainer.max_epochs
 
@@ -67,6 +67,7 @@ def _train(config: Config, attempt: RunAttempt, code: Code) -> None:
             messages.mention_new_callbacks(config)
         return
     startup = _start_stage(config, attempt, code, is_first_stage=True)
+    startup.checks_attention = checks_attention
     sample = _train_stage(startup, attempt)
     # A branch first replays its parent's stages. After each, it resumes like any other run.
     while startup.last_step and not attempt.progress.finished(max_steps, max_epochs):

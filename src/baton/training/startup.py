@@ -40,6 +40,7 @@ class Startup:
     source: Pretrained | None = None
     base: ModelSettings | None = None  # that model's settings, which each checkpoint carries on
     code: Code = field(default_factory=Code)  # the user's, for this stage
+    checks_attention: bool = False  # the network needs a GPU, so it could not be tried before
     # In a branch's replay: the last step of `config`, and the parent's batch digests and losses.
     last_step: int | None = None
     logged_by_parent: dict[int, list[str]] = field(default_factory=dict)
