@@ -78,7 +78,7 @@ def test_a_dated_folder_gets_true_advice_and_another_micro_batch_is_recorded(
     argv = [*base, "trainer.max_steps=2", "run_dir=runs/${now:%H-%M-%S}"]
     said = stoppable(*argv, fault("backward@1@SIGTERM")).err
     (run,) = Path("runs").iterdir()
-    assert f"To continue, run: baton resume {run}" in said
+    assert "To continue, run: " in said and said.endswith(f"baton resume {run}\n")
     assert "changes from 2 to 1" in stoppable("resume", run, "datamodule.micro_batch_size=1").err
     assert "micro-batch changes" in History(run).read()[-1].changes[0]
 
