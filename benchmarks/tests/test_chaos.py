@@ -9,8 +9,9 @@ pytestmark = pytest.mark.slow
 
 
 class ForgetfulNet(own_code.Net):
-    """Its count is in no checkpoint."""
+    """Its count is wrongly marked as a cache, and so is in no checkpoint."""
 
+    cache_attributes = ("count",)
     count = 0
 
     def forward(self, tokens):

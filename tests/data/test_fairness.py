@@ -1,4 +1,7 @@
-"""At the real sizes of blocks and windows."""
+"""At the real sizes of blocks and windows.
+
+Files end in a number of their own, since what one holds out is cut from all its exact copies.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +45,7 @@ def any_size(request, monkeypatch):
 def test_small_files_last_the_whole_epoch(tmp_path, any_size, small_ones):
     save(tmp_path / f"big.{small_ones.removesuffix('.gz')}", topic_texts(0, 40))
     for number in range(5):
-        save(tmp_path / f"small_{number}.{small_ones}", topic_texts(1, 2))
+        save(tmp_path / f"small_{number}.{small_ones}", [*topic_texts(1, 2), str(number)])
     shares = tenths(one_epoch(files_config(tmp_path, **SIZES)))[:, 1]
     assert shares == pytest.approx([0.2] * 10, abs=0.05)
 
@@ -63,7 +66,7 @@ def test_any_stretch_of_a_sorted_corpus_is_fair_and_so_is_validation(tmp_path, a
     texts = [text for topic in range(TOPICS) for text in topic_texts(topic, 2)]
     step = len(texts) // {"one": 1, "each": TOPICS, "many": 200}[kind]
     for start in range(0, len(texts), step):
-        save(tmp_path / f"{start:06}.{suffix}", texts[start : start + step])
+        save(tmp_path / f"{start:06}.{suffix}", [*texts[start : start + step], str(start)])
     config = files_config(tmp_path, **SIZES)
     counts = one_epoch(config, seed=3)
     assert worst_distance(counts) <= 0.15

@@ -81,7 +81,8 @@ def test_a_term_to_every_process_spares_the_workers_and_a_kill_loses_only_steps(
             if number == signal.SIGTERM:
                 psutil.Process.resume(process)
                 assert process.wait(60) == 143 and saved("run")[-1] == len(rows("run"))
-    assert outcome(fit("workers", "run", max_epochs=20)) == expected
+    assert run_process(*SCRIPT, "workers", "run", "[]", '{"max_epochs": 20}').returncode == 0
+    assert json.loads(Path("run/outcome_0.json").read_text()) == expected
     assert_same_curves("run", "whole")
 
 

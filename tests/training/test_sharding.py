@@ -46,6 +46,8 @@ def sharded(strategy="fsdp", **settings):
 @pytest.mark.parametrize(("strategy", "shards"), [("fsdp", 64), ("hsdp", 8)])
 def test_no_rank_ever_holds_the_whole_8b_model(sixty_four_ranks, strategy, shards, monkeypatch):
     monkeypatch.setattr("baton.models.init._start", lambda *_: None)
+    # As on a GPU, all targets get logits. A CPU would count the scored ones, which are fake here.
+    monkeypatch.setattr("baton.models.loss.Loss.places_to_score", lambda *_: None)
     shape = yaml.safe_load((ROOT / "configs/model/llama_8b.yaml").read_text())
     config = ModelConfig(**shape, vocab_size=128_256)
     count = cost.parameters(config)

@@ -83,7 +83,7 @@ def hide_typed_secrets(config: Config, *, keeps_newer: bool = False) -> None:
                 node[name] = value.replace(password[0], password[1] + reference)
 
     for key, node in own_nodes(config).items():
-        is_strict = changes_result(key, node)
+        is_strict = isinstance(node, dict) and changes_result(key, node)  # or `check` refuses it
         hide_in(node, key, _surely_names_a_secret if is_strict else redaction.names_a_secret)
 
 

@@ -22,6 +22,7 @@ from baton.config.schema import AdapterConfig, CheckpointConfig, Config, DataCon
 from baton.doctor.verdicts import STEPS, STOP_STEP, Outcome
 from baton.engine.layout import RankLayout
 from baton.errors import BatonError
+from baton.launch import trust
 from baton.launch.preflight import stored_model
 from baton.models import cost
 from baton.models.hf.settings import config_folder
@@ -141,7 +142,8 @@ def _run_here(config: Config) -> str:
     run = Run.of(config)
     run.path.mkdir()
     store_config(config)
-    command = [sys.executable, "-P", "-m", "baton", "resume", str(run.path)]
+    # The config is the user's own command, though no run has been trained with it yet.
+    command = [sys.executable, "-P", "-m", "baton", "resume", str(run.path), trust.FLAG]
     env = {name: value for name, value in os.environ.items() if name not in _JOB_VARIABLES}
     with tempfile.TemporaryDirectory() as temporary:  # compilers leave their files in TMPDIR
         output = _output_of(command, env | {"TMPDIR": temporary})
