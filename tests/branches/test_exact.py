@@ -5,11 +5,13 @@ import os
 import re
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from baton.runs.attempts import History
 from tests.branches.watchers import SEQUENCES
 from tests.support import (
     ROOT,
@@ -89,11 +91,17 @@ def test_a_fine_tune_is_replayed_from_the_very_weights_that_it_began_with(
 ):
     assert baton(*base, f"init_from={parent()}", "run_dir=tuned").code == 0
     assert baton("resume", "parent", "trainer.max_steps=17").code == 0
-    assert_same_run(branch("tuned", 3), "tuned")
+    # Release 2 kept no copy of the base, and only noted its checkpoint.
+    shutil.copytree("tuned", "old", symlinks=True, ignore=shutil.ignore_patterns("base", "prov*"))
+    history = History(Path("old"))
+    first_weights = str(Path("parent/checkpoints/step_16").absolute())
+    history.write(replace(history.read()[0], first_weights=first_weights))
+    assert_same_run(branch("old", 3, to="of_old"), "tuned")
     shutil.rmtree("parent")
-    refused = baton("branch", "tuned", "branch.step=3")
+    assert_same_run(branch("tuned", 3), "tuned")
+    refused = baton("branch", "old", "branch.step=3")
     assert refused.code == 2 and "step_16 is gone" in refused.err
-    assert_same_run(branch("tuned", 9, to="later"), "tuned")
+    assert_same_run(branch("old", 9, to="later"), "tuned")
 
 
 def test_another_parent_of_the_same_name_does_not_resume_the_branch(base, baton, workdir):
