@@ -15,7 +15,7 @@ STRATEGIES = ("fsdp", "hsdp", "ddp")
 SHORT = ["experiment=debug", "datamodule.batch_size=4", "datamodule.val_tokens=256"]
 SHORT += ["scheduler=constant", "checkpoint.every_n_steps=1", "trainer.sample_tokens=2"]
 # Wide enough for the tensors to outweigh the small files.
-GPT = [*SHORT, "model.dim=128", "model.mlp_dim=256", "model.n_layers=3", COUNTED]
+GPT = [*SHORT, "model.dim=192", "model.mlp_dim=384", "model.n_layers=3", COUNTED]
 UNALIKE = [*SHORT, "+model._target_=tests.shares.Unalike"]
 COMMANDS = {
     f"{name} to {steps}": [*argv, f"run_dir={name}", f"trainer.max_steps={steps}"]
